@@ -1,0 +1,110 @@
+"""Nested lists of numbers to arrays, strictly: NumPy alone would take null, "3" and 1.9 for an integer."""
+
+import math
+import reprlib
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from .values import MAX_RANK, Array, dtype_name
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+class BadTensor(Exception):
+    """The reason why a value is no tensor. Whoever knows the value's place adds that."""
+
+
+@dataclass(slots=True)
+class LongList:
+    """A list too long to hold as Python objects: runs of its items, as arrays wherever they are numbers."""
+
+    runs: list[Array | list[Any]]
+
+
+def show(value: Any) -> str:
+    """A caller's value, short enough for a message."""
+    if value is None or type(value) is bool:
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, bytes | memoryview):
+        return "binary data"
+    return "a long list" if type(value) is LongList else reprlib.repr(value)
+
+
+def to_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
+    """A number or nested list as an array of `dtype`; by default bool, int64 or float64, as it is written."""
+    if type(value) is LongList:
+        return _join([block for run in value.runs for block in _blocks(run, dtype)])
+    array = _as_written(value)
+    return array if dtype is None else _convert(array, dtype)
+
+
+def _blocks(run: Array | list[Any], dtype: np.dtype[Any] | None) -> list[Array]:
+    if not isinstance(run, list):
+        return [run if dtype is None else _convert(run, dtype)]
+    if LongList in map(type, run):
+        return [to_array(item, dtype)[None] for item in run]
+    return [to_array(run, dtype)]
+
+
+def _join(blocks: list[Array]) -> Array:
+    if len({block.shape[1:] for block in blocks}) > 1:
+        raise BadTensor("the list is ragged: its items differ in shape")
+    if blocks[0].ndim > MAX_RANK:
+        raise BadTensor(f"the rank must be at most {MAX_RANK}")
+    if len({block.dtype.kind == "b" for block in blocks}) > 1:
+        raise BadTensor("true and false cannot be mixed with numbers")
+    return np.concatenate(blocks)
+
+
+def _as_written(value: Any) -> Array:
+    shape: list[int] = []
+    level, kinds = [value], {type(value)}
+    while list in kinds:
+        if len(kinds) > 1:
+            raise BadTensor("the list is ragged: it has both lists and single values at one depth")
+        lengths = set(map(len, level))
+        if len(lengths) > 1:
+            raise BadTensor(f"the list is ragged: it has rows of {min(lengths)} and of {max(lengths)} items")
+        if len(shape) == MAX_RANK:
+            raise BadTensor(f"the rank must be at most {MAX_RANK}")
+        shape += lengths
+        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+        kinds = set(map(type, level))
+    if str in kinds:
+        level = [NON_FINITE.get(item, item) if type(item) is str else item for item in level]
+        kinds = set(map(type, level))
+    if not kinds <= {int, float} and kinds != {bool}:
+        for item in level:
+            if type(item) not in (int, float, bool):
+                raise BadTensor(f"the values must be numbers, but one is {show(item)}")
+        raise BadTensor("true and false cannot be mixed with numbers")
+    try:
+        array = np.fromiter(
+            level, np.bool_ if bool in kinds else np.float64 if float in kinds else np.int64, len(level)
+        )
+    except OverflowError:
+        array = np.array(level, np.float64)
+    return array.reshape(shape)
+
+
+def _convert(array: Array, dtype: np.dtype[Any]) -> Array:
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind == "b":
+        raise BadTensor(f"true and false are not {dtype_name(dtype)} values")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    if dtype.kind not in "iub":
+        if np.isfinite(converted).all():
+            return converted
+        lost = np.isfinite(array) & ~np.isfinite(converted)
+    elif array.dtype.kind == "f":
+        lost = (converted != array) | (np.abs(array) > 2**53)  # Past 2^53, parsing has already rounded it.
+    else:
+        lost = converted != array
+    if lost.any():
+        raise BadTensor(f"{dtype_name(dtype)} cannot hold {array[lost][0]}")
+    return converted
