@@ -10,7 +10,7 @@ from . import json_body, msgpack_body
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, Buffer
-from .values import DTYPES, MAX_RANK, Array, Bare, Ref, Spec, Tensor, dtype_name, raw_bytes, ref_of
+from .values import DTYPES, MAX_RANK, Array, Bare, Flat, Ref, Spec, Tensor, dtype_name, raw_bytes, ref_of
 
 __all__ = [
     "DTYPES",
@@ -22,6 +22,7 @@ __all__ = [
     "Array",
     "Bare",
     "Buffer",
+    "Flat",
     "Ref",
     "Spec",
     "Tensor",

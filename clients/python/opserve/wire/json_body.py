@@ -12,7 +12,7 @@ import orjson
 
 from ..errors import Invalid, Unreadable
 from .pieces import MARK, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
-from .values import DTYPES, Array, dtype_name, plain
+from .values import DTYPES, Array, Flat, dtype_name, plain
 
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _SCALAR = re.compile(rb"[-+.\w]{1,400}")
@@ -144,6 +144,9 @@ def write(document: Any) -> list[bytes | memoryview]:
     arrays: list[Array] = []
 
     def default(value: Any) -> Any:
+        if isinstance(value, Flat):
+            arrays.append(value.array)
+            return [MARK]
         if not isinstance(value, np.ndarray):
             return _spell_non_finite(plain(value))
         arrays.append(value)

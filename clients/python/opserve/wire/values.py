@@ -27,6 +27,13 @@ class Bare:
     array: Array
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Flat:
+    """An array to be written in JSON as just the flat list of its values."""
+
+    array: Array
+
+
 @dataclass(frozen=True, slots=True)
 class Ref:
     """A tensor in the server's store, named `sha256:...`."""
