@@ -1,0 +1,5 @@
+"""Tensors and versions of graphs, kept in a folder that any number of processes may share."""
+
+from .store import Store
+
+__all__ = ["Store"]

@@ -1,0 +1,80 @@
+"""A graph between its three forms: as it is sent, as it is stored, and compiled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opserve import wire
+from opserve.errors import Invalid, NotFound
+from opserve_engine import CompiledGraph, Engine, Stored, Untyped
+
+from ..model import Model
+from .registry import Compiled
+from .schemas import Options
+from .tensors import Mapped
+
+_MOST_INLINE = 256  # Bare constants with more values than this are too slow as JSON.
+
+
+def to_stored(graph: dict[str, Any]) -> tuple[dict[str, Any], dict[str, wire.Array]]:
+    """The graph with refs for its constants, and the arrays of those that were sent inline.
+
+    A bare constant has no dtype until a node uses it, so it stays bare: in place, or as a ref marked `bare`.
+    """
+    constants: dict[str, Any] = {}
+    arrays = {}
+    for name, tensor in wire.tensors(graph.get("constants", {}), "graph.constants").items():
+        if isinstance(tensor, wire.Ref):
+            constants[name] = {"ref": tensor.ref}
+        elif isinstance(tensor, wire.Bare) and 0 < tensor.array.size <= _MOST_INLINE:
+            constants[name] = tensor.array.tolist()
+        else:
+            array, mark = (tensor.array, {"bare": True}) if isinstance(tensor, wire.Bare) else (tensor, {})
+            ref = wire.ref_of(array)
+            arrays[ref], constants[name] = array, {"ref": ref} | mark
+    return graph | {"constants": constants}, arrays
+
+
+def to_sent(graph: dict[str, Any], load: Callable[[str], Mapped]) -> dict[str, Any]:
+    """A stored graph as any route takes it."""
+    constants = {
+        name: wire.Bare(load(value["ref"]).array) if isinstance(value, dict) and "bare" in value else value
+        for name, value in graph["constants"].items()
+    }
+    return graph | {"constants": constants}
+
+
+def compile_stored(
+    name: str, graph: dict[str, Any], options: Options, engines: Sequence[Engine], load: Callable[[str], Mapped]
+) -> Compiled:
+    """Its model is version 0, until `Compiled.numbered`."""
+    constants, files = {}, {}
+    for constant, value in graph["constants"].items():
+        if not isinstance(value, dict):
+            constants[constant] = value
+            continue
+        try:
+            array, files[value["ref"]] = load(value["ref"])
+        except NotFound as error:
+            raise NotFound(error.message, f"graph.constants.{constant}") from None
+        constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
+    source = graph | {"constants": constants}
+    compiled = {
+        engine.device: engine.compile(source, precision=options.precision, padding_mask=options.padding_mask)
+        for engine in engines
+    }
+    if options.batch:
+        _check_rows(compiled[engines[0].device])
+    return Compiled(Model(name, 0, compiled, options.batch, options.padding_mask), files)
+
+
+def _check_rows(graph: CompiledGraph) -> None:
+    """As far as shapes can show that calls may be joined. That the rows are independent is the owner's word."""
+    values = [("input", *item) for item in graph.inputs.items()] + [("output", *item) for item in graph.outputs.items()]
+    rows = None
+    for kind, name, signature in values:
+        if (shape := signature["shape"]) is None:
+            continue
+        rows = rows or next(iter(shape), None)
+        if not (shape and isinstance(rows, str) and shape[0] == rows and rows not in shape[1:]):
+            rule = "batch needs one named size on axis 0 of every input and output, and on no other axis"
+            raise Invalid(f'{rule}, but the {kind} "{name}" has the shape {list(shape)}', "options.batch")

@@ -1,0 +1,91 @@
+"""Reading, mapping and durably writing single files."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from opserve.wire import Array, Buffer
+
+ALIGNMENT = 64  # A cache line, and an AVX-512 vector.
+_SMALLEST_MAPPED = 16 * 1024  # Linux allows a process about 65,000 mappings, so small files are not worth one.
+
+# Files are replaced and never changed in place, so equal stamps mean equal contents.
+Stamp: TypeAlias = tuple[int, int, int]
+
+# Python's own mmap keeps a descriptor open for each mapping, and a few models hold more tensors than the usual 1,024.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+class _Mapping:
+    """Mapped memory as NumPy sees it. Every view keeps this object alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # Workers may compute until the very end.
+
+
+def stamp(file: str | int) -> Stamp:
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def read_file(path: str) -> bytes:
+    """A whole file, in three system calls if it is small: every call of a registered graph reads one."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        pieces = [os.read(descriptor, 4096)]
+        if len(pieces[0]) == 4096:
+            pieces += iter(lambda: os.read(descriptor, 1 << 20), b"")
+        return b"".join(pieces)
+    finally:
+        os.close(descriptor)
+
+
+def map_file(path: str) -> tuple[Array, Stamp]:
+    """A file's bytes, read-only and aligned. They outlive the file's deletion, for as long as any view of them does."""
+    with open(path, "rb") as file:
+        file_stamp = stamp(file.fileno())
+        size = file_stamp[1]
+        if size < _SMALLEST_MAPPED:
+            room = np.empty(size + ALIGNMENT, np.uint8)
+            data = room[-room.ctypes.data % ALIGNMENT :][:size]
+            data = data[: file.readinto(data.data)]
+            data.flags.writeable = False
+            return data, file_stamp
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    return np.asarray(_Mapping(address, size)), file_stamp
+
+
+def write_file(path: str, pieces: Iterable[Buffer] = ()) -> None:
+    """Write a file through to the disk. Its name is durable only after `sync_folder`."""
+    with open(path, "wb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: str) -> None:
+    """Make a folder and its parents, durably."""
+    if not os.path.isdir(path):
+        make_folder(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        sync_folder(os.path.dirname(path))

@@ -1,0 +1,97 @@
+"""The two kinds of file in a graph's folder, and the folder's name."""
+
+import hashlib
+import json
+import re
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from opserve.errors import Invalid
+
+from . import documents
+from .faults import Damaged
+
+NAME = re.compile("[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_FOLDER = re.compile(r"([a-z0-9][a-z0-9_.-]{0,127})\+([0-9a-f]{1,32})")
+
+
+@lru_cache(maxsize=4096)
+def folder_of(name: str) -> str:
+    """The only way from a name to a path: the name in lower case, then a bit for each letter that was upper case.
+
+    So `Bert` and `bert` stay apart where file names ignore case.
+    """
+    if not NAME.fullmatch(name):
+        rule = 'up to 128 letters, digits, "_", "-" and ".", and starts with a letter or digit'
+        raise Invalid(f"a graph's name is {rule}, but this is {name[:140]!r}", "name")
+    return f"{name.lower()}+{sum(1 << at for at, letter in enumerate(name) if letter.isupper()):x}"
+
+
+def name_of(folder: str) -> str | None:
+    """None for a folder that is not a graph's."""
+    if not (match := _FOLDER.fullmatch(folder)):
+        return None
+    name = "".join(letter.upper() if int(match[2], 16) >> at & 1 else letter for at, letter in enumerate(match[1]))
+    return name if folder_of(name) == folder else None
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")  # Fields that a later release added survive a rewrite.
+
+    name: str
+
+    def dump(self) -> bytes:
+        return documents.dump_sealed(dict(self))
+
+
+class Index(_File):
+    """index.json: which versions exist. Replacing it is what registers, releases and deletes."""
+
+    id: str  # Tells this graph from one of the same name and numbers, should the folder be swapped under a server.
+    current: int | None
+    last: int  # The highest number ever given.
+    versions: tuple[int, ...]
+
+
+class Summary(_File):
+    """All of a version but its graph."""
+
+    version: int
+    created: str
+    fingerprint: str
+    tensors: list[str]
+    options: dict[str, Any]
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+
+
+class Version(Summary):
+    """<number>.json, which never changes."""
+
+    graph: dict[str, Any]
+
+
+def fingerprint(graph: dict[str, Any], options: dict[str, Any]) -> str:
+    """Equal for equal versions, in whatever order their fields were written."""
+    text = json.dumps([graph, options], sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+_Kind = TypeVar("_Kind", bound=_File)
+
+
+def parse(kind: type[_Kind], file: str, text: bytes, **expected: Any) -> _Kind:
+    fields = documents.load_sealed(file, text)
+    if any(fields.get(key) != value for key, value in expected.items()):
+        raise Damaged(file, "it belongs to another graph or version")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise Damaged(file, f"its field {error.errors()[0]['loc'][0]} is missing or wrong") from None
+
+
+@lru_cache(maxsize=1024)
+def parse_index(file: str, text: bytes, name: str) -> Index:
+    return parse(Index, file, text, name=name)

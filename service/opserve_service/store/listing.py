@@ -1,0 +1,81 @@
+"""What the store holds, as replies. A file that cannot be used gives its entry an `error`, and spoils no other."""
+
+from contextlib import suppress
+from typing import Any
+
+from opserve.errors import NotFound
+
+from .compiling import to_sent
+from .faults import Fault
+from .folder import Folder
+from .graph_files import Index, Summary
+from .graphs import GraphFolder, all_graphs
+from .tensors import Tensors
+
+
+def _describe(version: Summary) -> dict[str, Any]:
+    return {key: getattr(version, key) for key in ("version", "inputs", "outputs", "options", "created")}
+
+
+def list_tensors(tensors: Tensors) -> list[dict[str, Any]]:
+    entries = []
+    for ref in tensors.refs():
+        try:
+            with suppress(NotFound):
+                entries.append({"ref": ref} | tensors.describe(ref))
+        except Fault as fault:
+            entries.append({"ref": ref, "error": fault.message})
+    return entries
+
+
+def list_graphs(folder: Folder) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    for graph in all_graphs(folder):
+        try:
+            index = graph.index()
+            # A version that is gone by now was current a moment ago, so look again.
+            while not (current := _version_entry(graph, index.current) if index.current else {"version": None}):
+                index = graph.index()
+            if index.versions:
+                entries.append({"name": graph.name, "versions": index.versions} | current)
+        except Fault as fault:
+            entries.append({"name": graph.name, "version": None, "versions": [], "error": fault.message})
+    return entries
+
+
+def list_versions(graph: GraphFolder) -> dict[str, Any]:
+    return _versions(graph, graph.require(graph.index()))
+
+
+def list_all_versions(folder: Folder) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    for graph in all_graphs(folder):
+        try:
+            entries.append(_versions(graph, graph.index()))
+        except Fault as fault:
+            entries.append({"name": graph.name, "versions": [{"error": fault.message}]})
+    return entries
+
+
+def _versions(graph: GraphFolder, index: Index) -> dict[str, Any]:
+    versions = [entry for number in index.versions if (entry := _version_entry(graph, number))]
+    return {"name": graph.name, "current": index.current, "versions": versions}
+
+
+def _version_entry(graph: GraphFolder, number: int) -> dict[str, Any]:
+    """Empty for a version that has just been deleted."""
+    try:
+        return _describe(graph.summary(number))
+    except Fault as fault:
+        return {"version": number, "error": fault.message} if number in graph.index().versions else {}
+
+
+def read_version(graph: GraphFolder, asked: int | None, tensors: Tensors, with_graph: bool) -> dict[str, Any]:
+    while True:
+        number = graph.resolve(graph.index(), asked)
+        try:
+            fields = {"name": graph.name} | _describe(graph.summary(number))
+            return fields | ({"graph": to_sent(graph.version(number).graph, tensors.load)} if with_graph else {})
+        except Fault:
+            if number in graph.index().versions:
+                raise

@@ -1,0 +1,108 @@
+"""The versions that this process has compiled. The index on disk, read on every call, says which one to use."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from opserve.errors import OpserveError
+
+from ..model import Model
+from .files import Stamp
+from .folder import Folder
+from .graph_files import Index
+from .graphs import GraphFolder
+from .tensors import Tensors
+
+MOST_MODELS = 256
+IDLE_SECONDS = 600  # How long a version that is not current stays compiled after its last call.
+
+_Key: TypeAlias = tuple[str, str, int]  # Name, the index's id, version.
+
+
+@dataclass(slots=True)
+class Compiled:
+    model: Model
+    files: dict[str, Stamp]
+    """The tensors that it maps, by ref."""
+    used: float = field(default_factory=time.monotonic)
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size, _ in self.files.values())
+
+    def numbered(self, version: int) -> "Compiled":
+        return replace(self, model=replace(self.model, version=version))
+
+
+class Registry:
+    """Bounded in count and in bytes of weights. The least recently called go first, to be compiled on demand."""
+
+    def __init__(self, most_bytes: int, compile_version: Callable[[GraphFolder, int], Compiled]) -> None:
+        self._most_bytes, self._compile_version = most_bytes, compile_version
+        self._compiled: dict[_Key, Compiled] = {}
+        self._compiling: dict[_Key, Future[Model]] = {}
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(2, "opserve-compile")
+
+    def find(self, index: Index, number: int) -> Model | None:
+        if not (compiled := self._compiled.get((index.name, index.id, number))):
+            return None
+        compiled.used = time.monotonic()
+        return compiled.model
+
+    def start(self, graph: GraphFolder, index: Index, number: int) -> Future[Model]:
+        """Compile a version, once however many calls are waiting for it."""
+        key = index.name, index.id, number
+        with self._lock:
+            if key not in self._compiling:
+                self._compiling[key] = self._threads.submit(self._compile, graph, index, number)
+            return self._compiling[key]
+
+    async def get(self, graph: GraphFolder, index: Index, number: int) -> Model:
+        # Shielded: one caller's hanging up must not cancel the others' wait.
+        return self.find(index, number) or await asyncio.shield(asyncio.wrap_future(self.start(graph, index, number)))
+
+    def _compile(self, graph: GraphFolder, index: Index, number: int) -> Model:
+        try:
+            return self.find(index, number) or self.keep(index, self._compile_version(graph, number))
+        finally:
+            with self._lock:
+                del self._compiling[index.name, index.id, number]
+
+    def keep(self, index: Index, compiled: Compiled) -> Model:
+        key = index.name, index.id, compiled.model.version
+        with self._lock:
+            known = self._compiled.get(key)
+            if known and known.files == compiled.files:
+                return known.model
+            self._compiled[key] = compiled
+            while len(self._compiled) > 1 and self._is_overfull():
+                del self._compiled[min(self._compiled.keys() - {key}, key=lambda old: self._compiled[old].used)]
+        return compiled.model
+
+    def has_room(self) -> bool:
+        with self._lock:
+            return not self._is_overfull(spare=1)
+
+    def _is_overfull(self, spare: int = 0) -> bool:
+        size = sum(compiled.size for compiled in self._compiled.values())
+        return len(self._compiled) + spare > MOST_MODELS or size > self._most_bytes
+
+    def drop_stale(self, folder: Folder, tensors: Tensors) -> None:
+        """Forget versions that are deleted, or idle and not current, or whose tensors' files changed."""
+        for key, compiled in self._compiled.copy().items():
+            name, index_id, number = key
+            with suppress(OpserveError):
+                index = GraphFolder(folder, name).index()
+                wanted = number == index.current or time.monotonic() - compiled.used < IDLE_SECONDS
+                exists = index.id == index_id and number in index.versions
+                if wanted and exists and all(tensors.stamp(ref) == stamp for ref, stamp in compiled.files.items()):
+                    continue
+            with self._lock:
+                if self._compiled.get(key) is compiled:
+                    del self._compiled[key]

@@ -1,0 +1,180 @@
+"""The stored tensors. An empty file in `temporary/` marks one that may be collected, and dates it."""
+
+import os
+import re
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opserve import wire
+from opserve.errors import NotFound
+
+from . import tensor_file
+from .faults import Fault, unreadable
+from .files import Stamp, map_file, stamp, write_file
+from .folder import TEMPORARY, TENSORS, Folder
+from .tensor_file import digest_of, file_of
+
+_MOST_MAPPED = 4096
+_FILE_NAME = re.compile(r"([0-9a-f]{64})\.safetensors")
+
+
+class Mapped(NamedTuple):
+    array: wire.Array
+    stamp: Stamp
+
+
+def mark_of(ref: str) -> str:
+    return f"{TEMPORARY}/{digest_of(ref)}"
+
+
+class Tensors:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._mapped: OrderedDict[str, Mapped] = OrderedDict()  # Those that matched their refs, last used last.
+        self._mapped_lock = threading.Lock()
+
+    def refs(self) -> list[str]:
+        matches = map(_FILE_NAME.fullmatch, self._folder.entries(TENSORS))
+        return [f"sha256:{match[1]}" for match in matches if match]
+
+    def stamp(self, ref: str) -> Stamp | None:
+        """None if there is no such tensor."""
+        with suppress(NotFound), self._reading(ref) as path:
+            return stamp(path)
+        return None
+
+    def load(self, ref: str) -> Mapped:
+        """A tensor, mapped. Its contents are checked when it is first used, and again if its file changes."""
+        with self._mapped_lock:
+            if known := self._mapped.get(ref):
+                self._mapped.move_to_end(ref)
+        if known and known.stamp == self.stamp(ref):
+            return known
+        mapped = self.check(ref)
+        with self._mapped_lock:
+            self._mapped[ref] = mapped
+            if len(self._mapped) > _MOST_MAPPED:
+                self._mapped.popitem(last=False)
+        return mapped
+
+    def check(self, ref: str) -> Mapped:
+        """A tensor, read and hashed afresh."""
+        try:
+            with self._reading(ref) as path:
+                data, file_stamp = map_file(path)
+            return Mapped(tensor_file.checked_view(ref, data), file_stamp)
+        except (NotFound, Fault):
+            self._forget(ref)
+            raise
+
+    def is_sound(self, ref: str, *, afresh: bool = False) -> bool:
+        with suppress(NotFound, Fault):
+            return bool(self.check(ref) if afresh else self.load(ref))
+        return False
+
+    def describe(self, ref: str) -> dict[str, Any]:
+        with self._reading(ref) as path, open(path, "rb") as file:
+            size = stamp(file.fileno())[1]
+            spec, offset = tensor_file.read_header(ref, file.read(tensor_file.LONGEST_HEADER), size)
+        return {"dtype": spec.dtype, "shape": spec.shape, "bytes": size - offset, "temporary": self.is_temporary(ref)}
+
+    def is_temporary(self, ref: str) -> bool:
+        return os.path.exists(self._folder.path(mark_of(ref)))
+
+    def renew(self, ref: str) -> None:
+        """Start a temporary tensor's day again."""
+        with suppress(OSError):
+            os.utime(self._folder.path(mark_of(ref)))
+
+    def temporary_ages(self) -> dict[str, float]:
+        """The seconds since each temporary tensor was last sent or asked for."""
+        refs = filter(tensor_file.REF.fullmatch, (f"sha256:{entry}" for entry in self._folder.entries(TEMPORARY)))
+        return {ref: max(0, time.time() - os.path.getmtime(self._folder.path(mark_of(ref)))) for ref in refs}
+
+    def unmap_changed(self) -> None:
+        """Let go of deleted files: the disk frees them only then."""
+        with self._mapped_lock:
+            known = list(self._mapped.items())
+        for ref, mapped in known:
+            if mapped.stamp != self.stamp(ref):
+                self._forget(ref)
+
+    def _forget(self, ref: str) -> None:
+        with self._mapped_lock:
+            self._mapped.pop(ref, None)
+
+    @contextmanager
+    def _reading(self, ref: str) -> Iterator[str]:
+        try:
+            yield self._folder.path(file_of(ref))
+        except (FileNotFoundError, NotADirectoryError):
+            raise NotFound(f"there is no tensor {ref}; upload it with POST /v1/tensors") from None
+        except OSError as error:
+            raise unreadable(file_of(ref), error) from None
+
+    # The rest are for the holder of `Folder.changing`.
+
+    def adopt(self, ref: str, draft: str | None, temporary: bool) -> None:
+        """Move a complete file into place or, with no draft, keep the one that is there. Follow with `sync`."""
+        if not temporary:
+            self._folder.remove(mark_of(ref))
+        elif self.stamp(ref) is None:
+            Path(self._folder.path(mark_of(ref))).touch()
+        else:
+            self.renew(ref)  # A tensor that was sent to stay never becomes temporary.
+        if draft:
+            os.replace(draft, self._folder.path(file_of(ref)))
+
+    def remove(self, ref: str) -> None:
+        """Follow with `sync`."""
+        self._folder.remove(file_of(ref))
+        self._folder.remove(mark_of(ref))
+        self._forget(ref)
+
+    def sync(self) -> None:
+        self._folder.sync(TEMPORARY)
+        self._folder.sync(TENSORS)
+
+    def growth(self, drafts: Mapping[str, str]) -> int:
+        """The bytes that these drafts would add. Repairing a damaged file is free."""
+        return sum(os.path.getsize(draft) for ref, draft in drafts.items() if self.stamp(ref) is None)
+
+
+class Upload:
+    """Arrays by ref, written to a staging folder and usable from there, that join the store together or not at all."""
+
+    def __init__(self, folder: Folder, tensors: Tensors, staging: str, arrays: Mapping[str, wire.Array]) -> None:
+        self._tensors, self._staging = tensors, staging
+        self._drafts: dict[str, str] = {}
+        self.mapped: dict[str, Mapped] = {}
+        with folder.changing():
+            folder.check_room(sum(array.nbytes for ref, array in arrays.items() if tensors.stamp(ref) is None))
+        for ref, array in arrays.items():
+            try:
+                self.mapped[ref] = tensors.check(ref)
+            except (NotFound, Fault):
+                self._write(ref, array)
+
+    def _write(self, ref: str, array: wire.Array) -> None:
+        draft = self._drafts[ref] = f"{self._staging}/{digest_of(ref)}"
+        write_file(draft, [tensor_file.header(array), wire.raw_bytes(array)])
+        data, file_stamp = map_file(draft)
+        self.mapped[ref] = Mapped(tensor_file.view(ref, data), file_stamp)
+
+    # The rest are for the holder of `Folder.changing`, in this order.
+
+    def growth(self) -> int:
+        for ref in self.mapped.keys() - self._drafts.keys():
+            if self._tensors.stamp(ref) is None:  # Deleted since it was found.
+                self._write(ref, self.mapped[ref].array)
+        return self._tensors.growth(self._drafts)
+
+    def commit(self, temporary: bool) -> None:
+        for ref in self.mapped:
+            self._tensors.adopt(ref, self._drafts.get(ref), temporary)
+        self._tensors.sync()
