@@ -1,0 +1,44 @@
+"""The application, for `opserve serve` or any other ASGI host."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
+
+from . import v2
+from .api import compute, openapi, status
+from .gateway import Gateway
+from .metrics import MetricTable
+from .routing import Router
+from .service import Service
+from .settings import Settings
+from .store import routes as store
+
+ROUTES = [*compute.routes, *store.routes, *v2.routes, *status.routes, *openapi.routes]
+
+
+class App(FastAPI):
+    """The gateway answers whatever path has not been given to FastAPI's own router."""
+
+    def __init__(self, service: Service) -> None:
+        super().__init__(openapi_url=None, redirect_slashes=False, lifespan=lambda _: service.running())
+        self.service = service
+        self.router.default = self._gateway = Gateway(service, Router(ROUTES))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Until a host adds routes or middleware, FastAPI's stack has nothing to do, and a small call is spared it.
+        if scope["type"] == "http" and not (self.user_middleware or self.router.routes):
+            scope["app"] = self
+            await self._gateway(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
+
+    def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is None:
+            self.openapi_schema = openapi.document(ROUTES)
+        return self.openapi_schema
+
+
+def create_app(settings: Settings | None = None) -> App:
+    """An app for one process, set up from `OPSERVE_*` variables by default. Its host must run its lifespan."""
+    return App(Service(settings or Settings(), MetricTable(1), 0))

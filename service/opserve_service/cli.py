@@ -1,0 +1,65 @@
+"""The `opserve` command: the SDK's commands, and `serve`."""
+
+import inspect
+from typing import Annotated, Any
+
+import typer
+from opserve.cli import app
+from pydantic import ByteSize, ValidationError
+from pydantic.fields import FieldInfo
+
+from opserve.errors import OpserveError
+
+from .settings import Settings
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def shown_default(field: FieldInfo) -> str:
+    match field.default:
+        case _ if field.default_factory or field.default is None or field.default is False:
+            return ""
+        case ByteSize() as size:
+            return f"{size >> 30}GiB"
+        case list() as words:
+            return ",".join(words)
+        case int() | float() as number:
+            return f"{number:g}"
+    return str(field.default)
+
+
+def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+    """A flag only carries text to Settings, which checks it just as it does a variable."""
+    switch = field.annotation is bool
+    option = typer.Option(
+        flag(name), help=field.description, show_default=shown_default(field) or False, metavar=None if switch else "X"
+    )
+    annotation = Annotated[bool, option] if switch else Annotated[str | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _describe(error: ValidationError) -> str:
+    faults = ((fault["loc"], fault["msg"].removeprefix("Value error, ")) for fault in error.errors())
+    return "; ".join(f"{flag(str(place[0]))}: {message}" if place else message for place, message in faults)
+
+
+def serve(**flags: Any) -> None:
+    """Run the server. Every flag is also a variable: --data-dir is OPSERVE_DATA_DIR. Sizes take units, as in 512MiB."""
+    from .supervisor import Supervisor  # the client commands start quicker without the server's imports
+
+    try:
+        supervisor = Supervisor(Settings(**{name: value for name, value in flags.items() if value}))
+    except (ValidationError, OpserveError) as error:
+        typer.echo(f"opserve: {_describe(error) if isinstance(error, ValidationError) else error}", err=True)
+        raise typer.Exit(2) from None
+    raise typer.Exit(supervisor.run())
+
+
+def main() -> None:
+    options = [_option(name, field) for name, field in Settings.model_fields.items()]
+    serve.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    serve.__annotations__ = {option.name: option.annotation for option in options}
+    app.command()(serve)
+    app(prog_name="opserve")

@@ -1,0 +1,278 @@
+"""HTTP/1.1 for uvicorn, parsed by zttp, with bodies that go from the socket to the kernels and back uncopied.
+
+uvicorn's own protocols copy a request body three times and a reply twice. This one offers the app an ASGI extension,
+DIRECT_IO: `read_into` has the operating system fill the app's buffer, and `send` takes views of arrays.
+"""
+
+import asyncio
+import json
+from http import HTTPStatus
+from typing import Any, cast
+from urllib.parse import unquote
+
+import zttp
+from starlette.types import Message, Scope
+from uvicorn import Config
+from uvicorn.server import ServerState
+
+DIRECT_IO = "opserve.direct_io"
+
+# Heads and small bodies land here, and are parsed before any other connection is read.
+_INBOX = memoryview(bytearray(64 << 10))
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+# At shutdown, a request that is already on its way gets this long to arrive.
+_PARTING_SECONDS = 0.25
+
+
+class Exchange:
+    """One request and its reply. The app must give every reply a Content-Length."""
+
+    def __init__(self, connection: "Connection", head: zttp.Request) -> None:
+        self.connection = connection
+        self.keep_alive = connection.keep_alive and head.http_version == b"1.1" and not connection.parser.should_close()
+        self.head_only = head.method == b"HEAD"
+        self.awaits_continue = head.expect_continue
+        self.chunks: list[bytes] = []
+        self.unfilled: memoryview | None = None
+        self.more_body = not head.end_stream
+        self.delivered = False
+        self.abandoned = False
+        self.replied = False
+        self.reply_head = b""
+        self.change: asyncio.Future[None] | None = None
+
+    def wake(self) -> None:
+        if self.change is not None and not self.change.done():
+            self.change.set_result(None)
+
+    async def _wait(self) -> None:
+        if self.more_body:
+            if self.awaits_continue:
+                self.awaits_continue = False
+                self.connection.write(_STATUS_LINES[100] + b"\r\n")
+            self.connection.read(True)
+        self.change = self.connection.loop.create_future()
+        await self.change
+
+    async def receive(self) -> Message:
+        while not (self.connection.lost or self.replied):
+            if self.chunks or not (self.more_body or self.delivered):
+                body, self.chunks = b"".join(self.chunks), []
+                self.delivered = not self.more_body
+                return {"type": "http.request", "body": body, "more_body": self.more_body}
+            await self._wait()
+        return {"type": "http.disconnect"}
+
+    def read_into(self, buffer: memoryview) -> int:
+        """Have the body put in a buffer of Content-Length bytes. Returns how many have yet to arrive."""
+        early, self.chunks, self.delivered = b"".join(self.chunks), [], True
+        buffer[: len(early)] = early
+        self.unfilled = buffer[len(early) :] or None
+        return len(buffer) - len(early)
+
+    async def missing(self, seconds: float) -> int:
+        """Wait at most this long for the buffer to fill, and return how many bytes it still lacks."""
+        if self.unfilled is not None and not self.connection.lost:
+            timer = self.connection.loop.call_later(seconds, self.wake)
+            await self._wait()
+            timer.cancel()
+        return len(self.unfilled or b"")
+
+    def stop_reading(self) -> None:
+        """Let go of the buffer. Where the next request would start is then unknown, so the connection ends."""
+        self.unfilled, self.keep_alive, self.abandoned = None, False, True
+        self.connection.read(False)
+
+    async def send(self, message: Message) -> None:
+        connection = self.connection
+        if message["type"] == "http.response.start":
+            if self.more_body and self.awaits_continue:  # the caller may send the body anyway, or not
+                self.stop_reading()
+            self.reply_head = connection.head(message["status"], message["headers"], self.keep_alive)
+            return
+        body = b"" if self.head_only else message["body"]
+        if self.reply_head:  # a small reply is one packet
+            body, self.reply_head = self.reply_head + body, b""
+        connection.write(body)
+        if connection.drained is not None:
+            await connection.drain()
+        if not message.get("more_body"):
+            self.replied = True
+            self.wake()
+
+
+class Connection(asyncio.BufferedProtocol):
+    def __init__(
+        self, config: Config, server_state: ServerState, app_state: dict[str, Any], _loop: Any, stall_seconds: float
+    ) -> None:
+        self.config = config
+        self.server = server_state
+        self.stall_seconds = stall_seconds
+        self.loop = asyncio.get_running_loop()
+        self.parser = zttp.Connection(zttp.SERVER)
+        self.exchange: Exchange | None = None
+        self.keep_alive = not server_state.lame_duck
+        self.reading = True
+        self.lost = False
+        self.drained: asyncio.Future[None] | None = None
+        self.idle_since: float | None = self.loop.time()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.server.connections.add(cast(Any, self))
+        self.scope: Scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "scheme": "https" if self.config.ssl else "http",
+            "server": transport.get_extra_info("sockname")[:2],
+            "client": (transport.get_extra_info("peername") or ())[:2] or None,
+            "root_path": "",
+        }
+        self._close_if_idle(self.config.timeout_keep_alive)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lost = True
+        self.server.connections.discard(cast(Any, self))
+        self.timer.cancel()
+        self.resume_writing()
+        if self.exchange is not None:
+            self.exchange.wake()
+            self.exchange = None
+
+    def _close_if_idle(self, seconds: float) -> None:
+        """One timer for the connection's life. A head that trickles in, or a body being discarded, counts as idle."""
+        left = seconds if self.idle_since is None else self.idle_since + seconds - self.loop.time()
+        if left > 0:
+            self.timer = self.loop.call_later(left, self._close_if_idle, seconds)
+        else:
+            self.transport.abort()
+
+    def retire(self, within: float = 0) -> None:
+        """Called by uvicorn when a drain begins: the next reply is the last."""
+        self.keep_alive = False
+        if self.exchange is not None:
+            self.exchange.keep_alive = False
+
+    def shutdown(self) -> None:
+        """Called by uvicorn once it has stopped accepting."""
+        self.retire()
+        self.timer.cancel()
+        self.timer = self.loop.call_later(_PARTING_SECONDS, self._close_if_idle, _PARTING_SECONDS)
+
+    def read(self, wanted: bool) -> None:
+        if wanted != self.reading and not self.transport.is_closing():
+            self.reading = wanted
+            self.transport.resume_reading() if wanted else self.transport.pause_reading()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return (self.exchange and self.exchange.unfilled) or _INBOX
+
+    def buffer_updated(self, nbytes: int) -> None:
+        exchange = self.exchange
+        if exchange is not None and exchange.unfilled is not None:
+            exchange.unfilled = exchange.unfilled[nbytes:] or None
+            if exchange.unfilled is None:
+                self.parser = zttp.Connection(zttp.SERVER)  # the old one still waits for the body that it never saw
+                self._end_of_request(exchange)
+        else:
+            self._parse(_INBOX[:nbytes])
+
+    def _parse(self, data: memoryview | None) -> None:
+        try:
+            if data is not None:
+                self.parser.receive_data(data)
+                if self.exchange is not None and not self.exchange.more_body:
+                    self.read(False)  # a pipelined request waits for its turn
+            while self.exchange is None or self.exchange.more_body:
+                event, exchange = self.parser.next_event(), self.exchange
+                if isinstance(event, zttp.Request):
+                    self._begin(event)
+                elif isinstance(event, zttp.EndOfMessage) and exchange is not None:
+                    self._end_of_request(exchange)
+                elif not isinstance(event, zttp.Data):
+                    if exchange is not None and sum(map(len, exchange.chunks)) > len(_INBOX) // 2:
+                        self.read(False)
+                    return
+                elif exchange is not None and not exchange.replied:
+                    exchange.chunks.append(event.data)
+                    exchange.wake()
+        except zttp.RemoteProtocolError as error:
+            self._refuse(f"The request is not valid HTTP/1.1: {error}.")
+
+    def _begin(self, head: zttp.Request) -> None:
+        self.exchange = exchange = Exchange(self, head)
+        self.idle_since = None
+        scope = {
+            **self.scope,
+            "http_version": head.http_version.decode(),
+            "method": head.method.decode(),
+            "path": unquote(head.path.decode("latin-1")),
+            "raw_path": head.path,
+            "query_string": head.query,
+            "headers": cast(zttp.HeaderBlock, head.headers).to_list(lowercase_names=True),
+            "extensions": {DIRECT_IO: exchange},
+        }
+        task = self.loop.create_task(self._serve(scope, exchange))
+        self.server.tasks.add(task)
+
+    async def _serve(self, scope: Scope, exchange: Exchange) -> None:
+        try:
+            await self.config.loaded_app(scope, exchange.receive, exchange.send)
+        finally:
+            self.server.tasks.discard(asyncio.current_task())
+            self.idle_since = self.loop.time()
+            if not exchange.replied:
+                self.transport.abort()
+            elif exchange.abandoned or not exchange.more_body:
+                self._next(exchange)
+            else:  # Refused early. Most clients read no reply until they have sent it all, so discard the rest.
+                exchange.chunks.clear()
+                self.read(True)
+
+    def _end_of_request(self, exchange: Exchange) -> None:
+        exchange.more_body = False
+        exchange.wake()
+        if self.idle_since is not None:  # the reply went first
+            self._next(exchange)
+
+    def _next(self, exchange: Exchange) -> None:
+        if not exchange.keep_alive:
+            self.transport.close()
+        elif not self.lost:
+            self.exchange = None
+            self.parser.start_next_cycle()
+            self.read(True)
+            self._parse(None)
+
+    def _refuse(self, message: str) -> None:
+        if self.exchange is None or not self.exchange.replied:
+            body = json.dumps({"error": message, "code": "unreadable"}).encode()
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+            self.write(self.head(400, headers, keep_alive=False) + body)
+        self.transport.close()
+
+    def head(self, status: int, headers: list[tuple[bytes, bytes]], keep_alive: bool) -> bytes:
+        fields = b"\r\n".join(map(b": ".join, self.server.default_headers + headers))
+        return _STATUS_LINES[status] + fields + (b"\r\n\r\n" if keep_alive else b"\r\nconnection: close\r\n\r\n")
+
+    def write(self, data: bytes | memoryview) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def pause_writing(self) -> None:
+        self.drained = self.loop.create_future()
+
+    def resume_writing(self) -> None:
+        if self.drained is not None:
+            self.drained.set_result(None)
+            self.drained = None
+
+    async def drain(self) -> None:
+        """Wait until the caller has taken what was written, and hang up on one that has stopped reading."""
+        while self.drained is not None:
+            unsent = self.transport.get_write_buffer_size()
+            await asyncio.wait([self.drained], timeout=self.stall_seconds)
+            if self.drained is not None and self.transport.get_write_buffer_size() >= unsent:
+                self.transport.abort()
+                return

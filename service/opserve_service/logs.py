@@ -1,0 +1,79 @@
+"""JSON logs on standard error, one object a line. A reader that falls behind costs lines, never a stalled server."""
+
+import logging
+import os
+import select
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+_BACKLOG_LINES = 20_000
+_FLUSH_SECONDS = 0.05
+
+
+class Log(logging.Handler):
+    """Takes records from `logging`, and the line of each request directly, which is several times quicker."""
+
+    def __init__(self, level: str) -> None:
+        super().__init__(level.upper())
+        self._pid = os.getpid()
+        self._lines: deque[bytes] = deque()
+        self._dropped = 0
+        self._buffered = False
+        self._writing = threading.Lock()
+        for name, least in (("opserve", self.level), ("uvicorn", logging.WARNING), ("asyncio", logging.ERROR)):
+            logger = logging.getLogger(name)
+            logger.handlers, logger.propagate = [self], False
+            logger.setLevel(least)
+
+    def write(self, level: str, message: str, fields: dict[str, Any]) -> None:
+        if len(self._lines) >= _BACKLOG_LINES:
+            self._dropped += 1
+            return
+        entry = {"time": datetime.now(UTC), "level": level, "pid": self._pid, "message": message, **fields}
+        self._lines.append(orjson.dumps(entry, str, orjson.OPT_APPEND_NEWLINE))
+        if not self._buffered:
+            self._write_out()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = dict(getattr(record, "fields", {}))
+        if record.exc_info:
+            fields["traceback"] = logging.Formatter().formatException(record.exc_info)
+        self.write(record.levelname.lower(), record.getMessage(), fields)
+
+    def buffer(self) -> None:
+        """From now on, write from a thread of its own."""
+        self._buffered = True
+        threading.Thread(target=self._keep_writing, name="opserve-log", daemon=True).start()
+
+    def unbuffer(self) -> None:
+        self._buffered = False
+        self._write_out()
+
+    def _keep_writing(self) -> None:
+        while self._buffered:
+            time.sleep(_FLUSH_SECONDS)
+            self._write_out()
+            if dropped := self._dropped:
+                self._dropped = 0
+                self.write("warning", "log lines were dropped, as nothing read them", {"lines": dropped})
+
+    def _write_out(self) -> None:
+        if not self._writing.acquire(timeout=1):
+            return
+        try:
+            while self._lines:
+                # A pipe keeps writes up to this size whole, so the lines of several processes never mix.
+                text = self._lines.popleft()
+                while self._lines and len(text) + len(self._lines[0]) <= select.PIPE_BUF:
+                    text += self._lines.popleft()
+                with suppress(OSError):
+                    while text:
+                        text = text[os.write(2, text) :]
+        finally:
+            self._writing.release()

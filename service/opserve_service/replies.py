@@ -1,0 +1,106 @@
+"""Replies, and how they are written: a head, then each part from the memory that it already lies in."""
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from starlette.types import Send
+
+import opserve_engine as engine
+from opserve import errors, wire
+
+log = logging.getLogger("opserve")
+
+Part = bytes | memoryview
+Headers = list[tuple[bytes, bytes]]
+
+_SMALL = 64 << 10  # joining this much costs less than another write
+_SLICE = 4 << 20  # TLS and other ASGI hosts copy what they are given, so they get no more at a time
+
+_ENGINE_ERRORS: list[tuple[type[engine.EngineError], type[errors.OpserveError]]] = [
+    (engine.UnknownOp, errors.NotFound),
+    (engine.Invalid, errors.Invalid),
+    (engine.TooLarge, errors.TooLarge),
+    (engine.Cancelled, errors.Deadline),
+]
+
+
+@dataclass(slots=True)
+class Reply:
+    parts: Sequence[Part] | AsyncIterator[Part]
+    """An iterator needs a content-length among the headers."""
+    content_type: str
+    status: int = 200
+    headers: Headers = field(default_factory=list)
+
+
+class WrongMethod(errors.OpserveError):
+    status, code = 405, "method_not_allowed"
+
+    def __init__(self, method: str, allowed: list[str]) -> None:
+        self.allowed = ", ".join(allowed)
+        super().__init__(f"this route takes {self.allowed}, but not {method[:20]}")
+
+
+def json_reply(document: Any, status: int = 200) -> Reply:
+    return Reply(wire.encode(document, wire.JSON), wire.JSON, status)
+
+
+def as_api_error(error: Exception, request_id: str) -> errors.OpserveError:
+    if isinstance(error, errors.OpserveError):
+        return error
+    for kind, api_error in _ENGINE_ERRORS:
+        if isinstance(error, kind):
+            return api_error(error.message, error.where)
+    if isinstance(error, MemoryError):
+        return errors.Unavailable("the server is out of memory")
+    log.error("a request met a fault in the server", exc_info=error, extra={"fields": {"request_id": request_id}})
+    return errors.OpserveError(f"the server failed; its log has the cause under the request id {request_id}")
+
+
+def error_reply(error: errors.OpserveError) -> Reply:
+    reply = json_reply(error.to_json(), error.status)
+    if error.retry_after is not None:
+        reply.headers.append((b"retry-after", b"%d" % error.retry_after))
+    if isinstance(error, errors.Unauthorized):
+        reply.headers.append((b"www-authenticate", b"Bearer"))
+    if isinstance(error, WrongMethod):
+        reply.headers.append((b"allow", error.allowed.encode()))
+    return reply
+
+
+async def send_reply(reply: Reply, headers: Headers, send: Send, takes_views: bool, gone: Callable[[], bool]) -> None:
+    parts = reply.parts
+    headers += reply.headers
+    headers.append((b"content-type", reply.content_type.encode()))
+    start = {"type": "http.response.start", "status": reply.status, "headers": headers}
+
+    async def send_part(part: Part) -> None:
+        view = memoryview(part)
+        for offset in range(0, len(view), _SLICE):
+            piece = view[offset : offset + _SLICE]
+            await send(
+                {"type": "http.response.body", "body": piece if takes_views else bytes(piece), "more_body": True}
+            )
+
+    last = b""
+    if isinstance(parts, list | tuple):
+        size = sum(map(len, parts))
+        if not (reply.headers and any(name == b"content-length" for name, _ in reply.headers)):
+            headers.append((b"content-length", b"%d" % size))
+        await send(start)
+        if size <= _SMALL:
+            last = b"".join(parts)
+        else:
+            for part in parts:
+                await send_part(part)
+    else:
+        await send(start)
+        async with aclosing(cast(AsyncGenerator[Part, None], parts)) as stream:
+            async for part in stream:
+                if gone():
+                    return
+                await send_part(part)
+    await send({"type": "http.response.body", "body": last})

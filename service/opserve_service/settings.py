@@ -1,0 +1,158 @@
+"""Every setting of the server. Each field is a flag of `opserve serve` and an `OPSERVE_*` variable."""
+
+import ipaddress
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from platformdirs import user_data_path
+from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from opserve_engine import MAX_RANK, Limits, usable_cpus
+
+GiB = 1 << 30
+
+
+def _split(value: Any) -> Any:
+    return [word for word in re.split(r"[,\s]+", value.lower()) if word] if isinstance(value, str) else value
+
+
+Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Size = Annotated[ByteSize, Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or the container's limit where that is lower."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such cgroup, or "max"
+            sizes.append(int(Path(file).read_text()))
+    return min(sizes)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, use_attribute_docstrings=True)
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Anything but loopback needs a key, or --no-auth."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 picks a free one."""
+    devices: Words = Field(["cpu"], min_length=1)
+    """One worker for each, such as cpu,cuda:0. A call that names none goes to the kind listed first."""
+    threads: Count | None = None
+    """Compute threads of each process. By default the usable CPUs are shared out."""
+    processes: Count = 1
+    """Server processes, on one port and one store."""
+    data_dir: Path = Field(default_factory=lambda: user_data_path("opserve"))
+    """The store's folder. By default, in the user's data folder."""
+    store_quota: Size = ByteSize(64 * GiB)
+    """The most that the store may hold."""
+
+    api_key: SecretStr | None = None
+    """An admin key."""
+    key_file: FilePath | None = None
+    """A file of `name role key` lines, read again when it changes."""
+    no_auth: bool = False
+    """Serve beyond loopback with no key."""
+    allowed_hosts: Words = []
+    """Further host names to accept in Host and Origin, such as a proxy's."""
+    tls_cert: FilePath | None = None
+    """A PEM certificate chain: serve HTTPS."""
+    tls_key: FilePath | None = None
+    """Its private key, if that is a separate file."""
+
+    max_body_bytes: Size = ByteSize(2 * GiB)
+    """The largest request body, before and after inflating."""
+    max_nesting: int = Field(64, ge=8, le=200)
+    """How deep a body's lists and objects may nest."""
+    max_rank: int = Field(MAX_RANK, ge=1, le=MAX_RANK)
+    """The most axes of a tensor in a request."""
+    max_nodes: Count = Limits().nodes
+    """The most nodes of a graph."""
+    max_outputs: Count = Limits().outputs
+    """The most outputs of a call."""
+    max_memory_bytes: Size = ByteSize(Limits().memory_bytes)
+    """The most scratch and output memory of one call."""
+    max_flops: Amount = Limits().flops
+    """The most arithmetic of one call."""
+    max_seconds: Amount = 600
+    """The longest a call may take, queueing and planning included."""
+    max_requests: Count = 512
+    """Requests in flight in each process, past which the next gets 429."""
+    memory_budget_bytes: Size = Field(default_factory=lambda: ByteSize(usable_memory() // 2))
+    """Memory for all requests in flight, shared out among the processes. By default, half of the usable memory."""
+    flops_budget: Amount = 2 * Limits().flops
+    """Arithmetic of all calls in flight in each process."""
+    max_batch_rows: Count = 32
+    """The most rows that batching joins into one run."""
+
+    stall_seconds: Amount = 30
+    """How long an upload or a download may make no progress."""
+    keep_alive_seconds: Amount = 620
+    """How long an idle connection stays open. Keep it above your proxy's."""
+    drain_delay_seconds: float = Field(0, ge=0, allow_inf_nan=False)
+    """How long to keep accepting calls after SIGTERM, while readiness fails."""
+    drain_seconds: Amount = 30
+    """How long accepted calls then have to finish."""
+    log_level: Literal["info", "warning", "error"] = "info"
+    """At info, every request is logged; at warning, only those that fail."""
+
+    @field_validator("devices")
+    @classmethod
+    def _distinct_devices(cls, devices: list[str]) -> list[str]:
+        devices = ["cuda:0" if device == "cuda" else device for device in devices]
+        if len(set(devices)) < len(devices):
+            raise ValueError("a device is listed twice; for several CPU workers, use --processes")
+        return devices
+
+    @field_validator("api_key")
+    @classmethod
+    def _one_word(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is None:
+            return None
+        words = key.get_secret_value().split()  # a secret mounted from a file often ends in a newline
+        if len(words) != 1:
+            raise ValueError("a key must be one word")
+        return SecretStr(words[0])
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        if self.no_auth and self.has_keys:
+            raise ValueError("--no-auth cannot be given with --api-key or --key-file")
+        if not (is_loopback(self.host) or self.has_keys or self.no_auth):
+            raise ValueError(f"listening on {self.host!r} needs --api-key or --key-file, or an explicit --no-auth")
+        return self
+
+    @property
+    def has_keys(self) -> bool:
+        return self.api_key is not None or self.key_file is not None
+
+    @property
+    def process_memory(self) -> int:
+        return self.memory_budget_bytes // self.processes
+
+    def threads_of(self, process: int) -> int:
+        share, spare = divmod(usable_cpus(), self.processes)
+        return self.threads or max(1, share + (process < spare))
+
+    def engine_limits(self) -> Limits:
+        return Limits(
+            memory_bytes=min(self.max_memory_bytes, self.process_memory),
+            flops=int(min(self.max_flops, self.flops_budget)),
+            nodes=self.max_nodes,
+            outputs=self.max_outputs,
+        )
