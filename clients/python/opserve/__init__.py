@@ -1,1 +1,64 @@
-"""The Python SDK of opserve."""
+"""The Python SDK of opserve: run ops and graphs on a server, with arrays in and arrays out."""
+
+from typing import TYPE_CHECKING, Any
+
+from .client import AsyncClient, Client
+from .errors import (
+    Busy,
+    Deadline,
+    Forbidden,
+    InUse,
+    Invalid,
+    NotFound,
+    OpserveError,
+    StoreFull,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    Unreachable,
+    Unreadable,
+)
+from .graph import Graph
+from .remote_graph import RemoteGraph
+from .result import Result
+from .value import Value
+from .wire import Ref, Spec
+
+if TYPE_CHECKING:
+    from .onnx_import import from_onnx as from_onnx
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "Busy",
+    "Client",
+    "Deadline",
+    "Forbidden",
+    "Graph",
+    "InUse",
+    "Invalid",
+    "NotFound",
+    "OpserveError",
+    "Ref",
+    "RemoteGraph",
+    "Result",
+    "Spec",
+    "StoreFull",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "Unreachable",
+    "Unreadable",
+    "Value",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "from_onnx":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from .onnx_import import from_onnx
+    except ModuleNotFoundError as missing:
+        raise ImportError(f'reading ONNX needs the extra "onnx" ({missing}): pip install onnx') from None
+    return from_onnx

@@ -9,7 +9,7 @@ from typing import Any
 from . import json_body, msgpack_body
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
-from .pieces import MAX_NESTING, Buffer
+from .pieces import MAX_NESTING, PIECE, Buffer
 from .values import DTYPES, MAX_RANK, Array, Bare, Flat, Ref, Spec, Tensor, dtype_name, raw_bytes, ref_of
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Spec",
     "Tensor",
     "decode",
+    "decode_light",
     "dtype_name",
     "encode",
     "media_type",
@@ -67,6 +68,13 @@ def reply_type(accept: str | None, request_type: str) -> str:
 def decode(body: Buffer, media: str, nesting: int = MAX_NESTING) -> Any:
     """A body as plain data. Large binary data is viewed in place, so the body must not change afterwards."""
     return msgpack_body.read(body, nesting) if media == MSGPACK else json_body.read(body, nesting)
+
+
+def decode_light(body: Buffer, media: str, nesting: int = MAX_NESTING) -> Any:
+    """As `decode` where that is quick enough for an event loop: a short body, or one of binary data. Else None."""
+    if len(body) <= PIECE // 2:
+        return decode(body, media, nesting)
+    return msgpack_body.read_light(body, nesting) if media == MSGPACK else None
 
 
 def encode(document: Any, media: str) -> list[bytes | memoryview]:

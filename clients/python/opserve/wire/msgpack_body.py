@@ -44,7 +44,18 @@ def read(body: Buffer, nesting: int) -> Any:
             return check_nesting(_unpack(body, 256), nesting)
         except ValueError:
             pass  # The reader below takes longer lists, and says what is wrong.
-    reader = _Reader(body, nesting)
+    return _whole(_Reader(body, nesting))
+
+
+def read_light(body: Buffer, nesting: int) -> Any:
+    try:
+        return _whole(_LightReader(body, nesting))
+    except TooLarge:
+        return None
+
+
+def _whole(reader: "_Reader") -> Any:
+    body, nesting = reader.body, reader.nesting
     try:
         document = reader.value(0)
     except (IndexError, struct.error):
@@ -52,7 +63,9 @@ def read(body: Buffer, nesting: int) -> Any:
     except msgpack.StackError:
         raise too_deep(nesting) from None
     except ValueError as error:
-        raise Unreadable(f"the body is not valid msgpack near byte {reader.at}: {error or 'an unknown type'}") from None
+        raise Unreadable(
+            f"the body is not valid msgpack near byte {reader.at}: {str(error) or 'an unknown type'}"
+        ) from None
     if reader.at < len(body):
         raise Unreadable(f"the body is not valid msgpack: {len(body) - reader.at} bytes follow its end")
     return document
@@ -86,6 +99,7 @@ class _Reader(PieceReader):
         if kind == "bin":
             return self._take(number)
         if kind == "str":
+            self.count(number // 64)
             return str(self._take(number), "utf-8")
         return self._list(number, depth + 1) if kind == "list" else self._map(number, depth + 1)
 
@@ -139,6 +153,19 @@ class _Reader(PieceReader):
             pass
         head = struct.pack(">BI", 0xDD if width == 1 else 0xDF, taken)
         return _unpack(head + self._take(size), PIECE), taken
+
+
+class _LightReader(_Reader):
+    """Steps over every value, and gives up after some hundreds."""
+
+    limit = 512 * STEP_COST
+
+    def _list(self, count: int, depth: int) -> Any:
+        self.count(STEP_COST * count)
+        return [self.value(depth) for _ in range(count)]
+
+    def _piece(self, count: int, width: int) -> tuple[Any, int]:
+        return None, 0
 
 
 def write(document: Any) -> list[bytes | memoryview]:

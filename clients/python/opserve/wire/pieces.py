@@ -41,6 +41,8 @@ def check_nesting(value: Any, nesting: int) -> Any:
 class PieceReader:
     """A position in a body, and the count of Python objects that the body has cost so far."""
 
+    limit = MAX_VALUES
+
     def __init__(self, body: Buffer, nesting: int) -> None:
         self.body = memoryview(body)
         self.at = 0
@@ -49,7 +51,7 @@ class PieceReader:
 
     def count(self, values: int) -> None:
         self._values += values
-        if self._values > MAX_VALUES:
+        if self._values > self.limit:
             raise TooLarge("the body has too many separate values; send large tensors as binary data or base64")
 
     def keep(self, items: Any, depth: int) -> Any:

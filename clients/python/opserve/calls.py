@@ -1,0 +1,109 @@
+"""The calls that run or explain something, for any graph: a built one, or one registered on the server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypeAlias, TypedDict
+
+import numpy as np
+
+from . import wire
+from .arrays import TensorLike, as_tensor, as_tensors
+from .drivers import Driver
+from .errors import Invalid
+from .exchange import Request, Steps, path
+from .graph import Graph
+from .op_calls import OpCall, Options
+from .result import Result
+
+Tensors: TypeAlias = Mapping[str, TensorLike]
+Described: TypeAlias = Mapping[str, TensorLike | wire.Spec]
+
+_LARGEST_SHAPE_INPUT = 1 << 16  # Integers can decide shapes, so explaining sends up to this many.
+
+
+class Grad(TypedDict):
+    of: str
+    wrt: Sequence[str]
+    seed: NotRequired[TensorLike | None]
+
+
+class CallOptions(Options, total=False):
+    profile: bool
+
+
+class RunOptions(CallOptions, total=False):
+    outputs: Sequence[str] | None
+    constants: Tensors | None
+
+
+@dataclass(frozen=True)
+class Registered:
+    name: str
+    version: int | None = None
+
+
+Target: TypeAlias = Graph | Mapping[str, Any] | Registered
+
+
+def _names(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _definition(graph: Graph | Mapping[str, Any]) -> Mapping[str, Any]:
+    return graph.to_dict() if isinstance(graph, Graph) else dict(graph)
+
+
+def _post(driver: Driver, route: str, body: Mapping[str, Any], keyed_by: str = "outputs") -> Steps[Result]:
+    document = {key: value for key, value in body.items() if value is not None}
+    reply = yield from driver.send(Request("POST", route, document, document.pop("timeout_ms", None)))
+    return Result(reply.document, reply.request_id, keyed_by)
+
+
+def run_op(driver: Driver, call: OpCall, options: Mapping[str, Any]) -> Steps[Result]:
+    inputs: dict[str, Any] = {}
+    for name, given in call.inputs.items():
+        if name not in call.lists:
+            inputs[name] = as_tensor(given, f"inputs.{name}")
+        elif hasattr(given, "__len__"):
+            inputs[name] = [as_tensor(item, f"inputs.{name}[{i}]") for i, item in enumerate(given)]
+        else:
+            raise Invalid(f"{call.op}: {name} must be a list of tensors", f"inputs.{name}")
+    return _post(driver, path("ops", call.op), {"inputs": inputs, "attrs": call.attrs or None, **options})
+
+
+def run(
+    driver: Driver, graph: Target, inputs: Tensors, grad: Grad | None, options: RunOptions, keyed_by: str = "outputs"
+) -> Steps[Result]:
+    body: dict[str, Any] = {"inputs": as_tensors(inputs, "inputs"), **options}
+    if (outputs := options.get("outputs")) is not None:
+        body["outputs"] = _names(outputs)
+    if (constants := options.get("constants")) is not None:
+        body["constants"] = as_tensors(constants, "constants")
+    if grad is not None:
+        body["grad"] = {key: _names(value) if key == "wrt" else value for key, value in dict[str, Any](grad).items()}
+        if (seed := body["grad"].pop("seed", None)) is not None:
+            body["grad"]["seed"] = as_tensor(seed, "grad.seed")
+    if isinstance(graph, Registered):
+        return _post(driver, path("graphs", graph.name, "run"), body | {"version": graph.version}, keyed_by)
+    return _post(driver, path("run"), body | {"graph": _definition(graph)}, keyed_by)
+
+
+def gradients(driver: Driver, graph: Target, inputs: Tensors, grad: Grad, options: RunOptions) -> Steps[Result]:
+    if options.get("outputs") is None:
+        options = options | {"outputs": [grad["of"]]}
+    return run(driver, graph, inputs, grad, options, "grads")
+
+
+def explain(driver: Driver, graph: Target, inputs: Described, options: Mapping[str, Any]) -> Steps[dict[str, Any]]:
+    described = as_tensors(inputs, "inputs", specs=True)
+    for name, tensor in described.items():
+        if isinstance(tensor, np.ndarray) and (tensor.dtype.kind not in "iu" or tensor.size > _LARGEST_SHAPE_INPUT):
+            described[name] = wire.Spec(wire.dtype_name(tensor.dtype), tensor.shape)
+    body: dict[str, Any] = {"inputs": described, **options}
+    body |= (
+        {"graph": graph.name, "version": graph.version}
+        if isinstance(graph, Registered)
+        else {"graph": _definition(graph)}
+    )
+    document = {key: value for key, value in body.items() if value is not None}
+    return (yield from driver.send(Request("POST", path("explain"), document))).document

@@ -1,0 +1,42 @@
+"""The client commands. The server's own command adds `serve` to `app`."""
+
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from ..errors import OpserveError
+from . import explain, graphs, ops, store
+from .terminal import fail
+
+__all__ = ["app", "main"]
+
+
+class _Commands(TyperGroup):
+    """Turns whatever a user can cause into one line and exit code 1."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        except (OpserveError, ImportError) as error:
+            fail(str(error))
+
+
+app = typer.Typer(
+    cls=_Commands,
+    help="Run tensor ops and graphs on an opserve server.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (graphs.push, graphs.run, explain.explain, ops.ops, graphs.graphs, graphs.activate):
+    app.command()(command)
+app.add_typer(store.app, name="store")
+
+
+def main() -> None:
+    app(prog_name="opserve")

@@ -1,0 +1,61 @@
+"""What the commands share: their options, their client, and how they print."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from .. import wire
+from ..client import DEFAULT_URL, Client
+
+Url = Annotated[str | None, typer.Option(envvar="OPSERVE_URL", help="The server.", show_default=DEFAULT_URL)]
+ApiKey = Annotated[str | None, typer.Option(envvar="OPSERVE_API_KEY", help="The key to send.", show_default=False)]
+Name = Annotated[str, typer.Argument(help="The graph's name.", show_default=False)]
+Version = Annotated[int | None, typer.Option(help="A version other than the current one.", show_default=False)]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the server's answer as JSON.")]
+
+
+def connect(url: str | None, api_key: str | None) -> Client:
+    return Client(url, api_key=api_key, retries=3)  # A person is waiting, and would rather hear that it is down.
+
+
+def printable(text: object) -> str:
+    """One line, in which names from a file or a server cannot steer the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(text))
+
+
+def say(text: str, *, err: bool = False) -> None:
+    typer.echo(printable(text), err=err)
+
+
+def fail(message: str) -> NoReturn:
+    say(f"opserve: {message}", err=True)
+    raise typer.Exit(1)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[str] = ()) -> None:
+    columns = (Column(name, justify="right" if name in numbers else "left", overflow="fold") for name in headers)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # One row a line, for grep.
+    console.print(table)
+
+
+def typed(spec: Mapping[str, Any]) -> str:
+    """Such as float32[batch, 384]."""
+    return "?" if spec["shape"] is None else f"{spec['dtype']}[{', '.join(map(str, spec['shape']))}]"
+
+
+def signature(specs: Mapping[str, Mapping[str, Any]]) -> str:
+    return ", ".join(f"{name} {typed(spec)}" for name, spec in specs.items())
+
+
+def print_json(document: Any) -> None:
+    typer.echo(b"".join(wire.encode(document, wire.JSON)))

@@ -1,0 +1,198 @@
+"""One HTTP exchange and its retries, with no I/O, so that the blocking and the async client share all of it.
+
+A call is a generator of steps. A client carries each step out, and sends back its result or throws its error in.
+"""
+
+import math
+import random
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+
+from . import wire
+from .errors import BY_STATUS, Busy, Deadline, Invalid, OpserveError, Unavailable, Unreachable, Unreadable
+
+T = TypeVar("T")
+
+SLICE = 1 << 19  # httpx copies whatever it sends, and a slice of this size is still in the cache when it does.
+CUT_OFF_RETRIES = 2  # A call that was cut off may itself have crashed the server.
+GRACE = 1.0  # Seconds past `timeout_ms` in which the server's own answer may still arrive.
+
+
+class _Memory:
+    """A reply's body in one writable buffer, which its large tensors then share."""
+
+    def __init__(self, size: int) -> None:
+        self._buffer = np.empty(size, np.uint8).data
+        self._size = 0
+
+    def write(self, data: bytes, /) -> None:
+        end = self._size + len(data)
+        if end > len(self._buffer):  # A proxy has compressed or chunked the reply.
+            written, self._buffer = self.view(), np.empty(2 * end, np.uint8).data
+            self._buffer[: self._size] = written
+        self._buffer[self._size : end] = data
+        self._size = end
+
+    def view(self) -> memoryview:
+        return self._buffer[: self._size]
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    document: Any = None
+    timeout_ms: float | None = None  # Replaces the client's timeout, and goes to the server in the document.
+    patient: bool = False  # No timeout at all.
+    upload: tuple[str, wire.Buffer] | None = None  # A media type and a body, in place of a document.
+    on_sent: Callable[[int], Any] | None = None  # Told how much of the body the current attempt has sent.
+    download: Callable[[int], Callable[[bytes], None]] | None = None  # From a good reply's size to its writer.
+
+
+@dataclass
+class Reply:
+    document: dict[str, Any]
+    request_id: str | None
+
+
+class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
+    """One try at a request: the source of its body, and the keeper of its reply."""
+
+    def __init__(self, request: Request, deadline: float) -> None:
+        self.request = request
+        self._deadline = deadline
+        self._chunks: list[wire.Buffer] = []
+        self.headers: dict[str, str] = {}
+        if request.upload:
+            self.headers["content-type"], body = request.upload
+            self._chunks = [body]
+        elif (document := request.document) is not None:
+            if request.timeout_ms is not None:
+                document = document | {"timeout_ms": max(1, math.ceil((self.seconds_left() - GRACE) * 1000))}
+            self.headers["content-type"] = wire.MSGPACK
+            self._chunks += wire.encode(document, wire.MSGPACK)
+        if request.method in ("POST", "PUT"):
+            self.headers["content-length"] = str(sum(map(len, self._chunks)))
+
+    def seconds_left(self) -> float:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise httpx.TimeoutException("timed out")
+        return left
+
+    def __iter__(self) -> Iterator[Any]:
+        sent = 0
+        for chunk in self._chunks:
+            for start in range(0, len(chunk), SLICE):
+                self.seconds_left()
+                piece = memoryview(chunk)[start : start + SLICE]
+                yield piece
+                sent += len(piece)
+                if self.request.on_sent:
+                    self.request.on_sent(sent)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        for piece in self:
+            yield piece
+
+    def begin(self, response: httpx.Response) -> None:
+        self._response = response
+        size = int(response.headers.get("content-length", 0))
+        download = self.request.download if response.is_success else None
+        self._memory = _Memory(0 if download else size)
+        self._write = download(size) if download else self._memory.write
+
+    def receive(self, data: bytes) -> None:
+        self.seconds_left()
+        self._write(data)
+
+    def reply(self) -> Reply:
+        """The decoded reply, or the error that it holds."""
+        response = self._response
+        request_id = response.headers.get("x-request-id")
+        if self.request.download and response.is_success:
+            return Reply({}, request_id)
+        try:
+            document = wire.decode(self._memory.view(), wire.media_type(response.headers.get("content-type")))
+        except Unreadable:
+            document = None
+        if isinstance(document, dict) and response.is_success:
+            return Reply(document, request_id)
+        if not (isinstance(document, dict) and isinstance(document.get("error"), str)):
+            answer = f"{response.status_code} {response.reason_phrase}"
+            document = {"error": f"{_origin(response.url)} answered {answer}, not as an opserve server does"}
+        kind = Unreachable if response.status_code == 502 else BY_STATUS.get(response.status_code, OpserveError)
+        wait = response.headers.get("retry-after", "")
+        retry_after = float(wait) if wait.isdecimal() else None
+        error = kind(document["error"], document.get("where"), request_id=request_id, retry_after=retry_after)
+        error.status, error.code = response.status_code, document.get("code", error.code)
+        raise error
+
+
+Step: TypeAlias = Attempt | float | Callable[[], Any]  # An exchange, seconds to wait, or blocking work.
+Steps: TypeAlias = Generator[Step, Any, T]
+
+
+def path(*segments: object) -> str:
+    """A route under /v1. No name can make it another route."""
+    for segment in map(str, segments):
+        if segment in ("", ".", "..") or "/" in segment:
+            raise Invalid(f"{segment!r} is not a valid name")
+    return "/".join(["/v1", *(quote(str(segment), safe=":") for segment in segments)])
+
+
+def _origin(url: httpx.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def _causes(error: BaseException | None) -> Iterable[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def exchange(request: Request, url: httpx.URL, timeout: float | None, retries: int) -> Steps[Reply]:
+    """Try a request until it is answered, its retries are spent, or its time is."""
+    if request.timeout_ms is not None:
+        if not 0 < request.timeout_ms < math.inf:
+            raise Invalid(f"timeout_ms must be above 0, but is {request.timeout_ms}", "timeout_ms")
+        limit, grace = request.timeout_ms / 1000, GRACE
+    else:
+        limit, grace = math.inf if request.patient or timeout is None else timeout, 0
+    deadline = time.monotonic() + limit
+    faults = cuts = 0
+    pause = 0.05
+    while True:
+        error: OpserveError
+        try:
+            attempt = Attempt(request, deadline + grace)
+            yield attempt
+            return attempt.reply()
+        except (httpx.ConnectError, httpx.ConnectTimeout) as fault:
+            error = Unreachable(f"cannot connect to {_origin(url)}: {str(fault) or 'timed out'}")
+            if any(type(cause) in (ssl.SSLError, ssl.SSLCertVerificationError) for cause in _causes(fault)):
+                raise error from fault
+        except httpx.TimeoutException:
+            raise Deadline(f"{_origin(url)} did not answer within {limit:g} s") from None
+        except (httpx.TransportError, Unreachable) as fault:
+            error = Unreachable(f"the connection to {_origin(url)} was cut: {str(fault) or type(fault).__name__}")
+            cuts += 1
+        except (Busy, Unavailable) as refusal:
+            error = refusal
+        except OpserveError as refusal:
+            if cuts and request.method == "DELETE" and refusal.status == 404:
+                return Reply({}, refusal.request_id)  # The attempt that was cut off had done it.
+            raise
+        faults += not isinstance(error, Busy)  # A full queue is a healthy server's answer: only time limits that.
+        wait = (error.retry_after or 0) + pause * random.uniform(0.5, 1)  # Jitter keeps refused callers apart.
+        if not retries or faults > retries or cuts > CUT_OFF_RETRIES or time.monotonic() + wait >= deadline:
+            raise error
+        yield wait
+        pause = min(2 * pause, 2.0)

@@ -1,0 +1,297 @@
+"""The graph builder."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import graph_json, wire
+from .arrays import TensorLike, as_tensor
+from .errors import Invalid
+from .op_calls import OpCall, Sizes
+from .ops import Ops
+from .value import Operand, Value
+
+
+@dataclass
+class _Node:
+    op: str
+    inputs: dict[str, Value | list[Value]]
+    attrs: dict[str, Any]
+    outputs: list[Value]
+    name: str | None
+
+
+class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
+    """A graph under construction. Each op is a method that adds a node; shapes and dtypes are checked by the server.
+
+    An array used as an operand becomes a constant. It is not copied, so a later change to it shows in later calls.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[str, Value] = {}
+        self._inputs: dict[Value, dict[str, Any]] = {}
+        self._constants: dict[Value, wire.Tensor] = {}
+        self._nodes: list[_Node] = []
+        self._outputs: dict[str, Value] = {}
+        self._unnamed: set[Value] = set()  # Their names are generated.
+        self._borrowed: set[Value] = set()  # They kept their names from an included graph, until one is wanted.
+        self._operands: dict[int, tuple[Any, Value]] = {}  # By id: an array used twice is one constant.
+        self._numbers = itertools.count(1)
+
+    def __repr__(self) -> str:
+        return f"Graph(inputs={list(self.inputs)}, outputs={list(self._outputs)}, nodes={len(self._nodes)})"
+
+    def __getitem__(self, name: str) -> Value:
+        """The value of that name."""
+        return self._values[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    @property
+    def inputs(self) -> dict[str, dict[str, Any]]:
+        """The dtype and shape of each input."""
+        return {value.name: dict(spec) for value, spec in self._inputs.items()}
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """Each constant: an array, a `Ref`, or a Python number or list."""
+        return {
+            value.name: tensor.array.tolist() if isinstance(tensor, wire.Bare) else tensor
+            for value, tensor in self._constants.items()
+        }
+
+    @property
+    def outputs(self) -> dict[str, Value]:
+        return dict(self._outputs)
+
+    def input(self, name: str, dtype: DTypeLike, shape: Sizes) -> Value:
+        """Declare an input. A size is a number or a name, and equal names must get equal sizes."""
+        named = dtype if isinstance(dtype, str) else wire.dtype_name(np.dtype(dtype), f"inputs.{name}")
+        value = self._named(name)
+        self._inputs[value] = {"dtype": named, "shape": [int(n) if isinstance(n, np.integer) else n for n in shape]}
+        return value
+
+    def constant(self, name: str, tensor: TensorLike) -> Value:
+        """Add a constant under a name, by which a call can replace it or ask for its gradient."""
+        held = as_tensor(tensor, f"constants.{name}")
+        value = self._named(name)
+        self._constants[value] = held
+        return value
+
+    def name(self, name: str, value: Operand) -> Value:
+        """Name a value, so that a call can ask for it and errors can mention it."""
+        value = self._operand(value, name)
+        if value.name == name:
+            self._unnamed.discard(value)
+            self._borrowed.discard(value)
+        elif value in self._unnamed:
+            self._vacate(name)
+            self._rename(value, name)
+            self._unnamed.remove(value)
+        else:
+            return self.node("identity", {"x": value}, outputs=[name])[0]
+        return value
+
+    def output(self, name: str, value: Operand) -> Value:
+        """Name a value, and return it from every call that does not choose its own outputs."""
+        self._outputs[name] = self.name(name, value)
+        return self._outputs[name]
+
+    def node(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attrs: Mapping[str, Any] | None = None,
+        outputs: int | Sequence[str] = 1,
+        name: str | None = None,
+    ) -> list[Value]:
+        """Add a node of any op, given the count or the names of its results. An input may be a value's name."""
+        operands = {
+            key: [self._operand(item, f"{op}: {key}") for item in given]
+            if isinstance(given, list | tuple) and any(isinstance(item, Value | str | np.ndarray) for item in given)
+            else self._operand(given, f"{op}: {key}")
+            for key, given in inputs.items()
+        }
+        for key, attr in (attrs or {}).items():
+            if any(isinstance(item, Value) for item in (attr if isinstance(attr, list) else [attr])):
+                raise Invalid(f"{op}: {key} cannot hold a value; use size names, or give all of it as one tensor", key)
+        results = (
+            [self._generated(op) for _ in range(outputs)]
+            if isinstance(outputs, int)
+            else list(map(self._named, outputs))
+        )
+        self._nodes.append(_Node(op, dict(operands), dict(attrs or {}), results, name))
+        return list(results)
+
+    def include(self, graph: Graph, inputs: Mapping[str, Operand] | None = None) -> dict[str, Value]:
+        """Copy another graph into this one, and return its outputs.
+
+        Its inputs become this graph's, unless given in `inputs`. Its values keep their names where those are free, and
+        a graph included twice shares its constants.
+        """
+        given = dict(inputs or {})
+        if unknown := given.keys() - graph.inputs.keys():
+            raise Invalid(f"the included graph has no input {min(unknown)!r}, only {list(graph.inputs)}", "inputs")
+        nodes = list(graph._nodes)
+        copies: dict[Value, Value] = {}
+        sizes: dict[str, tuple[Value, int]] = {}  # Where to read each of the included graph's size names.
+        undeclared: set[str] = set()
+        for value, spec in list(graph._inputs.items()):
+            names = {size: axis for axis, size in enumerate(spec["shape"]) if isinstance(size, str)}
+            if value.name in given:
+                copies[value] = self._operand(given[value.name], f"inputs.{value.name}")
+                undeclared.update(names)
+            else:
+                copies[value] = self._shared_input(value.name, spec)
+            sizes |= {size: (copies[value], axis) for size, axis in names.items()}
+        held = {id(tensor): value for value, tensor in self._constants.items()}
+        for value, tensor in list(graph._constants.items()):
+            twin = held.get(id(tensor))
+            if twin is not None and (twin.name == value.name or twin in self._unnamed):
+                copies[value] = twin
+            else:
+                copies[value] = self._copy_of(value)
+                self._constants[copies[value]] = tensor
+        for node in nodes:
+            operands: dict[str, Value | list[Value]] = {
+                key: [copies[item] for item in operand] if isinstance(operand, list) else copies[operand]
+                for key, operand in node.inputs.items()
+            }
+            attrs = dict(node.attrs)
+            for key, attr in node.attrs.items():
+                if undeclared.intersection(
+                    n for n in (attr if isinstance(attr, list) else [attr]) if isinstance(n, str)
+                ):
+                    operands[key] = self._measured(attrs.pop(key), sizes)
+            results = [self._copy_of(value) for value in node.outputs]
+            copies.update(zip(node.outputs, results, strict=True))
+            self._nodes.append(_Node(node.op, operands, attrs, results, node.name))
+        return {name: copies[value] for name, value in graph._outputs.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The graph as data, with its constants as they are held."""
+        nodes = [
+            {
+                "op": node.op,
+                **({"name": node.name} if node.name else {}),
+                "inputs": {
+                    key: [item.name for item in operand] if isinstance(operand, list) else operand.name
+                    for key, operand in node.inputs.items()
+                },
+                **({"attrs": node.attrs} if node.attrs else {}),
+                "outputs": [value.name for value in node.outputs],
+            }
+            for node in self._nodes
+        ]
+        outputs = list(self._outputs)
+        return {"format": 1, "inputs": self.inputs, "constants": self.constants, "nodes": nodes, "outputs": outputs}
+
+    def to_json(self) -> dict[str, Any]:
+        """The graph as data that `json.dump` can write, with its arrays in base64."""
+        return graph_json.spelled(self.to_dict())
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any] | str | bytes) -> Graph:
+        """Read what `to_json` or `to_dict` gives, or JSON text. Every name is kept."""
+        graph = cls()
+        graph_json.read_into(graph, data)
+        return graph
+
+    def _perform(self, call: OpCall, options: Mapping[str, Any]) -> Any:
+        inputs = {
+            key: [self._operand(item, f"{call.op}: {key}") for item in given]
+            if key in call.lists
+            else self._operand(given, f"{call.op}: {key}")
+            for key, given in call.inputs.items()
+        }
+        counts = [_list_length(call, name) for name in call.outputs]
+        total = sum(1 if count is None else count for count in counts)
+        results = iter(self.node(call.op, inputs, {**call.attrs, **options}, total))
+        grouped = [next(results) if count is None else list(itertools.islice(results, count)) for count in counts]
+        return call.returned(dict(zip(call.outputs, grouped, strict=True)))
+
+    def _operand(self, given: Any, where: str) -> Value:
+        if isinstance(given, str):
+            if given not in self._values:
+                raise Invalid(f"{where}: no value is named {given!r}")
+            return self._values[given]
+        if isinstance(given, Value):
+            if given.graph is not self:
+                raise Invalid(f"{where}: {given!r} belongs to another graph; `include` that graph first")
+            return given
+        if id(given) in self._operands:
+            return self._operands[id(given)][1]
+        tensor = as_tensor(given, where)
+        value = self._generated("constant")
+        self._constants[value] = tensor
+        if not isinstance(tensor, wire.Bare):
+            self._operands[id(given)] = given, value
+        return value
+
+    def _shared_input(self, name: str, spec: dict[str, Any]) -> Value:
+        own = self.inputs.get(name)
+        if own not in (None, spec):
+            raise Invalid(f"the input {name!r} is {own} here, but {spec} in the included graph; pass it in `inputs`")
+        return self[name] if own else self.input(name, **spec)
+
+    def _measured(self, attr: Any, sizes: Mapping[str, tuple[Value, int]]) -> Value:
+        """An attr with size names that no input of this graph declares, as a tensor read from shapes."""
+        parts: list[Operand] = []
+        for size in attr if isinstance(attr, list) else [attr]:
+            if size in sizes:
+                value, axis = sizes[size]
+                parts.append(self.shape(value, start=axis, end=axis + 1))
+            else:
+                parts.append(np.array([size], np.int64))
+        return self.concat(parts, axis=0) if isinstance(attr, list) else self.reshape(parts[0], [])
+
+    def _copy_of(self, value: Value) -> Value:
+        if value in value.graph._unnamed:
+            return self._generated(value.name.rpartition("_")[0])
+        if value.name in self._values and self[value.name] not in self._unnamed:
+            return self._generated(value.name)
+        copy = self._named(value.name)
+        self._borrowed.add(copy)
+        return copy
+
+    def _free_name(self, stem: str) -> str:
+        return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._values)
+
+    def _generated(self, stem: str) -> Value:
+        value = self._named(self._free_name(stem))
+        self._unnamed.add(value)
+        return value
+
+    def _named(self, name: str) -> Value:
+        self._vacate(name)
+        value = self._values[name] = Value(self, name)
+        return value
+
+    def _vacate(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise Invalid(f"a value's name must be text, but is {name!r}")
+        if (holder := self._values.get(name)) is not None:
+            if holder not in self._unnamed and holder not in self._borrowed:
+                raise Invalid(f"the graph already has a value named {name!r}")
+            self._rename(holder, self._free_name(name))
+
+    def _rename(self, value: Value, name: str) -> None:
+        self._values[name] = self._values.pop(value.name)
+        value.name = name
+
+
+def _list_length(call: OpCall, output: str) -> int | None:
+    """How many values an output holds, if it is a list. A node must name each of them."""
+    if call.op == "split":
+        if "split" not in call.attrs and "num_outputs" not in call.attrs:
+            raise Invalid("split: give a list of sizes or num_outputs; for a tensor of sizes, use `node`", "split")
+        return int(call.attrs.get("num_outputs") or len(call.attrs["split"]))
+    like = "a" if call.op == "batched_gemm" else output.removeprefix("d_")
+    return len(call.inputs[like]) if like in call.lists else None

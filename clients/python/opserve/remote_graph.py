@@ -1,0 +1,80 @@
+"""A graph that is registered on a server."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from . import calls
+from .arrays import TensorLike
+from .drivers import D, Driven, remote
+from .errors import Invalid
+from .exchange import Request, Steps, path
+from .result import Result
+
+
+class RemoteGraph(Driven[D]):
+    """One version of a registered graph or, where `version` is None, whichever is current at each call."""
+
+    def __init__(self, driver: D, name: str, version: int | None) -> None:
+        super().__init__(driver)
+        self.name = name
+        self.version = version
+
+    def __repr__(self) -> str:
+        return f"RemoteGraph({self.name!r}, version={self.version})"
+
+    @property
+    def _target(self) -> calls.Registered:
+        return calls.Registered(self.name, self.version)
+
+    @property
+    def _path(self) -> str:
+        return path("graphs", self.name, *(() if self.version is None else ("versions", self.version)))
+
+    @remote
+    def run(
+        self, inputs: calls.Tensors, *, grad: calls.Grad | None = None, **options: Unpack[calls.RunOptions]
+    ) -> Steps[Result]:
+        """Run the graph, as `Client.run` does."""
+        return calls.run(self._driver, self._target, inputs, grad, options)
+
+    @remote
+    def grad(
+        self,
+        inputs: calls.Tensors,
+        *,
+        of: str,
+        wrt: Sequence[str],
+        seed: TensorLike | None = None,
+        **options: Unpack[calls.RunOptions],
+    ) -> Steps[Result]:
+        """The gradients of `of`, as `Client.grad` gives them."""
+        return calls.gradients(self._driver, self._target, inputs, {"of": of, "wrt": wrt, "seed": seed}, options)
+
+    @remote
+    def explain(self, inputs: calls.Described, *, device: str | None = None) -> Steps[dict[str, Any]]:
+        """The plan of a call, as `Client.explain` gives it."""
+        return calls.explain(self._driver, self._target, inputs, {"device": device})
+
+    @remote
+    def info(self) -> Steps[dict[str, Any]]:
+        """The version's number, inputs, outputs, options and definition."""
+        return (yield from self._driver.send(Request("GET", self._path))).document
+
+    @remote
+    def versions(self) -> Steps[list[dict[str, Any]]]:
+        """Every version under this name."""
+        reply = yield from self._driver.send(Request("GET", path("graphs", self.name, "versions")))
+        return list(reply.document["versions"])
+
+    @remote
+    def activate(self, version: int | None = None) -> Steps[None]:
+        """Make a version current, by default this one: a release, or a rollback."""
+        chosen = self.version if version is None else version
+        if chosen is None:
+            raise Invalid(f"say which version of {self.name!r} to activate", "version")
+        yield from self._driver.send(Request("PUT", path("graphs", self.name, "current"), {"version": chosen}))
+
+    @remote
+    def delete(self) -> Steps[None]:
+        """Delete this version or, where `version` is None, every version."""
+        yield from self._driver.send(Request("DELETE", self._path))
