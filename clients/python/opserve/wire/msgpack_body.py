@@ -99,8 +99,7 @@ class _Reader(PieceReader):
         if kind == "bin":
             return self._take(number)
         if kind == "str":
-            self.count(number // 64)
-            return str(self._take(number), "utf-8")
+            return self._text(self._take(number))
         return self._list(number, depth + 1) if kind == "list" else self._map(number, depth + 1)
 
     def _take(self, size: int) -> memoryview:
@@ -109,6 +108,9 @@ class _Reader(PieceReader):
         if self.at > len(self.body):
             raise IndexError
         return self.body[start : self.at]
+
+    def _text(self, data: memoryview) -> str:
+        return str(data, "utf-8")
 
     def _map(self, count: int, depth: int) -> dict[Any, Any]:
         found: dict[Any, Any] = {}
@@ -159,6 +161,10 @@ class _LightReader(_Reader):
     """Steps over every value, and gives up after some hundreds."""
 
     limit = 512 * STEP_COST
+
+    def _text(self, data: memoryview) -> str:
+        self.count(len(data) // 4)
+        return super()._text(data)
 
     def _list(self, count: int, depth: int) -> Any:
         self.count(STEP_COST * count)
