@@ -1,0 +1,163 @@
+// Kernels that vectors do not help, compiled once. Their operands are dense.
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <type_traits>
+
+#include "step.h"
+
+namespace opserve {
+namespace {
+
+template <class Body>
+void with_number_type(DType dtype, Context& context, const Body& body) {
+  if (dtype == DType::f32) return body(float());
+  if (dtype == DType::f64) return body(double());
+  dtype == DType::i64 ? body(i64()) : context.malformed();
+}
+
+// Whether whole [outer, size, inner], picked [outer, count, inner] and indices [count] fit, with every index in range.
+bool check_indices(const Operand& whole, const Operand& picked, const Operand& indices, Context& context) {
+  if (whole.rank != 3 || indices.rank != 1 || !picked || !whole.is_dense() ||
+      !indices.fits_densely(DType::i64, indices.shape[0]) ||
+      !picked.fits_densely(whole.dtype, whole.shape[0], indices.shape[0], whole.shape[2])) {
+    return context.malformed(), false;
+  }
+  for (i64 at = 0, size = whole.shape[1]; at < indices.shape[0]; ++at) {
+    const i64 index = read(indices.as<i64>() + at);
+    if (index < -size || index >= size) return context.refuse(kIndexOutOfRange, index, size), false;
+  }
+  return true;
+}
+
+i64 index_at(const Operand& indices, i64 at, i64 size) {
+  const i64 index = read(indices.as<i64>() + at);
+  return index < 0 ? index + size : index;
+}
+
+// Orders NaN above everything, so that sorting has a total order.
+template <class T>
+bool above(T a, T b) {
+  return a > b || (a != a && b == b);
+}
+
+}  // namespace
+
+// out [outer, count, inner] <- x [outer, size, inner], indices [count]
+void gather(const Step& step, Context& context) {
+  const Operand &out = step[0], &x = step[1], &indices = step[2];
+  if (!check_indices(x, out, indices, context)) return;
+  const i64 count = indices.shape[0], size = x.shape[1], bytes = x.shape[2] * size_of(x.dtype);
+  context.parallel_ranges(x.shape[0] * count, 4 + bytes / 4, [&](i64 begin, i64 end) {
+    for (i64 row = begin, outer = begin / count, at = begin % count; row < end; ++row) {
+      const char* from = x.data + (outer * size + index_at(indices, at, size)) * bytes;
+      bytes == 4 ? std::memcpy(out.data + row * 4, from, 4) : std::memcpy(out.data + row * bytes, from, bytes);
+      if (++at == count) at = 0, ++outer;
+    }
+  });
+}
+
+// out [outer, size, inner] += updates [outer, count, inner] at indices [count]
+void scatter_add(const Step& step, Context& context) {
+  const Operand &out = step[0], &updates = step[1], &indices = step[2];
+  if (!check_indices(out, updates, indices, context)) return;
+  if (out.dtype == DType::i64) return context.malformed();
+  // Indices may repeat, so tasks share out the columns and each adds in the indices' order.
+  constexpr i64 kColumns = 256;
+  const i64 count = indices.shape[0], size = out.shape[1], inner = out.shape[2], bands = ceil_div(inner, kColumns);
+  with_number_type(out.dtype, context, [&]<class T>(T) {
+    context.parallel_ranges(out.shape[0] * bands, count * lesser(inner, kColumns), [&](i64 begin, i64 end) {
+      for (i64 band = begin; band < end; ++band) {
+        const i64 outer = band / bands, first = band % bands * kColumns, last = lesser(inner, first + kColumns);
+        for (i64 at = 0; at < count; ++at) {
+          T* to = out.as<T>() + (outer * size + index_at(indices, at, size)) * inner;
+          const T* from = updates.as<T>() + (outer * count + at) * inner;
+          for (i64 column = first; column < last; ++column) to[column] += read(from + column);
+        }
+      }
+    });
+  });
+}
+
+// values, indices [rows, k] <- x [rows, size]; largest
+void top_k(const Step& step, Context& context) {
+  const Operand &values = step[0], &indices = step[1], &x = step[2];
+  if (x.rank != 2 || values.rank != 2 || !indices) return context.malformed();
+  const i64 rows = x.shape[0], size = x.shape[1], k = values.shape[1];
+  if (k > size || !x.is_dense() || !values.fits_densely(x.dtype, rows, k) ||
+      !indices.fits_densely(DType::i64, rows, k)) {
+    return context.malformed();
+  }
+  const bool largest = step.integer(0);
+  with_number_type(x.dtype, context, [&]<class T>(T) {
+    context.parallel_ranges(rows, 4 * size, [&](i64 begin, i64 end) {
+      for (i64 row = begin; row < end; ++row) {
+        const T* from = x.as<T>() + row * size;
+        auto beats = [&](T a, T b) { return largest ? above(a, b) : above(b, a); };
+        auto before = [&](i64 a, i64 b) {
+          return a < b ? !beats(read(from + b), read(from + a)) : beats(read(from + a), read(from + b));
+        };
+        // The best k so far, as a heap with the worst of them on top.
+        i64* best = indices.as<i64>() + row * k;
+        std::iota(best, best + k, 0);
+        std::make_heap(best, best + k, before);
+        T worst = read(from + best[0]);
+        for (i64 at = k; at < size; ++at) {
+          if (!beats(read(from + at), worst)) continue;
+          std::pop_heap(best, best + k, before);
+          best[k - 1] = at;
+          std::push_heap(best, best + k, before);
+          worst = read(from + best[0]);
+        }
+        std::sort(best, best + k, before);
+        for (i64 at = 0; at < k; ++at) values.as<T>()[row * k + at] = read(from + best[at]);
+      }
+    });
+  });
+}
+
+// out <- x, both [outer, size, inner]; exclusive, reverse
+void cum_sum(const Step& step, Context& context) {
+  const Operand &out = step[0], &x = step[1];
+  if (x.rank != 3 || !x.is_dense() || !out.fits_densely(x.dtype, x.shape[0], x.shape[1], x.shape[2])) {
+    return context.malformed();
+  }
+  constexpr i64 kColumns = 64;
+  const i64 size = x.shape[1], inner = x.shape[2], bands = ceil_div(inner, kColumns);
+  const bool exclusive = step.integer(0), reverse = step.integer(1);
+  with_number_type(x.dtype, context, [&]<class T>(T) {
+    using Sum = std::conditional_t<std::is_integral_v<T>, std::uint64_t, double>;
+    context.parallel_ranges(x.shape[0] * bands, size * lesser(inner, kColumns), [&](i64 begin, i64 end) {
+      for (i64 band = begin; band < end; ++band) {
+        const i64 first = band % bands * kColumns, columns = lesser(inner - first, kColumns);
+        Sum sums[kColumns];
+        std::fill_n(sums, columns, 0);
+        for (i64 at = 0; at < size; ++at) {
+          const i64 start = (band / bands * size + (reverse ? size - 1 - at : at)) * inner + first;
+          for (i64 column = 0; column < columns; ++column) {
+            const Sum earlier = sums[column];
+            sums[column] += Sum(read(x.as<T>() + start + column));
+            out.as<T>()[start + column] = T(exclusive ? earlier : sums[column]);
+          }
+        }
+      }
+    });
+  });
+}
+
+// out <- 0, 1, 2...
+void iota(const Step& step, Context& context) {
+  const Operand& out = step[0];
+  if (out.dtype != DType::i64 || !out.is_dense()) return context.malformed();
+  context.parallel_ranges(out.count(), 1,
+                          [&](i64 begin, i64 end) { std::iota(out.as<i64>() + begin, out.as<i64>() + end, begin); });
+}
+
+// out <- the parameters
+void literal(const Step& step, Context& context) {
+  const Operand& out = step[0];
+  if (out.dtype != DType::i64 || !out.is_dense() || out.count() != step.parameter_count) return context.malformed();
+  std::copy_n(step.parameters, step.parameter_count, out.as<i64>());
+}
+
+}  // namespace opserve

@@ -1,0 +1,269 @@
+// Attention with an online softmax: only one block of scores exists at a time.
+#include "attention.h"
+
+namespace opserve::ISA {
+namespace {
+
+// A task takes this many queries through each block of keys and values while that is in cache.
+constexpr i64 kTaskQueries = 128;
+// Up to this many queries leave most lanes idle, and are taken one by one if they see enough keys. Self-attention never
+// qualifies, so a short sequence has the same bits alone as padded in a batch.
+constexpr i64 kFewQueries = 4, kManyKeys = 16;
+
+template <class T>
+class Forward {
+ public:
+  using V = Vec<T>;
+
+  Forward(const Step& step, const Attention& attention, Context& context, Carver& memory)
+      : step_(step), attention_(attention), context_(context) {
+    scores_ = memory.take<T>(kKeyBlock * kPanel<T>), spare_ = memory.take<T>(kKeyBlock * kPanel<T>);
+    for (i64 index = 0; index < lesser(kStrips, ceil_div(attention.queries, kPanel<T>)); ++index) {
+      const i64 width = lesser<i64>(kPanel<T>, round_up(attention.queries, kLanes<T>));
+      states_[index].strip.scaled = memory.take<T>(attention.depth * width);
+      states_[index].sums = memory.take<T>(attention.value_depth * width);
+    }
+  }
+
+  void run(i64 batch, i64 head_index, Range queries) {
+    const Head<T> head(attention_, batch, head_index);
+    out_ = head_of<T>(step_[0], batch, head_index);
+    weights_ = head_of<T>(step_[1], batch, head_index), statistics_ = head_of<T>(step_[2], batch, head_index);
+    const bool adjacent = head.k.column_stride == 1 && head.v.column_stride == 1;
+    if (attention_.queries <= kFewQueries && head.keys_for(queries).size() >= kManyKeys && adjacent && !step_[1]) {
+      for (i64 query = queries.begin; query < queries.end; ++query) one_query(head, query);
+      return;
+    }
+    int strips = 0;
+    for (i64 start = queries.begin; start < queries.end; start += kPanel<T>, ++strips) {
+      State& state = states_[strips];
+      state.strip = head.strip(queries.within({start, start + kPanel<T>}), state.strip.scaled);
+      state.reset();
+    }
+    each_block(head.keys_for(queries), [&](Range keys) {
+      if (keys.begin % (64 * kKeyBlock) == 63 * kKeyBlock) stopped_ = context_.stopped();
+      for (int index = 0; index < strips && !stopped_; ++index) absorb<false>(head, states_[index], keys);
+    });
+    for (int index = 0; index < strips && !stopped_; ++index) finish(head, states_[index]);
+  }
+
+ private:
+  static constexpr i64 kStrips = kTaskQueries / kPanel<T>;
+
+  struct State {
+    alignas(kCacheLine) T peak[kPanel<T>], total[kPanel<T>];
+    Strip<T> strip;
+    T* sums;  // of weights times values, relative to the peak
+    bool started;
+
+    void reset() {
+      started = false;
+      strip.each_vector([&](i64 at) INLINED { store(peak + at, splat(-kInfinity<T>)), store(total + at, V{}); });
+    }
+  };
+
+  // While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.
+  INLINE static V base_of(V peak) { return peak == -kInfinity<T> ? V{} : peak; }
+
+  // Turns scores into weights relative to the new peak, and gives the factor that brings earlier sums to it.
+  template <int Vectors, bool Careful>
+  void weigh(State& state, i64 count, T* keep) const {
+    if constexpr (Vectors > 1) {
+      if (state.strip.width < Vectors * kLanes<T>) return weigh<Vectors - 1, Careful>(state, count, keep);
+    }
+    constexpr int lanes = kLanes<T>, width = Vectors * lanes;
+    T *const scores = scores_, *const end = scores + count * width;
+    V peaks[2][Vectors], bases[Vectors], totals[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) peaks[0][v] = peaks[1][v] = load(state.peak + v * lanes);
+    // From both ends, for twice the independent chains.
+    for (const T *low = scores, *high = end - width; low <= high; low += width, high -= width) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        peaks[0][v] = max(load(low + v * lanes), peaks[0][v]), peaks[1][v] = max(load(high + v * lanes), peaks[1][v]);
+      }
+    }
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const V peak = max(peaks[0][v], peaks[1][v]);
+      bases[v] = base_of(peak), totals[v] = V{};
+      store(keep + v * lanes, exp_weight(load(state.peak + v * lanes) - bases[v]));
+      store(state.peak + v * lanes, peak);
+    }
+    for (T* row = scores; row < end; row += width) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const V score = load(row + v * lanes), weight = exp_weight(score - bases[v]);
+        totals[v] += weight;
+        store(row + v * lanes, Careful ? (score == -kInfinity<T> ? splat(T(-1)) : weight) : weight);
+      }
+    }
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      store(state.total + v * lanes, fma(load(state.total + v * lanes), load(keep + v * lanes), totals[v]));
+    }
+  }
+
+  // `Careful` leaves hidden values out rather than weighing them by 0, and otherwise gives the same bits.
+  template <bool Careful>
+  void absorb(const Head<T>& head, State& state, Range block) const {
+    const Strip<T>& strip = state.strip;
+    const Range keys = block.within(head.keys_for(strip.queries));
+    if (keys.size() <= 0 || !head.score(strip, keys, scores_, spare_)) return;
+    alignas(kCacheLine) T keep[kPanel<T>];
+    weigh<kPanelVectors, Careful>(state, keys.size(), keep);
+    const Matrix<T> values = head.v.from(keys.begin).transposed();
+    if constexpr (!Careful) {
+      panel_kernel<T>(strip.width)({attention_.value_depth, strip.width, keys.size(), values, strip.matrix(scores_),
+                                    strip.matrix(state.sums), false, state.started ? keep : nullptr});
+    } else {
+      for (i64 feature = 0; feature < attention_.value_depth; ++feature) {
+        strip.each_vector([&](i64 at) {
+          V sum = {};
+          for (i64 key = 0; key < keys.size(); ++key) {
+            const V weight = load(scores_ + key * strip.width + at);
+            sum = weight < 0 ? sum : fma(splat(read(values.at(feature, key))), weight, sum);
+          }
+          T* sums = state.sums + feature * strip.width + at;
+          store(sums, state.started ? fma(load(sums), load(keep + at), sum) : sum);
+        });
+      }
+    }
+    state.started = true;
+  }
+
+  // Divides by the totals, which become their reciprocals. Whether all results are finite.
+  bool normalize(State& state) const {
+    const i64 width = state.strip.width, features = attention_.value_depth;
+    if (!state.started) __builtin_memset(state.sums, 0, features * width * sizeof(T));
+    V poison = {};
+    state.strip.each_vector([&](i64 at) INLINED {
+      const V total = load(state.total + at), factor = total == 0 ? V{} : 1 / total;
+      store(state.total + at, factor);
+      for (T *sum = state.sums + at, *end = sum + features * width; sum < end; sum += width) {
+        const V result = load(sum) * factor;
+        store(sum, result);
+        poison = V(decltype(result < result)(poison) | decltype(result < result)(result - result));
+      }
+    });
+    return sum_across(poison)[0] == 0;
+  }
+
+  void finish(const Head<T>& head, State& state) const {
+    const Strip<T>& strip = state.strip;
+    if (!normalize(state) && head.can_hide()) {
+      state.reset();
+      each_block(head.keys_for(strip.queries), [&](Range keys) {
+        if (!context_.stopped()) absorb<true>(head, state, keys);
+      });
+      normalize(state);
+    }
+    strip.store(out_, state.sums, attention_.value_depth);
+    strip.each_vector([&](i64 at) INLINED { store(state.peak + at, base_of(load(state.peak + at))); });
+    for (i64 lane = 0; statistics_.data && lane < strip.queries.size(); ++lane) {
+      record(strip.queries.begin + lane, state.peak[lane], state.total[lane]);
+    }
+    if (step_[1]) write_weights(head, state);
+  }
+
+  void record(i64 query, T base, T factor) const {
+    *statistics_.at(query, 0) = base, *statistics_.at(query, 1) = factor;
+  }
+
+  void write_weights(const Head<T>& head, const State& state) const {
+    const Strip<T>& strip = state.strip;
+    each_block({0, attention_.keys}, [&](Range block) {
+      const Range keys = block.within(head.keys_for(strip.queries));
+      T* const first = scores_ + (keys.begin - block.begin) * strip.width;
+      const bool any = keys.size() > 0 && head.score(strip, keys, first, spare_);
+      for (i64 key = block.begin; key < block.end; ++key) {
+        T* row = scores_ + (key - block.begin) * strip.width;
+        const bool seen = any && key >= keys.begin && key < keys.end;
+        strip.each_vector([&](i64 at) INLINED {
+          store(row + at, seen ? exp_weight(load(row + at) - load(state.peak + at)) * load(state.total + at) : V{});
+        });
+      }
+      strip.store(weights_.from(0, block.begin), scores_, block.size());
+    });
+  }
+
+  // Features lie on the lanes here. Time goes to reading keys and values, so each is read once and in order.
+  void one_query(const Head<T>& head, i64 query) const {
+    constexpr int lanes = kLanes<T>;
+    const i64 depth = attention_.depth, features = attention_.value_depth;
+    const Range keys = head.keys_for({query, query + 1});
+    T *scaled = states_[0].strip.scaled, *sums = states_[0].sums;
+    copy_matrix<T>({scaled, depth}, head.q.from(query), 1, depth, attention_.scale);
+    __builtin_memset(sums, 0, features * sizeof(T));
+    V peak = splat(-kInfinity<T>), total = {};
+    for (i64 start = keys.begin; start < keys.end; start += lanes) {
+      const int count = lesser<i64>(lanes, keys.end - start);
+      V products[lanes], addends = lane_numbers<T>() < count ? V{} : splat(-kInfinity<T>);
+      for (int lane = 0; lane < lanes; ++lane) {
+        V sum = {};
+        const T *key = head.k.at(start + lane), *value = head.v.at(start + lane),
+                *next = head.k.at(start + lane + lanes);
+        sweep<T>(lane < count ? depth : 0, [&](auto at) INLINED {
+          __builtin_prefetch(value + at.at), __builtin_prefetch(next + at.at);
+          sum = fma(at.get(key), at.get(scaled), sum);
+        });
+        products[lane] = sum;
+        if (head.is_masked() && lane < count) addends[lane] = head.addend(query, start + lane);
+      }
+      V scores = sum_each(products);
+      if (const T cap = attention_.softcap) scores = tanh(scores / cap) * cap;
+      scores = addends == -kInfinity<T> ? addends : scores + addends;
+      const V earlier = peak, base = base_of(peak = max_across(max(scores, peak)));
+      const V keep = exp_weight(earlier - base), weights = exp_weight(scores - base);
+      total = fma(total, keep, weights);
+      sweep<T>(features, [&](auto at) INLINED {
+        V sum = {};
+        for (int lane = 0; lane < count; ++lane) {
+          if (addends[lane] != -kInfinity<T>) sum = fma(splat(weights[lane]), at.get(head.v.at(start + lane)), sum);
+        }
+        at.put(sums, fma(at.get(sums), keep, sum));
+      });
+    }
+    const T sum = sum_across(total)[0], factor = sum == 0 ? 0 : 1 / sum;
+    copy_matrix<T>(out_.from(query), {sums, features}, 1, features, factor);
+    if (statistics_.data) record(query, base_of(peak)[0], factor);
+  }
+
+  const Step& step_;
+  const Attention& attention_;
+  Context& context_;
+  T *scores_, *spare_;
+  State states_[kStrips];
+  Matrix<T> out_, weights_, statistics_;
+  bool stopped_ = false;
+};
+
+}  // namespace
+
+// out [B, H, Tq, Dv], weights? [B, H, Tq, Tk], statistics? [B, H, Tq, 2] <- the operands and parameters of `Attention`
+void attention(const Step& step, Context& context) {
+  const Attention a(step, 3);
+  const DType dtype = a.q.dtype;
+  if (!a.well_formed || !step[0] || !step[0].fits(dtype, a.batches, a.heads, a.queries, a.value_depth) ||
+      !step[1].fits(dtype, a.batches, a.heads, a.queries, a.keys) ||
+      !step[2].fits(dtype, a.batches, a.heads, a.queries, 2)) {
+    return context.malformed();
+  }
+  with_float_type(dtype, context, [&]<class T>(T) {
+    Carver measured;
+    Forward<T>(step, a, context, measured);
+    const i64 heads = a.batches * a.heads;
+    const i64 each = heads * ceil_div(a.queries, kTaskQueries) < 4 * context.threads() ? kPanel<T> : kTaskQueries;
+    const i64 parts = ceil_div(a.queries, each);
+    // Small heads are grouped, so that a task is worth handing out.
+    const i64 group = ceil_div(1 << 18, round_up(lesser(a.queries, each), kLanes<T>) *
+                                            (lesser<i64>(a.keys, 1 << 18) + 8) * (a.depth + a.value_depth + 8));
+    context.parallel(ceil_div(heads * parts, group), measured.bytes, [&](i64 task, char* scratch) {
+      [[maybe_unused]] const FlushTinyResults flush;
+      Carver memory(scratch);
+      Forward<T> forward(step, a, context, memory);
+      for (i64 item = task * group; item < lesser(heads * parts, task * group + group); ++item) {
+        // Later queries come first: under a causal mask they are the long tasks.
+        const i64 head = item / parts, first = (parts - 1 - item % parts) * each;
+        forward.run(head / a.heads, head % a.heads, {first, lesser(a.queries, first + each)});
+      }
+    });
+  });
+}
+
+}  // namespace opserve::ISA

@@ -1,0 +1,111 @@
+// What attention's forward and backward kernels share: which keys a query sees, and its scores.
+//
+// Queries lie on the vector lanes, a strip of them at a time, and scores are keys x queries. So keys and values are
+// broadcast from where they lie, whatever their strides, and softmax needs no sums across lanes.
+#pragma once
+
+#include "functions.h"
+#include "matrix.h"
+
+namespace opserve::ISA {
+
+// Keys are taken in blocks that start at multiples of this, so a query's sums are the same beside any padding.
+constexpr i64 kKeyBlock = kVectorBytes == 64 ? 96 : 192;
+
+template <class T>
+INLINE Matrix<T> head_of(const Operand& x, i64 batch, i64 head) {
+  if (!x) return {};
+  return {x.as<T>() + batch * x.strides[0] + head * x.strides[1], x.strides[2], x.strides[3]};
+}
+
+// q [B, H, Tq, D], k [B, Hk, Tk, D], v [B, Hk, Tk, Dv], mask?, key_mask? [B, H, Tq, Tk], key_lengths? [B], bias? [B, H,
+// Tq, Tk]; scale (NaN for 1 / sqrt(D)), softcap, left, right, bottom_right
+struct Attention {
+  Attention(const Step& step, int first_input);
+
+  const Operand &q, &k, &v, &mask, &key_mask, &key_lengths, &bias;
+  bool well_formed;
+  i64 batches, heads, key_heads, queries, keys, depth, value_depth;
+  double scale, softcap;
+  i64 left, right;  // far beyond any length when there is no bound
+  bool bottom_right;
+};
+
+struct Range {
+  i64 begin, end;
+
+  INLINE i64 size() const { return end - begin; }
+  INLINE Range within(Range other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
+};
+
+// Calls body(block) for the part of each key block that lies in `keys`.
+template <class Body>
+INLINE void each_block(Range keys, const Body& body) {
+  for (i64 start = keys.begin / kKeyBlock * kKeyBlock; start < keys.end && keys.size() > 0; start += kKeyBlock) {
+    body(keys.within({start, start + kKeyBlock}));
+  }
+}
+
+// Up to kPanel queries. Its matrices have a row of `width` lanes for each feature or key.
+template <class T>
+struct Strip {
+  Range queries;
+  i64 width;
+  T* scaled;  // the queries, times the scale
+
+  INLINE Matrix<T> matrix(T* rows) const { return {rows, width}; }
+  // Calls body(offset) for each vector of a row.
+  template <class Body>
+  INLINE void each_vector(const Body& body) const {
+    for (i64 lane = 0; lane < width; lane += kLanes<T>) body(lane);
+  }
+  // Puts the strip's rows of x on the lanes, with zeros in those left over.
+  void load(T* to, Matrix<T> x, i64 features, T factor = 1) const {
+    if (queries.size() < width) __builtin_memset(to, 0, features * width * sizeof(T));
+    copy_matrix(matrix(to), x.from(queries.begin).transposed(), features, queries.size(), factor);
+  }
+  void store(Matrix<T> x, T* from, i64 features, T factor = 1) const {
+    copy_matrix(x.from(queries.begin), matrix(from).transposed(), queries.size(), features, factor);
+  }
+};
+
+template <class T>
+class Head {
+ public:
+  Head(const Attention& attention, i64 batch, i64 head);
+
+  Strip<T> strip(Range queries, T* memory) const;
+  // The keys that lengths, padding and the window leave to any of these queries.
+  Range keys_for(Range queries) const;
+  // What is added to one score: the bias, or -Inf if a mask hides the key.
+  T addend(i64 query, i64 key) const;
+
+  // Fills `scores` for a block of keys, with -Inf where hidden; false if all are. `spare` is as large as `scores`.
+  // `slopes`, if given and there is a softcap, gets its derivative.
+  bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, T* slopes = nullptr) const;
+
+  // Whether scores within `keys_for` can be hidden or biased.
+  bool is_masked() const { return by_key_ || by_pair_; }
+  bool can_hide() const {
+    return is_masked() || attention_.left < attention_.keys + attention_.queries ||
+           attention_.right < attention_.keys + attention_.queries || attention_.bottom_right;
+  }
+
+  const Matrix<T> q, k, v;
+
+ private:
+  T key_addend(i64 key) const;
+  enum class Coverage { none, some, all };
+  Coverage pair_mask_coverage(Range queries, Range keys) const;
+  void pair_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const;
+
+  const Attention& attention_;
+  // A mask or bias that is the same for all queries is looked at once, and often turns out to be mere padding.
+  Matrix<std::uint8_t> key_masks_[2] = {}, pair_mask_ = {};
+  Matrix<T> key_bias_ = {}, pair_bias_ = {};
+  Range visible_;
+  i64 position_ = 0;  // of query 0
+  bool by_key_ = false, by_pair_;
+};
+
+}  // namespace opserve::ISA

@@ -1,0 +1,59 @@
+// Small matrices in cache: the one multiplying micro-kernel, and copies that turn them around.
+#pragma once
+
+#include "simd.h"
+
+namespace opserve::ISA {
+
+template <class T>
+struct Matrix {
+  T* data;
+  i64 row_stride, column_stride = 1;
+
+  INLINE T* at(i64 row, i64 column = 0) const { return data + row * row_stride + column * column_stride; }
+  INLINE Matrix from(i64 row, i64 column = 0) const { return {at(row, column), row_stride, column_stride}; }
+  INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// to = factor * from, with any strides.
+template <class T>
+void copy_matrix(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor = 1);
+
+// A tile of the result stays in registers: 6 rows of 4 vectors where there are 32, and of 2 where there are 16. That
+// leaves room for a row of b and one element of a.
+constexpr int kPanelVectors = kRegisters / 8, kTileRows = 6;
+template <class T>
+constexpr int kPanel = kPanelVectors * kLanes<T>;
+
+// c = a * b, and then whatever is given: + c (times `keep`, by column), + bias, + residual. Each element is summed in
+// the order of `depth`, whatever the other sizes are. The columns of all but `a` are adjacent.
+template <class T>
+struct Product {
+  i64 rows, columns, depth;
+  Matrix<T> a, b, c;
+  bool accumulates = false;
+  const T* keep = nullptr;
+  const T* bias = nullptr;
+  Matrix<T> residual = {};
+  // Memory that the caller needs next, which is fetched a little at a time meanwhile.
+  const void* ahead = nullptr;
+  i64 ahead_bytes = 0;
+};
+
+// For up to kPanel columns.
+template <class T>
+using PanelKernel = void (*)(const Product<T>&);
+template <class T>
+PanelKernel<T> panel_kernel(i64 columns);
+
+// For any number of columns, and a product with nothing but c to add.
+template <class T>
+INLINE void multiply(Product<T> product) {
+  for (i64 left = product.columns; left > 0; left -= kPanel<T>) {
+    product.columns = lesser<i64>(left, kPanel<T>);
+    panel_kernel<T>(product.columns)(product);
+    product.b.data += kPanel<T>, product.c.data += kPanel<T>;
+  }
+}
+
+}  // namespace opserve::ISA

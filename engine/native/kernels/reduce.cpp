@@ -1,0 +1,104 @@
+// Reductions and softmax.
+#include "functions.h"
+#include "rows.h"
+
+namespace opserve::ISA {
+namespace {
+
+template <class W>
+W of_nothing(Reduction kind, DType dtype) {
+  if (kind != Reduction::max && kind != Reduction::min) return kind == Reduction::prod;
+  if (dtype <= DType::bf16) return W(kind == Reduction::max ? -__builtin_inf() : __builtin_inf());
+  const i64 top = dtype == DType::boolean ? 1 : dtype == DType::u8 ? 255 : INT64_MAX >> (64 - 8 * size_of(dtype));
+  return kind == Reduction::min ? top : dtype >= DType::u8 ? 0 : -top - 1;
+}
+
+// Floats are combined in float64, so a long sum loses nothing that float32 would show. W is double or i64.
+template <class W>
+void reduce_in(const Step& step, Context& context) {
+  constexpr i64 kColumns = 256;
+  const Operand &out = step[0], &x = step[1];
+  const auto kind = Reduction(step.integer(0));
+  const i64 size = x.shape[1], inner = x.shape[2], bytes = size_of(x.dtype);
+  const RowFunction<W> combine = row_function<W>(kind == Reduction::max    ? MapFunction::max
+                                                 : kind == Reduction::min  ? MapFunction::min
+                                                 : kind == Reduction::prod ? MapFunction::mul
+                                                                           : MapFunction::add);
+  // A reduced last axis is read as rows of kColumns, which are then folded in halves.
+  const bool last_axis = inner == 1;
+  const i64 bands = ceil_div(inner, kColumns);
+  context.parallel_ranges(x.shape[0] * bands, size * lesser(inner, kColumns) + 64, [&](i64 begin, i64 end) {
+    alignas(kCacheLine) W totals[kColumns], row[kColumns];
+    for (i64 band = begin; band < end; ++band) {
+      const i64 outer = band / bands, first = band % bands * kColumns, columns = lesser(kColumns, inner - first);
+      const i64 stride = last_axis ? kColumns : inner, length = size * inner - first;
+      const char* from = x.data + (outer * size * inner + first) * bytes;
+      i64 width = last_axis ? lesser(size, kColumns) : columns;
+      for (i64 i = 0; size == 0 && i < columns; ++i) totals[i] = of_nothing<W>(kind, x.dtype);
+      for (i64 at = 0; at < length; at += stride) {
+        const i64 count = lesser(width, length - at);
+        load_row(at ? row : totals, from + at * bytes, x.dtype, 1, count);
+        if (at) combine({totals, {totals, row}, count});
+      }
+      for (i64 half = kColumns / 2; last_axis && half > 0; half /= 2) {
+        if (width > half) combine({totals, {totals, totals + half}, width - half}), width = half;
+      }
+      for (i64 i = 0; kind == Reduction::mean && i < columns; ++i) {
+        totals[i] = std::is_integral_v<W> && size == 0 ? 0 : totals[i] / W(size);
+      }
+      store_row(out.data + (outer * inner + first) * bytes, out.dtype, 1, totals, columns);
+    }
+  });
+}
+
+template <class T>
+void softmax_row(T* out, const T* x, i64 size, bool logarithm) {
+  using V = Vec<T>;
+  V peak = splat(-kInfinity<T>), total = {};
+  sweep<T>(size, [&](auto at) INLINED { peak = max(at.trim(at.get(x), -kInfinity<T>), peak); });
+  peak = max_across(peak);
+  // In runs, so that a long row's sum does not drift.
+  for (i64 start = 0; start < size; start += 1024) {
+    V run = {};
+    sweep<T>(lesser<i64>(1024, size - start), [&](auto at) INLINED {
+      const V weight = at.trim(exp_weight(at.get(x + start) - peak));
+      run += weight;
+      if (!logarithm) at.put(out + start, weight);
+    });
+    total += run;
+  }
+  total = sum_across(total);
+  if (logarithm) {
+    const T shift = __builtin_log(total[0]);
+    sweep<T>(size, [&](auto at) INLINED { at.put(out, at.get(x) - peak - shift); });
+  } else {
+    const V factor = 1 / total;
+    sweep<T>(size, [&](auto at) INLINED { at.put(out, at.get(out) * factor); });
+  }
+}
+
+}  // namespace
+
+// out [outer, inner] <- x [outer, size, inner]; kind
+void reduce(const Step& step, Context& context) {
+  const Operand& x = step[1];
+  if (x.rank != 3 || !x.is_dense() || !step[0].fits_densely(x.dtype, x.shape[0], x.shape[2]))
+    return context.malformed();
+  x.dtype <= DType::bf16 ? reduce_in<double>(step, context) : reduce_in<i64>(step, context);
+}
+
+// out <- x, both [rows, size]; logarithm
+void softmax(const Step& step, Context& context) {
+  const Operand &out = step[0], &x = step[1];
+  if (x.rank != 2 || !x.is_dense() || !out.fits_densely(x.dtype, x.shape[0], x.shape[1])) return context.malformed();
+  const i64 size = x.shape[1];
+  with_float_type(x.dtype, context, [&]<class T>(T) {
+    context.parallel_ranges(x.shape[0], 2 * size + 32, [&](i64 begin, i64 end) {
+      [[maybe_unused]] const FlushTinyResults flush;
+      for (i64 row = begin; row < end; ++row)
+        softmax_row(out.as<T>() + row * size, x.as<T>() + row * size, size, step.integer(0));
+    });
+  });
+}
+
+}  // namespace opserve::ISA

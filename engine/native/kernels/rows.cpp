@@ -1,0 +1,165 @@
+// The elementwise functions.
+#include "rows.h"
+
+#include "functions.h"
+
+namespace opserve::ISA {
+namespace {
+
+using u64 = std::uint64_t;
+
+// A row function from a lambda on one, two or three vectors.
+template <class T, class Function>
+RowFunction<T> on_vectors(Function) {
+  return [](const RowArguments<T>& row) {
+    using V = Vec<T>;
+    T* out = row.out;
+    const T *a = row.in[0], *b = row.in[1], *c = row.in[2];
+    sweep<T>(row.count, [&](auto at) INLINED {
+      if constexpr (std::is_invocable_v<Function, V>) {
+        at.put(out, Function()(at.get(a)));
+      } else if constexpr (std::is_invocable_v<Function, V, V>) {
+        at.put(out, Function()(at.get(a), at.get(b)));
+      } else {
+        at.put(out, Function()(at.get(a), at.get(b), at.get(c)));
+      }
+    });
+  };
+}
+
+// A row function from a lambda on one or two numbers, or on two and the row.
+template <class T, class Function>
+RowFunction<T> on_numbers(Function) {
+  return [](const RowArguments<T>& row) {
+    T* out = row.out;
+    const T *a = row.in[0], *b = row.in[1] ? row.in[1] : a;
+    for (i64 i = 0, count = row.count; i < count; ++i) {
+      if constexpr (std::is_invocable_v<Function, T>) {
+        out[i] = Function()(read(a + i));
+      } else if constexpr (std::is_invocable_v<Function, T, T>) {
+        out[i] = Function()(read(a + i), read(b + i));
+      } else {
+        out[i] = Function()(read(a + i), read(b + i), row);
+      }
+    }
+  };
+}
+
+#define LIBM(name, ...) (sizeof(T) == 4 ? T(__builtin_##name##f(__VA_ARGS__)) : T(__builtin_##name(__VA_ARGS__)))
+
+template <class T>
+RowFunction<T> float_function(MapFunction function) {
+  using V = Vec<T>;
+  switch (function) {
+    using enum MapFunction;
+    case neg: return on_vectors<T>([](V x) { return -x; });
+    case abs: return on_vectors<T>([](V x) { return ISA::abs(x); });
+    case add: return on_vectors<T>([](V a, V b) { return a + b; });
+    case sub: return on_vectors<T>([](V a, V b) { return a - b; });
+    case mul: return on_vectors<T>([](V a, V b) { return a * b; });
+    case div: return on_vectors<T>([](V a, V b) { return a / b; });
+    case sqrt: return on_vectors<T>([](V x) { return ISA::sqrt(x); });
+    case exp: return on_vectors<T>([](V x) { return ISA::exp(x); });
+    case erf: return on_vectors<T>([](V x) { return ISA::erf(x); });
+    case tanh: return on_vectors<T>([](V x) { return ISA::tanh(x); });
+    case sigmoid: return on_vectors<T>([](V x) { return ISA::sigmoid(x); });
+    case swish: return on_vectors<T>([](V x) { return ISA::max(splat(T(-1000)), x) * ISA::sigmoid(x); });
+    case gelu: return on_vectors<T>([](V x) { return ISA::gelu(x); });
+    case gelu_tanh: return on_vectors<T>([](V x) { return ISA::gelu_tanh(x); });
+    case gelu_backward: return on_vectors<T>([](V x, V grad) { return gelu_slope(x) * grad; });
+    case gelu_tanh_backward: return on_vectors<T>([](V x, V grad) { return gelu_tanh_slope(x) * grad; });
+    case floor: return on_numbers<T>([](T x) { return LIBM(floor, x); });
+    case ceil: return on_numbers<T>([](T x) { return LIBM(ceil, x); });
+    case round: return on_numbers<T>([](T x) { return LIBM(nearbyint, x); });
+    case log: return on_numbers<T>([](T x) { return LIBM(log, x); });
+    case sin: return on_numbers<T>([](T x) { return LIBM(sin, x); });
+    case cos: return on_numbers<T>([](T x) { return LIBM(cos, x); });
+    case softplus: return on_numbers<T>([](T x) { return greater(x, T(0)) + LIBM(log1p, LIBM(exp, -LIBM(fabs, x))); });
+    case pow: return on_numbers<T>([](T a, T b) { return LIBM(pow, a, b); });
+    case fmod: return on_numbers<T>([](T a, T b) { return LIBM(fmod, a, b); });
+    case mod:
+      return on_numbers<T>([](T a, T b) {
+        const T rest = LIBM(fmod, a, b);
+        return rest == 0 ? LIBM(copysign, 0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+      });
+    default: return nullptr;
+  }
+}
+
+// Whether a / b can be left to the processor, which traps on a zero and on the lowest integer over -1.
+bool divides_plainly(i64 b, const RowArguments<i64>& row) {
+  if (b == 0) row.context->refuse("an integer was divided by zero");
+  return b != 0 && b != -1;
+}
+
+i64 integer_power(i64 base, i64 exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent % 2 ? base : 1) : 0;
+  u64 result = 1;
+  for (u64 square = base; exponent; exponent /= 2, square *= square) result *= exponent % 2 ? square : 1;
+  return result;
+}
+
+// Integers wrap around, which in C++ takes unsigned arithmetic.
+RowFunction<i64> integer_function(MapFunction function) {
+  using U = Vec<u64>;
+  using Row = const RowArguments<i64>&;
+  switch (function) {
+    using enum MapFunction;
+    case neg: return on_vectors<i64>([](I64 x) { return I64(-U(x)); });
+    case abs: return on_vectors<i64>([](I64 x) { return x < 0 ? I64(-U(x)) : x; });
+    case add: return on_vectors<i64>([](I64 a, I64 b) { return I64(U(a) + U(b)); });
+    case sub: return on_vectors<i64>([](I64 a, I64 b) { return I64(U(a) - U(b)); });
+    case mul: return on_vectors<i64>([](I64 a, I64 b) { return I64(U(a) * U(b)); });
+    case pow: return on_numbers<i64>([](i64 a, i64 b) { return integer_power(a, b); });
+    case div:
+      return on_numbers<i64>([](i64 a, i64 b, Row row) { return divides_plainly(b, row) ? a / b : i64(-u64(a)); });
+    case fmod: return on_numbers<i64>([](i64 a, i64 b, Row row) { return divides_plainly(b, row) ? a % b : 0; });
+    case mod:
+      return on_numbers<i64>([](i64 a, i64 b, Row row) {
+        const i64 rest = divides_plainly(b, row) ? a % b : 0;
+        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+      });
+    case checked_index:
+      return on_numbers<i64>([](i64 index, i64, Row row) {
+        if (index < -row.size || index >= row.size) row.context->refuse(kIndexOutOfRange, index, row.size);
+        return index < 0 ? index + row.size : index;
+      });
+    default: return nullptr;
+  }
+}
+
+}  // namespace
+
+template <class T>
+RowFunction<T> row_function(MapFunction function) {
+  using V = Vec<T>;
+  switch (function) {
+    using enum MapFunction;
+    case cast: return on_vectors<T>([](V x) { return x; });
+    case sign: return on_vectors<T>([](V x) { return x > 0 ? V{} + 1 : x < 0 ? V{} - 1 : x; });
+    case relu: return on_vectors<T>([](V x) { return ISA::max(V{}, x); });
+    case max: return on_vectors<T>([](V a, V b) { return a != a ? a : ISA::max(a, b); });
+    case min: return on_vectors<T>([](V a, V b) { return a != a ? a : ISA::min(a, b); });
+    case equal: return on_vectors<T>([](V a, V b) { return a == b ? V{} + 1 : V{}; });
+    case less: return on_vectors<T>([](V a, V b) { return a < b ? V{} + 1 : V{}; });
+    case less_or_equal: return on_vectors<T>([](V a, V b) { return a <= b ? V{} + 1 : V{}; });
+    case where: return on_vectors<T>([](V condition, V a, V b) { return condition != 0 ? a : b; });
+    case checked_mask:
+      return on_numbers<T>([](T x, T, const RowArguments<T>& row) {
+        if (x != 0 && x != 1) row.context->refuse("mask must hold only 0 and 1, but has another value");
+        return x;
+      });
+    default:
+      if constexpr (std::is_integral_v<T>) {
+        return integer_function(function);
+      } else {
+        return float_function<T>(function);
+      }
+  }
+}
+
+template RowFunction<float> row_function<float>(MapFunction);
+template RowFunction<double> row_function<double>(MapFunction);
+template RowFunction<i64> row_function<i64>(MapFunction);
+
+}  // namespace opserve::ISA

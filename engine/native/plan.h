@@ -1,0 +1,75 @@
+// Runs a bound plan: a table of steps over numbered slots of memory. Nothing here touches Python.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "memory.h"
+#include "step.h"
+#include "threads.h"
+
+namespace opserve {
+
+class Cancel {
+ public:
+  explicit Cancel(std::optional<double> timeout_seconds);
+  void set() { set_ = true; }
+  bool is_set() const { return set_ || (deadline_ && Clock::now() >= *deadline_); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  std::atomic<bool> set_ = false;
+  std::optional<Clock::time_point> deadline_;
+};
+
+// The names of those that this processor has, the fastest last.
+std::vector<std::string> instruction_sets();
+
+struct Runtime {
+  Runtime(const std::string& isa, int threads);
+  // GFLOP/s of float32 multiply-adds on all threads, with nothing else to do.
+  double fma_ceiling();
+
+  const KernelSet& kernels;
+  Threads threads;
+};
+
+// A step could not use its data, such as an index that is out of range.
+struct Refusal {
+  i64 step;
+  std::string reason;
+};
+
+class Plan {
+ public:
+  // Each step in `table` is: kernel, the counts of outputs, inputs and parameters, the operands, the parameters. An
+  // operand is -1, or: slot, dtype, offset, rank, shape, strides. The first `given` slots are the caller's memory, the
+  // next `results` are returned, and the rest are scratch. Throws unless every operand lies inside its slot.
+  Plan(std::span<const i64> table, std::span<const i64> slot_bytes, i64 given, i64 results);
+
+  // The results, or nothing if cancelled. Throws a Refusal. `seconds`, if not empty, gets each step's time.
+  std::optional<std::vector<Block>> run(Runtime& runtime, std::span<const std::span<char>> given, const Cancel* cancel,
+                                        std::span<double> seconds) const;
+
+ private:
+  struct Placed {
+    Operand operand;
+    i64 slot, byte_offset;
+  };
+  struct Entry {
+    i64 kernel;
+    std::vector<Placed> operands;
+    std::span<const i64> parameters;
+    bool has_work;
+  };
+
+  std::vector<i64> table_, slot_bytes_;
+  std::size_t given_, results_;
+  std::vector<Entry> steps_;
+};
+
+}  // namespace opserve

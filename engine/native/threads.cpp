@@ -1,0 +1,94 @@
+#include "threads.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+namespace opserve {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waking a thread takes tens of microseconds, so it spins between the steps of a run. Between runs it soon sleeps, or
+// it would starve the HTTP loop.
+constexpr auto kSpinInRun = 500us, kSpinIdle = 50us;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Threads::Threads(int count) : count_(count), owner_(getpid()), shares_(count), sleepers_(new Sleepers) {
+  for (int thread = 1; thread < count; ++thread) sleepers_->threads.emplace_back(&Threads::serve, this, thread);
+}
+
+Threads::~Threads() {
+  if (getpid() != owner_) {  // a fork has none of the threads to wait for
+    sleepers_.release();
+    return;
+  }
+  {
+    std::lock_guard lock(sleepers_->mutex);
+    closing_ = true;
+    epoch_ += 2;
+  }
+  sleepers_->wake.notify_all();
+  for (std::thread& thread : sleepers_->threads) thread.join();
+}
+
+void Threads::run(i64 tasks, Job job, void* closure) {
+  job_ = job;
+  closure_ = closure;
+  const i64 each = tasks / count_, extra = tasks % count_;
+  for (i64 thread = 0, start = 0; thread < count_; ++thread) {
+    shares_[thread].next.store(start, std::memory_order_relaxed);
+    shares_[thread].end = start += each + (thread < extra);
+  }
+  ++epoch_;
+  if (asleep_ && getpid() == owner_) {
+    std::unique_lock(sleepers_->mutex).unlock();  // after this, a thread that saw the old epoch is really waiting
+    sleepers_->wake.notify_all();
+  }
+  work(0);
+  ++epoch_;
+  for (int spins = 0; inside_; ++spins) spins < 2000 ? relax() : std::this_thread::yield();
+}
+
+void Threads::work(int thread) {
+  for (int turn = 0; turn < count_; ++turn) {
+    Share& share = shares_[(thread + turn) % count_];
+    for (i64 task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) job_(closure_, task);
+  }
+}
+
+void Threads::serve(int thread) {
+  for (unsigned seen = 0; !closing_; await_change(seen)) {
+    if ((seen = epoch_) % 2 == 0) {
+      if (closing_) return;
+      continue;
+    }
+    // The job stays valid while anyone is inside, so enter first and then check that it is still open.
+    ++inside_;
+    if (epoch_ == seen) work(thread);
+    --inside_;
+  }
+}
+
+void Threads::await_change(unsigned seen) {
+  const auto start = std::chrono::steady_clock::now();
+  while (epoch_ == seen) {
+    relax();
+    if (std::chrono::steady_clock::now() - start < (held_ ? kSpinInRun : kSpinIdle)) continue;
+    std::unique_lock lock(sleepers_->mutex);
+    ++asleep_;
+    sleepers_->wake.wait(lock, [&] { return epoch_ != seen; });
+    --asleep_;
+  }
+}
+
+}  // namespace opserve
