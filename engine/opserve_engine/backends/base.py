@@ -1,0 +1,48 @@
+"""What the compiler asks of a backend."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from .._native import Cancel
+from ..ir import Node, Value
+from ..sizes import Sizes
+from ..tensors import Array
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One piece of a program's work, as `explain` and `profile` show it."""
+
+    op: str
+    node: Node
+    outputs: list[Value]  # those that are made
+
+
+class Plan(Protocol):
+    """A program with real sizes, ready to run any number of times, from several threads at once."""
+
+    peak_bytes: int
+    flops: int
+
+    def run(self, feeds: Mapping[str, Array], cancel: Cancel | None, seconds: list[float] | None) -> list[Array]:
+        """The results, for row-major `feeds`. If `seconds` is a list, it gets the time of each stage."""
+
+
+class Program(Protocol):
+    """Compiled results, whose sizes may still be names."""
+
+    stages: list[Stage]
+
+    def bind(self, sizes: Sizes) -> Plan:
+        """Allocates no tensors, and raises `TooLarge` if running would break the limits."""
+
+
+class Backend(Protocol):
+    device: str
+
+    def compile(self, results: Sequence[Value], precision: str | None) -> Program:
+        """Inputs are the values with a name and neither a node nor known contents."""
+
+    def precision(self, wanted: str | None) -> str:
+        """The dtype that float32 matrix products round their operands to, when `wanted` is allowed."""

@@ -1,0 +1,37 @@
+"""The CPU backend: lowers a graph to steps that the native module runs."""
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+from ... import _native
+from ...compiler.fold import Folder
+from ...errors import Invalid, quoted
+from ...ir import Value
+from ...limits import Limits
+from ...sizes import Sizes
+from ...tensors import Array
+from .passes import fuse, pack_weights, widen
+from .program import CpuProgram
+
+
+class CpuBackend:
+    device = "cpu"
+
+    def __init__(self, threads: int, isa: str | None, limits: Limits) -> None:
+        available = _native.instruction_sets()
+        if isa and isa not in available:
+            raise Invalid(f"the instruction set must be one of {', '.join(available)} here, but is {quoted(isa)}")
+        self.isa = isa or available[-1]
+        self._runtime = _native.Runtime(self.isa, threads)
+        self._limits = limits
+        self.folder = Folder(self._evaluate, WeakValueDictionary())
+
+    def compile(self, results: Sequence[Value], precision: str | None) -> CpuProgram:
+        results = pack_weights(fuse(widen(results)), self._runtime.panel_bytes)
+        return CpuProgram(self.folder.fold(results), self._runtime, self._limits)
+
+    def precision(self, wanted: str | None) -> str:
+        return "float32"
+
+    def _evaluate(self, values: Sequence[Value]) -> list[Array]:
+        return CpuProgram(widen(values), self._runtime, self._limits).bind(Sizes()).run({}, None, None)

@@ -1,0 +1,215 @@
+"""Turns each primitive into kernel calls, or into a view."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..._native import MAP_FUNCTIONS, REDUCTIONS
+from ...ir import Node, Primitive, Value
+from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
+from ...ops.elementwise import ELEMENTWISE
+from ...ops.indexing import GATHER, IOTA, SCATTER_ADD
+from ...ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, UNSLICE
+from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
+from ...ops.products import MATMUL
+from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
+from ...ops.rules import replaced
+from ...sizes import Dim, Shape, larger, product, smaller
+from .passes import ADD_NORM, FUSED_MATMUL
+from .steps import Steps
+from .views import View
+
+Lowering = Callable[[Steps, Node], None]
+LOWERINGS: dict[Primitive, Lowering] = {}
+
+# Gradients that many tasks add to are summed in at most this many parts, and the parts in order. The count comes from
+# the shapes alone, so the number of threads changes no bit.
+PARTS = 16
+
+
+def _lowers(*primitives: Primitive) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register
+
+
+def _around(shape: Shape, first: int, last: int | None = None) -> Shape:
+    """The sizes before, within and after the axes first..last."""
+    end = (first if last is None else last) + 1
+    return product(shape[:first]), product(shape[first:end]), product(shape[end:])
+
+
+def _rows(value: Value) -> Shape:
+    return product(value.shape[:-1]), value.shape[-1]
+
+
+@_lowers(RESHAPE)
+def _reshape(steps: Steps, node: Node) -> None:
+    x, shape = steps.view(node.inputs[0]), node.out.shape
+    steps.views[node.out] = x.reshaped(shape) or steps.dense(x, shape)
+
+
+@_lowers(TRANSPOSE)
+def _transpose(steps: Steps, node: Node) -> None:
+    steps.views[node.out] = steps.view(node.inputs[0]).permuted(node.attrs["perm"])
+
+
+@_lowers(EXPAND)
+def _expand(steps: Steps, node: Node) -> None:
+    steps.views[node.out] = steps.view(node.inputs[0]).broadcast(node.out.shape)
+
+
+@_lowers(SLICE)
+def _slice(steps: Steps, node: Node) -> None:
+    steps.views[node.out] = steps.view(node.inputs[0]).sliced(node.out.shape, **node.attrs)
+
+
+@_lowers(UNSLICE)
+def _unslice(steps: Steps, node: Node) -> None:
+    part = steps.view(node.inputs[0])
+    steps.copy(part, steps.zero(steps.allocate(node.out)).sliced(part.shape, **node.attrs))
+
+
+@_lowers(CONCAT)
+def _concat(steps: Steps, node: Node) -> None:
+    out, axis, rank = steps.allocate(node.out), node.attrs["axis"], node.out.rank
+    start: Dim = 0
+    for part in node.inputs:
+        steps.copy(steps.view(part), out.sliced(part.shape, replaced((0,) * rank, axis, start), (1,) * rank))
+        start += part.shape[axis]
+
+
+@_lowers(*ELEMENTWISE.values())
+def _elementwise(steps: Steps, node: Node) -> None:
+    steps.map(node.primitive.name, steps.allocate(node.out), [steps.view(x) for x in node.inputs], **node.attrs)
+
+
+@_lowers(IOTA)
+def _iota(steps: Steps, node: Node) -> None:
+    steps.call("iota", [steps.allocate(node.out)], [])
+
+
+@_lowers(GATHER, SCATTER_ADD)
+def _gather(steps: Steps, node: Node) -> None:
+    x, indices = node.inputs
+    gathers = node.primitive is GATHER
+    whole = _around(x.shape if gathers else node.out.shape, node.attrs["axis"])
+    picked = replaced(whole, 1, indices.count)
+    inputs = [steps.dense(x, whole if gathers else picked), steps.dense(indices, (indices.count,))]
+    out = steps.allocate(node.out, picked if gathers else whole)
+    steps.call(node.primitive.name, [out if gathers else steps.zero(out)], inputs)
+
+
+def _combine(steps: Steps, kind: str, x: View, out: Value) -> None:
+    """Reduces the middle one of three axes."""
+    steps.call("reduce", [steps.allocate(out, replaced(x.shape, 1))], [x], REDUCTIONS.index(kind))
+
+
+@_lowers(REDUCE)
+def _reduce(steps: Steps, node: Node) -> None:
+    x, axes = steps.view(node.inputs[0]), node.attrs["axes"]
+    # Kept axes that lie between reduced ones move to the front, so that the reduced ones are one stretch.
+    order = sorted(range(len(x.shape)), key=lambda axis: 1 if axis in axes else 0 if axis < axes[-1] else 2)
+    moved = x.permuted(order)
+    shape = _around(moved.shape, order.index(axes[0]), order.index(axes[-1]))
+    _combine(steps, node.attrs["kind"], steps.dense(moved, shape), node.out)
+
+
+@_lowers(CUM_SUM)
+def _cum_sum(steps: Steps, node: Node) -> None:
+    shape = _around(node.out.shape, node.attrs["axis"])
+    x = steps.dense(node.inputs[0], shape)
+    steps.call("cum_sum", [steps.allocate(node.out, shape)], [x], node.attrs["exclusive"], node.attrs["reverse"])
+
+
+@_lowers(TOP_K)
+def _top_k(steps: Steps, node: Node) -> None:
+    x = steps.dense(node.inputs[0], _rows(node.inputs[0]))
+    steps.call("top_k", [steps.allocate(out, _rows(out)) for out in node.outputs], [x], node.attrs["largest"])
+
+
+@_lowers(MATMUL, FUSED_MATMUL)
+def _matmul(steps: Steps, node: Node) -> None:
+    a, b, bias, residual = (*node.inputs, None, None)[:4]
+    shape, packed = node.out.shape, node.attrs.get("packed", False)
+    added = steps.optional(residual, shape)
+    inputs = [
+        steps.view(a),
+        steps.dense(b) if packed else steps.view(b).broadcast(shape[:-2] + b.shape[-2:]),
+        bias and steps.dense(bias),
+        added and (added if added.strides[-1] == 1 else steps.dense(added)),
+    ]
+    activation = MAP_FUNCTIONS.index(node.attrs.get("activation") or "cast")
+    steps.call("matmul", [steps.allocate(node.out)], inputs, activation, packed)
+
+
+@_lowers(SOFTMAX)
+def _softmax(steps: Steps, node: Node) -> None:
+    rows = _rows(node.out)
+    steps.call("softmax", [steps.allocate(node.out, rows)], [steps.dense(node.inputs[0], rows)], node.attrs["log"])
+
+
+@_lowers(NORM, ADD_NORM)
+def _norm(steps: Steps, node: Node) -> None:
+    x, gain, bias, residual = (*node.inputs, None)[:4]
+    rows = _rows(x)
+    inputs = [steps.dense(x, rows), gain and steps.dense(gain), bias and steps.dense(bias)]
+    inputs.append(residual and steps.dense(residual, rows))
+    steps.call("norm", [steps.allocate(node.out, rows)], inputs, float(node.attrs["epsilon"]), node.attrs["centered"])
+
+
+def _in_parts(steps: Steps, value: Value, parts: Dim) -> View:
+    """Memory for a result that a kernel gives as `parts` terms. `_add_parts` must follow."""
+    shape = (parts, *value.shape)
+    return steps.allocate(value, shape) if parts == 1 else steps.scratch(value.dtype, shape)
+
+
+def _add_parts(steps: Steps, values: Sequence[Value], views: Sequence[View | None]) -> None:
+    for value, view in zip(values, views, strict=True):
+        if view and view.shape[0] != 1:
+            _combine(steps, "sum", steps.dense(view, (1, view.shape[0], value.count)), value)
+
+
+@_lowers(NORM_BACKWARD)
+def _norm_backward(steps: Steps, node: Node) -> None:
+    (x, gain, grad), (d_x, *sums) = node.inputs, node.outputs
+    rows = _rows(x)
+    parts = larger(smaller((rows[0] + 15) // 16, PARTS), 1)
+    terms = [_in_parts(steps, value, parts) if steps.used(value) else None for value in sums]
+    inputs = [steps.dense(x, rows), gain and steps.dense(gain), steps.dense(grad, rows)]
+    parameters = float(node.attrs["epsilon"]), node.attrs["centered"], parts
+    steps.call("norm_backward", [steps.allocate(d_x, rows), *terms], inputs, *parameters)
+    _add_parts(steps, sums, terms)
+
+
+def _attention_arguments(steps: Steps, node: Node) -> tuple[list[View | None], list[float]]:
+    q, k, v, mask, key_mask, key_lengths, bias = node.inputs[:7]
+    scores, attrs = (*q.shape[:3], k.shape[2]), node.attrs
+    inputs = [steps.view(q), steps.view(k), steps.view(v), steps.optional(mask, scores)]
+    inputs += [steps.optional(key_mask, scores), steps.optional(key_lengths), steps.optional(bias, scores)]
+    scale = math.nan if attrs["scale"] is None else float(attrs["scale"])
+    return inputs, [scale, float(attrs["softcap"]), attrs["left"], attrs["right"], attrs["bottom_right"]]
+
+
+@_lowers(ATTENTION)
+def _attention(steps: Steps, node: Node) -> None:
+    inputs, parameters = _attention_arguments(steps, node)
+    out, *extras = node.outputs
+    outputs = [steps.allocate_for_reader(value) if steps.used(value) else None for value in extras]
+    steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters)
+
+
+@_lowers(ATTENTION_BACKWARD)
+def _attention_backward(steps: Steps, node: Node) -> None:
+    inputs, parameters = _attention_arguments(steps, node)
+    inputs += [steps.optional(value) for value in node.inputs[7:]]
+    d_q, d_k, d_v, d_bias = node.outputs
+    # With few key heads the queries are shared out too, so that even one head keeps every thread busy.
+    parts = larger(smaller((d_q.shape[2] + 127) // 128, PARTS // larger(product(d_k.shape[:2]), 1)), 1)
+    terms: list[View | None] = [_in_parts(steps, value, parts) for value in (d_k, d_v)]
+    terms.append(_in_parts(steps, d_bias, parts if d_bias.shape[2] == 1 else 1) if steps.used(d_bias) else None)
+    if terms[2]:
+        steps.zero(terms[2])
+    steps.call("attention_backward", [steps.allocate_for_reader(d_q), *terms], inputs, *parameters)
+    _add_parts(steps, (d_k, d_v, d_bias), terms)

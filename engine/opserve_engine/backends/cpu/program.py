@@ -1,0 +1,145 @@
+"""A program as the table of integers that native/plan.cpp reads. Binding only fills in the sizes."""
+
+import struct
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ... import _native
+from ...errors import Cancelled, Invalid, TooLarge
+from ...ir import Node, Origin, Value, schedule
+from ...limits import Limits
+from ...ops.layout import RESHAPE
+from ...ops.norms import NORM
+from ...sizes import Dim, Size, Sizes
+from ...tensors import DTYPES, Array
+from ..base import Stage
+from .lowering import LOWERINGS
+from .memory import plan_memory
+from .passes import ADD_NORM, FUSED_MATMUL
+from .steps import Step, Steps
+from .views import Buffer
+
+_DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
+
+
+class CpuProgram:
+    def __init__(self, results: Sequence[Value], runtime: _native.Runtime, limits: Limits) -> None:
+        self.runtime, self._limits = runtime, limits
+        nodes = schedule(results)
+        builder = Steps(nodes, results)
+        for builder.node in nodes:
+            LOWERINGS[builder.node.primitive](builder, builder.node)
+        self.results = []
+        for value in results:
+            builder.node = Node(RESHAPE, (value,), {}, value.node.origin if value.node else Origin(), (value,))
+            self.results.append(builder.result(value))
+        self.steps = builder.steps
+
+        stage_of = {node: index for index, node in enumerate(dict.fromkeys(step.node for step in self.steps))}
+        self.stages = [
+            Stage(_describe(node), node, [out for out in node.outputs if out in builder.views]) for node in stage_of
+        ]
+        self.stage_of_step = [stage_of[step.node] for step in self.steps]
+        self._flops = Counter(node.primitive.flops(node) for node in stage_of)
+
+        # The native side numbers memory in this order: feeds, constants, results, scratch slots.
+        buffers = dict.fromkeys(view.buffer for step in self.steps for view in (*step.outputs, *step.inputs) if view)
+        feeds = [buffer for buffer in buffers if buffer.feed is not None]
+        constants = [buffer for buffer in buffers if buffer.constant is not None]
+        self.feeds = [buffer.feed or "" for buffer in feeds]
+        self.constants = [buffer.constant for buffer in constants]
+        given = [[buffer] for buffer in (*feeds, *constants)]
+        slots = [*given, *([view.buffer] for view in self.results), *plan_memory(self.steps)]
+        self._given = len(given)
+        self._slot_sizes = [list({buffer.nbytes for buffer in slot}) for slot in slots]
+
+        slot_of = {buffer: index for index, slot in enumerate(slots) for buffer in slot}
+        words = [word for step in self.steps for word in _encode(step, slot_of)]
+        self._holes = np.array([at for at, word in enumerate(words) if isinstance(word, Size)], np.intp)
+        distinct = {size: index for index, size in enumerate(dict.fromkeys(words[at] for at in self._holes))}
+        self._sizes, self._fillers = list(distinct), np.array([distinct[words[at]] for at in self._holes], np.intp)
+        self._table = _int64([0 if isinstance(word, Size) else word for word in words])
+
+    def bind(self, sizes: Sizes) -> "CpuPlan":
+        slot_bytes = [max(map(sizes.evaluate, slot)) for slot in self._slot_sizes]
+        peak_bytes = sum(slot_bytes[self._given :])
+        flops = sum(sizes.evaluate(cost) * times for cost, times in self._flops.items())
+        self._limits.admit(peak_bytes, flops)
+        table = self._table.copy()
+        table[self._holes] = _int64([sizes.evaluate(size) for size in self._sizes])[self._fillers]
+        try:
+            native = _native.Plan(table, _int64(slot_bytes), self._given, len(self.results))
+        except OverflowError:
+            raise TooLarge("a tensor of the call is too large") from None
+        types = [(tuple(map(sizes.evaluate, view.shape)), DTYPES[view.dtype]) for view in self.results]
+        return CpuPlan(self, native, types, peak_bytes, flops)
+
+
+class CpuPlan:
+    __slots__ = ("_native", "_program", "_types", "flops", "peak_bytes")
+
+    def __init__(
+        self,
+        program: CpuProgram,
+        native: _native.Plan,
+        types: list[tuple[tuple[int, ...], np.dtype]],
+        peak_bytes: int,
+        flops: int,
+    ) -> None:
+        self._program, self._native, self._types, self.peak_bytes, self.flops = (
+            program,
+            native,
+            types,
+            peak_bytes,
+            flops,
+        )
+
+    def run(
+        self, feeds: Mapping[str, Array], cancel: _native.Cancel | None, seconds: list[float] | None
+    ) -> list[Array]:
+        program = self._program
+        times = None if seconds is None else np.zeros(len(program.steps))
+        given = [feeds[name] for name in program.feeds] + program.constants
+        try:
+            blocks = self._native.run(program.runtime, given, cancel, times)
+        except _native.Refused as refusal:
+            step, reason = refusal.args
+            origin = program.steps[step].node.origin
+            raise Invalid(f"{origin}: {reason}", origin.where or "inputs") from None
+        except MemoryError:
+            raise TooLarge(f"there is not enough free memory for the call's {self.peak_bytes:,} bytes") from None
+        if blocks is None:
+            raise Cancelled("the call was cancelled, or ran out of time")
+        if seconds is not None and program.steps:
+            seconds += np.bincount(program.stage_of_step, times).tolist()
+        return [np.ndarray(shape, dtype, block) for (shape, dtype), block in zip(self._types, blocks, strict=True)]
+
+
+def _encode(step: Step, slot_of: Mapping[Buffer, int]) -> list[Dim]:
+    words: list[Dim] = [_native.KERNELS.index(step.kernel), len(step.outputs), len(step.inputs), len(step.parameters)]
+    for view in (*step.outputs, *step.inputs):
+        if view is None:
+            words.append(-1)
+        else:
+            words += [slot_of[view.buffer], _DTYPE_CODES[view.dtype], view.offset, len(view.shape)]
+            words += [*view.shape, *view.strides]
+    return words + [struct.unpack("q", struct.pack("d", p))[0] if isinstance(p, float) else p for p in step.parameters]
+
+
+def _int64(numbers: Sequence[Dim]) -> Array:
+    try:
+        return np.array(numbers, np.int64)
+    except OverflowError:
+        raise TooLarge("a tensor of the call is too large") from None
+
+
+def _describe(node: Node) -> str:
+    name, attrs = node.primitive.name, node.attrs
+    if node.primitive is FUSED_MATMUL:
+        *_, bias, residual = node.inputs
+        return "+".join(filter(None, [name, bias and "bias", attrs["activation"], residual and "residual"]))
+    if node.primitive in (NORM, ADD_NORM) and not attrs["centered"]:
+        return name.replace("layer", "rms")
+    return "copy" if node.primitive.view else f"{name}_{attrs['kind']}" if "kind" in attrs else name

@@ -1,0 +1,38 @@
+"""A bounded cache."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Cache(Generic[Item]):
+    """Keeps the most recently used items while their weights fit `capacity`, and always the newest. Thread-safe."""
+
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
+        self._items: OrderedDict[Hashable, tuple[Item, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def get(self, key: Hashable) -> Item | None:
+        try:
+            self._items.move_to_end(key)
+            return self._items[key][0]
+        except KeyError:
+            return None
+
+    def put(self, key: Hashable, item: Item, weight: int = 1) -> Item:
+        with self._lock:
+            with suppress(KeyError):
+                self._room += self._items.pop(key)[1]
+            while self._items and weight > self._room:
+                self._room += self._items.popitem(last=False)[1][1]
+            self._items[key] = (item, weight)
+            self._room -= weight
+        return item

@@ -1,0 +1,115 @@
+"""A call that is bound and ready to run, and its result."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ._native import Cancel
+from .backends.base import Plan, Program
+from .errors import Invalid, quoted
+from .ir import Value
+from .sizes import Sizes
+from .tensors import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Mapping[str, Any]):
+    """A mapping of outputs: an array each, or a list of arrays for an op that returns a list."""
+
+    outputs: dict[str, Any]
+    grads: dict[str, Any] | None = None
+    profile: list[dict[str, Any]] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return self.outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.outputs)
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A graph compiled for one choice of outputs, gradients and replaced constants."""
+
+    program: Program
+    results: list[Value]
+    outputs: dict[str, int | slice]  # places among the results
+    grads: dict[str, int | slice] | None
+    precision: str
+
+
+@dataclass(frozen=True)
+class Binding:
+    variant: Variant
+    sizes: Sizes
+    plan: Plan
+
+
+class Call:
+    """Nothing has been allocated yet, so the caller can still refuse it by its cost."""
+
+    __slots__ = ("_binding", "_feeds", "cached", "flops", "peak_bytes")
+
+    def __init__(self, binding: Binding, feeds: Mapping[str, Any], cached: bool) -> None:
+        self._binding, self._feeds, self.cached = binding, feeds, cached
+        self.flops, self.peak_bytes = binding.plan.flops, binding.plan.peak_bytes
+
+    @property
+    def steps(self) -> int:
+        return len(self._binding.variant.program.stages)
+
+    def run(self, cancel: Cancel | None = None, profile: bool = False) -> Result:
+        for name, tensor in self._feeds.items():
+            if type(tensor) is Spec:
+                raise Invalid(f"input {quoted(name)} has no data, so the call can only be explained", f"inputs.{name}")
+        variant = self._binding.variant
+        seconds: list[float] | None = [] if profile else None
+        arrays = self._binding.plan.run(self._feeds, cancel, seconds)
+        return Result(
+            {name: arrays[place] for name, place in variant.outputs.items()},
+            variant.grads and {name: arrays[place] for name, place in variant.grads.items()},
+            None
+            if seconds is None
+            else [
+                {"op": stage.op, "node": stage.node.origin.label, "ms": 1000 * time}
+                for stage, time in zip(variant.program.stages, seconds, strict=True)
+            ],
+        )
+
+    def explain(self) -> dict[str, Any]:
+        variant, evaluate = self._binding.variant, self._binding.sizes.evaluate
+        stages = variant.program.stages
+        # A reader sees a result through views and under other names, so each is named where it is made.
+        made = {value: value.name for stage in stages for value in stage.outputs}
+        names = {value: name or f"%{index}" for index, (value, name) in enumerate(made.items())}
+
+        def name_of(value: Value) -> str:
+            while value not in names and value.node and value.node.primitive.view:
+                value = value.node.inputs[0]
+            return names.get(value) or value.name or "constant"
+
+        def typed(value: Any) -> Any:
+            if isinstance(value, list):
+                return [typed(item) for item in value]
+            return {"dtype": value.dtype, "shape": [evaluate(dim) for dim in value.shape]}
+
+        def described(places: Mapping[str, int | slice]) -> dict[str, Any]:
+            return {name: typed(variant.results[place]) for name, place in places.items()}
+
+        steps = [
+            {
+                "op": stage.op,
+                "node": stage.node.origin.label,
+                "inputs": [name_of(value) for value in stage.node.inputs if value],
+                "outputs": [{"name": names[value], **typed(value)} for value in stage.outputs],
+                "flops": evaluate(stage.node.primitive.flops(stage.node)),
+                "bytes": sum(evaluate(value.nbytes) for value in stage.outputs),
+            }
+            for stage in stages
+        ]
+        grads = {"grads": described(variant.grads)} if variant.grads else {}
+        totals = {"flops": self.flops, "peak_bytes": self.peak_bytes, "precision": variant.precision}
+        return {"outputs": described(variant.outputs), **grads, "steps": steps, **totals}

@@ -1,0 +1,181 @@
+"""A graph that compiles once, on named sizes, and binds cheaply to the shapes of each call."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .cache import Cache
+from .call import Binding, Call, Variant
+from .compiler.graph import check_names
+from .compiler.pipeline import SEED, Compiler, Request
+from .compiler.trace import Measure
+from .errors import Invalid, TooLarge, path, quoted
+from .feeds import check_inputs, gather_feeds
+from .sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
+from .tensors import Spec, Tensor, dtype_of
+
+# Each computed value that decides a shape is a run of its own before the call's.
+MAX_COMPUTED_SIZES = 24
+Feeds = Mapping[str, Tensor]
+
+
+class NotCached(Exception):
+    """Binding would have to compile or compute."""
+
+
+@dataclass(frozen=True)
+class _General:
+    """A variant for every call that meets its assumptions. None if only real sizes can decide the graph."""
+
+    variant: Variant | None = None
+    assumptions: frozenset[Size] = frozenset()
+    measures: tuple[Measure, ...] = ()
+
+
+class CompiledGraph:
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler, self._graph = compiler, compiler.graph
+        self._size_names = {
+            size: Size.of(Atom(size))
+            for spec in self._graph.inputs.values()
+            for size in spec.shape
+            if isinstance(size, str)
+        }
+        self._general: Cache[_General] = Cache(8 + MAX_COMPUTED_SIZES)
+        # By request and shapes: a binding, or the measures to add to the key. Weighed in stages, about 1 KB each.
+        self._bindings: Cache[Binding | tuple[Measure, ...]] = Cache(4096)
+        self.inputs = {name: spec.model_dump() for name, spec in self._graph.inputs.items()}
+        self.outputs: dict[str, dict[str, Any]] = {name: {"dtype": None, "shape": None} for name in self._graph.outputs}
+        self.constants = list(self._graph.constants)
+
+    def verify(self, replaced: Feeds) -> None:
+        """Checks every node as far as named sizes allow, and finds the types of the outputs."""
+        with suppress(Undecided), assuming():
+            tracer = self._compiler.trace(None, self._declared(replaced), self._size_names, Measure.symbols)
+            for name in self.outputs:
+                value = tracer.value(name)
+                shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
+                self.outputs[name] = {"dtype": value.dtype, "shape": shape}
+
+    def prepare(self) -> bool:
+        """Compiles for the usual call, so that the first one is as fast as the rest. Whether names sufficed."""
+        return self._compile_general(Request(), {}).variant is not None
+
+    def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
+        return gather_feeds(self._graph, self._compiler.constants, inputs, constants, seed)
+
+    def bind(self, request: Request, feeds: Feeds, cached_only: bool = False, read: _Reader | None = None) -> Call:
+        key: Hashable = (request, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
+        found = self._bindings.get(key)
+        if type(found) is Binding:
+            return Call(found, feeds, True)
+        read = read or _Reader(self, feeds, cached_only)
+        if isinstance(found, tuple) and isinstance(
+            binding := self._bindings.get((key, *map(read.pair, found))), Binding
+        ):
+            return Call(binding, feeds, True)
+        if cached_only:
+            raise NotCached
+        binding, measures = self._bind_anew(request, feeds, read)
+        if measures:
+            self._bindings.put(key, measures)
+            key = (key, *map(read.pair, measures))
+        # A binding of its own keeps a whole program alive, which weighs more than a table of sizes.
+        weight = (4 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
+        return Call(self._bindings.put(key, binding, weight), feeds, False)
+
+    def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader) -> tuple[Binding, tuple[Measure, ...]]:
+        self._check(request)
+        named = check_inputs(self._graph, feeds, self._graph.needed_for(self._compiler.roots(request))[1])
+        if self._size_names:
+            general = self._compile_general(request, feeds)
+            sizes = Sizes({Atom(name): size for name, size in named.items()})
+            with suppress(Undecided):
+                for measure in general.measures:
+                    sizes.update(zip(measure.atoms(), read(measure), strict=True))
+                usual = min(sizes.values(), default=0) >= 0 and all(sizes.evaluate(s) >= 0 for s in general.assumptions)
+                if general.variant and usual:
+                    return Binding(general.variant, sizes, general.variant.program.bind(sizes)), general.measures
+        measures: dict[Measure, tuple[int, ...]] = {}
+        types = {name: (dtype_of(tensor), tuple(tensor.shape)) for name, tensor in feeds.items()}
+        tracer = self._compiler.trace(
+            request, types, named, lambda measure: measures.setdefault(measure, read(measure))
+        )
+        variant = self._compiler.compile(request, tracer)
+        return Binding(variant, Sizes(), variant.program.bind(Sizes())), tuple(measures)
+
+    def _compile_general(self, request: Request, feeds: Feeds) -> _General:
+        types = self._declared(feeds)
+        key = (request, *(item for item in types.items() if item[0] not in self._graph.inputs))
+        if general := self._general.get(key):
+            return general
+        measures: dict[Measure, list[Dim]] = {}
+        try:
+            with assuming() as assumptions:
+                tracer = self._compiler.trace(
+                    request, types, self._size_names, lambda m: measures.setdefault(m, m.symbols())
+                )
+                general = _General(self._compiler.compile(request, tracer), frozenset(assumptions), tuple(measures))
+        except Undecided:
+            general = _General()
+        return self._general.put(key, general)
+
+    def _declared(self, feeds: Feeds) -> dict[str, tuple[str, Shape]]:
+        """The inputs with their named sizes, and the other feeds as they are."""
+        types: dict[str, tuple[str, Shape]] = {name: (dtype_of(x), tuple(x.shape)) for name, x in feeds.items()}
+        for name, spec in self._graph.inputs.items():
+            types[name] = (
+                spec.dtype,
+                tuple(self._size_names[size] if isinstance(size, str) else size for size in spec.shape),
+            )
+        return types
+
+    def _check(self, request: Request) -> None:
+        graph, limits = self._graph, self._compiler.limits
+        if request.outputs:
+            check_names(request.outputs, graph.names(), "outputs", limits)
+        if request.of:
+            try:
+                check_names([request.of], graph.names(), "grad.of", limits)
+            except Invalid as error:
+                raise Invalid(error.message, "grad.of") from None
+            check_names(request.wrt, [*graph.inputs, *graph.constants], "grad.wrt", limits, "input or constant")
+        elif request.outputs == ():
+            raise Invalid("outputs must name at least one value", "outputs")
+
+
+class _Reader:
+    """Reads from one call's data the numbers that its shapes depend on, each once."""
+
+    def __init__(self, graph: CompiledGraph, feeds: Feeds, cached_only: bool) -> None:
+        self._graph, self._cached_only = graph, cached_only
+        self._feeds = {name: tensor for name, tensor in feeds.items() if name != SEED}
+        self._numbers: dict[Measure, tuple[int, ...]] = {}
+        self._computed = 0
+
+    def __call__(self, measure: Measure) -> tuple[int, ...]:
+        if measure not in self._numbers:
+            self._numbers[measure] = self._read(measure)
+        return self._numbers[measure]
+
+    def pair(self, measure: Measure) -> tuple[Measure, tuple[int, ...]]:
+        return measure, self(measure)
+
+    def _read(self, measure: Measure) -> tuple[int, ...]:
+        tensor = self._feeds.get(measure.name)
+        if isinstance(tensor, Spec) or (tensor is None and any(isinstance(x, Spec) for x in self._feeds.values())):
+            if measure.optional:
+                return (0,)
+            message = f"a shape depends on the values of {quoted(measure.name)}, so its data must be given"
+            raise Invalid(message, path("inputs", measure.name))
+        if tensor is None:
+            if self._cached_only:
+                raise NotCached
+            self._computed += 1
+            if self._computed > MAX_COMPUTED_SIZES:
+                raise TooLarge(f"shapes may depend on the data of at most {MAX_COMPUTED_SIZES} computed values")
+            tensor = self._graph.bind(Request((measure.name,)), self._feeds, read=self).run()[measure.name]
+        return measure.read(tensor)

@@ -1,0 +1,61 @@
+"""Questions that rewrite rules ask about how a value was made."""
+
+import math
+from collections.abc import Iterator
+
+from ..ir import Value
+from ..ops.elementwise import ELEMENTWISE
+from ..tensors import HALVES
+
+
+def operands(value: Value, name: str) -> tuple[Value, ...]:
+    """The inputs of the elementwise op `name` if it made `value`, else nothing."""
+    node = value.made_by(ELEMENTWISE[name])
+    return node.inputs if node else ()
+
+
+def either_order(value: Value, name: str) -> Iterator[tuple[Value, Value]]:
+    if pair := operands(value, name):
+        yield pair[0], pair[1]
+        yield pair[1], pair[0]
+
+
+def beneath_views(value: Value) -> Value:
+    while value.node and value.node.primitive.view:
+        value = value.node.inputs[0]
+    return value
+
+
+def number(value: Value) -> float | None:
+    """The one number that a constant holds, however it is broadcast."""
+    source = beneath_views(value)
+    if source.key is None or source.known is None or source.known.size != 1:
+        return None
+    return float(source.known.item())
+
+
+def near(found: float | None, wanted: float, dtype: str) -> bool:
+    """Whether a constant is `wanted`, as far as its dtype would keep it."""
+    return found is not None and math.isclose(
+        found, wanted, rel_tol=4e-3 if dtype in HALVES else 2e-7 if dtype == "float32" else 1e-15
+    )
+
+
+def factors(value: Value, depth: int = 4) -> tuple[float, list[Value]]:
+    """`value` as a number times other values, through multiplications and through divisions by numbers."""
+    if (found := number(value)) is not None:
+        return found, []
+    if depth and (pair := operands(value, "mul")):
+        (a, left), (b, right) = factors(pair[0], depth - 1), factors(pair[1], depth - 1)
+        return a * b, left + right
+    if depth and (pair := operands(value, "div")) and (divisor := number(pair[1])):
+        a, left = factors(pair[0], depth - 1)
+        return a / divisor, left
+    return 1.0, [value]
+
+
+def scaled(value: Value) -> tuple[float, Value]:
+    """`value` as a finite number times one value of the same shape."""
+    factor, rest = factors(value)
+    plain = len(rest) == 1 and rest[0].shape == value.shape and math.isfinite(factor)
+    return (factor, rest[0]) if plain else (1.0, value)

@@ -1,0 +1,105 @@
+"""From a checked graph and what a call asks of it, to a backend's program."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..backends.base import Backend
+from ..call import Variant
+from ..errors import Invalid, TooLarge, path, quoted
+from ..ir import Value, checked_shape, scalar
+from ..limits import Limits
+from ..ops.gradients import as_seed, differentiate, require_floating
+from ..ops.record import Operand, flat
+from ..sizes import Dim, Shape
+from ..tensors import Stored, Untyped
+from .fold import Folder
+from .graph import Graph
+from .padding import skip_padding
+from .patterns import recognize
+from .simplify import simplify
+from .trace import Measure, Tracer
+
+# The feed that holds a gradient's seed. No value of a graph has this name.
+SEED = ""
+
+
+class Request(NamedTuple):
+    """What a call asks for. Each distinct request of a graph is compiled separately."""
+
+    outputs: tuple[str, ...] | None = None
+    of: str | None = None
+    wrt: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Compiler:
+    graph: Graph
+    constants: Mapping[str, Stored | Untyped]
+    backend: Backend
+    folder: Folder
+    limits: Limits
+    precision: str | None = None
+    padding_mask: str | None = None
+
+    def outputs(self, request: Request) -> list[str]:
+        return self.graph.outputs if request.outputs is None else list(request.outputs)
+
+    def roots(self, request: Request) -> list[str]:
+        """The named values that the request depends on directly."""
+        return [*self.outputs(request), *filter(None, [request.of, self.padding_mask]), *request.wrt]
+
+    def trace(
+        self,
+        request: Request | None,
+        feeds: Mapping[str, tuple[str, Shape]],
+        size_names: Mapping[str, Dim],
+        measure: Callable[[Measure], Iterable[Dim]],
+    ) -> Tracer:
+        """Traces the nodes that `request` needs, or without one all of them."""
+        values = {name: Value(dtype, checked_shape(shape), name=name) for name, (dtype, shape) in feeds.items()}
+        tracer = Tracer(values, size_names, self.constants, measure, request.wrt if request else ())
+        tracer.run(self.graph.needed_for(self.roots(request))[0] if request else self.graph.nodes)
+        return tracer
+
+    def compile(self, request: Request, tracer: Tracer) -> Variant:
+        is_single_op = not self.graph.outputs
+        named: Mapping[str, Operand] = (
+            tracer.results if is_single_op else {name: tracer.value(name) for name in self.outputs(request)}
+        )
+        results = flat(named.values())
+        if len(results) > self.limits.outputs:
+            raise TooLarge(f"the call has {len(results):,} outputs, and the limit is {self.limits.outputs:,}")
+        count = len(results)
+        if request.of:
+            results.append(tracer.value(request.of))
+        if not is_single_op:
+            results = recognize(simplify(self.folder.fold(simplify(results), small_only=True)))
+        if self.padding_mask:
+            results = skip_padding(results, tracer.value(self.padding_mask))
+        if request.of:
+            results += self._gradients(request, tracer, results.pop())
+        results = simplify(results)
+        grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(request.wrt)}
+        program = self.backend.compile(results, self.precision)
+        return Variant(program, results, _places(named), grads or None, self.backend.precision(self.precision))
+
+    def _gradients(self, request: Request, tracer: Tracer, result: Value) -> list[Value]:
+        require_floating(quoted(request.of), result, "grad.of")
+        wrt = [tracer.value(name) for name in request.wrt]
+        for index, (name, value) in enumerate(zip(request.wrt, wrt, strict=True)):
+            require_floating(quoted(name), value, path("grad.wrt", index))
+        try:
+            seed = as_seed("seed", tracer.values.get(SEED) or scalar(1, result.dtype), result)
+        except Invalid as error:
+            raise Invalid(error.message, "grad.seed") from None
+        return differentiate([(result, seed)], wrt)
+
+
+def _places(named: Mapping[str, Operand]) -> dict[str, int | slice]:
+    places: dict[str, int | slice] = {}
+    start = 0
+    for name, operand in named.items():
+        places[name] = slice(start, start + len(operand)) if isinstance(operand, list) else start
+        start += len(flat([operand]))
+    return places

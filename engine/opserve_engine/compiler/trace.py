@@ -1,0 +1,164 @@
+"""Runs a graph's ops on typed values, which checks every dtype and shape and leaves only primitives."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from ..errors import EngineError, Invalid, nearest, path, quoted
+from ..ir import Value, constant, on_behalf_of
+from ..ops.record import INDEX, Operand, Takes, flat, largest_element
+from ..sizes import Atom, Dim, Size, fixed, show
+from ..tensors import Array, Stored, Untyped
+from .graph import GraphNode
+
+MAX_SIZES = 4096
+
+
+class Measure(NamedTuple):
+    """Numbers that shapes depend on, read from a named value when a call is bound."""
+
+    name: str
+    kind: Literal["elements", "largest"]
+    count: int = 1
+    optional: bool = False  # zero will do when there is no data
+
+    def atoms(self) -> list[Atom]:
+        texts = [f"max({self.name})"] if self.kind == "largest" else (f"{self.name}[{i}]" for i in range(self.count))
+        return [Atom(text, self.kind) for text in texts]
+
+    def symbols(self) -> list[Dim]:
+        return [Size.of(atom) for atom in self.atoms()]
+
+    def read(self, array: Array) -> tuple[int, ...]:
+        return (int(array.max(initial=0)),) if self.kind == "largest" else tuple(array.ravel().tolist())
+
+
+def bare_dtypes(parts: Iterable[tuple[Takes, str | Untyped]]) -> list[str]:
+    """The dtype of each input of an op, given as a dtype or as bare numbers."""
+    parts = list(parts)
+    shared = next((given for takes, given in parts if takes.shared and isinstance(given, str)), None)
+
+    def choose(takes: Takes, bare: Untyped) -> str:
+        return "bool" if bare.is_bool else shared if takes.shared and shared in takes.dtypes else takes.bare_dtype
+
+    return [given if isinstance(given, str) else choose(takes, given) for takes, given in parts]
+
+
+def takes_of(node: GraphNode, part: str) -> Takes:
+    return node.op.inputs[part].takes if part in node.op.inputs else INDEX
+
+
+class Tracer:
+    """`values` starts as the call's own tensors, which take the place of any constants of the same name. Constants in
+    `varied` are kept from folding, so that gradients can reach them."""
+
+    def __init__(
+        self,
+        values: dict[str, Value],
+        size_names: Mapping[str, Dim],
+        constants: Mapping[str, Stored | Untyped],
+        measure: Callable[[Measure], Iterable[Dim]],
+        varied: Iterable[str] = (),
+    ) -> None:
+        self.values, self._constants, self._measure, self._varied = values, constants, measure, set(varied)
+        self._size_names = size_names
+        self._bare: dict[tuple[str, str], Value] = {}
+        self.results: dict[str, Operand] = {}  # of the last node
+
+    def value(self, name: str, dtype: str | None = None) -> Value:
+        """The named value. A bare constant takes `dtype`, anew for each use."""
+        if name in self.values:
+            return self.values[name]
+        given = self._constants[name]
+        if isinstance(given, Stored):
+            value = constant(given.array, given.key)
+        else:
+            dtype = dtype or ("bool" if given.is_bool else "float32")
+            if (name, dtype) not in self._bare:
+                array = given.typed(dtype, path("constants", name))
+                self._bare[name, dtype] = constant(array, f"{dtype} {given.key}")
+            value = self._bare[name, dtype]
+        value.name = name
+        if name in self._varied:
+            value.key = None
+        if isinstance(given, Stored) or name in self._varied:
+            self.values[name] = value
+        return value
+
+    def run(self, nodes: Iterable[GraphNode]) -> None:
+        for node in nodes:
+            try:
+                with on_behalf_of(node.origin):
+                    self._apply(node)
+            except EngineError as error:
+                if error.where and "." in error.where:  # about a constant or an input, not about this node
+                    raise
+                raise node.explain(error) from None
+
+    def _apply(self, node: GraphNode) -> None:
+        inputs = self._inputs(node)
+        names = dict(zip(flat(inputs[part] for part in node.inputs), flat(node.inputs.values()), strict=True))
+        attrs = {
+            part: self._named(value, part) if node.op.attrs[part].as_input else value
+            for part, value in node.attrs.items()
+        }
+        for part in [part for part in inputs if part in node.op.attrs]:
+            [value] = flat([inputs.pop(part)])
+            attrs[part] = self._sizes(value, names[value], part, node.op.attrs[part].is_list)
+        token = largest_element.set(lambda value, optional: self._largest(value, names[value], optional))
+        try:
+            self.results = node.op(inputs, attrs)
+        finally:
+            largest_element.reset(token)
+        results = flat(self.results.values())
+        if node.outputs and len(node.outputs) > len(results):
+            given = f"{len(results)} ({', '.join(self.results)})"
+            raise Invalid(
+                f"it names {len(node.outputs)} outputs, but with these arguments the op gives {given}", "outputs"
+            )
+        for name, value in zip(node.outputs or (), results, strict=False):
+            self.values[name] = value
+            value.name = value.name or name
+
+    def _inputs(self, node: GraphNode) -> dict[str, Operand]:
+        parts = [(part, name) for part, operand in node.inputs.items() for name in flat([operand])]
+        dtypes = bare_dtypes((takes_of(node, part), self._dtype(name)) for part, name in parts)
+        inputs: dict[str, Any] = {part: [] for part, operand in node.inputs.items() if isinstance(operand, list)}
+        first: tuple[str, str] | None = None
+        for (part, name), dtype in zip(parts, dtypes, strict=True):
+            takes = takes_of(node, part)
+            if dtype not in takes.dtypes:
+                raise Invalid(f"{part} must be {takes.wording}, but is {dtype}", part)
+            if takes.shared and (first := first or (part, dtype))[1] != dtype:
+                raise Invalid(f"the dtypes must match, but {first[0]} is {first[1]} and {part} is {dtype}", part)
+            if part in inputs:
+                inputs[part].append(self.value(name, dtype))
+            else:
+                inputs[part] = self.value(name, dtype)
+        return inputs
+
+    def _dtype(self, name: str) -> str | Untyped:
+        given = None if name in self.values else self._constants[name]
+        return given if isinstance(given, Untyped) else self.value(name).dtype
+
+    def _named(self, attr: Any, part: str) -> Any:
+        """An attr with its size names looked up."""
+        if isinstance(attr, list):
+            return [self._named(item, part) for item in attr]
+        if isinstance(attr, str) and attr not in self._size_names:
+            raise Invalid(f"no input has a size named {quoted(attr)}.{nearest(attr, self._size_names)}", part)
+        return self._size_names[attr] if isinstance(attr, str) else attr
+
+    def _sizes(self, value: Value, name: str, part: str, is_list: bool) -> Any:
+        """An attr's value from the integer tensor that stands for it."""
+        count = fixed(value.count)
+        if value.rank > 1 or count > MAX_SIZES or (count != 1 and not is_list):
+            wanted = "a short list of numbers" if is_list else "one number"
+            raise Invalid(f"{part} must be {wanted}, but has the shape {show(value.shape)}", part)
+        known = value.known
+        sizes = list(self._measure(Measure(name, "elements", count))) if known is None else known.ravel().tolist()
+        return sizes if is_list else sizes[0]
+
+    def _largest(self, value: Value, name: str, optional: bool) -> Dim:
+        measure = Measure(name, "largest", optional=optional)
+        [largest] = measure.read(value.known) if value.key and value.known is not None else self._measure(measure)
+        return largest

@@ -1,0 +1,210 @@
+"""The engine: graphs in, arrays out."""
+
+import os
+import uuid
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from .backends.cpu import CpuBackend
+from .cache import Cache
+from .call import Call, Result
+from .compiled import CompiledGraph, NotCached
+from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
+from .compiler.pipeline import Compiler, Request
+from .errors import Invalid, nearest, path, quoted, validate
+from .feeds import op_feeds
+from .ir import SMALL, Origin
+from .limits import Limits, usable_cpus
+from .tensors import MAX_RANK, Spec, Stored, Tensor, Untyped, as_tensor, dtype_of
+
+_WHOLE = Request()
+
+
+class Engine:
+    """Runs ops and graphs on one device. Any number of threads may share it."""
+
+    def __init__(
+        self, device: str = "cpu", threads: int | None = None, *, isa: str | None = None, limits: Limits | None = None
+    ) -> None:
+        if device != "cpu":
+            raise Invalid(f'there is no device {quoted(device)}: this build has "cpu"', "device")
+        if threads is not None and not 1 <= threads <= 1024:
+            raise Invalid(f"threads must be from 1 to 1024, but is {threads}", "threads")
+        self.device, self.threads, self.limits = device, threads or usable_cpus(), limits or Limits()
+        self._backend = CpuBackend(self.threads, isa or os.environ.get("OPSERVE_ISA"), self.limits)
+        self.isa = self._backend.isa
+        self._ops: Cache[CompiledGraph] = Cache(1024)
+        self._graphs: Cache[CompiledGraph] = Cache(64)
+        self._hits = self._misses = 0
+
+    def run_op(self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The op's outputs by name."""
+        return self._bind_op(op, inputs, attrs, False).run().outputs
+
+    def run(
+        self,
+        graph: Mapping[str, Any] | CompiledGraph,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: list[str] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        grad: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Runs a graph. `outputs` picks any named values, and `constants` replaces constants for this call."""
+        return self._bind(graph, inputs, outputs, constants, grad, False).run()
+
+    def bind_op(
+        self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None, *, cached_only: bool = False
+    ) -> Call | None:
+        """Like `bind`, for one op."""
+        try:
+            return self._bind_op(op, inputs, attrs, cached_only)
+        except NotCached:
+            return None
+
+    def bind(
+        self,
+        graph: Mapping[str, Any] | CompiledGraph,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: list[str] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        grad: Mapping[str, Any] | None = None,
+        cached_only: bool = False,
+    ) -> Call | None:
+        """Checks and plans a call without running it. With `cached_only`, gives None rather than take any time."""
+        try:
+            return self._bind(graph, inputs, outputs, constants, grad, cached_only)
+        except NotCached:
+            return None
+
+    def compile(
+        self, graph: Mapping[str, Any], *, precision: str | None = None, padding_mask: str | None = None
+    ) -> CompiledGraph:
+        """Verifies a graph that will be called often, and folds, fuses and packs its constants, which must not change."""
+        if precision not in (None, "float32", "bfloat16"):
+            raise Invalid(f'precision must be "float32" or "bfloat16", but is {quoted(precision)}', "options.precision")
+        parsed = parse_graph(graph, self.limits)
+        if padding_mask is not None and padding_mask not in parsed.inputs:
+            message = f"the graph has no input {quoted(padding_mask)}.{nearest(padding_mask, parsed.inputs)}"
+            raise Invalid(message, "options.padding_mask")
+        constants = {name: _constant(name, given) for name, given in parsed.constants.items()}
+        own = {
+            name: x if isinstance(x, Stored | Untyped) else Stored(uuid.uuid4().hex, x) for name, x in constants.items()
+        }
+        compiled = self._compiled(parsed, own, precision=precision, padding_mask=padding_mask)
+        compiled.verify({})
+        compiled.prepare()
+        return compiled
+
+    def stats(self) -> dict[str, int]:
+        plans = len(self._ops) + len(self._graphs)
+        return {
+            "plan_hits": self._hits,
+            "plan_misses": self._misses,
+            "plans": plans,
+            "pooled_bytes": _native.pooled_bytes(),
+        }
+
+    def _compiled(
+        self, graph: Graph, constants: Mapping[str, Stored | Untyped], **options: str | None
+    ) -> CompiledGraph:
+        return CompiledGraph(Compiler(graph, constants, self._backend, self._backend.folder, self.limits, **options))
+
+    def _counted(self, call: Call) -> Call:
+        self._hits += call.cached
+        self._misses += not call.cached
+        return call
+
+    def _bind_op(
+        self, name: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, cached_only: bool
+    ) -> Call:
+        op = find_op(name)
+        names, feeds = op_feeds(op, inputs, self.limits.outputs)
+        key = (name, repr(attrs), *names, *[(feed, x.dtype, x.shape) for feed, x in feeds.items()])
+        compiled = self._ops.get(key)
+        if compiled:
+            return self._counted(compiled.bind(_WHOLE, feeds, cached_only))
+        if cached_only:
+            raise NotCached
+        node = parse_node(op, names, attrs or {}, None, Origin(name))
+        compiled = self._compiled(Graph({feed: _declared(feed, x) for feed, x in feeds.items()}, {}, [node], []), {})
+        call = compiled.bind(_WHOLE, feeds)
+        self._ops.put(key, compiled, 1 + call.steps // 8)
+        return self._counted(call)
+
+    def _bind(
+        self,
+        graph: Mapping[str, Any] | CompiledGraph,
+        inputs: Mapping[str, Any],
+        outputs: list[str] | None,
+        constants: Mapping[str, Any] | None,
+        grad: Mapping[str, Any] | None,
+        cached_only: bool,
+    ) -> Call:
+        if not isinstance(graph, CompiledGraph):
+            graph, inline = self._cached_graph(graph, cached_only)
+            constants = {**inline, **(constants or {})}
+        if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
+            raise Invalid("outputs must be a list of names", "outputs")
+        request, seed = Request(None if outputs is None else tuple(outputs)), None
+        if grad is not None:
+            spec = validate(GradSpec, grad, "grad")
+            request, seed = Request(request.outputs, spec.of, tuple(spec.wrt)), spec.seed
+        return self._counted(graph.bind(request, graph.feeds(inputs, constants, seed), cached_only))
+
+    def _cached_graph(self, graph: Mapping[str, Any], cached_only: bool) -> tuple[CompiledGraph, dict[str, Tensor]]:
+        """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph
+        would cost more than packing them saves."""
+        given = graph.get("constants", {}) if isinstance(graph, Mapping) else None
+        if not isinstance(given, Mapping):
+            parse_graph(graph, self.limits)  # raises
+            given = {}
+        own: dict[str, Stored | Untyped] = {}
+        inline: dict[str, Tensor] = {}
+        for name, item in given.items():
+            tensor = _constant(name, item)
+            if isinstance(tensor, Stored | Untyped):
+                own[name] = tensor
+            elif tensor.size <= SMALL:
+                own[name] = Stored(f"{tensor.dtype}{tensor.shape}{tensor.tobytes().hex()}", tensor)
+            else:
+                inline[name] = tensor
+        specs = {name: Spec(dtype_of(x), x.shape) for name, x in inline.items()}
+        structure = repr([item for item in graph.items() if item[0] != "constants"])
+        key: Hashable = (structure, *specs.items(), *[(name, x.key) for name, x in own.items()])
+        if compiled := self._graphs.get(key):
+            return compiled, inline
+        if cached_only:
+            raise NotCached
+        # The cache must neither keep a request's memory alive nor see it change.
+        own = {name: _detached(x) for name, x in own.items()}
+        compiled = self._compiled(parse_graph({**graph, "constants": own | specs}, self.limits), own)
+        compiled.verify(specs)
+        weight = 1 + len(structure) // 65536 + sum(x.array.nbytes for x in own.values()) // (32 << 20)
+        return self._graphs.put(key, compiled, weight), inline
+
+
+def _constant(name: str, given: Any) -> Stored | Untyped | np.ndarray[Any, Any]:
+    where = path("constants", str(name))
+    tensor = as_tensor(given, where)
+    if isinstance(tensor, Spec):
+        raise Invalid(f"the constant {quoted(name)} has no data", where)
+    return Stored(given.key, tensor) if isinstance(given, Stored) and not isinstance(tensor, Untyped) else tensor
+
+
+def _detached(constant: Stored | Untyped) -> Stored | Untyped:
+    if isinstance(constant, Untyped):
+        return Untyped(constant.array.copy())
+    return Stored(constant.key, constant.array.copy()) if constant.array.size <= SMALL else constant
+
+
+def _declared(name: str, tensor: Tensor) -> InputSpec:
+    if len(tensor.shape) > MAX_RANK:
+        raise Invalid(
+            f"a tensor may have at most {MAX_RANK} axes, but {name} has {len(tensor.shape)}", f"inputs.{name}"
+        )
+    return InputSpec.model_construct(dtype=dtype_of(tensor), shape=list(tensor.shape))

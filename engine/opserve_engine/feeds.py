@@ -1,0 +1,114 @@
+"""The tensors that come with a call, checked against what the graph declares."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from .compiler.graph import Graph
+from .compiler.pipeline import SEED
+from .compiler.trace import bare_dtypes
+from .errors import Invalid, TooLarge, nearest, path, quoted
+from .ops.record import FREE, INDEX, Op
+from .sizes import show
+from .tensors import Stored, Tensor, Untyped, as_tensor, dtype_of
+
+
+def gather_feeds(
+    graph: Graph,
+    own_constants: Mapping[str, Stored | Untyped],
+    inputs: Mapping[str, Any],
+    constants: Mapping[str, Any] | None,
+    seed: Any,
+) -> dict[str, Tensor]:
+    """Inputs, replaced constants and the seed by name, each with a dtype."""
+    feeds = {}
+    for name, given in inputs.items():
+        if name not in graph.inputs:
+            hint = (
+                " It is a constant: replace it under constants."
+                if name in graph.constants
+                else nearest(name, graph.inputs)
+            )
+            raise Invalid(f"the graph has no input {quoted(name)}.{hint}", path("inputs", str(name)))
+        feeds[name] = _typed(given, graph.inputs[name].dtype, f"inputs.{name}")
+    for name, given in (constants or {}).items():
+        where = path("constants", str(name))
+        if name not in graph.constants:
+            raise Invalid(f"the graph has no constant {quoted(name)}.{nearest(name, graph.constants)}", where)
+        own = own_constants.get(name)
+        original = own.array if isinstance(own, Stored) else None if own else graph.constants[name]
+        feeds[name] = _typed(given, "float32" if original is None else dtype_of(original), where)
+    if seed is not None:
+        feeds[SEED] = _typed(seed, "float64", "grad.seed")
+    return feeds
+
+
+def _typed(given: Any, dtype: str, where: str) -> Tensor:
+    tensor = as_tensor(given, where)
+    return tensor.typed(dtype, where) if isinstance(tensor, Untyped) else tensor
+
+
+def op_feeds(op: Op, inputs: Mapping[str, Any], max_items: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A single op's inputs as its node names them, and the tensor of each name."""
+    names: dict[str, Any] = {}
+    tensors: dict[str, Any] = {}
+    for part, given in inputs.items():
+        if given is None:
+            continue
+        if part in op.inputs and op.inputs[part].is_list:
+            items = _items(given, part, max_items)
+            names[part] = [f"{part}[{index}]" for index in range(len(items))]
+            tensors |= {name: as_tensor(item, f"inputs.{name}") for name, item in zip(names[part], items, strict=True)}
+        else:
+            names[part] = part
+            tensors[part] = as_tensor(given, f"inputs.{part}")
+    if Untyped in map(type, tensors.values()):
+        specs = (op.inputs.get(str(name).partition("[")[0]) for name in tensors)
+        # An unknown input is reported later, by name.
+        takes = (
+            spec.takes if spec else INDEX if name in op.attrs else FREE
+            for spec, name in zip(specs, tensors, strict=True)
+        )
+        kinds = (x if isinstance(x, Untyped) else dtype_of(x) for x in tensors.values())
+        dtypes = bare_dtypes(zip(takes, kinds, strict=True))
+        tensors = {
+            name: _typed(x, dtype, f"inputs.{name}") for (name, x), dtype in zip(tensors.items(), dtypes, strict=True)
+        }
+    return names, tensors
+
+
+def _items(given: Any, part: str, limit: int) -> list[Any]:
+    """The tensors of a list input; none if it is no list. Equally shaped ones may come as one bare value."""
+    items: Any = given.array if isinstance(given, Untyped) and given.array.ndim else given
+    if items is given and not isinstance(given, list | tuple):
+        return []
+    if len(items) > limit:
+        raise TooLarge(f"{part} has {len(items):,} tensors, and the limit is {limit:,}", f"inputs.{part}")
+    return list(items) if items is given else [Untyped(items[index, ...]) for index in range(len(items))]
+
+
+def check_inputs(graph: Graph, feeds: Mapping[str, Tensor], needed: Container[str]) -> dict[str, int]:
+    """The size that each name gets. An input that nothing in the call reads may be left out."""
+    sizes: dict[str, int] = {}
+    first_seen: dict[str, str] = {}
+    for name, spec in graph.inputs.items():
+        where = path("inputs", name)
+        if name not in feeds:
+            if name in needed:
+                raise Invalid(f"the input {quoted(name)} is missing", where)
+            continue
+        dtype, shape = dtype_of(feeds[name]), feeds[name].shape
+        if dtype != spec.dtype:
+            raise Invalid(f"input {quoted(name)} must be {spec.dtype}, but is {dtype}", where)
+        pairs = list(zip(spec.shape, shape, strict=False))
+        if len(shape) != len(spec.shape) or any(
+            size < 0 or (isinstance(want, int) and want != size) for want, size in pairs
+        ):
+            declared = f"[{', '.join(map(str, spec.shape))}]"
+            raise Invalid(f"input {quoted(name)} must have the shape {declared}, but is {show(shape)}", where)
+        for want, size in pairs:
+            if isinstance(want, str) and sizes.setdefault(want, size) != size:
+                earlier = f"{sizes[want]} in input {quoted(first_seen[want])}"
+                raise Invalid(f"the size {quoted(want)} is {earlier}, but {size} in input {quoted(name)}", where)
+            if isinstance(want, str):
+                first_seen.setdefault(want, name)
+    return sizes

@@ -1,0 +1,236 @@
+"""Arithmetic on named sizes, which lets a graph compile once for every batch and length.
+
+A `Size` is a polynomial over atoms that are never negative. A question that only real sizes can settle (`same`,
+`at_most`) gets its usual answer and is noted as an assumption. A call that breaks one is compiled again with plain
+numbers, which gives either the right plan or an error that shows the real shapes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+# Size arithmetic in real models stays far below these; past them, compiling for plain numbers is cheaper.
+MAX_TERMS, MAX_DEGREE, MAX_TEXT = 32, 16, 2000
+
+
+class Undecided(Exception):
+    """Only real sizes can settle this."""
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Atom:
+    """A size name, a number read from a tensor, or `function(*args)` where polynomials do not reach."""
+
+    text: str
+    kind: str = "name"
+    function: Callable[[int, int], int] | None = field(default=None, compare=False)
+    args: tuple[Dim, ...] = field(default=(), compare=False)
+
+
+Terms: TypeAlias = dict[tuple[Atom, ...], int]
+
+
+class Size:
+    """A sum of products of atoms. `==` compares spellings: use `same` to ask about values."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    @staticmethod
+    def of(atom: Atom) -> Size:
+        return Size({(atom,): 1})
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
+        terms = dict(self.terms)
+        for atoms, factor in _terms(other).items():
+            terms[atoms] = terms.get(atoms, 0) + factor
+        return _dim(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
+        terms: Terms = {}
+        for left, a in self.terms.items():
+            for right, b in _terms(other).items():
+                atoms = tuple(sorted(left + right)) if right else left
+                terms[atoms] = terms.get(atoms, 0) + a * b
+        return _dim(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_quotient(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_quotient(other, self)
+
+    def __bool__(self) -> bool:
+        raise Undecided
+
+    def __repr__(self) -> str:
+        products = (
+            "*".join([*([] if factor == 1 and atoms else [str(factor)]), *(atom.text for atom in atoms)])
+            for atoms, factor in sorted(self.terms.items(), key=lambda term: (not term[0], term[0]))
+        )
+        return " + ".join(products).replace("+ -", "- ")
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _terms(dim: Dim) -> Terms:
+    return dim.terms if isinstance(dim, Size) else {(): dim}
+
+
+def _dim(terms: Terms) -> Dim:
+    terms = {atoms: factor for atoms, factor in terms.items() if factor}
+    if not any(terms):
+        return terms.get((), 0)
+    if len(terms) > MAX_TERMS or any(len(atoms) > MAX_DEGREE or abs(factor) >> 96 for atoms, factor in terms.items()):
+        raise Undecided
+    return Size(terms)
+
+
+def _call(name: str, function: Callable[[int, int], int], a: Dim, b: Dim) -> Size:
+    text = f"{name}({a}, {b})"
+    if len(text) > MAX_TEXT:
+        raise Undecided
+    return Size.of(Atom(text, "call", function, (a, b)))
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b`, if the spellings show that it is whole."""
+    if a == b:
+        return 1
+    if b == 0 or len(_terms(b)) > 1:
+        return None
+    [(divisor, by)] = _terms(b).items()
+    terms: Terms = {}
+    for atoms, factor in _terms(a).items():
+        rest = Counter(atoms)
+        rest.subtract(divisor)
+        if factor % by or min(rest.values(), default=0) < 0:
+            return None
+        terms[tuple(rest.elements())] = factor // by
+    return _dim(terms)
+
+
+def _floor_quotient(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Size):
+        at_most(1, b)
+    exact = exact_quotient(a, b)
+    return _call("floor_div", int.__floordiv__, a, b) if exact is None else exact
+
+
+def never_negative(dim: Dim) -> bool:
+    return all(factor >= 0 for factor in _terms(dim).values())
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return a if never_negative(a - b) else b if never_negative(b - a) else _call("max", max, a, b)
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    return b if never_negative(a - b) else a if never_negative(b - a) else _call("min", min, a, b)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = math.prod(dims)  # type: ignore[arg-type]
+    return result
+
+
+def fixed(dim: Dim) -> int:
+    """`dim` where only a plain number will do, such as for an axis."""
+    if isinstance(dim, Size):
+        raise Undecided
+    return dim
+
+
+def show(shape: Iterable[Dim]) -> str:
+    return str(list(shape))
+
+
+_assumptions: ContextVar[set[Size]] = ContextVar("assumptions")
+
+
+@contextmanager
+def assuming() -> Iterator[set[Size]]:
+    """Collects the sizes that the code inside takes to be zero or more."""
+    token = _assumptions.set(set())
+    try:
+        yield _assumptions.get()
+    finally:
+        _assumptions.reset(token)
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    slack = b - a
+    if isinstance(slack, int):
+        return slack >= 0
+    if not never_negative(slack):
+        _assumptions.get().add(slack)
+    return True
+
+
+def same(a: Dim, b: Dim) -> bool:
+    return a == b or (at_most(a, b) and at_most(b, a))
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+class Sizes(dict[Atom, int]):
+    """The real value of each atom in one call."""
+
+    def __missing__(self, atom: Atom) -> int:
+        if atom.function is None:  # the name belongs to an input that the call left out
+            raise Undecided
+        a, b = map(self.evaluate, atom.args)
+        if (b == 0 and atom.function is int.__floordiv__) or (value := atom.function(a, b)) < 0:
+            raise Undecided
+        self[atom] = value
+        return value
+
+    def evaluate(self, dim: Dim) -> int:
+        """Raises `Undecided` if an atom turns out negative, which nothing compiled on names allows for."""
+        if isinstance(dim, int):
+            return dim
+        total = 0
+        for atoms, factor in dim.terms.items():
+            for atom in atoms:
+                factor *= self[atom]
+            total += factor
+        return total
+
+
+def typical(dim: Dim) -> int:
+    """A guess at `dim`, for choices that change only speed or memory."""
+    return sum(factor << 6 * len(atoms) for atoms, factor in _terms(dim).items())
