@@ -70,7 +70,7 @@ class Call:
         arrays = self._binding.plan.run(self._feeds, cancel, seconds)
         return Result(
             {name: arrays[place] for name, place in variant.outputs.items()},
-            variant.grads and {name: arrays[place] for name, place in variant.grads.items()},
+            None if variant.grads is None else {name: arrays[place] for name, place in variant.grads.items()},
             None
             if seconds is None
             else [

@@ -12,6 +12,7 @@ from .feeds import op_feeds
 from .ir import Origin, Value
 from .ops import OPS
 from .ops.record import Op
+from .sizes import fixed
 from .tensors import dtype_of
 
 
@@ -64,4 +65,4 @@ def _example_result(op: Op, inputs: dict[str, Any], attrs: dict[str, Any]) -> Va
 
 
 def _ramp(value: Value) -> Any:
-    return np.arange(1, 1 + value.count).reshape(value.shape).tolist()  # type: ignore[arg-type, call-overload]
+    return np.arange(1, 1 + fixed(value.count)).reshape([fixed(dim) for dim in value.shape]).tolist()

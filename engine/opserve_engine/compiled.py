@@ -70,7 +70,7 @@ class CompiledGraph:
     def bind(self, request: Request, feeds: Feeds, cached_only: bool = False, read: _Reader | None = None) -> Call:
         key: Hashable = (request, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
         found = self._bindings.get(key)
-        if type(found) is Binding:
+        if isinstance(found, Binding):
             return Call(found, feeds, True)
         read = read or _Reader(self, feeds, cached_only)
         if isinstance(found, tuple) and isinstance(

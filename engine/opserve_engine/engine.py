@@ -84,7 +84,7 @@ class Engine:
     def compile(
         self, graph: Mapping[str, Any], *, precision: str | None = None, padding_mask: str | None = None
     ) -> CompiledGraph:
-        """Verifies a graph that will be called often, and folds, fuses and packs its constants, which must not change."""
+        """Verifies a graph that will be called often, and folds and packs its constants, which must not change."""
         if precision not in (None, "float32", "bfloat16"):
             raise Invalid(f'precision must be "float32" or "bfloat16", but is {quoted(precision)}', "options.precision")
         parsed = parse_graph(graph, self.limits)

@@ -162,8 +162,7 @@ def smaller(a: Dim, b: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = math.prod(dims)  # type: ignore[arg-type]
-    return result
+    return math.prod(dims)
 
 
 def fixed(dim: Dim) -> int:

@@ -158,7 +158,7 @@ def parse_node(
         if not spec.optional and name not in given:
             raise refuse(f"the input {quoted(name)} is missing", "inputs", name)
     fed = [name for name in sizes if name in given]
-    stand_ins = {name: [] if op.attrs[name].is_list else 0 for name in fed}
+    stand_ins: dict[str, Any] = {name: [] if op.attrs[name].is_list else 0 for name in fed}
     try:
         checked = dict(validate(op.attrs_model, {**attrs, **stand_ins}, noun="attr"))
     except Invalid as error:

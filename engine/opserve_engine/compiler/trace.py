@@ -18,11 +18,11 @@ class Measure(NamedTuple):
 
     name: str
     kind: Literal["elements", "largest"]
-    count: int = 1
+    length: int = 1
     optional: bool = False  # zero will do when there is no data
 
     def atoms(self) -> list[Atom]:
-        texts = [f"max({self.name})"] if self.kind == "largest" else (f"{self.name}[{i}]" for i in range(self.count))
+        texts = [f"max({self.name})"] if self.kind == "largest" else (f"{self.name}[{i}]" for i in range(self.length))
         return [Atom(text, self.kind) for text in texts]
 
     def symbols(self) -> list[Dim]:
@@ -128,7 +128,9 @@ class Tracer:
             takes = takes_of(node, part)
             if dtype not in takes.dtypes:
                 raise Invalid(f"{part} must be {takes.wording}, but is {dtype}", part)
-            if takes.shared and (first := first or (part, dtype))[1] != dtype:
+            if takes.shared and first is None:
+                first = part, dtype
+            elif takes.shared and first and first[1] != dtype:
                 raise Invalid(f"the dtypes must match, but {first[0]} is {first[1]} and {part} is {dtype}", part)
             if part in inputs:
                 inputs[part].append(self.value(name, dtype))

@@ -74,79 +74,6 @@ def checked_mask(mask: Value) -> Value:
     return mask if mask.dtype == "bool" else _unary("checked_mask", mask, "bool")
 
 
-def _divide_sizes(a: Dim, b: Dim) -> Dim:
-    if isinstance(a, int) and isinstance(b, int):
-        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-    if not (at_most(0, a) and at_most(1, b)):
-        raise Undecided
-    return a // b
-
-
-def _size_is_less(a: Dim, b: Dim) -> bool:
-    if never_negative(b - a - 1) or never_negative(a - b):
-        return never_negative(b - a - 1)
-    raise Undecided
-
-
-def _cast_sizes(node: Node, x: Any) -> Any:
-    return np.frompyfunc(bool if node.out.dtype == "bool" else lambda n: n if isinstance(n, Size) else int(n), 1, 1)(x)
-
-
-def _pow_gradient(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    zero = scalar(0, a.dtype)
-    d_a = where(equal(b, zero), zero, mul(g, mul(b, power(a, plus(b, -1)))))
-    return [d_a, where(equal(a, zero), zero, mul(g, mul(y, log(a))))]
-
-
-def _extreme_gradient(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    share = where(equal(a, b), times(g, 0.5), g)
-    return [only(equal(a, y), share), only(equal(b, y), share)]
-
-
-def _remainder_gradient(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    return [g, mul(g, round_(div(sub(y, a), b)))]
-
-
-def _flat(g: Value, y: Value, x: Value) -> list[None]:
-    return [None]
-
-
-_define("add", lambda g, y, a, b: [g, g], operator.add)
-_define("sub", lambda g, y, a, b: [g, neg(g)], operator.sub)
-_define("mul", lambda g, y, a, b: [mul(g, b), mul(g, a)], operator.mul)
-_define("div", lambda g, y, a, b: [div(g, b), neg(mul(div(g, b), y))], _divide_sizes)
-_define("mod", _remainder_gradient, lambda a, b: fixed(a) % fixed(b))
-_define("fmod", _remainder_gradient)
-_define("pow", _pow_gradient)
-_define("max", _extreme_gradient, larger)
-_define("min", _extreme_gradient, smaller)
-_define("equal", on_sizes=lambda a, b: not _size_is_less(a, b) and not _size_is_less(b, a))
-_define("less", on_sizes=_size_is_less)
-_define("less_or_equal", on_sizes=lambda a, b: not _size_is_less(b, a))
-_define("where", lambda g, y, c, a, b: [None, only(c, g), only(not_(c), g)], lambda c, a, b: a if c else b)
-_define("cast", lambda g, y, x: [convert(g, x.dtype)])
-_define("neg", lambda g, y, x: [neg(g)], operator.neg)
-_define("abs", lambda g, y, x: [mul(g, sign(x))], lambda x: larger(x, -x))
-_define("sqrt", lambda g, y, x: [div(g, times(y, 2))])
-_define("exp", lambda g, y, x: [mul(g, y)])
-_define("log", lambda g, y, x: [div(g, x)])
-_define("sin", lambda g, y, x: [mul(g, cos(x))])
-_define("cos", lambda g, y, x: [neg(mul(g, sin(x)))])
-_define("tanh", lambda g, y, x: [mul(g, plus(neg(mul(y, y)), 1))])
-_define("sigmoid", lambda g, y, x: [mul(g, mul(y, sigmoid(neg(x))))])
-_define("softplus", lambda g, y, x: [mul(g, sigmoid(x))])
-_define("erf", lambda g, y, x: [mul(g, times(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi)))])
-_define("relu", lambda g, y, x: [only(less(scalar(0, x.dtype), x), g)])
-_define("gelu", lambda g, y, x: [_binary("gelu_backward", x, g)])
-_define("gelu_tanh", lambda g, y, x: [_binary("gelu_tanh_backward", x, g)])
-_define("swish", lambda g, y, x: [mul(g, add(sigmoid(x), mul(y, sigmoid(neg(x)))))])
-for _name in ("sign", "floor", "ceil", "round"):
-    _define(_name, _flat)
-for _name in ("gelu_backward", "gelu_tanh_backward", "checked_index", "checked_mask"):
-    _define(_name)
-ELEMENTWISE["cast"].on_sizes = _cast_sizes
-
-
 @op(PAIR)
 def add(a: Number, b: Number) -> Value:
     """a + b."""
@@ -415,3 +342,76 @@ def is_inf(x: Float, *, detect_negative: bool = True, detect_positive: bool = Tr
     # Nothing equals NaN.
     low, high = (-math.inf if detect_negative else math.nan), (math.inf if detect_positive else math.nan)
     return or_(equal(x, scalar(low, x.dtype)), equal(x, scalar(high, x.dtype)))
+
+
+def _divide_sizes(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+    if not (at_most(0, a) and at_most(1, b)):
+        raise Undecided
+    return a // b
+
+
+def _size_is_less(a: Dim, b: Dim) -> bool:
+    if never_negative(b - a - 1) or never_negative(a - b):
+        return never_negative(b - a - 1)
+    raise Undecided
+
+
+def _cast_sizes(node: Node, x: Any) -> Any:
+    return np.frompyfunc(bool if node.out.dtype == "bool" else lambda n: n if isinstance(n, Size) else int(n), 1, 1)(x)
+
+
+def _pow_gradient(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
+    zero = scalar(0, a.dtype)
+    d_a = where(equal(b, zero), zero, mul(g, mul(b, power(a, plus(b, -1)))))
+    return [d_a, where(equal(a, zero), zero, mul(g, mul(y, log(a))))]
+
+
+def _extreme_gradient(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
+    share = where(equal(a, b), times(g, 0.5), g)
+    return [only(equal(a, y), share), only(equal(b, y), share)]
+
+
+def _remainder_gradient(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
+    return [g, mul(g, round_(div(sub(y, a), b)))]
+
+
+def _flat(g: Value, y: Value, x: Value) -> list[None]:
+    return [None]
+
+
+_define("add", lambda g, y, a, b: [g, g], operator.add)
+_define("sub", lambda g, y, a, b: [g, neg(g)], operator.sub)
+_define("mul", lambda g, y, a, b: [mul(g, b), mul(g, a)], operator.mul)
+_define("div", lambda g, y, a, b: [div(g, b), neg(mul(div(g, b), y))], _divide_sizes)
+_define("mod", _remainder_gradient, lambda a, b: fixed(a) % fixed(b))
+_define("fmod", _remainder_gradient)
+_define("pow", _pow_gradient)
+_define("max", _extreme_gradient, larger)
+_define("min", _extreme_gradient, smaller)
+_define("equal", on_sizes=lambda a, b: not _size_is_less(a, b) and not _size_is_less(b, a))
+_define("less", on_sizes=_size_is_less)
+_define("less_or_equal", on_sizes=lambda a, b: not _size_is_less(b, a))
+_define("where", lambda g, y, c, a, b: [None, only(c, g), only(not_(c), g)], lambda c, a, b: a if c else b)
+_define("cast", lambda g, y, x: [convert(g, x.dtype)])
+_define("neg", lambda g, y, x: [neg(g)], operator.neg)
+_define("abs", lambda g, y, x: [mul(g, sign(x))], lambda x: larger(x, -x))
+_define("sqrt", lambda g, y, x: [div(g, times(y, 2))])
+_define("exp", lambda g, y, x: [mul(g, y)])
+_define("log", lambda g, y, x: [div(g, x)])
+_define("sin", lambda g, y, x: [mul(g, cos(x))])
+_define("cos", lambda g, y, x: [neg(mul(g, sin(x)))])
+_define("tanh", lambda g, y, x: [mul(g, plus(neg(mul(y, y)), 1))])
+_define("sigmoid", lambda g, y, x: [mul(g, mul(y, sigmoid(neg(x))))])
+_define("softplus", lambda g, y, x: [mul(g, sigmoid(x))])
+_define("erf", lambda g, y, x: [mul(g, times(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi)))])
+_define("relu", lambda g, y, x: [only(less(scalar(0, x.dtype), x), g)])
+_define("gelu", lambda g, y, x: [_binary("gelu_backward", x, g)])
+_define("gelu_tanh", lambda g, y, x: [_binary("gelu_tanh_backward", x, g)])
+_define("swish", lambda g, y, x: [mul(g, add(sigmoid(x), mul(y, sigmoid(neg(x)))))])
+for _name in ("sign", "floor", "ceil", "round"):
+    _define(_name, _flat)
+for _name in ("gelu_backward", "gelu_tanh_backward", "checked_index", "checked_mask"):
+    _define(_name)
+ELEMENTWISE["cast"].on_sizes = _cast_sizes

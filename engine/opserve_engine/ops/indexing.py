@@ -20,13 +20,17 @@ def _gather_gradient(node: Node, grad: Value) -> list[Value | None]:
     return [scatter_add(grad, indices, x.shape, node.attrs["axis"]), None]
 
 
+def _scatter_gradient(node: Node, grad: Value) -> list[Value | None]:
+    return [gather(grad, node.inputs[1], **node.attrs), None]
+
+
 def _gather_sizes(node: Node, x: Any, indices: Any) -> Any:
     return x.take(np.array([fixed(index) for index in indices.flat], int).reshape(indices.shape), node.attrs["axis"])
 
 
 # Indices are int64, may count from the end, and are checked by the run.
 GATHER = Primitive("gather", _gather_gradient, lambda node: node.out.count, _gather_sizes)
-SCATTER_ADD = Primitive("scatter_add", lambda node, grad: [gather(grad, node.inputs[1], **node.attrs), None])
+SCATTER_ADD = Primitive("scatter_add", _scatter_gradient)
 # 0, 1, 2... as int64.
 IOTA = Primitive("range", on_sizes=lambda node: list(range(node.out.shape[0])))
 

@@ -46,7 +46,7 @@ SLICE = _view(
     "slice", lambda node, grad: [UNSLICE([grad], grad.dtype, node.inputs[0].shape, **node.attrs)], _slice_sizes
 )
 # Zeros, but for the slice that holds its input.
-UNSLICE = Primitive(
+UNSLICE: Primitive = Primitive(
     "slice_backward", lambda node, grad: [SLICE([grad], grad.dtype, node.inputs[0].shape, **node.attrs)]
 )
 CONCAT = Primitive("concat", _concat_gradient, on_sizes=lambda node, *parts: np.concatenate(parts, node.attrs["axis"]))

@@ -121,7 +121,7 @@ def multi_head_dot_product_attention(
 
 @op({"lengths": [1, 3, 2], "maxlen": 4}, differentiable=False)
 def sequence_mask(lengths: Index, *, maxlen: Count | None = None, dtype: DTypeName = "bool") -> Value:
-    """out[..., j] = j < lengths[...]. The width is the larger of `maxlen` and the longest length: it never truncates."""
+    """out[..., j] = j < lengths[...]. The width is `maxlen` or the longest length if larger: it never truncates."""
     width = largest_element.get()(lengths, maxlen is not None)
     if maxlen is not None:
         require_sizes("maxlen", [maxlen])

@@ -34,10 +34,14 @@ def _reduce_gradient(node: Node, grad: Value) -> list[Value]:
 
 
 def _reduce_sizes(node: Node, x: Any) -> Any:
-    combine = {"sum": np.sum, "prod": np.prod}.get(node.attrs["kind"])
+    combine: Any = {"sum": np.sum, "prod": np.prod}.get(node.attrs["kind"])
     if combine is None:
         raise Undecided
     return combine(x, axis=node.attrs["axes"], keepdims=True)
+
+
+def _cum_sum_gradient(node: Node, grad: Value) -> list[Value]:
+    return [cum_sum(grad, **node.attrs | {"reverse": not node.attrs["reverse"]})]
 
 
 def _top_k_gradient(node: Node, grad: Value, _: None) -> list[Value]:
@@ -48,9 +52,7 @@ def _top_k_gradient(node: Node, grad: Value, _: None) -> list[Value]:
 
 # The reduced axes stay, with size 1.
 REDUCE = Primitive("reduce", _reduce_gradient, on_sizes=_reduce_sizes)
-CUM_SUM = Primitive(
-    "cum_sum", lambda node, grad: [cum_sum(grad, **node.attrs | {"reverse": not node.attrs["reverse"]})]
-)
+CUM_SUM = Primitive("cum_sum", _cum_sum_gradient)
 # Along the last axis, sorted.
 TOP_K = Primitive("top_k", _top_k_gradient, lambda node: 8 * node.inputs[0].count)
 

@@ -131,7 +131,8 @@ def _top_k(steps: Steps, node: Node) -> None:
 
 @_lowers(MATMUL, FUSED_MATMUL)
 def _matmul(steps: Steps, node: Node) -> None:
-    a, b, bias, residual = (*node.inputs, None, None)[:4]
+    a, b, *added_after = node.inputs
+    bias, residual = added_after or (None, None)
     shape, packed = node.out.shape, node.attrs.get("packed", False)
     added = steps.optional(residual, shape)
     inputs = [
@@ -152,10 +153,10 @@ def _softmax(steps: Steps, node: Node) -> None:
 
 @_lowers(NORM, ADD_NORM)
 def _norm(steps: Steps, node: Node) -> None:
-    x, gain, bias, residual = (*node.inputs, None)[:4]
+    x, gain, bias, *residual = node.inputs
     rows = _rows(x)
     inputs = [steps.dense(x, rows), gain and steps.dense(gain), bias and steps.dense(bias)]
-    inputs.append(residual and steps.dense(residual, rows))
+    inputs += [steps.dense(value, rows) for value in residual]
     steps.call("norm", [steps.allocate(node.out, rows)], inputs, float(node.attrs["epsilon"]), node.attrs["centered"])
 
 

@@ -80,7 +80,9 @@ class Steps:
 
     def optional(self, value: Value | None, shape: Shape | None = None) -> View | None:
         """The view of an optional input, broadcast to `shape`."""
-        return value and (self.view(value) if shape is None else self.view(value).broadcast(shape))
+        if value is None:
+            return None
+        return self.view(value) if shape is None else self.view(value).broadcast(shape)
 
     def dense(self, source: Value | View, shape: Shape | None = None) -> View:
         """The elements in row-major order without gaps, copied if they do not lie so, and seen in `shape`."""
