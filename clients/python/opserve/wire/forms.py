@@ -17,6 +17,7 @@ from .values import DTYPES, MAX_RANK, Array, Bare, Ref, Spec, Tensor
 MAX_LIST = 1 << 16
 
 _FIELDS = frozenset({"dtype", "shape", "data", "base64", "ref"})
+_BINARY = bytes, memoryview
 _REF = re.compile("sha256:[0-9a-f]{64}")
 
 
@@ -73,7 +74,7 @@ def _from_object(fields: dict[Any, Any], specs: bool) -> Tensor:
         data = fields["data"]
         if "base64" in fields:
             raise BadTensor('give "data" or "base64", not both')
-        if not isinstance(data, bytes | memoryview):
+        if type(data) not in _BINARY:
             return _shaped(to_array(data, dtype), shape)
     elif "base64" in fields:
         data = _from_base64(fields["base64"])
@@ -122,7 +123,7 @@ def from_bytes(data: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ar
     array = np.frombuffer(data, dtype)
     if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
         raise BadTensor("each byte of a bool tensor must be 0 or 1")
-    return array.reshape(shape)
+    return array if len(shape) == 1 else array.reshape(shape)
 
 
 def _shaped(array: Array, shape: tuple[int, ...] | None) -> Array:

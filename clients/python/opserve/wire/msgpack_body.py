@@ -3,6 +3,7 @@
 import itertools
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgpack
@@ -142,19 +143,28 @@ class _Reader(PieceReader):
     def _piece(self, count: int, width: int) -> tuple[Any, int]:
         """As many of a list's items (width 1) or a map's pairs (width 2) as lie whole in the next piece."""
         self.count(STEP_COST)
-        scout = msgpack.Unpacker(max_buffer_size=PIECE)
-        scout.feed(self.body[self.at : self.at + PIECE])
-        taken = size = 0
-        try:
-            while taken < count:
-                scout.skip()
-                if width == 2:
-                    scout.skip()
-                taken, size = taken + 1, scout.tell()
-        except msgpack.OutOfData:
-            pass
-        head = struct.pack(">BI", 0xDD if width == 1 else 0xDF, taken)
-        return _unpack(head + self._take(size), PIECE), taken
+        window = self.body[self.at : self.at + PIECE]
+        size, taken = 0, min(count, PIECE // 9)
+        if width == 1 and not 0x80 <= window[0] < 0xC0:  # Numbers, it seems. That many always fit, so skip them as one.
+            size = next(_ends(_head(taken, 1) + window), 5) - 5
+        if not size:
+            ends = list(itertools.islice(_ends(window), width - 1, count * width, width))
+            size, taken = ends[-1] if ends else 0, len(ends)
+        return _unpack(_head(taken, width) + self._take(size), PIECE), taken
+
+
+def _head(count: int, width: int) -> bytes:
+    return struct.pack(">BI", 0xDD if width == 1 else 0xDF, count)
+
+
+def _ends(data: Buffer) -> Iterator[int]:
+    """Where each whole value ends. Nothing is built, so a false length costs no memory."""
+    scout = msgpack.Unpacker(max_buffer_size=2 * PIECE)
+    scout.feed(data)
+    with suppress(msgpack.OutOfData):
+        while True:
+            scout.skip()
+            yield scout.tell()
 
 
 class _LightReader(_Reader):
@@ -181,7 +191,8 @@ def write(document: Any) -> list[bytes | memoryview]:
         if not isinstance(value, np.ndarray):
             return plain(value)
         if value.nbytes < PIECE // 4:
-            return {"dtype": dtype_name(value.dtype), "shape": value.shape, "data": raw_bytes(value)}
+            data = value.tobytes() if value.dtype.isnative else raw_bytes(value)  # Copying is quicker than viewing.
+            return {"dtype": dtype_name(value.dtype), "shape": value.shape, "data": data}
         large.append(value)
         return MARK
 

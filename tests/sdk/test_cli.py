@@ -1,0 +1,165 @@
+"""The client commands, against a real server."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from typer.testing import CliRunner
+
+import opserve
+from opserve.cli import app, files
+
+W = np.arange(1024, dtype=np.float32).reshape(4, 256)
+X = np.float32([[1, 0, 0, 2]])
+ODD_NAME = '[red]y"]-->\x1b[2J'
+
+
+def command(url, *words, code=0):
+    result = CliRunner().invoke(app, [*map(str, words), "--url", url], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stderr if code else result.stdout
+
+
+def write_graph(path, weight=W, output="y"):
+    g = opserve.Graph()
+    g.output(output, g.input("x", "float32", ["batch", 4]) @ weight)
+    path.write_text(json.dumps(g.to_json()))
+    return path
+
+
+@pytest.fixture
+def cli(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command(server.url, "push", "cli", write_graph(tmp_path / "graph.json"))
+    np.savez("x.npz", x=X)
+    return lambda *words, **options: command(server.url, *words, **options)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".json"])
+def test_run_reads_and_writes_each_format(cli, tmp_path, suffix):
+    safetensors.numpy.save_file({"x": X}, "x.safetensors")
+    (tmp_path / "x.json").write_text(json.dumps({"x": X.tolist()}))
+    assert "float32[1, 256]" in cli("run", "cli", f"x{suffix}", "-o", f"y{suffix}")
+    read = {
+        ".npz": lambda: dict(np.load("y.npz"))["y"],
+        ".safetensors": lambda: safetensors.numpy.load_file("y.safetensors")["y"],
+        ".json": lambda: [json.loads((tmp_path / "y.json").read_text())["y"]["data"]],
+    }
+    np.testing.assert_array_equal(read[suffix](), X @ W)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_run_takes_a_request_body_and_prints_json(cli, tmp_path, encoding):
+    (tmp_path / "X.JSON").write_text(json.dumps({"inputs": {"x": X.tolist()}}, indent=2), encoding, newline="\r\n")
+    assert json.loads(cli("run", "cli", "X.JSON"))["y"]["data"] == (X @ W)[0].tolist()
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".json"])
+def test_files_hold_bfloat16_scalars_and_any_name(tmp_path, suffix):
+    arrays = {
+        "file": W[:, :3].astype(ml_dtypes.bfloat16),
+        "/a/b:0": np.array(True),
+        "inputs": np.zeros((0, 2), np.int8),
+    }
+    with files.tensor_writer(path := tmp_path / f"t{suffix}") as write:
+        write(arrays)
+    got = files.read_tensors(path)
+    assert {name: (x.shape, x.tolist()) for name, x in got.items()} == {
+        n: (x.shape, x.tolist()) for n, x in arrays.items()
+    }
+
+
+def test_push_list_and_activate(cli, tmp_path):
+    assert "version 1 is current" in cli("push", "cli-versions", "graph.json", "--batch")
+    assert "version 2 is stored" in cli("push", "cli-versions", write_graph(tmp_path / "2.json", -W), "--no-activate")
+    cli("activate", "cli-versions", 2)
+    row = next(line for line in cli("graphs").splitlines() if line.startswith("cli-versions"))
+    assert " ".join(row.split()) == "cli-versions 2 1, 2 x float32[batch, 4] y float32[batch, 256]"
+    assert json.loads(cli("run", "cli-versions", "x.npz"))["y"]["data"][0] == -1536
+    assert json.loads(cli("run", "cli-versions", "x.npz", "--version", 1))["y"]["data"][0] == 1536
+
+
+def test_ops(cli):
+    assert any(line.split()[:4] == ["matmul", "a", "b", "out"] for line in cli("ops").splitlines())
+    assert "axis=-1" in cli("ops", "softmax")
+    assert json.loads(cli("ops", "softmax", "--json"))["name"] == "softmax"
+
+
+def test_explain(cli, tmp_path):
+    table = cli("explain", "cli", "--size", "batch=1000", "--mermaid", "plan.mmd")
+    assert "matmul" in table and "float32[1000, 256]" in table and "2.05M FLOPs" in table
+    picture = (tmp_path / "plan.mmd").read_text().split()
+    assert picture[:2] == ["flowchart", "TD"] and "i0 --> s1" in " ".join(picture) and picture[-1] == "o0"
+    assert json.loads(cli("explain", "cli", "x.npz", "--json"))["flops"] == 2048
+
+
+def test_names_stay_text(cli, tmp_path):
+    shown = cli("push", "cli-odd", write_graph(tmp_path / "odd.json", output=ODD_NAME)) + cli("graphs")
+    assert shown.count('[red]y"]-->') == 2 and "\x1b" not in shown
+    assert cli("explain", "cli-odd", "--mermaid", "-").count("-->") == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("run cli absent.npz", "absent.npz: No such file"),
+        ("push m absent.onnx", "absent.onnx: No such file"),
+        ("store import absent.tar", "absent.tar: No such file"),
+        ("store import graph.json", "tar"),
+        ("run cli x.csv", ".safetensors"),
+        ("run cli x.npz -o y.csv", ".safetensors"),
+        ("run cli x.npz -o absent/y.npz", "no folder"),
+        ("run cli cut.npz", "cut.npz"),
+        ("run cli cut.safetensors", "cut.safetensors"),
+        ("run cli cut.json", "cut.json"),
+        ("push m cut.json", "cut.json"),
+        ("run cli pickled.npz", "object"),
+        ("run cli wrong.npz -o x.npz", "[3]"),
+        ("run absent x.npz", "absent"),
+        ("activate cli 99", "99"),
+        ("explain cli --size time=3", "batch"),
+        ("ops sofmax", '"softmax"'),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_no_file(cli, tmp_path, words, cause):
+    for suffix in "npz", "safetensors", "json":
+        (tmp_path / f"cut.{suffix}").write_bytes(b'{"x": [1, ')
+    np.savez("wrong.npz", x=np.ones(3, np.float32))
+    np.savez("pickled.npz", x=np.array([print]))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (line,) = cli(*words.split(), code=1).splitlines()
+    assert line.startswith("opserve: ") and cause in line
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_no_server_with_the_sdk_alone():
+    alone = "import sys; sys.modules.update(opserve_engine=None, fastapi=None); import opserve.cli as c; c.main()"
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        done = subprocess.run([sys.executable, "-c", alone, "graphs", "--url", url], capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and line.startswith(f"opserve: cannot connect to {url}")
+
+
+def test_store_commands(start_server, tmp_path):
+    old, new, backup = start_server(), start_server(), tmp_path / "backup.tar"
+    for weight in W, -W:
+        command(old.url, "push", "m", write_graph(tmp_path / "graph.json", weight))
+    command(old.url, "store", "export", backup)
+    assert "Added 2 tensors and 2 graph versions" in command(new.url, "store", "import", backup)
+    assert "Checked 2 tensors" in command(new.url, "store", "verify")
+    with opserve.Client(new.url) as client:
+        np.testing.assert_array_equal(client.graph("m", 2).run({"x": X})["y"], X @ -W)
+        client.graph("m", 1).delete()
+    assert "Removed 1 tensors" in command(new.url, "store", "collect", "--min-age", 0)
+
+    damaged = next(old.data_dir.rglob("*.safetensors"))
+    damaged.chmod(0o644)
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+    assert damaged.name in command(old.url, "store", "verify", code=1)

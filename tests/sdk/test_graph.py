@@ -1,0 +1,151 @@
+"""The graph builder, checked by running what it builds beside NumPy."""
+
+import json
+
+import numpy as np
+import pytest
+
+from opserve import Graph, Invalid, Ref
+
+X = np.random.default_rng(0).uniform(1, 2, (3, 4, 5)).astype(np.float32)
+W = X[0].T.copy()
+
+EXPRESSIONS = [
+    lambda x: 2 - x * 0.5 + 3 / x - x / 4,
+    lambda x: abs(-x) ** 2 + 2**x + x % 0.25,
+    lambda x: X + W.T @ (W @ x) + x @ W @ X,
+    lambda x: ((x > 1.5) & ~(x >= 1.8)) | ((x < 1.2) ^ (x <= 1.1)),
+    lambda x: (x == X[0]) & (x != X[1]),
+    lambda x: x.T,
+    *(
+        lambda x, key=key: x[key]
+        for key in [
+            np.s_[1],
+            np.s_[-1, 2, np.int64(3)],
+            np.s_[:, 1:3],
+            np.s_[::-1, -100:100, 3:0:-2],
+            np.s_[..., -1],
+            np.s_[None, 1, None, :, None],
+            np.s_[0, ..., None, 2, None, ::2],
+            np.s_[..., None],
+            np.s_[:, [[3, 0]], 1],
+            np.s_[..., np.array([3, 3]), :0],
+            np.s_[:],
+        ]
+    ),
+]
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_operators_and_indexing_mean_what_they_do_in_numpy(client, expression):
+    g = Graph()
+    g.output("y", expression(g.input("x", np.float32, ["batch", 4, "width"])))
+    got, expected = client.run(g, {"x": X})["y"], np.asarray(expression(X))
+    np.testing.assert_allclose(got, expected, 1e-5, strict=True)
+
+
+def test_what_has_no_meaning_is_refused():
+    g = Graph()
+    x = g.input("x", "float32", [3, 4, 5])
+    for misuse, error in [
+        (lambda: bool(x), TypeError),
+        (lambda: list(x), TypeError),
+        (lambda: x[[0], [1]], IndexError),
+        (lambda: x[0, :, [1]], IndexError),
+        (lambda: x[..., 0, ...], IndexError),
+        (lambda: Graph().neg(x), Invalid),
+        (lambda: g.constant("x", W), Invalid),
+        (lambda: g.reshape(x, [g.size(x), 1]), Invalid),
+    ]:
+        with pytest.raises(error):
+            misuse()
+
+
+def test_names(client):
+    g = Graph()
+    x = g.input("x", "float32", [3, 4, 5])
+    hidden = g.name("hidden", x @ W)
+    generated = hidden @ W.T
+    g.output(taken := generated.name, -(generated @ W))
+    g.output("same", x)
+    g.output("also", hidden)
+    assert len(g.constants) == 2
+    result = client.run(g, {"x": X})
+    assert list(result) == [taken, "same", "also"]
+    np.testing.assert_allclose(result[taken], -(X @ W @ W.T @ W), 1e-5)
+    np.testing.assert_array_equal(result["same"], X)
+    np.testing.assert_array_equal(client.run(g, {"x": X}, outputs=["hidden"])["hidden"], result["also"])
+
+
+def block():
+    g = Graph()
+    x = g.input("x", "float32", ["batch", "time", 5])
+    hidden = g.name("hidden", x @ g.constant("w", W @ W.T / 50))
+    g.output("y", g.reshape(hidden[:, :"time"], ["time", "batch", 5]) + g.range("batch", dtype="float32")[:, None])
+    return g
+
+
+def numpy_block(x):
+    return (x @ (W @ W.T / 50)).reshape(x.shape[1], len(x), 5) + np.arange(len(x))[:, None]
+
+
+def test_include_adopts_inputs_and_keeps_names(client):
+    g = Graph()
+    y = g.include(inner := block())["y"]
+    g.output("y", y * 2)
+    assert g.inputs == inner.inputs and list(inner.outputs) == ["y"] and inner["y"].name == "y"
+    result = client.run(g, {"x": X}, outputs=["y", "hidden"], constants={"w": W @ W.T / 50})
+    np.testing.assert_allclose(result["y"], 2 * numpy_block(X), 1e-5)
+
+
+def test_include_twice_shares_weights_and_rebinds_size_names(client):
+    g, inner = Graph(), block()
+    once = g.include(inner, {"x": g.input("tokens", "float32", ["time", "batch", 5])})["y"]
+    g.output("twice", g.include(inner, inputs={"x": once})["y"])
+    assert list(g.inputs) == ["tokens"]
+    assert [name for name, held in g.constants.items() if np.shape(held) == (5, 5)] == ["w"]
+    np.testing.assert_allclose(client.run(g, {"tokens": X})["twice"], numpy_block(numpy_block(X)), 1e-5)
+
+
+def test_include_refuses_mismatched_inputs():
+    g = Graph()
+    g.input("x", "int64", [])
+    with pytest.raises(Invalid, match="'x' is"):
+        g.include(block())
+    with pytest.raises(Invalid, match="no input 'z'"):
+        g.include(block(), {"z": X})
+
+
+def test_json_round_trip_keeps_every_name(client):
+    g = block()
+    g.output("/onnx::Add_0 é", g.max(g["y"], -np.inf) + g.constant("stored", client.put_tensor(X[0, 0])))
+    text = json.dumps(g.to_json(), allow_nan=False)
+    again = Graph.from_json(text)
+    assert again.to_json() == json.loads(text) and isinstance(again.constants["stored"], Ref)
+    for form in again, json.loads(text):
+        np.testing.assert_allclose(client.run(form, {"x": X})["/onnx::Add_0 é"], numpy_block(X) + X[0, 0], 1e-5)
+
+
+def test_a_large_json_graph_with_bare_constants():
+    table = np.arange(60_000).reshape(300, 200).tolist()
+    assert Graph.from_json(json.dumps({"constants": {"t": table}})).constants == {"t": table}
+
+
+@pytest.mark.parametrize(
+    ("data", "where"),
+    [
+        ([], "graph"),
+        ({"node": []}, "graph"),
+        ({"format": 2}, "format"),
+        ({"inputs": {"x": {"dtype": "float32"}}}, "inputs.x"),
+        ({"constants": {"c": [1, None]}}, "constants.c"),
+        ({"nodes": [{"op": "neg", "inputs": {"x": "later"}, "outputs": ["y"]}]}, "nodes[0].inputs.x"),
+        ({"nodes": [{"op": "neg", "outputs": "y"}]}, "nodes[0].outputs"),
+        ({"nodes": [{"op": "neg", "outputs": ["y", "y"]}]}, "nodes[0].outputs"),
+        ({"outputs": ["y"]}, "outputs[0]"),
+    ],
+)
+def test_bad_json_names_the_place(data, where):
+    with pytest.raises(Invalid) as caught:
+        Graph.from_json(data)
+    assert caught.value.where == where
