@@ -5,7 +5,7 @@ from typing import Any
 
 from opserve import wire
 from opserve.errors import Invalid, NotFound
-from opserve_engine import CompiledGraph, Engine, Stored, Untyped
+from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
 from ..model import Model
 from .registry import Compiled
@@ -15,14 +15,16 @@ from .tensors import Mapped
 _MOST_INLINE = 256  # Bare constants with more values than this are too slow as JSON.
 
 
-def to_stored(graph: dict[str, Any]) -> tuple[dict[str, Any], dict[str, wire.Array]]:
+def to_stored(sent: object) -> tuple[dict[str, Any], dict[str, wire.Array]]:
     """The graph with refs for its constants, and the arrays of those that were sent inline.
 
     A bare constant has no dtype until a node uses it, so it stays bare: in place, or as a ref marked `bare`.
     """
+    if not isinstance(sent, dict):
+        raise Invalid("graph must be an object", "graph")
     constants: dict[str, Any] = {}
     arrays = {}
-    for name, tensor in wire.tensors(graph.get("constants", {}), "graph.constants").items():
+    for name, tensor in wire.tensors(sent.get("constants", {}), "graph.constants").items():
         if isinstance(tensor, wire.Ref):
             constants[name] = {"ref": tensor.ref}
         elif isinstance(tensor, wire.Bare) and 0 < tensor.array.size <= _MOST_INLINE:
@@ -31,7 +33,13 @@ def to_stored(graph: dict[str, Any]) -> tuple[dict[str, Any], dict[str, wire.Arr
             array, mark = (tensor.array, {"bare": True}) if isinstance(tensor, wire.Bare) else (tensor, {})
             ref = wire.ref_of(array)
             arrays[ref], constants[name] = array, {"ref": ref} | mark
-    return graph | {"constants": constants}, arrays
+    return sent | {"constants": constants}, arrays
+
+
+def normalised(graph: dict[str, Any]) -> dict[str, Any]:
+    """A graph that has compiled, spelled the same whether or not its defaults were written."""
+    spec = GraphSpec.model_validate(graph)
+    return {"format": spec.format} | spec.model_dump(exclude_defaults=True) | {"constants": spec.constants}
 
 
 def to_sent(graph: dict[str, Any], load: Callable[[str], Mapped]) -> dict[str, Any]:
@@ -69,12 +77,11 @@ def compile_stored(
 
 def _check_rows(graph: CompiledGraph) -> None:
     """As far as shapes can show that calls may be joined. That the rows are independent is the owner's word."""
-    values = [("input", *item) for item in graph.inputs.items()] + [("output", *item) for item in graph.outputs.items()]
     rows = None
-    for kind, name, signature in values:
+    for name, signature in (graph.inputs | graph.outputs).items():
         if (shape := signature["shape"]) is None:
             continue
         rows = rows or next(iter(shape), None)
         if not (shape and isinstance(rows, str) and shape[0] == rows and rows not in shape[1:]):
             rule = "batch needs one named size on axis 0 of every input and output, and on no other axis"
-            raise Invalid(f'{rule}, but the {kind} "{name}" has the shape {list(shape)}', "options.batch")
+            raise Invalid(f'{rule}, but "{name}" has the shape {list(shape)}', "options.batch")

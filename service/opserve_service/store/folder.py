@@ -137,19 +137,23 @@ class Folder:
 
     def even_if_full(self, change: Callable[[], None]) -> None:
         """Make a repeatable change that a full disk must not stop: a rollback, or the deletion that frees it."""
-        try:
-            change()
-        except OSError as error:
-            if error.errno not in _FULL:
-                raise
-            self.remove("reserve")
-            change()
+        while True:
+            try:
+                return change()
+            except OSError as error:
+                if error.errno not in _FULL or not (left := self._reserved()):
+                    raise
+            # A little at a time, because whatever filled the disk will take what is left over.
+            os.truncate(self.path("reserve"), max(0, left - _RESERVE_BYTES // 16))
 
     def keep_reserve(self) -> None:
         """Set aside the space that `even_if_full` falls back on."""
-        if not os.path.exists(self.path("reserve")):
-            with suppress(OSError):
+        with suppress(OSError):
+            if self._reserved() < _RESERVE_BYTES:
                 self.replace("reserve", os.urandom(_RESERVE_BYTES))  # Random, or the file system may compress it.
+
+    def _reserved(self) -> int:
+        return os.path.getsize(self.path("reserve")) if os.path.exists(self.path("reserve")) else 0
 
     def charge(self, size: int) -> None:
         """Count bytes that are about to be added, or refuse them."""

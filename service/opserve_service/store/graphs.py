@@ -160,10 +160,11 @@ class GraphFolder:
             self.sweep()
         self.folder.keep_reserve()
 
-    def release(self, number: int) -> None:
+    def release(self, number: int) -> Summary:
         index = self.mended_index()
-        self.resolve(index, number)
+        version = self.summary(self.resolve(index, number))
         self.folder.even_if_full(lambda: self._commit(index, current=number))
+        return version
 
     def delete(self, number: int | None) -> None:
         """Delete one version, or all."""

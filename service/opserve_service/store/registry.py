@@ -1,8 +1,10 @@
 """The versions that this process has compiled. The index on disk, read on every call, says which one to use."""
 
 import asyncio
+import gc
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -47,6 +49,7 @@ class Registry:
         self._compiled: dict[_Key, Compiled] = {}
         self._compiling: dict[_Key, Future[Model]] = {}
         self._lock = threading.Lock()
+        self._dropped: list[_Key] = []  # Models that the last call has let go of.
         self._threads = ThreadPoolExecutor(2, "opserve-compile")
 
     def find(self, index: Index, number: int) -> Model | None:
@@ -81,6 +84,7 @@ class Registry:
             if known and known.files == compiled.files:
                 return known.model
             self._compiled[key] = compiled
+            weakref.finalize(compiled.model, self._dropped.append, key)
             while len(self._compiled) > 1 and self._is_overfull():
                 del self._compiled[min(self._compiled.keys() - {key}, key=lambda old: self._compiled[old].used)]
         return compiled.model
@@ -106,3 +110,9 @@ class Registry:
             with self._lock:
                 if self._compiled.get(key) is compiled:
                     del self._compiled[key]
+
+    def free_dropped(self) -> None:
+        """A model leaves cycles that hold its weights, and an idle process would never collect them."""
+        if self._dropped:
+            self._dropped.clear()
+            gc.collect()

@@ -120,12 +120,9 @@ async def put_graph(request: Request) -> Reply:
     store, body = request.service.store, await request.decode()
 
     def put() -> Summary:
-        if isinstance(body, dict) and body.get("options"):
-            validate(schemas.Options, body["options"], "options")
         sent = validate(schemas.Registration, body)
-        graph = sent.graph.model_dump(exclude_defaults=True, exclude={"constants"})
-        graph = {"format": sent.graph.format} | graph | {"constants": sent.graph.constants}
-        return store.put_graph(request.params["name"], graph, sent.options or schemas.Options(), sent.activate)
+        options = validate(schemas.Options, {} if sent.options is None else sent.options, "options")
+        return store.put_graph(request.params["name"], sent.graph, options, sent.activate)
 
     return await _registered(request, await store.off_loop(put))
 

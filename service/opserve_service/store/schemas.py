@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
 
 from opserve_engine import GraphSpec
 
@@ -25,8 +25,9 @@ class Options(_Body):
 
 
 class Registration(_Body):
-    graph: GraphSpec
-    options: Options | None = None
+    # Each is validated by itself, so that a misspelt field gets a suggestion from its own model.
+    graph: SkipValidation[GraphSpec]
+    options: SkipValidation[Options | None] = None
     activate: StrictBool = True
     """Whether the version becomes the current one."""
 

@@ -18,7 +18,7 @@ from opserve_engine import Engine, EngineError, Stored, validate
 
 from ..model import Model
 from . import upkeep
-from .compiling import compile_stored, to_stored
+from .compiling import compile_stored, normalised, to_stored
 from .faults import Damaged, Fault
 from .folder import Folder
 from .graph_files import Index, Summary, Version, fingerprint
@@ -82,7 +82,7 @@ class Store:
         self._making_room(put)
         return ref
 
-    def put_graph(self, name: str, sent: dict[str, Any], options: Options, activate: bool) -> Summary:
+    def put_graph(self, name: str, sent: object, options: Options, activate: bool) -> Summary:
         """Nothing is kept of a graph that does not compile."""
         folder = self.graph(name)
         graph, arrays = to_stored(sent)
@@ -96,8 +96,9 @@ class Store:
                     return upload.mapped.get(ref) or self.tensors.load(ref)
 
                 compiled = compile_stored(name, graph, options, self._engines, load)
+                stored = normalised(graph)
                 with self.folder.changing():
-                    version = self._add_version(folder, graph, options, compiled, upload, activate)
+                    version = self._add_version(folder, stored, options, compiled, upload, activate)
                     self._registry.keep(folder.index(), compiled.numbered(version.version))
                 return version
 
@@ -155,12 +156,12 @@ class Store:
         def look() -> Index:
             index = graph.mended_index()
             graph.resolve(index, number)
+            self._registry.drop_stale(self.folder, self.tensors)  # Its tensors may have been damaged since.
             return index
 
         def commit() -> Summary:
             with self.folder.changing():
-                graph.release(number)
-                return graph.summary(number)
+                return graph.release(number)
 
         await self._registry.get(graph, await self.off_loop(look), number)
         return await self.off_loop(commit)
@@ -170,7 +171,7 @@ class Store:
         graph.require(graph.mended_index())
         with self.folder.changing():
             graph.delete(number)
-        self.tidy()
+        self._registry.drop_stale(self.folder, self.tensors)
 
     def _compile_version(self, graph: GraphFolder, number: int) -> Compiled:
         version, file = graph.version(number), graph.file_of(number)
@@ -211,6 +212,7 @@ class Store:
         """Free the memory and mappings of what any process has deleted, and of files that have changed."""
         self._registry.drop_stale(self.folder, self.tensors)
         self.tensors.unmap_changed()
+        self._registry.free_dropped()
 
 
 def _keep_tidy(reference: "weakref.ref[Store]") -> None:

@@ -4,14 +4,15 @@ import zlib
 from collections.abc import Iterable
 
 from opserve import __version__, wire
-from opserve.errors import Unavailable
+from opserve.errors import OpserveError, Unavailable
 from opserve_engine import validate
 
-from ..calls import run_model
+from ..calls import find_model, run_model
 from ..model import Model
 from ..request import Reply, Request, json_reply
 from ..routing import Role, Routes
 from ..store import listing
+from ..store.registry import MOST_MODELS
 from ..store.routes import version_in_path
 from . import metadata, protocol, schemas
 
@@ -20,9 +21,6 @@ BINARY = "application/octet-stream"
 # What takes well under a millisecond, and so is done on the event loop.
 _LIGHT_JSON = 64 << 10
 _LIGHT_BODY = 8 << 20  # Binary tensors are only viewed, but a bool one is scanned.
-_LIGHT_VALUES = 16 << 10
-_WORKING_BYTES = 16  # For each value that is written as JSON.
-_DECODING_FACTOR = 4
 
 _WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
 
@@ -51,7 +49,7 @@ async def ready(request: Request) -> Reply:
 
 
 async def _model(request: Request) -> Model:
-    return await request.service.store.model(request.params["name"], version_in_path(request))
+    return await find_model(request, request.params["name"], version_in_path(request))
 
 
 @routes.add("GET", "/v2/models/{name}/versions/{version}/ready", Role.INFER)
@@ -82,7 +80,15 @@ async def model_config(request: Request) -> Reply:
 async def repository_index(request: Request) -> Reply:
     """Every version of every graph. The body may be empty."""
     store, only_ready = request.service.store, validate(schemas.IndexRequest, await request.decode()).ready
-    return json_reply(metadata.index_entries(await store.off_loop(listing.list_all_versions, store.folder), only_ready))
+    graphs = await store.off_loop(listing.list_all_versions, store.folder)
+    for graph in graphs[:MOST_MODELS]:  # Current versions are compiled already, unless something keeps them from it.
+        for version in graph["versions"]:
+            if "error" not in version and version["version"] == graph["current"]:
+                try:
+                    await store.model(graph["name"], version["version"])
+                except OpserveError as error:
+                    version["error"] = error.message
+    return json_reply(metadata.index_entries(graphs, only_ready))
 
 
 @routes.add("POST", "/v2/models/{name}/versions/{version}/infer", Role.INFER, body=schemas.InferRequest, raw=[BINARY])
@@ -95,7 +101,7 @@ async def infer(request: Request) -> Reply:
     if split <= _LIGHT_JSON and len(body) <= _LIGHT_BODY:
         inference = protocol.read_request(body, split, nesting)
     else:
-        request.reservation.add(_DECODING_FACTOR * split)
+        request.reserve_decoding(split)
         inference = await request.offload(protocol.read_request, body, split, nesting)
     model = await _model(request)
     outputs = list(inference.outputs) if inference.outputs else None
@@ -112,9 +118,9 @@ async def infer(request: Request) -> Reply:
         return Reply(parts, BINARY if raw else wire.JSON, headers=headers)
 
     values = sum(results[name].size for name, binary in inference.forms(results).items() if coding or not binary)
-    if values <= (_LIGHT_VALUES // 16 if coding else _LIGHT_VALUES):
+    if values <= request.LIGHT_VALUES and not coding:
         return reply()
-    request.reservation.add(_WORKING_BYTES * values)
+    request.reserve_json(values)
     return await request.offload(reply)
 
 
