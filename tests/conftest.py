@@ -1,9 +1,13 @@
+import signal
 from contextlib import ExitStack
 
 import pytest
 
 import opserve
 from tests.support import Server
+
+# A run that is ended from outside still stops its servers.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

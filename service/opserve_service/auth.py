@@ -123,16 +123,14 @@ class Sites:
     def __init__(self, settings: Settings) -> None:
         self._allowed = frozenset(_host_name(host.rpartition("//")[2].encode()) for host in settings.allowed_hosts)
         self._any_host = settings.has_keys or (settings.no_auth and not self._allowed)
-        self._own = b""
 
     def check(self, host: bytes, origin: bytes | None) -> None:
-        if not self._any_host and host != self._own:
+        if host and not self._any_host:  # only HTTP/1.0 may leave it out, which no browser speaks
             name = _host_name(host)
-            if not (is_loopback(name) or name in self._allowed):
+            if not (name in self._allowed or is_loopback(name)):
                 raise Forbidden(
                     f"a server with no key does not answer for the Host {name[:100]!r}; see --allowed-hosts"
                 )
-            self._own = host
         if origin is not None:
             authority = origin.partition(b"://")[2].lower()
             if not authority or (authority != host.lower() and _host_name(authority) not in self._allowed):

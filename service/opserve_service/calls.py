@@ -1,5 +1,6 @@
 """A call's way through the server: choose a worker, plan, admit, run, and record what each step took."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
@@ -35,9 +36,13 @@ def graph_binder(graph: Any, inputs: Mapping[str, Any], **options: Any) -> Binde
 async def find_model(request: Request, name: str, version: int | None) -> Model:
     """The store may have to compile it first, which counts as this call's compile time."""
     start = perf_counter()
-    model = await request.service.store.model(name, version)
-    request.timing = (0, perf_counter() - start, 0)
-    return model
+    try:
+        async with asyncio.timeout(request.seconds_left):
+            return await request.service.store.model(name, version)
+    except TimeoutError:
+        raise request.past_deadline() from None
+    finally:
+        request.timing = (0, perf_counter() - start, 0)
 
 
 def use_model(request: Request, model: Model, outputs: list[str] | None) -> None:
@@ -91,7 +96,7 @@ async def run(
         request.timing = (0, planned - start, 0)
     metrics.cells("plan_cache_hits_total" if call.cached else "plan_cache_misses_total")[0] += 1
     request.reservation.add(call.peak_bytes, call.flops)
-    if planned - request.arrived >= request.timeout:
+    if request.seconds_left <= 0:
         raise request.past_deadline()
     job = Job(call, profile, rows() if rows else None, planned - start)
     try:

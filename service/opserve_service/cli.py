@@ -4,10 +4,10 @@ import inspect
 from typing import Annotated, Any
 
 import typer
-from opserve.cli import app
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
+from opserve.cli import app
 from opserve.errors import OpserveError
 
 from .settings import Settings

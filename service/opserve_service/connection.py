@@ -189,6 +189,7 @@ class Connection(asyncio.BufferedProtocol):
                 if isinstance(event, zttp.Request):
                     self._begin(event)
                 elif isinstance(event, zttp.EndOfMessage) and exchange is not None:
+                    self.parser.start_next_cycle()
                     self._end_of_request(exchange)
                 elif not isinstance(event, zttp.Data):
                     if exchange is not None and sum(map(len, exchange.chunks)) > len(_INBOX) // 2:
@@ -203,6 +204,8 @@ class Connection(asyncio.BufferedProtocol):
     def _begin(self, head: zttp.Request) -> None:
         self.exchange = exchange = Exchange(self, head)
         self.idle_since = None
+        if head.end_stream:
+            self.parser.start_next_cycle()
         scope = {
             **self.scope,
             "http_version": head.http_version.decode(),
@@ -241,7 +244,6 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.close()
         elif not self.lost:
             self.exchange = None
-            self.parser.start_next_cycle()
             self.read(True)
             self._parse(None)
 

@@ -35,10 +35,11 @@ _COUNTER = itertools.count(1)
 # Numbers written out as text or lists take about this many times the body's size while they become arrays.
 _DECODING_FACTOR = 4
 _JSON_BYTES_A_VALUE = 16
-_LIGHT_VALUES = 16 << 10  # under a millisecond to write as JSON
 
 
 class Request:
+    LIGHT_VALUES = 16 << 10  # under a millisecond to write as JSON
+
     # What the handler learns, for the log and the metrics.
     route = op = graph = version = ""
     device: str | None = None
@@ -108,17 +109,23 @@ class Request:
         document = wire.decode_light(body, media, nesting)
         if document is None:
             self.light = False
-            self.reservation.add(_DECODING_FACTOR * len(body))
+            self.reserve_decoding(len(body))
             document = await self.offload(wire.decode, body, media, nesting)
         return document
 
     async def reply(self, document: Any) -> Reply:
         """Plain data and arrays, in the format that the caller asked for."""
         media = wire.reply_type(self.header("accept"), wire.media_type(self.header("content-type")))
-        if media == wire.JSON and (values := _count_values(document)) > _LIGHT_VALUES:
-            self.reservation.add(_JSON_BYTES_A_VALUE * values)
+        if media == wire.JSON and (values := _count_values(document)) > self.LIGHT_VALUES:
+            self.reserve_json(values)
             return Reply(await self.offload(wire.encode, document, media), media)
         return Reply(wire.encode(document, media), media)
+
+    def reserve_decoding(self, nbytes: int) -> None:
+        self.reservation.add(_DECODING_FACTOR * nbytes)
+
+    def reserve_json(self, values: int) -> None:
+        self.reservation.add(_JSON_BYTES_A_VALUE * values)
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         """Run long Python work on a thread. It is dropped if the caller leaves before it starts."""
@@ -126,9 +133,8 @@ class Request:
 
     async def wait(self, future: asyncio.Future[T]) -> T:
         """The future's result, unless the deadline passes or the caller hangs up first, which cancels it."""
-        left = self.arrived + self.timeout - perf_counter()
         try:
-            await asyncio.wait((future, self._watch()), timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((future, self._watch()), timeout=self.seconds_left, return_when=asyncio.FIRST_COMPLETED)
             if future.done():
                 return future.result()
             raise HungUp if self.gone() else self.past_deadline()
@@ -140,6 +146,10 @@ class Request:
         """The caller's own deadline, which counts from the request's arrival."""
         if timeout_ms is not None:
             self.timeout = min(self.timeout, timeout_ms / 1000)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.arrived + self.timeout - perf_counter()
 
     def past_deadline(self) -> Deadline:
         return Deadline(f"the call did not finish within {self.timeout * 1000:g} ms")

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -35,6 +36,7 @@ def usable_memory() -> int:
     return min(sizes)
 
 
+@lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -47,9 +49,9 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     """The address to listen on. Anything but loopback needs a key, or --no-auth."""
-    port: int = Field(8000, ge=0, le=65535)
+    port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on; 0 picks a free one."""
-    devices: Words = Field(["cpu"], min_length=1)
+    devices: Words = Field(default=["cpu"], min_length=1)
     """One worker for each, such as cpu,cuda:0. A call that names none goes to the kind listed first."""
     threads: Count | None = None
     """Compute threads of each process. By default the usable CPUs are shared out."""
@@ -75,9 +77,9 @@ class Settings(BaseSettings):
 
     max_body_bytes: Size = ByteSize(2 * GiB)
     """The largest request body, before and after inflating."""
-    max_nesting: int = Field(64, ge=8, le=200)
+    max_nesting: int = Field(default=64, ge=8, le=200)
     """How deep a body's lists and objects may nest."""
-    max_rank: int = Field(MAX_RANK, ge=1, le=MAX_RANK)
+    max_rank: int = Field(default=MAX_RANK, ge=1, le=MAX_RANK)
     """The most axes of a tensor in a request."""
     max_nodes: Count = Limits().nodes
     """The most nodes of a graph."""
@@ -102,7 +104,7 @@ class Settings(BaseSettings):
     """How long an upload or a download may make no progress."""
     keep_alive_seconds: Amount = 620
     """How long an idle connection stays open. Keep it above your proxy's."""
-    drain_delay_seconds: float = Field(0, ge=0, allow_inf_nan=False)
+    drain_delay_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     """How long to keep accepting calls after SIGTERM, while readiness fails."""
     drain_seconds: Amount = 30
     """How long accepted calls then have to finish."""

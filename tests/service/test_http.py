@@ -44,7 +44,7 @@ def test_bodies_of_every_size_share_a_connection(server):
 def test_pipelined_requests_are_answered_in_order(server):
     sizes = [3, 200_000, 4, 5, 30_000, 200_000, 6]
     data = b"".join(request_bytes("/v1/ops/neg", negation(size)[1]) + LIVE for size in sizes)
-    with RawConnection(server) as connection, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, RawConnection(server) as connection:
         pool.submit(connection.send, data)
         for size in sizes:
             np.testing.assert_array_equal(connection.result()[1]["outputs"]["out"], -negation(size)[0])

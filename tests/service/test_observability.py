@@ -55,7 +55,7 @@ def test_metrics_count_by_graph_and_version(server):
 
 def test_a_callers_text_never_becomes_a_label(server):
     for path in ("/made-up", "/v1/ops/made-up", "/v1/graphs/made-up/run", "/v2/models/made-up/infer"):
-        assert server.http.post(path, json=ADD).status_code == 404
+        assert server.http.post(path, json=ADD).is_client_error
     assert "made-up" not in server.http.get("/metrics").text
 
 

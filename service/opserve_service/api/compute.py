@@ -32,26 +32,26 @@ from .schemas import (
 B = TypeVar("B", bound=CallOptions)
 
 routes = Routes("Compute")
-op_records = cache(catalogue)
+OPS = catalogue()
 
 
 def _op_record(request: Request) -> dict[str, Any]:
     name = request.params["op"]
-    if name not in op_records():
-        raise NotFound(f'there is no op "{name[:100]}".{nearest(name[:100], op_records())}')
+    if name not in OPS:
+        raise NotFound(f'there is no op "{name[:100]}".{nearest(name[:100], OPS)}')
     request.op = name
-    return op_records()[name]
+    return OPS[name]
 
 
 @cache
 def _list_inputs(op: str) -> frozenset[str]:
-    return frozenset(given["name"] for given in op_records()[op]["inputs"] if given["list"])
+    return frozenset(given["name"] for given in OPS[op]["inputs"] if given["list"])
 
 
 @routes.add("GET", "/v1/ops", Role.COMPUTE, reply=OpList)
 async def list_ops(request: Request) -> Reply:
     """Every op's inputs, attrs with their defaults, outputs, and an example call."""
-    return await request.reply({"ops": list(op_records().values())})
+    return await request.reply({"ops": list(OPS.values())})
 
 
 @routes.add("GET", "/v1/ops/{op}", Role.COMPUTE, reply=OpRecord)
@@ -142,8 +142,11 @@ def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
         reader.request.require(Role.COMPUTE, "a gradient", "grad")
         if isinstance(body.grad, dict) and body.grad.get("seed") is not None:
             body.grad = body.grad | {"seed": reader.one(body.grad["seed"], "grad.seed")}
-    if isinstance(body, GraphCall | ExplainCall) and isinstance(body.graph, dict) and "constants" in body.graph:
-        body.graph = body.graph | {"constants": reader.by_name(body.graph["constants"], "graph.constants")}
+    if isinstance(body, GraphCall | ExplainCall) and not isinstance(body.graph, str):
+        if not isinstance(body.graph, dict):
+            raise Invalid("graph must be an object with inputs, nodes and outputs", "graph")
+        if "constants" in body.graph:
+            body.graph = body.graph | {"constants": reader.by_name(body.graph["constants"], "graph.constants")}
 
 
 def _binder(graph: Any, body: GraphOptions) -> calls.Binder:

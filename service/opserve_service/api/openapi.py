@@ -15,7 +15,7 @@ from ..auth import Role
 from ..replies import Reply, json_reply
 from ..request import Request
 from ..routing import Route, Routes
-from .compute import op_records
+from .compute import OPS
 from .schemas import Error, OpCall
 
 Schema = dict[str, Any]
@@ -36,7 +36,7 @@ async def openapi_page(request: Request) -> Reply:
 
 
 def document(table: Sequence[Route]) -> Schema:
-    models = dict.fromkeys([Error, *(model for route in table for model in (route.body, route.reply) if model)])
+    models: list[type[BaseModel]] = [Error, *(model for route in table for model in (route.body, route.reply) if model)]
     refs, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
@@ -48,7 +48,7 @@ def document(table: Sequence[Route]) -> Schema:
     paths: dict[str, Schema] = {}
     for route in table:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
-    for name, record in op_records().items():
+    for name, record in OPS.items():
         general = paths["/v1/ops/{op}"]["post"]
         paths[f"/v1/ops/{name}"] = {"post": _op_operation(record, general, components[OpCall.__name__])}
     return {
@@ -68,11 +68,11 @@ def _content(schema: Schema | None, raw: Sequence[str] = (), packed: bool = True
     return {media: {} for media in raw} | {media: {"schema": schema} for media in formats}
 
 
-def _operation(route: Route, schemas: dict[type[BaseModel], Schema]) -> Schema:
+def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
     packed = route.path.startswith("/v1/")
     names = re.findall(r"{(\w+)", route.path)
     reads = route.method in ("GET", "HEAD")
-    success = _content(route.reply and schemas[route.reply], route.raw if reads else (), packed)
+    success = _content(schemas.get(route.reply), route.raw if reads else (), packed)
     operation: Schema = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", route.path)]),
         "summary": route.handler.__name__.replace("_", " ").capitalize(),
@@ -86,7 +86,7 @@ def _operation(route: Route, schemas: dict[type[BaseModel], Schema]) -> Schema:
         },
     }
     if not reads and (route.body or route.raw):
-        operation["requestBody"] = {"content": _content(route.body and schemas[route.body], route.raw, packed)}
+        operation["requestBody"] = {"content": _content(schemas.get(route.body), route.raw, packed)}
     if route.role is not Role.ANYONE:
         operation["security"] = [{"key": []}, {}]
         operation["description"] += f"\n\nOn a server with keys, this needs the role `{route.role.value}`."

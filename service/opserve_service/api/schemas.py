@@ -10,7 +10,7 @@ from opserve_engine import GradSpec, GraphSpec
 
 
 def described_as(kind: Any) -> GetPydanticSchema:
-    return GetPydanticSchema(lambda _, handler: handler.generate_schema(SkipValidation[kind]))
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(Annotated[kind, SkipValidation]))
 
 
 class Body(BaseModel):
@@ -19,7 +19,7 @@ class Body(BaseModel):
 
 Dtype = Annotated[str, Field(json_schema_extra={"enum": list(wire.DTYPES)})]
 Shape = Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=wire.MAX_RANK)]
-Numbers = TypeAliasType("Numbers", "bool | float | Literal['NaN', 'Infinity', '-Infinity'] | list[Numbers]")  # type: ignore[misc]
+Numbers = TypeAliasType("Numbers", "bool | float | Literal['NaN', 'Infinity', '-Infinity'] | list[Numbers]")
 
 
 class TypedTensor(Body):
@@ -134,9 +134,11 @@ class Step(BaseModel):
 
 class Explanation(BaseModel):
     outputs: dict[str, TensorSpec]
+    grads: dict[str, TensorSpec] | None = None
     steps: list[Step]
     flops: int
     peak_bytes: int
+    precision: str = Field(description="What the operands of products are rounded to.")
     version: int | None = None
 
 
