@@ -327,7 +327,8 @@ def swish(x: Float, *, alpha: Finite = 1.0) -> Value:
     if alpha == 1:
         return _unary("swish", x)
     wide = widened(x)
-    return convert(mul(wide, sigmoid(times(wide, alpha))), x.dtype)
+    gate = sigmoid(times(wide, alpha))
+    return convert(mul(where(equal(gate, scalar(0, gate.dtype)), gate, wide), gate), x.dtype)  # −Inf gives 0, not NaN
 
 
 @op(SIGNED, differentiable=False)

@@ -1,0 +1,32 @@
+from functools import partial
+
+import pytest
+
+from opserve_engine import Engine, _native
+
+# What an Engine is made with, for each way that this machine can run one. Every table test runs on all of them.
+TARGETS = {isa: {"device": "cpu", "isa": isa} for isa in _native.instruction_sets()}
+
+
+@pytest.fixture(autouse=True)
+def dirty_memory():
+    """Outputs and scratch start as garbage, so an element that a kernel skips is seen."""
+    _native.poison_memory(True)
+    yield
+    _native.poison_memory(False)
+
+
+@pytest.fixture(scope="session", params=TARGETS)
+def make_engine(request):
+    return partial(Engine, **TARGETS[request.param])
+
+
+@pytest.fixture(scope="session")
+def engine(make_engine):
+    return make_engine(threads=2)
+
+
+@pytest.fixture(scope="session")
+def default_engine():
+    """For what no kernel has a part in, and so needs testing once."""
+    return Engine(threads=2)
