@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from ..ir import Value
 from ..ops.elementwise import ELEMENTWISE
+from ..ops.layout import EXPAND
+from ..sizes import Shape
 from ..tensors import HALVES
 
 
@@ -24,6 +26,18 @@ def beneath_views(value: Value) -> Value:
     while value.node and value.node.primitive.view:
         value = value.node.inputs[0]
     return value
+
+
+def unexpanded(value: Value) -> Value:
+    node = value.made_by(EXPAND)
+    return node.inputs[0] if node else value
+
+
+def long_axes(old: Shape, new: Shape) -> dict[int, int] | None:
+    """If two shapes differ only in axes of size 1: for each other axis of `new`, its place in `old`."""
+    before, after = ([axis for axis, dim in enumerate(shape) if dim != 1] for shape in (old, new))
+    alike = [old[axis] for axis in before] == [new[axis] for axis in after]
+    return dict(zip(after, before, strict=True)) if alike else None
 
 
 def number(value: Value) -> float | None:

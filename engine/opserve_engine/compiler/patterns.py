@@ -8,12 +8,12 @@ from ..errors import Invalid
 from ..ir import Node, Value, scalar
 from ..ops.attention import attention
 from ..ops.elementwise import ELEMENTWISE, add, and_, gelu, not_, swish, where
-from ..ops.layout import EXPAND, broadcast_to, swap, view_as, with_rank
+from ..ops.layout import broadcast_to, swap, view_as, with_rank
 from ..ops.norms import NORM, SOFTMAX, layer_norm, rms_norm
 from ..ops.products import MATMUL
 from ..ops.reductions import REDUCE
 from ..tensors import FLOATS
-from .matching import either_order, factors, near, number, operands, scaled
+from .matching import either_order, factors, near, number, operands, scaled, unexpanded
 from .rewrite import Uses, rewrite
 
 
@@ -145,7 +145,7 @@ def _without_masks(scores: Value) -> tuple[Value, Value | None, Value | None]:
             term = where(keep, scalar(0, scores.dtype), scalar(low, scores.dtype))
         else:
             return scores, mask, bias
-        term = term.node.inputs[0] if term.node and term.made_by(EXPAND) else term
+        term = unexpanded(term)
         if (choice := _choice(term)) and number(choice[1]) == 0 and choice[2] == -math.inf:
             mask = and_(mask, choice[0]) if mask else choice[0]
         else:
