@@ -1,0 +1,56 @@
+# Each target sets up what it needs, given Python 3.11+ and a C++20 compiler.
+PYTHON ?= python3
+VENV ?= .venv
+# A wheel to install instead of building this checkout.
+WHEEL ?=
+# Flags for the target's command, as in `make serve ARGS="--port 9000"`.
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PROJECT := $(if $(WHEEL),$(WHEEL),--config-settings build-dir=build --editable .)
+
+.PHONY: serve test test-models lint docs bench soak
+
+serve: $(VENV)/.project
+	$(BIN)/opserve serve $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest -m "not model" $(ARGS)
+
+# The tests that download a model, or export one from PyTorch.
+test-models: $(VENV)/.test $(VENV)/.models
+	$(BIN)/pytest tests/onnx_import $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.models
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror engine/native/*.h engine/native/*.cpp engine/native/kernels/*
+
+# What is generated from the op records.
+docs: $(VENV)/.project
+	$(BIN)/python docs/generate_ops.py
+	$(BIN)/python clients/python/generate_ops.py
+
+bench: $(VENV)/.bench $(VENV)/.models
+	$(INSTALL) --no-deps openvino  # without its telemetry package
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.test
+	$(BIN)/python -m tests.soak $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --upgrade "pip>=25.1"
+
+$(VENV)/.project: pyproject.toml constraints.txt $(wildcard engine/native/*.* engine/native/kernels/*) | $(BIN)/pip
+	@echo "Installing opserve. Compiling its kernels takes a minute or two."
+	$(INSTALL) $(PROJECT)
+	@touch $@
+
+# A dependency group of pyproject.toml.
+$(VENV)/.%: $(VENV)/.project
+	$(INSTALL) --group $*
+	@touch $@
