@@ -10,6 +10,11 @@ constexpr i64 kTaskQueries = 128;
 // qualifies, so a short sequence has the same bits alone as padded in a batch.
 constexpr i64 kFewQueries = 4, kManyKeys = 16;
 
+struct Piece {
+  i64 batch, head;
+  Range queries;
+};
+
 template <class T>
 class Forward {
  public:
@@ -25,7 +30,9 @@ class Forward {
     }
   }
 
-  void run(i64 batch, i64 head_index, Range queries) {
+  // `next` is what this thread will most likely be given after this.
+  void run(const Piece& piece, const Piece& next) {
+    const auto [batch, head_index, queries] = piece;
     const Head<T> head(attention_, batch, head_index);
     out_ = head_of<T>(step_[0], batch, head_index);
     weights_ = head_of<T>(step_[1], batch, head_index), statistics_ = head_of<T>(step_[2], batch, head_index);
@@ -40,7 +47,18 @@ class Forward {
       state.strip = head.strip(queries.within({start, start + kPanel<T>}), state.strip.scaled);
       state.reset();
     }
-    each_block(head.keys_for(queries), [&](Range keys) {
+    const Range seen = head.keys_for(queries);
+    const i64 next_key_head = next.head / (attention_.heads / attention_.key_heads);
+    wanted_[2] = memory_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
+    wanted_[3] = memory_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
+                           next.queries.size(), attention_.depth);
+    each_block(seen, [&](Range keys) {
+      const bool last = keys.end == seen.end;
+      const Range coming = last ? Range{0, lesser(kKeyBlock, seen.end)} : seen.within({keys.end, keys.end + kKeyBlock});
+      const Matrix<T> k = last ? head_of<T>(attention_.k, next.batch, next_key_head) : head.k;
+      const Matrix<T> v = last ? head_of<T>(attention_.v, next.batch, next_key_head) : head.v;
+      wanted_[0] = memory_of(k.from(coming.begin), coming.size(), attention_.depth);
+      wanted_[1] = memory_of(v.from(coming.begin), coming.size(), attention_.value_depth);
       if (keys.begin % (64 * kKeyBlock) == 63 * kKeyBlock) stopped_ = context_.stopped();
       for (int index = 0; index < strips && !stopped_; ++index) absorb<false>(head, states_[index], keys);
     });
@@ -61,6 +79,14 @@ class Forward {
       strip.each_vector([&](i64 at) INLINED { store(peak + at, splat(-kInfinity<T>)), store(total + at, V{}); });
     }
   };
+
+  // Each product fetches one of the things wanted next.
+  Ahead next_wanted() {
+    for (Ahead& wanted : wanted_) {
+      if (const Ahead taken = wanted; taken.bytes) return wanted = {}, taken;
+    }
+    return {};
+  }
 
   // While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.
   INLINE static V base_of(V peak) { return peak == -kInfinity<T> ? V{} : peak; }
@@ -101,16 +127,18 @@ class Forward {
 
   // `Careful` leaves hidden values out rather than weighing them by 0, and otherwise gives the same bits.
   template <bool Careful>
-  void absorb(const Head<T>& head, State& state, Range block) const {
+  void absorb(const Head<T>& head, State& state, Range block) {
     const Strip<T>& strip = state.strip;
     const Range keys = block.within(head.keys_for(strip.queries));
-    if (keys.size() <= 0 || !head.score(strip, keys, scores_, spare_)) return;
+    if (keys.size() <= 0 || !head.score(strip, keys, scores_, spare_, next_wanted())) return;
     alignas(kCacheLine) T keep[kPanel<T>];
     weigh<kPanelVectors, Careful>(state, keys.size(), keep);
     const Matrix<T> values = head.v.from(keys.begin).transposed();
     if constexpr (!Careful) {
-      panel_kernel<T>(strip.width)({attention_.value_depth, strip.width, keys.size(), values, strip.matrix(scores_),
-                                    strip.matrix(state.sums), false, state.started ? keep : nullptr});
+      Product<T> product = {attention_.value_depth,  strip.width, keys.size(), values, strip.matrix(scores_),
+                            strip.matrix(state.sums)};
+      product.keep = state.started ? keep : nullptr, product.ahead = next_wanted();
+      panel_kernel<T>(strip.width)(product);
     } else {
       for (i64 feature = 0; feature < attention_.value_depth; ++feature) {
         strip.each_vector([&](i64 at) {
@@ -144,7 +172,7 @@ class Forward {
     return sum_across(poison)[0] == 0;
   }
 
-  void finish(const Head<T>& head, State& state) const {
+  void finish(const Head<T>& head, State& state) {
     const Strip<T>& strip = state.strip;
     if (!normalize(state) && head.can_hide()) {
       state.reset();
@@ -230,6 +258,7 @@ class Forward {
   T *scores_, *spare_;
   State states_[kStrips];
   Matrix<T> out_, weights_, statistics_;
+  Ahead wanted_[4];  // keys, values, the output, queries
   bool stopped_ = false;
 };
 
@@ -253,14 +282,17 @@ void attention(const Step& step, Context& context) {
     // Small heads are grouped, so that a task is worth handing out.
     const i64 group = ceil_div(1 << 18, round_up(lesser(a.queries, each), kLanes<T>) *
                                             (lesser<i64>(a.keys, 1 << 18) + 8) * (a.depth + a.value_depth + 8));
+    auto piece = [&](i64 item) -> Piece {
+      // Later queries come first: under a causal mask they are the long tasks.
+      const i64 head = item / parts, first = (parts - 1 - item % parts) * each;
+      return {head / a.heads, head % a.heads, {first, lesser(a.queries, first + each)}};
+    };
     context.parallel(ceil_div(heads * parts, group), measured.bytes, [&](i64 task, char* scratch) {
       [[maybe_unused]] const FlushTinyResults flush;
       Carver memory(scratch);
       Forward<T> forward(step, a, context, memory);
       for (i64 item = task * group; item < lesser(heads * parts, task * group + group); ++item) {
-        // Later queries come first: under a causal mask they are the long tasks.
-        const i64 head = item / parts, first = (parts - 1 - item % parts) * each;
-        forward.run(head / a.heads, head % a.heads, {first, lesser(a.queries, first + each)});
+        forward.run(piece(item), piece(lesser(item + 1, heads * parts - 1)));
       }
     });
   });

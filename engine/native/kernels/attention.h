@@ -10,7 +10,7 @@
 namespace opserve::ISA {
 
 // Keys are taken in blocks that start at multiples of this, so a query's sums are the same beside any padding.
-constexpr i64 kKeyBlock = kVectorBytes == 64 ? 96 : 192;
+constexpr i64 kKeyBlock = kVectorBytes == 64 ? 128 : 192;
 
 template <class T>
 INLINE Matrix<T> head_of(const Operand& x, i64 batch, i64 head) {
@@ -82,7 +82,7 @@ class Head {
 
   // Fills `scores` for a block of keys, with -Inf where hidden; false if all are. `spare` is as large as `scores`.
   // `slopes`, if given and there is a softcap, gets its derivative.
-  bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, T* slopes = nullptr) const;
+  bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, Ahead ahead = {}, T* slopes = nullptr) const;
 
   // Whether scores within `keys_for` can be hidden or biased.
   bool is_masked() const { return by_key_ || by_pair_; }

@@ -98,7 +98,7 @@ class Backward {
   }
 
   void absorb(const Head<T>& head, const Strip<T>& strip, Range keys) const {
-    if (!head.score(strip, keys, weights_, spare_, slopes_)) return;
+    if (!head.score(strip, keys, weights_, spare_, {}, slopes_)) return;
     const i64 count = keys.size(), width = strip.width, queries = strip.queries.size();
     const PanelKernel<T> on_lanes = panel_kernel<T>(width);
     if (grad_weights_.data) strip.load(d_scores_, grad_weights_.from(0, keys.begin), count);

@@ -115,15 +115,17 @@ void Head<T>::pair_addends(const Strip<T>& strip, Range keys, T* rows, T* addend
 }
 
 template <class T>
-bool Head<T>::score(const Strip<T>& strip, Range keys, T* scores, T* spare, T* slopes) const {
+bool Head<T>::score(const Strip<T>& strip, Range keys, T* scores, T* spare, Ahead ahead, T* slopes) const {
   using V = Vec<T>;
   const Coverage coverage = pair_mask_coverage(strip.queries, keys);
   if (coverage == Coverage::none) return false;
   const bool by_pair = pair_bias_.data || coverage == Coverage::some;
   if (by_pair) pair_addends(strip, keys, scores, spare);
   const i64 width = strip.width;
-  panel_kernel<T>(width)(
-      {keys.size(), width, attention_.depth, k.from(keys.begin), strip.matrix(strip.scaled), strip.matrix(scores)});
+  Product<T> product = {keys.size(),         width, attention_.depth, k.from(keys.begin), strip.matrix(strip.scaled),
+                        strip.matrix(scores)};
+  product.ahead = ahead;
+  panel_kernel<T>(width)(product);
 
   const V hidden = splat(-kInfinity<T>);
   if (const T cap = attention_.softcap) {

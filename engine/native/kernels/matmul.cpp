@@ -12,6 +12,8 @@ constexpr i64 kDepth = kVectorBytes == 64 ? 384 : 256;
 constexpr i64 kBlockBytes = 1024, kBandRows = 16 * kTileRows;
 // A task has at most this many rows, which bounds the time between checks for cancelling.
 constexpr i64 kTaskRows = 16 * kBandRows;
+// Operands of up to this many elements are fetched a whole product ahead.
+constexpr i64 kSmallOperands = 1 << 15;
 // Multiply-adds that are worth a task.
 constexpr i64 kTaskWork = 1 << 18;
 
@@ -122,15 +124,13 @@ class Multiplier {
           Product<T> product = {height, width, depth, band, panel_of(column, k), out.from(row, column), k > 0};
           if (last && bias) product.bias = bias + column;
           if (last && residual.data && !activate_) product.residual = residual.from(row, column);
-          if (packed_ && row == rows.begin) {  // weights come from main memory
-            const bool wraps = column + width == columns.end;
-            product.ahead = (!wraps ? panel_of(column + width, k)
-                             : last ? panel_of(column + kPanel<T>, 0)
-                                    : panel_of(columns.begin, k + depth))
-                                .data;
-            product.ahead_bytes = depth * kPanel<T> * sizeof(T);
-          } else if (depth > 128) {
-            product.ahead = product.b.data, product.ahead_bytes = 1;
+          product.c_is_far = true;
+          if (packed_) {  // weights come from main memory
+            const i64 next = column + width < columns.end ? column + width : last ? column + kPanel<T> : columns.begin;
+            const i64 next_k = column + width < columns.end ? k : last ? 0 : k + depth;
+            if (row == rows.begin) product.ahead = memory_of(panel_of(next, next_k), depth, kPanel<T>);
+          } else if (batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands) {
+            product.ahead = next_operand(a, b, column / kPanel<T> % 2);
           }
           panel_kernel<T>(width)(product);
         }
@@ -139,6 +139,13 @@ class Multiplier {
                  columns.end - columns.begin);
       }
     }
+  }
+
+  // The a or the b of the batch's next product.
+  Ahead next_operand(Matrix<T> a, Matrix<T> b, bool second) const {
+    const i64* strides = batch_.strides[batch_.rank - 1];
+    a.data += strides[1], b.data += strides[2];
+    return second ? memory_of(b, depth_, columns_) : memory_of(a, rows_, depth_);
   }
 
   static void pack(T* panels, Matrix<T> b, i64 depth, i64 columns) {

@@ -12,14 +12,20 @@ INLINE void tile(const Product<T>& p, i64 row, const char*& ahead, i64 ahead_ste
     return Partial && v == Vectors - 1 ? load(from + v * lanes, last) : load(from + v * lanes);
   };
   Vec<T> sums[Rows][Vectors];
-  auto each = [&](const auto& body) INLINED {
-    UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) body(sums[r][v], r, v); }
+  // Calls body(sum, its row of x, its vector there). Hiding the pointer keeps the compiler from working out every
+  // address before the loop and spilling them.
+  auto each = [&](Matrix<T> x, const auto& body) INLINED {
+    T* line = x.data + row * x.row_stride;
+    UNROLL for (int r = 0; r < Rows; ++r, line += x.row_stride) {
+      asm volatile("" : "+r"(line));
+      UNROLL for (int v = 0; v < Vectors; ++v) body(sums[r][v], line, v);
+    }
   };
-  each([](Vec<T>& sum, int, int) INLINED { sum = Vec<T>{}; });
+  UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec<T>{}; }
+  if (p.c_is_far) each(p.c, [](Vec<T>&, T* c, int v) INLINED { __builtin_prefetch(c + v * lanes, 1); });
 
-  const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride, c_row = p.c.row_stride;
+  const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
   const T *a = p.a.data + row * a_row, *b = p.b.data;
-  T* const c = p.c.data + row * c_row;
   auto advance = [&]() INLINED {
     Vec<T> right[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) right[v] = get(b, v);
@@ -29,32 +35,28 @@ INLINE void tile(const Product<T>& p, i64 row, const char*& ahead, i64 ahead_ste
     }
     a += a_step, b += b_step;
   };
-  if (ahead_step) {
-    each([&](Vec<T>&, int r, int v) INLINED { __builtin_prefetch(c + r * c_row + v * lanes, 1); });
-    for (i64 k = p.depth; k > 0; --k, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2), advance();
-  } else {
-    for (i64 k = p.depth; k > 0; --k) advance();
-  }
+  i64 k = p.depth;
+  for (; k >= 2; k -= 2, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2), advance(), advance();
+  if (k) advance();
 
   if (const T* keep = p.keep) {
-    each([&](Vec<T>& sum, int r, int v) INLINED { sum = fma(get(c + r * c_row, v), get(keep, v), sum); });
+    each(p.c, [&](Vec<T>& sum, T* c, int v) INLINED { sum = fma(get(c, v), get(keep, v), sum); });
   } else if (p.accumulates) {
-    each([&](Vec<T>& sum, int r, int v) INLINED { sum += get(c + r * c_row, v); });
+    each(p.c, [&](Vec<T>& sum, T* c, int v) INLINED { sum += get(c, v); });
   }
-  if (const T* bias = p.bias) each([&](Vec<T>& sum, int, int v) INLINED { sum += get(bias, v); });
-  if (p.residual.data) each([&](Vec<T>& sum, int r, int v) INLINED { sum += get(p.residual.at(row + r), v); });
-  each([&](Vec<T>& sum, int r, int v) INLINED {
-    Partial&& v == Vectors - 1 ? store(c + r * c_row + v * lanes, sum, last) : store(c + r * c_row + v * lanes, sum);
-  });
+  if (const T* bias = p.bias) each(p.c, [&](Vec<T>& sum, T*, int v) INLINED { sum += get(bias, v); });
+  if (p.residual.data) each(p.residual, [&](Vec<T>& sum, T* residual, int v) INLINED { sum += get(residual, v); });
+  each(p.c, [&](Vec<T>& sum, T* c, int v)
+                INLINED { Partial&& v == Vectors - 1 ? store(c + v * lanes, sum, last) : store(c + v * lanes, sum); });
 }
 
 template <class T, int Vectors, bool Partial>
 void panel(const Product<T>& p) {
   // A narrow tile needs more rows to have the 8 independent sums that keep two multipliers busy.
   constexpr int full = Vectors * 2 <= kPanelVectors ? 8 : kTileRows;
-  const char* ahead = static_cast<const char*>(p.ahead);
-  const i64 step =
-      p.ahead_bytes ? lesser<i64>(kCacheLine, ceil_div(p.ahead_bytes, ceil_div(p.rows, full) * p.depth)) : 0;
+  const char* ahead = p.ahead.bytes ? p.ahead.data : reinterpret_cast<const char*>(&p);
+  const i64 turns = ceil_div(p.rows, full) * (p.depth / 2);
+  const i64 step = p.ahead.bytes && turns ? lesser<i64>(kCacheLine, float(p.ahead.bytes) / float(turns) + 0.99f) : 0;
   i64 row = 0;
   // Two tiles of 4 rows are faster than one of 6 and one of 2.
   for (; p.rows - row >= full && (full == 8 || p.rows - row != 8); row += full)

@@ -25,6 +25,20 @@ constexpr int kPanelVectors = kRegisters / 8, kTileRows = 6;
 template <class T>
 constexpr int kPanel = kPanelVectors * kLanes<T>;
 
+// Memory that is needed next. A product brings it into L2 while it multiplies, at most a line every other step.
+struct Ahead {
+  const char* data = nullptr;
+  i64 bytes = 0;
+};
+
+// The memory of a matrix, or none if it has wide gaps.
+template <class T>
+INLINE Ahead memory_of(Matrix<T> x, i64 rows, i64 columns) {
+  const i64 span = (rows - 1) * x.row_stride + (columns - 1) * x.column_stride + 1;
+  const bool compact = rows > 0 && x.row_stride >= 0 && x.column_stride >= 0 && span < 2 * rows * columns;
+  return {reinterpret_cast<const char*>(x.data), compact ? span * i64(sizeof(T)) : 0};
+}
+
 // c = a * b, and then whatever is given: + c (times `keep`, by column), + bias, + residual. Each element is summed in
 // the order of `depth`, whatever the other sizes are. The columns of all but `a` are adjacent.
 template <class T>
@@ -35,9 +49,8 @@ struct Product {
   const T* keep = nullptr;
   const T* bias = nullptr;
   Matrix<T> residual = {};
-  // Memory that the caller needs next, which is fetched a little at a time meanwhile.
-  const void* ahead = nullptr;
-  i64 ahead_bytes = 0;
+  Ahead ahead = {};
+  bool c_is_far = false;  // not in L1, so each tile asks for its part before it multiplies
 };
 
 // For up to kPanel columns.
