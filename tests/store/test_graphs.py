@@ -1,4 +1,5 @@
 import asyncio
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from opserve_service.store import Store
 from opserve_service.store.schemas import Options
 from tests.store.helpers import Api, contents, ref_of, scaling, to_array, typed, weights
 
+BINARY_ATTR = {"op": "layer_norm", "inputs": {"x": "x"}, "attrs": {"epsilon": b"0.1"}, "outputs": ["y"]}
 SIGNATURE = {"dtype": "float32", "shape": ["batch", 4]}
 
 
@@ -118,10 +120,11 @@ def test_a_bad_name_never_becomes_a_path(api, name):
         ({"graph": scaling(typed(weights(1, 3)))}, 422, "matmul"),
         ({"graph": scaling({"ref": ref_of(weights(1))})}, 404, "no tensor"),
         ({"graph": scaling({"ref": ref_of(weights(1)), "bare": True})}, 422, "bare"),
+        ({"graph": scaling(1) | {"nodes": [BINARY_ATTR]}}, 422, "binary data|bytes"),
     ],
 )
 def test_a_refused_graph_is_explained_and_leaves_nothing(api, body, status, words):
-    assert words in api("PUT", "/v1/graphs/g", body, status)["error"]
+    assert re.search(words, api("PUT", "/v1/graphs/g", body, status)["error"])
     assert contents(api.dir) == {}
 
 

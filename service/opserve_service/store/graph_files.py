@@ -75,7 +75,10 @@ class Version(Summary):
 
 def fingerprint(graph: dict[str, Any], options: dict[str, Any]) -> str:
     """Equal for equal versions, in whatever order their fields were written."""
-    text = json.dumps([graph, options], sort_keys=True, separators=(",", ":"))
+    try:
+        text = json.dumps([graph, options], sort_keys=True, separators=(",", ":"))
+    except TypeError:
+        raise Invalid("a graph may hold binary data only in its constants", "graph") from None
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

@@ -55,7 +55,10 @@ class Tensors:
                 self._mapped.move_to_end(ref)
         if known and known.stamp == self.stamp(ref):
             return known
-        mapped = self.check(ref)
+        return self.remember(ref, self.check(ref))
+
+    def remember(self, ref: str, mapped: Mapped) -> Mapped:
+        """Keep a mapping that is known to match its ref."""
         with self._mapped_lock:
             self._mapped[ref] = mapped
             if len(self._mapped) > _MOST_MAPPED:
@@ -175,6 +178,7 @@ class Upload:
         return self._tensors.growth(self._drafts)
 
     def commit(self, temporary: bool) -> None:
-        for ref in self.mapped:
+        for ref, mapped in self.mapped.items():
             self._tensors.adopt(ref, self._drafts.get(ref), temporary)
+            self._tensors.remember(ref, mapped)  # A rename keeps the stamp, so its first use need not hash it again.
         self._tensors.sync()
