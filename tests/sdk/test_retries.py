@@ -3,8 +3,11 @@
 import asyncio
 import gzip
 import os
+import shutil
 import signal
 import socket
+import ssl
+import subprocess
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -138,3 +141,16 @@ def test_a_killed_process_costs_no_call(start_server):
         assert client.ops.add(1, 2) == 3
         os.kill(server.pids()[0], signal.SIGKILL)
         assert client.ops.add(3, 4) == 7
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_an_untrusted_certificate_is_not_retried(start_server, tmp_path, monkeypatch):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=sdk -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    url = start_server("--tls-cert", cert, "--tls-key", key).url
+    monkeypatch.setattr(drivers, "time", SimpleNamespace(sleep=lambda seconds: pytest.fail("it was retried")))
+    with opserve.Client(url) as client, pytest.raises(opserve.Unreachable, match="certificate"):
+        client.info()
+    with opserve.Client(url, verify=ssl.create_default_context(cafile=cert)) as client:
+        assert client.ops.neg(np.ones(500_000)).sum() == -500_000

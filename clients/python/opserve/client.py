@@ -4,11 +4,13 @@ import os
 import ssl
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar, Unpack
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 from . import calls, uploads, wire
 from .arrays import TensorLike, as_tensor
+from .direct import DirectTransport
 from .drivers import Awaiting, Blocking, D, Driven, remote
 from .errors import Invalid
 from .exchange import Request, Steps, path
@@ -46,6 +48,12 @@ def _http_settings(url: str | None, api_key: str | None) -> dict[str, Any]:
             raise Invalid("the API key must be printable ASCII")
         headers["authorization"] = f"Bearer {key}"
     return {"base_url": base, "headers": headers, "limits": httpx.Limits(max_connections=None, keepalive_expiry=30)}
+
+
+def _is_direct(url: httpx.URL) -> bool:
+    """TLS, proxies and passwords in the URL are left to httpx's own transport."""
+    proxied = getproxies().keys() & {"http", "all"} and not proxy_bypass(url.netloc.decode())
+    return url.scheme == "http" and not url.userinfo and not proxied
 
 
 class _Base(Driven[D]):
@@ -192,8 +200,10 @@ class Client(_Base[Blocking]):
         verify: ssl.SSLContext | bool = True,
         transport: httpx.BaseTransport | None = None,
     ) -> None:
-        http = httpx.Client(**_http_settings(url, api_key), verify=verify, transport=transport)
-        super().__init__(Blocking(http, timeout, retries))
+        settings = _http_settings(url, api_key)
+        direct = DirectTransport() if transport is None and _is_direct(settings["base_url"]) else None
+        http = httpx.Client(**settings, verify=verify, transport=transport or direct)
+        super().__init__(Blocking(http, timeout, retries, direct))
         self.ops: RemoteOps[Array, tuple[Array, ...], list[Array]] = RemoteOps(self._driver)
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast
 
 import httpx
 
+from .direct import Body, DirectTransport
 from .exchange import Attempt, Reply, Request, Steps, exchange
 
 P = ParamSpec("P")
@@ -43,9 +44,10 @@ class Driver:
 
 
 class Blocking(Driver):
-    def __init__(self, http: httpx.Client, timeout: float | None, retries: int) -> None:
+    def __init__(self, http: httpx.Client, timeout: float | None, retries: int, direct: DirectTransport | None) -> None:
         super().__init__(http, timeout, retries)
         self.http = http
+        self._open = direct.handle_request if direct else functools.partial(http.send, stream=True)
 
     def call(self, request: Request) -> dict[str, Any]:
         return self.drive(self.send(request)).document
@@ -67,10 +69,15 @@ class Blocking(Driver):
     def _carry_out(self, step: Any) -> Any:
         if not isinstance(step, Attempt):
             return step() if callable(step) else time.sleep(step)
-        with closing(self.http.send(self._prepared(step), stream=True)) as response:
+        with closing(self._open(self._prepared(step))) as response:
             step.begin(response)
-            for data in response.iter_bytes():
-                step.receive(data)
+            body = response.stream
+            if isinstance(body, Body) and body.is_sized and (rooms := step.rooms()) is not None:
+                for room in rooms:
+                    body.read_into(room)
+            else:
+                for data in response.iter_bytes():
+                    step.receive(data)
         return None
 
 

@@ -20,7 +20,7 @@ from .errors import BY_STATUS, Busy, Deadline, Invalid, OpserveError, Unavailabl
 
 T = TypeVar("T")
 
-SLICE = 1 << 19  # httpx copies whatever it sends, and a slice of this size is still in the cache when it does.
+SLICE = 1 << 20  # Bytes between checks of the deadline. It also keeps httpx's copy of what it sends in the cache.
 CUT_OFF_RETRIES = 2  # A call that was cut off may itself have crashed the server.
 GRACE = 1.0  # Seconds past `timeout_ms` in which the server's own answer may still arrive.
 
@@ -39,6 +39,11 @@ class _Memory:
             self._buffer[: self._size] = written
         self._buffer[self._size : end] = data
         self._size = end
+
+    def claim(self) -> memoryview:
+        """All of the buffer, which the caller will fill."""
+        self._size = len(self._buffer)
+        return self._buffer
 
     def view(self) -> memoryview:
         return self._buffer[: self._size]
@@ -87,12 +92,15 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
             raise httpx.TimeoutException("timed out")
         return left
 
+    def _slices(self, buffer: memoryview) -> Iterator[memoryview]:
+        for start in range(0, len(buffer), SLICE):
+            self.seconds_left()
+            yield buffer[start : start + SLICE]
+
     def __iter__(self) -> Iterator[Any]:
         sent = 0
         for chunk in self._chunks:
-            for start in range(0, len(chunk), SLICE):
-                self.seconds_left()
-                piece = memoryview(chunk)[start : start + SLICE]
+            for piece in self._slices(memoryview(chunk)):
                 yield piece
                 sent += len(piece)
                 if self.request.on_sent:
@@ -108,6 +116,12 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         download = self.request.download if response.is_success else None
         self._memory = _Memory(0 if download else size)
         self._write = download(size) if download else self._memory.write
+
+    def rooms(self) -> Iterator[memoryview] | None:
+        """The reply's buffer in pieces, for a transport that can fill them itself, unless the bytes need more work."""
+        if self.request.download or "content-encoding" in self._response.headers:
+            return None
+        return self._slices(self._memory.claim())
 
     def receive(self, data: bytes) -> None:
         self.seconds_left()

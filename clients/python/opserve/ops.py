@@ -411,7 +411,7 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
         """The gradient of `round` for each floating input, given `grad` at its result."""
         return self._apply("round_bp", locals(), "d_x")
     def sequence_mask(self, lengths: In, maxlen: Size | In | None = None, *, dtype: str = "bool", **options: Unpack[Options]) -> One:
-        """out[..., j] = j < lengths[...]. The width is the larger of `maxlen` and the longest length: it never truncates."""
+        """out[..., j] = j < lengths[...]. The width is `maxlen` or the longest length if larger: it never truncates."""
         return self._apply("sequence_mask", locals())
     def shape(self, x: In, *, start: int = 0, end: int | None = None, **options: Unpack[Options]) -> One:
         """The sizes of `x` from axis `start` up to `end`, as int64."""

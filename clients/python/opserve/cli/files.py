@@ -19,6 +19,7 @@ from ..errors import Invalid, OpserveError
 from ..graph import Graph
 
 _SAFETENSORS_DTYPES = dict(zip("F32 F64 F16 BF16 I8 I16 I32 I64 U8 BOOL".split(), wire.DTYPES, strict=True))  # noqa: SIM905
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, safetensors.SafetensorError
 
 Arrays = Mapping[str, wire.Array]
 
@@ -27,8 +28,8 @@ Arrays = Mapping[str, wire.Array]
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OpserveError, zipfile.BadZipFile, zlib.error, EOFError, safetensors.SafetensorError) as error:
-        raise Invalid(f"{path}: {error}") from None
+    except (OpserveError, *_DAMAGE) as error:
+        raise Invalid(f"{path}: {str(error).replace('the body', 'the file', 1)}") from None
 
 
 @contextmanager

@@ -43,9 +43,12 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], number
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # One row a line, for grep.
-    console.print(table)
+    if console.is_terminal:
+        console.print(table)
+        return
+    console.width = 10_000  # One row a line, for grep.
+    for line in console.render_lines(table, pad=False):
+        typer.echo("".join(segment.text for segment in line).rstrip())
 
 
 def typed(spec: Mapping[str, Any]) -> str:
