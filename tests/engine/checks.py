@@ -80,8 +80,8 @@ def assert_derivative(function, x, gradient, seeds, rng, step=1e-6):
     assert (gradient.dtype, gradient.shape) == (x.dtype, x.shape)
     direction = rng.standard_normal(x.shape)
     ahead, behind = (function(np.asarray(x + sign * step * direction)) for sign in (1, -1))
-    with np.errstate(invalid="ignore"):
-        changes = [np.where(a == b, 0, a - b) * seed for a, b, seed in zip(ahead, behind, seeds, strict=True)]
+    with np.errstate(invalid="ignore"):  # the mean of nothing is NaN, and its largest element −Inf, at any x
+        changes = [(a - b) * seed for a, b, seed in zip(ahead, behind, seeds, strict=True) if x.size]
     measured, terms = sum(change.sum() for change in changes) / (2 * step), gradient * direction
     allowed = 2e-6 * (1 + np.linalg.norm(terms))
     assert abs(terms.sum() - measured) <= allowed, f"the gradient gives {terms.sum()}, and differences {measured}"

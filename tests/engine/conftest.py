@@ -1,3 +1,5 @@
+import os
+import zlib
 from functools import partial
 
 import pytest
@@ -17,8 +19,20 @@ def dirty_memory():
 
 
 @pytest.fixture(scope="session", params=TARGETS)
-def make_engine(request):
-    return partial(Engine, **TARGETS[request.param])
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def make_engine(target):
+    return partial(Engine, **TARGETS[target])
+
+
+@pytest.fixture(scope="session")
+def my_turn(target):
+    """Deals variations out among the targets, so that each runs on one of them. FULL_TABLE=1 runs all on all."""
+    names = list(TARGETS)
+    return lambda *key: "FULL_TABLE" in os.environ or names[zlib.crc32(f"{key}".encode()) % len(names)] == target
 
 
 @pytest.fixture(scope="session")

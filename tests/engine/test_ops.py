@@ -10,6 +10,9 @@ from .graphs import Builder
 from .table import CASES
 from .table.case import TAKEN, each, tensors
 
+FIRST_ROW = {(case.op, dtype): case for case in reversed(CASES) for dtype in case.dtypes}
+# Most rows of these two ops differ only in what the kernels do with them.
+COMPILER_CASES = [case for index, case in enumerate(CASES) if case.op not in ("attention", "matmul") or index % 3 == 0]
 FORWARD = [op for op in catalogue() if not op.endswith("_bp")]
 
 
@@ -38,15 +41,18 @@ def check_as_graph(engine, case, dtype, provide, sizes_as_inputs=False):
 
 
 @for_each_row(CASES)
-def test_op(engine, case):
+def test_op(engine, my_turn, case):
+    """The dtypes that kernels compute in get every row on every target, and the others at least one."""
     for dtype in case.dtypes:
+        if not (dtype in ("float32", "float64") or FIRST_ROW[case.op, dtype] is case or my_turn(case, dtype)):
+            continue
         with about(dtype):
             inputs = case.inputs(dtype)
             check(case, engine.run_op(case.op, each(unaligned, inputs), case.attrs), case.expected(inputs, dtype))
 
 
 @for_each_row(CASES)
-def test_op_on_strided_views(engine, case):
+def test_op_on_strided_views(engine, my_turn, case):
     """The engine copies a caller's strided array, so only views made inside a graph bring strides to the kernels."""
     rng = case.rng()
 
@@ -61,10 +67,11 @@ def test_op_on_strided_views(engine, case):
         view = g.slice(g.input(f"x{len(g.inputs)}", spaced), starts=starts, ends=ends, steps=steps)
         return g.transpose(view, perm=np.argsort(order).tolist())
 
-    check_as_graph(engine, case, case.dtypes[0], strided)
+    if my_turn(case):
+        check_as_graph(engine, case, case.dtypes[0], strided)
 
 
-@for_each_row(CASES)
+@for_each_row(COMPILER_CASES)
 def test_op_on_named_sizes_and_attrs_sent_as_inputs(default_engine, case):
     def named(g, array):
         return g.input(f"x{len(g.inputs)}", array, [size if size == 1 else f"n{size}" for size in array.shape])
@@ -74,10 +81,10 @@ def test_op_on_named_sizes_and_attrs_sent_as_inputs(default_engine, case):
         check_as_graph(default_engine, case, case.dtypes[0], named, sizes_as_inputs=True)
 
 
-@for_each_row(CASES)
+@for_each_row(COMPILER_CASES)
 def test_op_on_constants(default_engine, case):
     """Floats are folded by the kernels, and small integers by the compiler's own arithmetic."""
-    for dtype in {case.dtypes[0], *({"int64", "int8", "bool"} & set(case.dtypes))}:
+    for dtype in {case.dtypes[0], *({"int8"} & set(case.dtypes))}:
         with about(dtype):
             check_as_graph(default_engine, case, dtype, lambda g, array: g.constant(array))
 

@@ -185,8 +185,7 @@ def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     """A slice's start or end, counted from the front and brought within low..high."""
     if isinstance(index, Size):
         at_most(0, index)
-        at_most(index, high)
-        return index
+        return index if at_most(index, high) else high
     if abs(index) >= 1 << 56:  # no axis is this long, so it means "to the end"
         return high if index > 0 else low
     position = index + size if index < 0 else index

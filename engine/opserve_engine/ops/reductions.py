@@ -24,8 +24,8 @@ def _reduce_gradient(node: Node, grad: Value) -> list[Value]:
         count = sizes_constant(product(x.shape[axis] for axis in axes))
         grad = convert(div(widened(grad), convert(count, widened(grad).dtype)), x.dtype)
     elif kind in ("max", "min"):  # equal extremes share the gradient
-        hits = equal(x, node.out)
-        grad = only(hits, div(grad, reduce("sum", convert(hits, x.dtype), axes)))
+        hits, wide = equal(x, node.out), widened(grad)
+        grad = only(hits, convert(div(wide, reduce("sum", convert(hits, wide.dtype), axes)), x.dtype))
     elif kind == "prod":  # the product of the others, without dividing by a zero
         is_zero = equal(x, scalar(0, x.dtype))
         zeros, safe = convert(is_zero, "int64"), where(is_zero, scalar(1, x.dtype), x)

@@ -64,14 +64,14 @@ def widest(array):
     return array.astype("float64" if array.dtype.name in FLOATS else "int64" if array.dtype != bool else bool)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Case:
     op: str
     operands: dict  # Drawn, Given, or an array that keeps its own dtype
     attrs: dict
     dtypes: tuple
 
-    def __str__(self):
+    def __repr__(self):
         shapes = (
             "x".join(map(str, getattr(x, "shape", ["given"]))) or "scalar" for x in tensors(self.operands).values()
         )

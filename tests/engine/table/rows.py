@@ -114,8 +114,8 @@ def layout():
     yield from (case("expand", x=Drawn(3, 1), shape=shape) for shape in ([2, 1, 35], [1], [3, 0], []))
     yield from (case("tile", x=x, repeats=repeats) for repeats in ([2, 1, 3], [1, 0, 2], [1, 1, 1]))
     far = 2**63 - 1
-    for start, end, step in [(1, 4, 1), (-3, far, 1), (0, 9, 2), (4, 1, 1), (7, 9, 1), (-1, -far, -1), (9, 0, -2),
-                             (-9, 2, 1), (-9, -9, -1), (1, 3, -1), (0, far, far), (far, -far, -far), (-2, -1, 3)]:  # fmt: skip
+    forward = [(1, 4, 1), (-3, far, 1), (0, 9, 2), (4, 1, 1), (7, 9, 1), (-9, 2, 1), (0, far, far), (-2, -1, 3)]
+    for start, end, step in [*forward, (-1, -far, -1), (9, 0, -2), (-9, -9, -1), (1, 3, -1), (far, -far, -far)]:
         yield case("slice", ("float64", "int8"), x=x, starts=[start], ends=[end], axes=[-1], steps=[step])
     yield case("slice", x=x, starts=[1, 0], ends=[2, -1])
     yield case("slice", x=empty, starts=[-1, 1], ends=[-far, 4], axes=[1, 2], steps=[-1, 2])
@@ -244,8 +244,8 @@ def products():
     for rows in range(1, 18):  # every height of the last tile, with every width
         yield case("matmul", WIDE, a=Drawn(rows, 9), b=Drawn(9, 4 * rows - 1))
     for a, b in [((5,), (5,)), ((5,), (2, 5, 3)), ((2, 3, 5), (5,)), ((2, 3, 4, 5), (5, 7)), ((4, 5), (3, 5, 7)),
-                 ((2, 1, 4, 5), (3, 5, 2)), ((300, 3, 4), (300, 4, 3)), ((9, 1, 70), (1, 70, 67)), ((0, 2, 3), (1, 3, 4)),
-                 ((2, 20, 70), (2, 70, 67))]:  # fmt: skip
+                 ((2, 1, 4, 5), (3, 5, 2)), ((300, 3, 4), (300, 4, 3)), ((9, 1, 70), (1, 70, 67)),
+                 ((0, 2, 3), (1, 3, 4)), ((2, 20, 70), (2, 70, 67))]:  # fmt: skip
         yield case("matmul", a=Drawn(*a), b=Drawn(*b))
     yield case("matmul", a=Drawn(5), b=Drawn(2, 3, 5), transpose_a=True, transpose_b=True)
     yield case("matmul", a=Given([[1, 0], [nan, 1], [inf, 1]]), b=Given([[1, 0, 2], [inf, 1, 3]]))

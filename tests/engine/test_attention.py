@@ -1,0 +1,107 @@
+"""What attention promises beyond its values: hidden keys have no effect, and memory is linear in length."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from opserve_engine import Spec
+
+from .checks import about, assert_close
+from .graphs import normal
+from .table import CASES
+from .table.case import Given
+from .table.references import visible
+
+MASKS = ("mask", "key_mask", "key_lengths", "bias", "causal", "align", "window")
+MASKED = [
+    case
+    for case in CASES
+    if case.op == "attention"
+    and any(name in MASKS for name in (*case.operands, *case.attrs))
+    and "layout" not in case.attrs
+    and not isinstance(case.operands.get("bias"), Given)
+    and case.operands["q"].shape[0] == case.operands["k"].shape[0] == 2
+]
+
+
+def sight(case, inputs):
+    """Whether each query sees each key, as [B, key heads, query heads that share one, Tq, Tk]."""
+    (batch, heads, queries, _), (_, key_heads, keys, _) = inputs["q"].shape, inputs["k"].shape
+    seen = visible(queries, keys, **{name: x for name, x in (inputs | case.attrs).items() if name in MASKS})
+    return np.broadcast_to(seen, (batch, heads, queries, keys)).reshape(batch, key_heads, -1, queries, keys)
+
+
+def poisoned(array, where, rng):
+    return np.where(where[..., None], rng.choice([np.nan, np.inf, -np.inf], array.shape).astype(array.dtype), array)
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(engine, name):
+    for case in MASKED:
+        inputs, rng = case.inputs("float32"), case.rng()
+        seen = sight(case, inputs)
+        bad = ~seen.any((2, 3))
+        bad[:, :, rng.integers(bad.shape[2])] = True
+        safe = ~(seen & bad[:, :, None, None]).any(4).reshape(inputs["q"].shape[:3])
+        clean = engine.run_op("attention", inputs, case.attrs)
+        dirty = engine.run_op("attention", inputs | {name: poisoned(inputs[name], bad, rng)}, case.attrs)
+        with about(case):
+            for output in clean:
+                np.testing.assert_array_equal(dirty[output][safe], clean[output][safe])
+
+
+def test_hidden_keys_and_blind_queries_get_zero_gradients_and_spread_no_nan(engine, my_turn):
+    for case in filter(my_turn, MASKED):
+        inputs, rng = case.inputs("float32"), case.rng()
+        seen = sight(case, inputs)
+        hidden, blind = ~seen.any((2, 3)), ~seen.any(4).reshape(inputs["q"].shape[:3])
+        inputs["grad"] = normal(*inputs["q"].shape[:3], inputs["v"].shape[3])
+        if case.attrs.get("with_weights"):
+            inputs["grad_weights"] = normal(*blind.shape, hidden.shape[2])
+        unused = {"q": blind, "k": hidden, "v": hidden}
+        clean = engine.run_op("attention_bp", inputs, case.attrs)
+        inputs |= {name: poisoned(inputs[name], where, rng) for name, where in unused.items()}
+        dirty = engine.run_op("attention_bp", inputs, case.attrs)
+        with about(case):
+            assert not any(dirty[f"d_{name}"][where].any() for name, where in unused.items())
+            for name in clean:
+                assert_close(dirty[name], clean[name])
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_nan_that_a_query_sees_reaches_its_result(engine, name, queries):
+    inputs = {"q": normal(1, 1, queries, 8), "k": normal(1, 1, 200, 8), "v": normal(1, 1, 200, 8, seed=1)}
+    inputs[name][0, 0, 0] = np.nan
+    assert np.isnan(engine.run_op("attention", inputs | {"key_lengths": [199]})["out"][0, 0, 0]).all()
+
+
+MEASURE_MEMORY = """
+import numpy as np
+from opserve_engine import Engine
+
+inputs = {name: np.full((1, 1, 32768, 64), 0.5, "float32") for name in "qkv"}
+call = Engine(threads=2).bind_op("attention", inputs, {"causal": True, "window": [256, -1]})
+peak = lambda: 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+before = peak()
+out = call.run()["out"]
+print(peak() - before - out.nbytes)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+def test_32768_tokens_need_under_64_mib_beyond_inputs_and_outputs():
+    output = subprocess.run([sys.executable, "-c", MEASURE_MEMORY], capture_output=True, text=True, check=True)
+    assert int(output.stdout) < 64 << 20
+
+
+@pytest.mark.parametrize("op", ["attention", "attention_bp"])
+def test_planned_memory_is_linear_in_length(default_engine, op):
+    def peak_bytes(length):
+        names = ["q", "k", "v", "grad"] if op == "attention_bp" else ["q", "k", "v"]
+        inputs = dict.fromkeys(names, Spec("float32", (1, 1, length, 64))) | {"bias": Spec("float32", (length,))}
+        return default_engine.bind_op(op, inputs, {"causal": True}).peak_bytes
+
+    assert peak_bytes(32768) <= 8 * peak_bytes(4096)

@@ -1,0 +1,106 @@
+"""A graph compiles once on named sizes, and is still right when data decides a shape or a size is unusual."""
+
+import numpy as np
+import pytest
+
+from opserve_engine import Invalid, Spec
+
+from .checks import about, assert_close
+from .graphs import Builder, normal
+
+
+def test_a_shape_may_come_from_an_input(default_engine):
+    g = Builder()
+    [y] = g.node("reshape", {"x": g.input("x", normal(12), ["n"]), "shape": g.input("shape", np.array([3, 4]))})
+    compiled, x = default_engine.compile(g.graph(y)), g.feeds["x"]
+    for shape, expected in [([3, 4], (3, 4)), ([6, 2], (6, 2)), ([-1, 3], (4, 3)), ([0, 1], (12, 1)), ([3, 4], (3, 4))]:
+        assert_close(default_engine.run(compiled, {"x": x, "shape": shape})[y], x.reshape(expected))
+    with pytest.raises(Invalid, match=r"\[12\].*\[5, 2\]"):
+        default_engine.run(compiled, {"x": x, "shape": [5, 2]})
+    with pytest.raises(Invalid, match=r'"shape".*data'):
+        default_engine.bind(compiled, {"x": x, "shape": Spec("int64", (2,))})
+
+
+def test_a_mask_may_be_as_wide_as_lengths_that_the_graph_computes(default_engine):
+    g = Builder()
+    ids = g.input("ids", np.zeros((2, 4), int), ["b", "t"])
+    mask = g.sequence_mask(g.reduce_sum(g.cast(g.greater(ids, 0), to="int32"), axes=[1], keepdims=False), dtype="int64")
+    [width] = g.node("range", {"limit": g.reduce_max(g.reduce_sum(mask, axes=[1]), keepdims=False)})
+    compiled = default_engine.compile(g.graph(mask, width))
+    for ids, expected in [
+        ([[7, 7, 7, 0], [7, 0, 0, 0]], [[1, 1, 1], [1, 0, 0]]),
+        ([[7, 0, 0, 0], [7, 7, 0, 0]], [[1, 0], [1, 1]]),
+        ([[0, 0, 0, 0], [0, 0, 0, 0]], [[], []]),
+    ]:
+        result = default_engine.run(compiled, {"ids": ids})
+        assert result[mask].tolist() == expected and result[width].tolist() == list(range(len(expected[0])))
+
+
+def test_a_replaced_constant_may_decide_a_shape(default_engine):
+    g = Builder()
+    [y] = g.node("top_k", {"x": g.input("x", normal(9), ["n"]), "k": g.constant(np.array(2), "k")})
+    compiled, ranked = default_engine.compile(g.graph(y)), np.sort(g.feeds["x"])[::-1]
+    for constants, count in [(None, 2), ({"k": 5}, 5), ({"k": 1}, 1), (None, 2)]:
+        assert_close(default_engine.run(compiled, g.feeds, constants=constants)[y], ranked[:count])
+
+
+def test_a_named_size_of_1_broadcasts_and_so_does_its_gradient(default_engine):
+    g = Builder()
+    y = g.mul(g.input("a", normal(3, 2), ["m", 2]), g.input("b", normal(3, 2), ["n", 2]))
+    compiled = default_engine.compile(g.graph(y))
+    for m, n in [(3, 3), (1, 3), (3, 1), (1, 1), (0, 1), (3, 3)]:
+        a, b = normal(m, 2), normal(n, 2, seed=1)
+        result = default_engine.run(compiled, {"a": a, "b": b}, grad={"of": y, "wrt": ["a"]})
+        spread = np.broadcast_to(b, (a * b).shape)
+        with about((m, n)):
+            assert_close(result[y], a * b)
+            assert_close(result.grads["a"], spread.sum(0, keepdims=True) if m == 1 else spread)
+    with pytest.raises(Invalid, match=r"a is \[2, 2\] and b is \[3, 2\]"):
+        default_engine.run(compiled, {"a": normal(2, 2), "b": normal(3, 2)})
+
+
+# For an x of [n, t], whose sizes the compiler takes to be unremarkable.
+SHAPED_BY_SIZE = {
+    "squeeze": (lambda g: g.squeeze("x"), np.squeeze),
+    "first three": (lambda g: g.slice("x", starts=[0], ends=[3], axes=[1]), lambda x: x[:, :3]),
+    "last two": (lambda g: g.slice("x", starts=[-2], ends=[2**62]), lambda x: x[-2:]),
+    "inner": (lambda g: g.slice("x", starts=[1], ends=[-1], steps=[2]), lambda x: x[1:-1:2]),
+    "square": (lambda g: g.slice("x", starts=[0], ends=["t"]), lambda x: x[: x.shape[1]]),
+    "reversed": (lambda g: g.slice("x", starts=["n"], ends=[-(2**62)], steps=[-1]), lambda x: x[::-1]),
+    "halves": (lambda g: g.node("split", {"x": "x"}, {"num_outputs": 2}, 2)[1], lambda x: x[(len(x) + 1) // 2 :]),
+    "table": (lambda g: g.slice(normal(4, 2), starts=[0], ends=["t"]), lambda x: normal(4, 2)[: x.shape[1]]),
+    "countdown": (lambda g: g.range(start="n", limit="t", delta=-1), lambda x: np.arange(*x.shape, -1)),
+}
+
+
+@pytest.mark.parametrize("name", SHAPED_BY_SIZE)
+def test_sizes_that_break_the_compilers_assumptions(default_engine, name):
+    build, expected = SHAPED_BY_SIZE[name]
+    g = Builder()
+    g.input("x", normal(6, 5), ["n", "t"])
+    y = build(g)
+    compiled = default_engine.compile(g.graph(y))
+    for shape in [(6, 4), (1, 1), (0, 2), (2, 0), (1, 7), (5, 1), (6, 4)]:
+        x = normal(*shape)
+        with about(shape):
+            assert_close(default_engine.run(compiled, {"x": x})[y], expected(x))
+
+
+def test_a_call_is_not_refused_for_what_is_true_only_of_usual_sizes(default_engine):
+    g = Builder()
+    head = g.slice(g.input("x", normal(2), ["n"]), starts=[0], ends=[3])
+    y = g.mul(head, g.constant(normal(3), "w"))
+    compiled, seed = default_engine.compile(g.graph(y)), normal(2, seed=1)
+    grads = default_engine.run(compiled, g.feeds, outputs=[head], grad={"of": head, "wrt": ["x"], "seed": seed}).grads
+    assert_close(grads["x"], seed)
+    assert_close(default_engine.run(compiled, g.feeds, constants={"w": seed})[y], g.feeds["x"] * seed)
+
+
+def test_a_compiled_graph_states_its_types_by_name(default_engine):
+    g = Builder()
+    x = g.input("x", normal(2, 5, 8), ["batch", "time", 8])
+    y, best = g.matmul(x, normal(8, 3)), g.arg_max(x, axis=1, keepdims=False)
+    assert default_engine.compile(g.graph(y, best)).outputs == {
+        y: {"dtype": "float32", "shape": ["batch", "time", 3]},
+        best: {"dtype": "int64", "shape": ["batch", 8]},
+    }
