@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .cache import Cache
 from .call import Binding, Call, Variant
 from .compiler.graph import check_names
+from .compiler.padding import refusal
 from .compiler.pipeline import SEED, Compiler, Request
 from .compiler.trace import Measure
 from .errors import Invalid, TooLarge, path, quoted
@@ -59,10 +61,17 @@ class CompiledGraph:
                 value = tracer.value(name)
                 shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
                 self.outputs[name] = {"dtype": value.dtype, "shape": shape}
+            if mask := self._compiler.padding_mask:
+                shape_of_mask = tracer.value(mask).shape
+                by_position = {name for name, value in tracer.values.items() if value.shape[:2] == shape_of_mask}
+                self._compiler = replace(self._compiler, by_position=by_position)
 
     def prepare(self) -> bool:
         """Compiles for the usual call, so that the first one is as fast as the rest. Whether names sufficed."""
-        return self._compile_general(Request(), {}).variant is not None
+        general = self._compile_general(Request(), {}).variant is not None
+        if self._compiler.padding_mask and not general:
+            raise refusal("its shapes cannot be worked out from the names of its sizes")
+        return general
 
     def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
         return gather_feeds(self._graph, self._compiler.constants, inputs, constants, seed)
@@ -118,7 +127,9 @@ class CompiledGraph:
                 tracer = self._compiler.trace(
                     request, types, self._size_names, lambda m: measures.setdefault(m, m.symbols())
                 )
-                general = _General(self._compiler.compile(request, tracer), frozenset(assumptions), tuple(measures))
+                general = _General(
+                    self._compiler.compile(request, tracer, on_names=True), frozenset(assumptions), tuple(measures)
+                )
         except Undecided:
             general = _General()
         return self._general.put(key, general)
@@ -166,6 +177,8 @@ class _Reader:
 
     def _read(self, measure: Measure) -> tuple[int, ...]:
         tensor = self._feeds.get(measure.name)
+        if isinstance(tensor, Spec) and measure.kind == "tokens":
+            return (math.prod(tensor.shape),)
         if isinstance(tensor, Spec) or (tensor is None and any(isinstance(x, Spec) for x in self._feeds.values())):
             if measure.optional:
                 return (0,)

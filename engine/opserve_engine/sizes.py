@@ -49,6 +49,12 @@ class Size:
     def of(atom: Atom) -> Size:
         return Size({(atom,): 1})
 
+    def mentions(self, name: Size) -> bool:
+        """Whether it depends on a size that is just a name."""
+        [(wanted,)] = name.terms
+        atoms = [atom for factors in self.terms for atom in factors]
+        return wanted in atoms or any(isinstance(x, Size) and x.mentions(name) for atom in atoms for x in atom.args)
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -262,40 +262,96 @@ class Forward {
   bool stopped_ = false;
 };
 
+constexpr int kFirstInput = 3, kSegments = kFirstInput + 7;
+
+template <class T>
+i64 scratch_bytes(const Step& step, const Attention& a, Context& context) {
+  Carver measured;
+  Forward<T>(step, a, context, measured);
+  return measured.bytes;
+}
+
+// How many queries a task takes: fewer when that is needed to keep every thread busy.
+template <class T>
+i64 queries_a_task(i64 heads, i64 queries, const Context& context) {
+  return heads * ceil_div(queries, kTaskQueries) < 4 * context.threads() ? kPanel<T> : kTaskQueries;
+}
+
+template <class T>
+void attend(const Step& step, const Attention& a, Context& context) {
+  const i64 heads = a.batches * a.heads, each = queries_a_task<T>(heads, a.queries, context);
+  const i64 parts = ceil_div(a.queries, each), pieces = heads * parts;
+  auto piece = [&](i64 index) -> Piece {
+    // Later queries come first: under a causal mask they are the long tasks.
+    const i64 head = index / parts, first = (parts - 1 - index % parts) * each;
+    return {head / a.heads, head % a.heads, {first, lesser(a.queries, first + each)}};
+  };
+  // Small pieces are grouped, so that a task is worth handing out.
+  constexpr i64 kTaskWork = 1 << 18;
+  const i64 work =
+      round_up(lesser(a.queries, each), kLanes<T>) * (lesser(a.keys, kTaskWork) + 8) * (a.depth + a.value_depth + 8);
+  const i64 group = ceil_div(kTaskWork, work);
+  context.parallel(ceil_div(pieces, group), scratch_bytes<T>(step, a, context), [&](i64 task, char* scratch) {
+    [[maybe_unused]] const FlushTinyResults flush;
+    Carver memory(scratch);
+    Forward<T> forward(step, a, context, memory);
+    for (i64 index = task * group; index < lesser(pieces, task * group + group); ++index) {
+      forward.run(piece(index), piece(lesser(index + 1, pieces - 1)));
+    }
+  });
+}
+
+// Self-attention within each stretch of one packed sequence.
+template <class T>
+void attend_segments(const Step& step, const Attention& whole, Context& context) {
+  const Operand& segments = step[kSegments];
+  const i64 longest = step.integer(5);
+  if (segments.rank != 2 || !segments.fits_densely(DType::i64, segments.shape[0], 2) || whole.batches != 1 ||
+      whole.queries != whole.keys || longest < 1 || step[1] || step[2]) {
+    return context.malformed();
+  }
+  const i64 heads = segments.shape[0] * whole.heads, each = queries_a_task<T>(heads, longest, context);
+  const i64 parts = ceil_div(longest, each);
+  context.parallel(heads * parts, scratch_bytes<T>(step, whole, context), [&](i64 task, char* scratch) {
+    const i64* segment = segments.as<i64>() + task / parts / whole.heads * 2;
+    const i64 start = read(segment), length = read(segment + 1), first = task % parts * each;
+    if (start < 0 || length > longest || start > whole.keys - greater<i64>(length, 0)) return context.malformed();
+    if (first >= length) return;
+    Step cut = step;
+    i64 shapes[kSegments][4];
+    for (int index = 0; index < kSegments; ++index) {
+      Operand& x = cut.operands[index];
+      if (x.rank != 4) continue;
+      const bool pairwise = index >= kFirstInput + 3;  // a mask or the bias
+      for (int axis = 0; axis < 4; ++axis) {
+        const bool is_time = axis == 2 || (axis == 3 && pairwise);
+        shapes[index][axis] = is_time ? length : x.shape[axis];
+        if (is_time) x.data += start * x.strides[axis] * size_of(x.dtype);
+      }
+      x.shape = shapes[index];
+    }
+    [[maybe_unused]] const FlushTinyResults flush;
+    const Attention a(cut, kFirstInput);
+    const Piece piece = {0, task / parts % a.heads, {first, lesser(length, first + each)}};
+    Carver memory(scratch);
+    Forward<T>(cut, a, context, memory).run(piece, piece);
+  });
+}
+
 }  // namespace
 
-// out [B, H, Tq, Dv], weights? [B, H, Tq, Tk], statistics? [B, H, Tq, 2] <- the operands and parameters of `Attention`
+// out [B, H, Tq, Dv], weights? [B, H, Tq, Tk], statistics? [B, H, Tq, 2] <- the operands of `Attention`, segments?
+// [rows, 2] as start and length; the parameters of `Attention`, the longest that a segment may be
 void attention(const Step& step, Context& context) {
-  const Attention a(step, 3);
+  const Attention a(step, kFirstInput);
   const DType dtype = a.q.dtype;
   if (!a.well_formed || !step[0] || !step[0].fits(dtype, a.batches, a.heads, a.queries, a.value_depth) ||
       !step[1].fits(dtype, a.batches, a.heads, a.queries, a.keys) ||
       !step[2].fits(dtype, a.batches, a.heads, a.queries, 2)) {
     return context.malformed();
   }
-  with_float_type(dtype, context, [&]<class T>(T) {
-    Carver measured;
-    Forward<T>(step, a, context, measured);
-    const i64 heads = a.batches * a.heads;
-    const i64 each = heads * ceil_div(a.queries, kTaskQueries) < 4 * context.threads() ? kPanel<T> : kTaskQueries;
-    const i64 parts = ceil_div(a.queries, each);
-    // Small heads are grouped, so that a task is worth handing out.
-    const i64 group = ceil_div(1 << 18, round_up(lesser(a.queries, each), kLanes<T>) *
-                                            (lesser<i64>(a.keys, 1 << 18) + 8) * (a.depth + a.value_depth + 8));
-    auto piece = [&](i64 item) -> Piece {
-      // Later queries come first: under a causal mask they are the long tasks.
-      const i64 head = item / parts, first = (parts - 1 - item % parts) * each;
-      return {head / a.heads, head % a.heads, {first, lesser(a.queries, first + each)}};
-    };
-    context.parallel(ceil_div(heads * parts, group), measured.bytes, [&](i64 task, char* scratch) {
-      [[maybe_unused]] const FlushTinyResults flush;
-      Carver memory(scratch);
-      Forward<T> forward(step, a, context, memory);
-      for (i64 item = task * group; item < lesser(heads * parts, task * group + group); ++item) {
-        forward.run(piece(item), piece(lesser(item + 1, heads * parts - 1)));
-      }
-    });
-  });
+  with_float_type(dtype, context,
+                  [&]<class T>(T) { (step[kSegments] ? attend_segments<T> : attend<T>)(step, a, context); });
 }
 
 }  // namespace opserve::ISA

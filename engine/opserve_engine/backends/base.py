@@ -40,6 +40,7 @@ class Program(Protocol):
 
 class Backend(Protocol):
     device: str
+    skips_padding: bool  # whether it runs SEGMENTED_ATTENTION
 
     def compile(self, results: Sequence[Value], precision: str | None) -> Program:
         """Inputs are the values with a name and neither a node nor known contents."""

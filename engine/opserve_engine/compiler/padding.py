@@ -1,14 +1,199 @@
-"""The `padding_mask` option."""
+"""Proves that a graph's results do not depend on its padding: neither on what is there nor on how much there is.
 
-from collections.abc import Sequence
+The mask's length is a named size, so a value's shape shows which axis holds positions. Every node must keep positions
+apart, but for attention that hides padded keys, sums of what is zero at padding, and reads of the first positions.
+"""
 
-from ..ir import Value
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..errors import Invalid, quoted
+from ..ir import Node, Value, schedule
+from ..ops.attention import ATTENTION
 from ..ops.elementwise import convert, only
-from ..ops.layout import view_as
+from ..ops.indexing import GATHER, IOTA
+from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, view_as
+from ..ops.norms import NORM, SOFTMAX
+from ..ops.products import MATMUL
+from ..ops.reductions import CUM_SUM, REDUCE, TOP_K
+from ..sizes import Dim, Size, product, show
+from .matching import number
+
+# A bias this low leaves a key a weight of exactly zero, unless scores differ by thousands.
+HIDING_BIAS = -1e4
+
+_ARITHMETIC: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "min": min,
+    "max": max,
+    "equal": operator.eq,
+    "less": operator.lt,
+    "less_or_equal": operator.le,
+    "checked_mask": bool,
+}
 
 
-def skip_padding(results: Sequence[Value], mask: Value) -> list[Value]:
-    def zeroed(value: Value) -> Value:
-        return only(view_as(convert(mask, "bool"), mask.shape + (1,) * (value.rank - 2)), value)
+@dataclass(frozen=True)
+class Padding:
+    mask: Value
 
-    return [zeroed(value) if value.shape[:2] == mask.shape else value for value in results]
+    @property
+    def batch(self) -> Dim:
+        return self.mask.shape[0]
+
+    @property
+    def length(self) -> Dim:
+        return self.mask.shape[1]
+
+    def involves(self, dim: Dim, name: Dim | None = None) -> bool:
+        """Whether `dim` depends on the length, or on `name`."""
+        name = self.length if name is None else name
+        return isinstance(dim, Size) and isinstance(name, Size) and dim.mentions(name)
+
+    def position_axis(self, value: Value) -> int | None:
+        return next((axis for axis, dim in enumerate(value.shape) if self.involves(dim)), None)
+
+    def token_axes(self, value: Value) -> list[int]:
+        """The axes that run over rows or positions."""
+        return [axis for axis, dim in enumerate(value.shape) if self.involves(dim) or self.involves(dim, self.batch)]
+
+
+def zero_at_padding(value: Value, mask: Value) -> Value:
+    return only(view_as(convert(mask, "bool"), mask.shape + (1,) * (value.rank - 2)), value)
+
+
+def refusal(reason: str) -> Invalid:
+    return Invalid(f"padding cannot be skipped in this graph: {reason}", "options.padding_mask")
+
+
+class Proof:
+    """Raises `Invalid`, with the reason, unless skipping padding leaves `results` as they are at real positions."""
+
+    def __init__(self, results: Sequence[Value], mask: Value) -> None:
+        self.padding = padding = Padding(mask)
+        if mask.rank != 2 or not isinstance(padding.length, Size) or padding.batch == padding.length:
+            raise refusal(f"the mask must be [batch, length] with a named length, but is {show(mask.shape)}")
+        if padding.batch != 1 and not isinstance(padding.batch, Size):
+            raise refusal(f"the mask's batch size must be a name or 1, but the mask is {show(mask.shape)}")
+        self.leading = 1  # this many positions of every row are computed, padding or not
+        self.skipped: set[Value] = set()  # values that are not worth computing at padding
+        self._at_padding: dict[Value, float] = {mask: 0}
+        for node in schedule(results):
+            if reason := self._objection(node):
+                raise refusal(f"{node.origin} {reason}")
+            self._learn(node)
+        for value in results:
+            if self._is_length(value) or (padding.position_axis(value) is not None and value.shape[:2] != mask.shape):
+                shape = show(value.shape)
+                raise refusal(f"the output {quoted(value.name)} ({shape}) follows the length, but not as the mask does")
+
+    def _is_length(self, value: Value) -> bool:
+        return value.known is not None and value.key is None and any(map(self.padding.involves, value.known.flat))
+
+    def _objection(self, node: Node) -> str | None:
+        padding, primitive = self.padding, node.primitive
+        values = [value for value in (*node.inputs, node.out) if value]
+        if any(map(self._is_length, values)):
+            return "computes with the padded length"
+        by_position = [value for value in values if padding.position_axis(value) is not None]
+        if not by_position:
+            return None
+        batch, length = padding.batch, padding.length
+        for value in by_position:
+            if [value.shape[axis] for axis in padding.token_axes(value)] not in (
+                [length],
+                [batch, length],
+                [length, batch],
+                [batch * length],
+            ):
+                return f"works on {show(value.shape)}, where positions cannot be told apart"
+        if primitive.elementwise or primitive in (TRANSPOSE, EXPAND, IOTA):
+            return None
+        if primitive is ATTENTION:
+            return self._attention_objection(node)
+        x = node.inputs[0]
+        if primitive is RESHAPE:
+            return None if self._token_strides(x) == self._token_strides(node.out) else "regroups positions"
+        if primitive is MATMUL:
+            contracted = (x.shape[-1], *node.inputs[1].shape[-2:])
+            return "multiplies across positions" if any(map(padding.involves, contracted)) else None
+        crossed = [axis for axis in self._working_axes(node) if axis in padding.token_axes(x)]
+        if x not in by_position:  # a lookup by position is safe, as are a table's first rows
+            from_front = primitive is SLICE and not any(map(padding.involves, node.attrs["starts"]))
+            return None if primitive is GATHER or from_front else "depends on the padded length"
+        if not crossed and primitive is not CONCAT:
+            return None
+        if primitive is CONCAT:
+            return "joins rows or positions" if node.attrs["axis"] in padding.token_axes(node.out) else None
+        if [x.shape[axis] for axis in crossed] == [length] and self._reads_safely(node, crossed[0]):
+            return None
+        return "combines positions without masking the padding"
+
+    def _working_axes(self, node: Node) -> Sequence[int]:
+        x, attrs = node.inputs[0], node.attrs
+        if node.primitive is SLICE:
+            cuts = zip(attrs["starts"], attrs["steps"], node.out.shape, x.shape, strict=True)
+            return [
+                axis for axis, (start, step, count, size) in enumerate(cuts) if (start, step, count) != (0, 1, size)
+            ]
+        if node.primitive in (NORM, SOFTMAX, TOP_K):
+            return [x.rank - 1]
+        return attrs["axes"] if "axes" in attrs else [attrs["axis"]] if "axis" in attrs else range(x.rank)
+
+    def _token_strides(self, value: Value) -> set[tuple[Dim, Dim]]:
+        """How far apart rows and positions lie in row-major order."""
+        batch, length, strides = self.padding.batch, self.padding.length, set()
+        for axis in self.padding.token_axes(value):
+            stride = product(value.shape[axis + 1 :])
+            joined = value.shape[axis] not in (batch, length)
+            strides |= {(length, stride), (batch, length * stride)} if joined else {(value.shape[axis], stride)}
+        return strides
+
+    def _reads_safely(self, node: Node, axis: int) -> bool:
+        """Whether a node that works along the positions is safe all the same."""
+        x, attrs = node.inputs[0], node.attrs
+        if node.primitive is REDUCE:
+            return attrs["kind"] == "sum" and self._at_padding.get(x) == 0
+        if node.primitive is CUM_SUM:
+            return self._at_padding.get(x) == 0 or not (attrs["reverse"] or x in self.skipped)
+        read: list[Dim] = [-1]
+        if node.primitive is SLICE:
+            read = [attrs["starts"][axis], attrs["starts"][axis] + attrs["steps"][axis] * (node.out.shape[axis] - 1)]
+        elif node.primitive is GATHER and node.inputs[1].key:
+            read = node.inputs[1].known.ravel().tolist()
+        first = [position for position in read if isinstance(position, int) and position >= 0]
+        self.leading = max([self.leading, *(position + 1 for position in first)])
+        return first == read
+
+    def _attention_objection(self, node: Node) -> str | None:
+        q, k, v, mask, key_mask, _, bias = node.inputs
+        if any(self.padding.position_axis(x) not in (None, 2) for x in (q, k, v)):
+            return "has positions on an axis that is not time"
+        if node.attrs["bottom_right"]:
+            return "aligns to the padded length"
+        hidden = 0 in (self._at_padding.get(mask), self._at_padding.get(key_mask))
+        if self.padding.involves(k.shape[2]) and not (hidden or self._at_padding.get(bias, 0) <= HIDING_BIAS):
+            return f"does not hide the keys where {quoted(self.padding.mask.name)} is 0"
+        return None
+
+    def _learn(self, node: Node) -> None:
+        if self.padding.position_axis(node.out) is None:
+            return
+        if node.primitive in (MATMUL, NORM, ATTENTION) or not self.skipped.isdisjoint(node.inputs):
+            self.skipped.update(node.outputs)
+        known = [value and self._at_padding.get(value, number(value)) for value in node.inputs]
+        name, found = node.primitive.name, None
+        if node.primitive.view or (name == "cast" and known[0] in (0, 1)):
+            found = known[0]
+        elif name == "where" and known[0] is not None:
+            found = known[1 if known[0] else 2]
+        elif 0 in known and (name == "mul" or (name == "min" and node.out.dtype == "bool")):
+            found = 0
+        elif name in _ARITHMETIC and None not in known:
+            found = _ARITHMETIC[name](*known)
+        if found is not None:
+            self._at_padding[node.out] = found

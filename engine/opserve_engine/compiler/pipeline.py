@@ -1,6 +1,6 @@
 """From a checked graph and what a call asks of it, to a backend's program."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from ..sizes import Dim, Shape
 from ..tensors import Stored, Untyped
 from .fold import Folder
 from .graph import Graph
-from .padding import skip_padding
+from .packing import Packer
+from .padding import Proof, zero_at_padding
 from .patterns import recognize
 from .simplify import simplify
 from .trace import Measure, Tracer
@@ -41,6 +42,7 @@ class Compiler:
     limits: Limits
     precision: str | None = None
     padding_mask: str | None = None
+    by_position: Container[str] = ()  # the values whose shapes start as the padding mask's does
 
     def outputs(self, request: Request) -> list[str]:
         return self.graph.outputs if request.outputs is None else list(request.outputs)
@@ -62,7 +64,7 @@ class Compiler:
         tracer.run(self.graph.needed_for(self.roots(request))[0] if request else self.graph.nodes)
         return tracer
 
-    def compile(self, request: Request, tracer: Tracer) -> Variant:
+    def compile(self, request: Request, tracer: Tracer, on_names: bool = False) -> Variant:
         is_single_op = not self.graph.outputs
         named: Mapping[str, Operand] = (
             tracer.results if is_single_op else {name: tracer.value(name) for name in self.outputs(request)}
@@ -76,7 +78,16 @@ class Compiler:
         if not is_single_op:
             results = recognize(simplify(self.folder.fold(simplify(results), small_only=True)))
         if self.padding_mask:
-            results = skip_padding(results, tracer.value(self.padding_mask))
+            mask = tracer.value(self.padding_mask)
+            # The option speaks of the declared outputs. Other values, and gradients, are computed in full.
+            if on_names and not request.of and set(named) <= set(self.graph.outputs):
+                proof = Proof(results, mask)
+                results = Packer(proof, tracer.measure).pack(results) if self.backend.skips_padding else results
+            names = [*named, *filter(None, [request.of])]
+            results = [
+                zero_at_padding(x, mask) if name in self.by_position else x
+                for name, x in zip(names, results, strict=True)
+            ]
         if request.of:
             results += self._gradients(request, tracer, results.pop())
         results = simplify(results)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from ..errors import EngineError, Invalid, nearest, path, quoted
 from ..ir import Value, constant, on_behalf_of
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element
@@ -17,18 +19,22 @@ class Measure(NamedTuple):
     """Numbers that shapes depend on, read from a named value when a call is bound."""
 
     name: str
-    kind: Literal["elements", "largest"]
+    # The first `length` elements; the largest; or how many tokens a mask keeps, with each row's first `length`.
+    kind: Literal["elements", "largest", "tokens"]
     length: int = 1
     optional: bool = False  # zero will do when there is no data
 
     def atoms(self) -> list[Atom]:
-        texts = [f"max({self.name})"] if self.kind == "largest" else (f"{self.name}[{i}]" for i in range(self.length))
-        return [Atom(text, self.kind) for text in texts]
+        if self.kind == "elements":
+            return [Atom(f"{self.name}[{index}]", self.kind) for index in range(self.length)]
+        return [Atom(f"{'max' if self.kind == 'largest' else self.kind}({self.name})", self.kind)]
 
     def symbols(self) -> list[Dim]:
         return [Size.of(atom) for atom in self.atoms()]
 
     def read(self, array: Array) -> tuple[int, ...]:
+        if self.kind == "tokens":
+            return (array[:, : self.length].size + int(np.count_nonzero(array[:, self.length :])),)
         return (int(array.max(initial=0)),) if self.kind == "largest" else tuple(array.ravel().tolist())
 
 
@@ -59,7 +65,7 @@ class Tracer:
         measure: Callable[[Measure], Iterable[Dim]],
         varied: Iterable[str] = (),
     ) -> None:
-        self.values, self._constants, self._measure, self._varied = values, constants, measure, set(varied)
+        self.values, self._constants, self.measure, self._varied = values, constants, measure, set(varied)
         self._size_names = size_names
         self._bare: dict[tuple[str, str], Value] = {}
         self.results: dict[str, Operand] = {}  # of the last node
@@ -157,10 +163,10 @@ class Tracer:
             wanted = "a short list of numbers" if is_list else "one number"
             raise Invalid(f"{part} must be {wanted}, but has the shape {show(value.shape)}", part)
         known = value.known
-        sizes = list(self._measure(Measure(name, "elements", count))) if known is None else known.ravel().tolist()
+        sizes = list(self.measure(Measure(name, "elements", count))) if known is None else known.ravel().tolist()
         return sizes if is_list else sizes[0]
 
     def _largest(self, value: Value, name: str, optional: bool) -> Dim:
         measure = Measure(name, "largest", optional=optional)
-        [largest] = measure.read(value.known) if value.key and value.known is not None else self._measure(measure)
+        [largest] = measure.read(value.known) if value.key and value.known is not None else self.measure(measure)
         return largest

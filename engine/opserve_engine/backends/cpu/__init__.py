@@ -16,6 +16,7 @@ from .program import CpuProgram
 
 class CpuBackend:
     device = "cpu"
+    skips_padding = True
 
     def __init__(self, threads: int, isa: str | None, limits: Limits) -> None:
         available = _native.instruction_sets()

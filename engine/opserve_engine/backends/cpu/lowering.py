@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..._native import MAP_FUNCTIONS, REDUCTIONS
+from ...compiler.packing import SEGMENTED_ATTENTION
 from ...ir import Node, Primitive, Value
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
@@ -199,6 +200,15 @@ def _attention(steps: Steps, node: Node) -> None:
     out, *extras = node.outputs
     outputs = [steps.allocate_for_reader(value) if steps.used(value) else None for value in extras]
     steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters)
+
+
+@_lowers(SEGMENTED_ATTENTION)
+def _segmented_attention(steps: Steps, node: Node) -> None:
+    inputs, parameters = _attention_arguments(steps, node)
+    inputs.append(steps.dense(node.inputs[7]))
+    steps.call(
+        "attention", [steps.allocate_for_reader(node.out), None, None], inputs, *parameters, node.attrs["longest"]
+    )
 
 
 @_lowers(ATTENTION_BACKWARD)

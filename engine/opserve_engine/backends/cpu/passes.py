@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ...compiler.fold import constant_results
 from ...compiler.matching import either_order
+from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.patterns import as_row
 from ...compiler.rewrite import Uses, rewrite
 from ...ir import Node, Primitive, Value, schedule
@@ -23,7 +24,7 @@ FUSED_MATMUL = Primitive("matmul", flops=product_flops)
 ADD_NORM = Primitive("add+layer_norm", flops=NORM.flops)
 ACTIVATIONS = {ELEMENTWISE[name] for name in ("relu", "gelu", "gelu_tanh", "swish", "tanh", "sigmoid")}
 
-_FLOAT_KERNELS = {MATMUL, ATTENTION, ATTENTION_BACKWARD, NORM, NORM_BACKWARD, SOFTMAX, SCATTER_ADD}
+_FLOAT_KERNELS = {MATMUL, ATTENTION, SEGMENTED_ATTENTION, ATTENTION_BACKWARD, NORM, NORM_BACKWARD, SOFTMAX, SCATTER_ADD}
 _NUMBER_KERNELS = {CUM_SUM, TOP_K}
 
 

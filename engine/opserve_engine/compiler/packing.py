@@ -1,0 +1,113 @@
+"""Skips padding: the real tokens of all rows are packed into one sequence, and attention runs on each row's stretch."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ..ir import Node, Primitive, Value, on_behalf_of, scalar, schedule, sizes_constant
+from ..ops.attention import ATTENTION
+from ..ops.elementwise import convert, less, or_, sub
+from ..ops.indexing import GATHER, gather, positions
+from ..ops.layout import CONCAT, EXPAND, RESHAPE, TRANSPOSE, broadcast_to, concat, inverse, narrow, permute, view_as
+from ..ops.norms import NORM, SOFTMAX
+from ..ops.products import MATMUL
+from ..ops.reductions import cum_sum, reduce, top_k
+from ..sizes import Dim, Shape, at_most
+from .padding import Proof
+from .trace import Measure
+
+# ATTENTION with a batch of 1, and one more input: [rows, 2], the start and length of each row's stretch. `longest`
+# bounds the lengths.
+SEGMENTED_ATTENTION = Primitive(
+    "attention",
+    flops=lambda node: (node.out.count + node.inputs[0].count) * node.attrs["longest"] * 2,
+)
+_PER_TOKEN = (RESHAPE, TRANSPOSE, EXPAND, CONCAT, GATHER, MATMUL, NORM, SOFTMAX)
+
+
+class Packer:
+    """Makes each value both ways, padded and packed. Only the forms that the results need are ever run."""
+
+    def __init__(self, proof: Proof, measure: Callable[[Measure], Iterable[Dim]]) -> None:
+        self._proof, self._padding = proof, proof.padding
+        mask, (batch, length) = proof.padding.mask, proof.padding.mask.shape
+        at_most(1, length)
+        [self._count] = measure(Measure(mask.name or "", "tokens", proof.leading))
+        kept = convert(or_(convert(mask, "bool"), less(positions(length), sizes_constant(proof.leading))), "int64")
+        flat = view_as(kept, (batch * length,))
+        self._places = top_k(flat, k=self._count)[1]  # of the kept tokens, in order
+        # Where each position is in the packed sequence. Padding points at the token before it.
+        self._ranks = view_as(sub(cum_sum(flat, axis=0), scalar(1, "int64")), mask.shape)
+        self._segments = concat([narrow(self._ranks, 1, 0, 1), reduce("sum", kept, [1])], axis=1)
+        self._padded: dict[Value, Value] = {}
+        self._packed: dict[Value, Value] = {}
+
+    def pack(self, results: Sequence[Value]) -> list[Value]:
+        for node in schedule(results):
+            with on_behalf_of(node.origin):
+                padded = node.with_inputs([self._padded.get(value, value) for value in node.inputs])
+                self._padded.update(zip(node.outputs, padded.outputs, strict=True))
+                if self._runs_packed(node):
+                    packed = self._packed[node.out] = self._packed_node(node)
+                    packed.name = node.out.name
+                    if node.out in self._proof.skipped:
+                        self._padded[node.out] = self._unpack(packed, node.out)
+        return [self._padded.get(value, value) for value in results]
+
+    def _has_tokens(self, value: Value) -> bool:
+        """Whether it runs over both rows and positions, in that order."""
+        batch, length = self._padding.mask.shape
+        return [value.shape[axis] for axis in self._padding.token_axes(value)] in ([batch, length], [batch * length])
+
+    def _runs_packed(self, node: Node) -> bool:
+        if not self._has_tokens(node.out):
+            return False
+        if node.primitive.elementwise:
+            return True
+        shared_or_tokens = all(self._has_tokens(x) or not self._padding.token_axes(x) for x in node.inputs if x)
+        if node.primitive is ATTENTION:
+            # Packing closes gaps, which keeps the order of positions but not their distances.
+            by_order_alone = node.attrs["left"] < 0 and node.attrs["right"] <= 0 and not node.inputs[5]
+            by_key = all(x.shape[2] == 1 for x in node.inputs[3:] if x)
+            return shared_or_tokens and by_order_alone and by_key and self._has_tokens(node.inputs[1])
+        return node.primitive in _PER_TOKEN and shared_or_tokens
+
+    def _packed_shape(self, value: Value) -> Shape:
+        axes = self._padding.token_axes(value)
+        return tuple(
+            dim if axis not in axes else self._count if axis == axes[-1] else 1 for axis, dim in enumerate(value.shape)
+        )
+
+    def _packed_node(self, node: Node) -> Value:
+        inputs = [value and self._packed_input(value, node.out) for value in node.inputs]
+        shape = self._packed_shape(node.out)
+        if node.primitive is ATTENTION:
+            longest = self._padding.length
+            return SEGMENTED_ATTENTION([*inputs, self._segments], node.out.dtype, shape, **node.attrs, longest=longest)
+        return node.primitive(inputs, node.out.dtype, shape, **node.attrs)
+
+    def _packed_input(self, value: Value, result: Value) -> Value:
+        if value in self._packed:
+            return self._packed[value]
+        padded = self._padded.get(value, value)
+        if not self._padding.token_axes(value):
+            return padded
+        like = value if self._has_tokens(value) else result
+        axes = self._padding.token_axes(like)
+        padded = view_as(padded, (1,) * (like.rank - value.rank) + value.shape)
+        perm = axes + [axis for axis in range(like.rank) if axis not in axes]
+        moved = permute(padded, perm)
+        rest, (batch, length) = moved.shape[len(axes) :], self._padding.mask.shape
+        if self._has_tokens(value):
+            picked = gather(view_as(moved, (batch * length, *rest)), self._places)
+        else:  # by position alone or by row alone, so there is no need to spread it over the other first
+            by_position = self._padding.position_axis(value) is not None
+            index = positions(length) if by_position else positions(batch, 1)
+            spread = view_as(broadcast_to(index, (batch, length)), (batch * length,))
+            picked = gather(view_as(moved, (length if by_position else batch, *rest)), gather(spread, self._places))
+        return permute(view_as(picked, (1,) * (len(axes) - 1) + picked.shape), inverse(perm))
+
+    def _unpack(self, packed: Value, like: Value) -> Value:
+        axes = self._padding.token_axes(like)
+        perm = axes + [axis for axis in range(like.rank) if axis not in axes]
+        moved = permute(packed, perm)
+        spread = gather(view_as(moved, moved.shape[len(axes) - 1 :]), self._ranks)
+        return permute(view_as(spread, [like.shape[axis] for axis in perm]), inverse(perm))
