@@ -67,6 +67,7 @@ SHAPED_BY_SIZE = {
     "inner": (lambda g: g.slice("x", starts=[1], ends=[-1], steps=[2]), lambda x: x[1:-1:2]),
     "square": (lambda g: g.slice("x", starts=[0], ends=["t"]), lambda x: x[: x.shape[1]]),
     "reversed": (lambda g: g.slice("x", starts=["n"], ends=[-(2**62)], steps=[-1]), lambda x: x[::-1]),
+    "first, backwards": (lambda g: g.slice("x", starts=[-(2**62)], ends=[-(2**62)], steps=[-1]), lambda x: x[:1]),
     "halves": (lambda g: g.node("split", {"x": "x"}, {"num_outputs": 2}, 2)[1], lambda x: x[(len(x) + 1) // 2 :]),
     "table": (lambda g: g.slice(normal(4, 2), starts=[0], ends=["t"]), lambda x: normal(4, 2)[: x.shape[1]]),
     "countdown": (lambda g: g.range(start="n", limit="t", delta=-1), lambda x: np.arange(*x.shape, -1)),

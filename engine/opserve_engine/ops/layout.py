@@ -187,7 +187,7 @@ def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
         at_most(0, index)
         return index if at_most(index, high) else high
     if abs(index) >= 1 << 56:  # no axis is this long, so it means "to the end"
-        return high if index > 0 else low
+        return low if index < 0 and at_most(low, high) else high
     position = index + size if index < 0 else index
     # An axis is seldom shorter than a small index, and assuming so keeps `x[:, :1]` of a plain size.
     if isinstance(size, Size) and abs(index) <= 4:

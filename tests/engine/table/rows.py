@@ -119,6 +119,7 @@ def layout():
         yield case("slice", ("float64", "int8"), x=x, starts=[start], ends=[end], axes=[-1], steps=[step])
     yield case("slice", x=x, starts=[1, 0], ends=[2, -1])
     yield case("slice", x=empty, starts=[-1, 1], ends=[-far, 4], axes=[1, 2], steps=[-1, 2])
+    yield case("slice", x=empty, starts=[-far], ends=[-far], axes=[1], steps=[-1])
     yield case("concat", x=[x, empty, Drawn(2, 4, 5)], axis=1)
     yield case("concat", x=[Drawn(3, 1), Drawn(3, 67), Drawn(3, 2)], axis=-1)
     yield case("concat", x=[x], axis=0)
