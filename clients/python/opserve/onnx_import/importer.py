@@ -21,6 +21,7 @@ from .converter import CONVERTERS, Site
 from .functions import bound_nodes, standard_function, with_defaults
 from .tensors import Unsupported, constant_array, declared_shape, dtype_of, read_array, read_attribute
 
+# An older model is read only if its ops meant then what they mean in this opset.
 OLDEST_OPSET = 11
 # Functions that call functions can stand for any number of nodes, or call themselves.
 MAX_NODES, MAX_DEPTH = 200_000, 50
@@ -35,6 +36,10 @@ class Scope:
     opsets: dict[str, int]
     values: dict[str, Value | None] = field(default_factory=dict)
     depth: int = 0
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", OLDEST_OPSET)
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -61,10 +66,7 @@ class Importer:
         source, scope = self._model.graph, Scope(_opsets(self._model.opset_import))
         if not source.output:
             raise Invalid("this is not a whole ONNX model: it has no outputs")
-        opset, newest = scope.opsets.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
-        if opset < OLDEST_OPSET:
-            advice = "export it again, or raise it with onnx.version_converter"
-            raise Invalid(f"the model has opset {opset}, and the oldest supported is {OLDEST_OPSET}: {advice}")
+        opset, newest = scope.opset, onnx.defs.onnx_opset_version()
         if opset > newest:
             raise Invalid(f"the model has opset {opset}, but the installed onnx package stops at {newest}: upgrade it")
         self._declare(source, scope)
@@ -73,7 +75,8 @@ class Importer:
         if self._lacking:
             raise Invalid(f"the model needs what opserve lacks: {', '.join(sorted(self._lacking))}")
         for name, value in outputs.items():
-            assert value is not None
+            if value is None:
+                raise Invalid(f'the output "{name}" needs a result that one of the model\'s functions does not give')
             self._graph.output(name, value)
         return self._graph
 
@@ -122,8 +125,9 @@ class Importer:
             try:
                 with self._noting():
                     results = self._node(node, inputs, scope)
-            except (ValidationError, InferenceError) as error:
-                raise Invalid(f"{label} is not valid ONNX: {' '.join(str(error).split())}") from None
+            # The last two come from what ONNX's checks let through, such as a name that is not UTF-8.
+            except (ValidationError, InferenceError, ValueError, TypeError) as error:
+                raise Invalid(f"{label} is not valid ONNX: {' '.join(str(error).split())}") from error
             scope.values.update(dict.fromkeys(node.output))
             for name, value in zip(node.output, results, strict=False):
                 if name and value is not None:
@@ -141,7 +145,7 @@ class Importer:
             return self._call(function, node, with_defaults(node, function.attribute_proto), inputs, scope)
         if _domain(node.domain):
             raise Unsupported(f"{node.domain}.{node.op_type}")
-        opset = scope.opsets.get("", OLDEST_OPSET)
+        opset = scope.opset
         try:
             schema = onnx.defs.get_schema(node.op_type, opset)
         except SchemaError:
@@ -149,6 +153,11 @@ class Importer:
         if node.op_type == "Constant" and len(node.attribute) == len(node.output) == 1:
             array = constant_array(node.attribute[0], self._folder)
             return [self._constant(array, None if scope.depth else node.output[0])]
+        if (
+            opset < OLDEST_OPSET
+            and schema.since_version < onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version
+        ):
+            raise Unsupported(f"{node.op_type} (before opset {OLDEST_OPSET})")
         if node.op_type not in CONVERTERS and not schema.all_function_opset_versions:  # type: ignore[attr-defined]
             self._survey(node, scope)
             raise Unsupported(node.op_type)
@@ -206,7 +215,7 @@ class Importer:
     ) -> Sequence[Value | None]:
         """Inlines ONNX's definition of an op. What that lacks is reported as the op, which is all the model shows."""
         types = [TypeProto() if value is None else self._types[value] for value in inputs]
-        function = standard_function(schema, scope.opsets[""], node, types)
+        function = standard_function(schema, scope.opset, node, types)
         outer, self._lacking = self._lacking, set()
         results = self._call(function, node, attributes, inputs, scope)
         inner, self._lacking = self._lacking, outer

@@ -1,0 +1,220 @@
+"""Models as people really have them: old and new opsets, functions, external data, and damage."""
+
+import random
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import opserve
+from opserve import Invalid, from_onnx
+
+X = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
+W = np.arange(4096, dtype=np.float32).reshape(4, 1024)
+
+
+def parse(text, opset=18):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "my" : 1]>\n{text}')
+
+
+@pytest.fixture
+def run(engine):
+    return lambda model, **inputs: engine.run(from_onnx(model).to_dict(), inputs)
+
+
+@pytest.fixture
+def linear():
+    model = parse("g (float[batch, time, 4] x) => (float[batch, time, 1024] y) { h = MatMul(x, w) y = Relu(h) }")
+    model.graph.initializer.append(numpy_helper.from_array(W, "w"))
+    return model
+
+
+def test_names_are_kept(linear, engine):
+    graph = from_onnx(linear)
+    assert graph.inputs == {"x": {"dtype": "float32", "shape": ["batch", "time", 4]}}
+    assert (list(graph.constants), list(graph.outputs)) == (["w"], ["y"])
+    hidden = engine.run(graph.to_dict(), {"x": X}, outputs=["h"], constants={"w": -W})["h"]
+    np.testing.assert_allclose(hidden, X @ -W, atol=1e-2)
+
+
+def test_a_weight_that_is_also_listed_as_an_input_is_a_constant(linear):
+    linear.graph.input.append(helper.make_tensor_value_info("w", TensorProto.FLOAT, W.shape))
+    assert list(from_onnx(linear).inputs) == ["x"]
+
+
+def test_outputs_may_be_inputs_or_constants(run):
+    model = parse("g (float[N] x) => (x, c, y) { c = Constant <value_ints = [1, 2]> () y = Cast <to = 1> (x) }")
+    result = run(model, x=X[0, 0])
+    assert {name: array.tolist() for name, array in result.items()} == {
+        "x": list(X[0, 0]),
+        "c": [1, 2],
+        "y": list(X[0, 0]),
+    }
+
+
+@pytest.mark.parametrize("size", [None, -1, "?", "", "None"])
+def test_sizes_without_names_vary_independently(size, run):
+    a, b, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [size, 4]) for name in "aby")
+    model = helper.make_model(helper.make_graph([helper.make_node("Concat", "ab", "y", axis=0)], "g", [a, b], [y]))
+    assert [spec["shape"] for spec in from_onnx(model).inputs.values()] == [["a_0", 4], ["b_0", 4]]
+    np.testing.assert_array_equal(run(model, a=X[0], b=X[1, :1])["y"], X.reshape(6, 4)[:4])
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "expected"),
+    [
+        (11, "y = Softmax(x)", np.exp(X) / np.exp(X).sum((1, 2), keepdims=True)),
+        (12, "y = LogSoftmax <axis = 2> (x)", X - np.log(np.exp(X).sum(2, keepdims=True))),
+        (13, "y = Softmax <axis = 1> (x)", np.exp(X) / np.exp(X).sum(1, keepdims=True)),
+        (11, "y = ReduceSum <axes = [0, -1], keepdims = 0> (x)", X.sum((0, 2))),
+        (11, "u = Unsqueeze <axes = [0, 2]> (x) y = Squeeze <axes = [2]> (u)", X[None]),
+        (11, "z, y = Split <axis = 2, split = [1, 3]> (x)", X[..., 1:]),
+        (13, "z, y = Split <axis = 2> (x)", X[..., 2:]),
+        (11, "y = Dropout <ratio = 0.5> (x)", X),
+        (7, "y = Add(x, x)", 2 * X),
+    ],
+)
+def test_older_opsets_keep_their_meaning(opset, body, expected, run):
+    result = run(parse(f"g (float[A, B, C] x) => (y) {{ {body} }}", opset), x=X)
+    np.testing.assert_allclose(result["y"], expected.astype(np.float32), atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bhld,lrd->bhlr", [(2, 3, 4, 5), (4, 6, 5)]),
+        ("ibnd,jbnd->bnij", [(4, 2, 3, 5), (6, 2, 3, 5)]),
+        ("...ij,...jk", [(2, 1, 3, 4), (1, 5, 4, 2)]),
+        ("ab, bc, cd -> da", [(2, 3), (3, 4), (4, 5)]),
+        ("ij,kl->li", [(2, 3), (4, 5)]),
+        ("bA", [(2, 3)]),
+        ("i,i", [(3,), (3,)]),
+    ],
+)
+def test_einsum(equation, shapes, run):
+    inputs = {f"x{at}": np.random.default_rng(at).standard_normal(shape) for at, shape in enumerate(shapes)}
+    declared = ", ".join(f"double{list(x.shape)} {name}" for name, x in inputs.items())
+    model = parse(f'g ({declared}) => (y) {{ y = Einsum <equation = "{equation}"> ({", ".join(inputs)}) }}')
+    np.testing.assert_allclose(run(model, **inputs)["y"], np.einsum(equation, *inputs.values()), strict=True)
+
+
+FUNCTIONS = """
+g (float[A, B, C] x) => (y, z) {
+    top = Constant <value_float = 0.5> ()
+    y = my.Twice <slope = 0.25> (x, top)
+    z = my.Leak(x)
+}
+<domain: "my", opset_import: ["" : 18, "my" : 1]>
+Twice <slope> (x, top) => (y) { h = my.Leak <by: float = @slope> (x) y = my.Leak <by: float = @slope> (h, top) }
+<domain: "my", opset_import: ["" : 18]>
+Leak <by: float = 0.125> (x, top) => (y) { h = LeakyRelu <alpha: float = @by> (x) y = Clip(h, , top) }
+"""
+
+
+def test_functions_are_inlined_with_their_attributes_and_optional_inputs(run):
+    result = run(parse(FUNCTIONS), x=X)
+    np.testing.assert_array_equal(result["y"], np.where(X < 0, X / 16, X).clip(max=0.5))
+    np.testing.assert_array_equal(result["z"], np.where(X < 0, X / 8, X))
+
+
+def test_a_function_that_calls_itself_is_refused():
+    text = 'g (float[N] x) => (y) { y = my.F(x) } <domain: "my", opset_import: ["my" : 1]> F (x) => (y) { y = my.F(x) }'
+    with pytest.raises(Invalid, match="nested over"):
+        from_onnx(parse(text))
+
+
+def test_one_message_lists_everything_that_is_missing():
+    model = parse("""
+    g (float[N, 4] x, uint16[N] small, bool flag, int64[4] pads) => (y) {
+        a = my.Fused(x)
+        b = NonZero(a)
+        c = Pad <mode = "reflect"> (x, pads)
+        d = Bernoulli(x)
+        e = If(flag) <then_branch = t () => (p) { p = Tan(x) }, else_branch = f () => (q) { q = Relu(x) }>
+        f = NonZero(x)
+        y = Gelu(c)
+    }""")
+    with pytest.raises(Invalid) as refusal:
+        from_onnx(model)
+    assert refusal.value.message == (
+        "the model needs what opserve lacks: Bernoulli, Gelu (not part of opset 18), If, NonZero, "
+        'Pad (mode "reflect"), Tan, my.Fused, the dtype uint16'
+    )
+
+
+@pytest.mark.parametrize(
+    ("opset", "text", "message"),
+    [
+        (9, "g (float[N] x) => (y) { y = Slice <starts = [0], ends = [1]> (x) }", r"Slice \(before opset 11\)"),
+        (999, "g (float[N] x) => (y) { y = Relu(x) }", "opset 999, but the installed onnx package stops at"),
+        (18, "g (float[] x) => (y) { y = Relu(x) }", r'unknown rank \("x"\)'),
+        (18, "g (float[N] x) => (y) { y = Relu(h) }", r'Relu \(node "y"\): no value "h" is defined'),
+        (18, "g (float[N] x) => (z) { y = Relu(x) }", 'outputs: no value "z"'),
+        (18, "g (float[2, 3] x) => (y) { y = MatMul(x, x) }", r'MatMul \(node "y"\) is not valid ONNX'),
+        (18, "g (float[N] x) => (y) { y = Relu <slope = 1> (x) }", "not valid ONNX.*slope"),
+    ],
+)
+def test_refusals_name_the_cause(opset, text, message):
+    with pytest.raises(Invalid, match=message):
+        from_onnx(parse(text, opset))
+
+
+@pytest.fixture
+def external(linear, tmp_path):
+    (tmp_path / "model").mkdir()
+    onnx.save(linear, tmp_path / "model/m.onnx", save_as_external_data=True, location="m.data")
+    return tmp_path / "model/m.onnx"
+
+
+def test_external_data(external):
+    for model in external, str(external), onnx.load(external):
+        np.testing.assert_array_equal(from_onnx(model).constants["w"], W)
+    with pytest.raises(Invalid, match="give the path"):
+        from_onnx(onnx.load(external, load_external_data=False))
+
+
+def test_external_data_that_is_cut_off_or_missing(external):
+    data = external.with_suffix(".data")
+    data.write_bytes(data.read_bytes()[:100])
+    with pytest.raises(Invalid, match='the data of "w" cannot be read'):
+        from_onnx(external)
+    data.unlink()
+    with pytest.raises(Invalid, match=r"m\.data"):
+        from_onnx(external)
+
+
+def test_external_data_must_lie_in_the_models_folder(external):
+    external.with_suffix(".data").rename(external.parent.parent / "m.data")
+    model = onnx.load(external, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../m.data"
+    external.write_bytes(model.SerializeToString())
+    with pytest.raises(Invalid, match='the data of "w" cannot be read'):
+        from_onnx(external)
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n", b"PK\x03\x04" * 9])
+def test_a_file_that_is_no_model(content, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(content)
+    with pytest.raises(Invalid, match=r"not an? (whole )?ONNX model"):
+        from_onnx(tmp_path / "m.onnx")
+
+
+def test_a_damaged_file_gives_a_graph_or_a_refusal(tmp_path):
+    rich = """g (float[B, 2, T, 4] x, bool[T, T] m) => (y) <float[4] w = {1, 2, 3, 4}, int64[1] s = {3}> {
+        a, k, v, p = Attention <is_causal = 1, qk_matmul_output_mode = 2> (x, x, x, m, x, x)
+        n, mean = LayerNormalization <axis = 3> (a, w)
+        c = ConstantOfShape <value = float[1] {2}> (s)
+        h = HardSwish(n)
+        y = Einsum <equation = "...td,d->...t"> (h, w)
+    }"""
+    rng, path, outcomes = random.Random(0), tmp_path / "m.onnx", set()
+    for content in [parse(text, 24).SerializeToString() for text in (FUNCTIONS, rich)] * 400:
+        damaged = bytearray(content)
+        damaged[rng.randrange(len(damaged))] = rng.choice([rng.randrange(256), rng.randrange(12)])
+        path.write_bytes(damaged)
+        try:
+            outcomes.add(type(from_onnx(path)))
+        except Invalid:
+            outcomes.add(Invalid)
+    assert outcomes == {opserve.Graph, Invalid}

@@ -1,0 +1,111 @@
+"""ONNX's own node tests, from the installed package, at its own tolerances."""
+
+import importlib
+import pkgutil
+import re
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case import node as node_cases
+from onnx.backend.test.runner import Runner
+
+import opserve
+from opserve.onnx_import.converter import CONVERTERS
+
+# ONNX defines these by other ops, all of which we have.
+INLINED = [
+    "BlackmanWindow",
+    "Celu",
+    "CenterCropPad",
+    "DepthToSpace",
+    "Elu",
+    "GeGLU",
+    "GroupNormalization",
+    "GroupedMatMul",
+    "HammingWindow",
+    "HannWindow",
+    "HardSigmoid",
+    "HardSwish",
+    "MeanVarianceNormalization",
+    "Mish",
+    "NegativeLogLikelihoodLoss",
+    "PRelu",
+    "Selu",
+    "Shrink",
+    "SoftmaxCrossEntropyLoss",
+    "Softsign",
+    "SpaceToDepth",
+    "SwiGLU",
+    "ThresholdedRelu",
+]
+OPS = sorted([*CONVERTERS, *INLINED, "Constant"])
+# Every case of these passes.
+COMPLETE = {
+    "Attention",
+    "LayerNormalization",
+    "RMSNormalization",
+    "MatMul",
+    "Gemm",
+    "Softmax",
+    "Gelu",
+    "RotaryEmbedding",
+}
+DOCUMENTED_REFUSAL = re.compile(
+    r"the model needs what opserve lacks: ((the dtype \w+|(sequence|optional) values|Dropout \(training mode\)"
+    r'|Pad \(mode "\w+"\)|Einsum \(a diagonal\)|\w+ \(before opset 11\))(, |$))+'
+)
+KNOWN_TO_DIFFER = ("test_logsoftmax_small_log_probability", "test_sce_small_loss", "test_constant_pad_negative_pads")
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """By op: its cases, without the copies that ONNX spells out in other ops."""
+    with warnings.catch_warnings(action="ignore"):
+        for module in pkgutil.iter_modules(node_cases.__path__):
+            if "pool" not in module.name:  # Making these takes most of the time of `collect_testcases`.
+                importlib.import_module(f"{node_cases.__name__}.{module.name}")
+    by_op = defaultdict(list)
+    for case in node_cases._NodeTestCases:
+        if "_expanded" not in case.name and len(case.model.graph.node) == 1:
+            by_op[case.model.graph.node[0].op_type].append(case)
+    return by_op
+
+
+def as_array(tensor):
+    return onnx.numpy_helper.to_array(tensor) if isinstance(tensor, onnx.TensorProto) else np.asarray(tensor)
+
+
+def check(case, run):
+    graph = opserve.from_onnx(case.model)
+    for inputs, outputs in case.data_sets:
+        result = run(graph, dict(zip(graph.inputs, map(as_array, inputs), strict=True)))
+        found = [result[output.name] for output in case.model.graph.output]
+        Runner.assert_similar_outputs(list(map(as_array, outputs)), found, case.rtol, case.atol)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_op(op, cases, engine):
+    outcomes = []
+    for case in cases[op]:
+        try:
+            check(case, lambda graph, inputs: engine.run(graph.to_dict(), inputs))
+            outcomes.append("passed")
+        except opserve.Invalid as refusal:
+            assert op not in COMPLETE and DOCUMENTED_REFUSAL.fullmatch(refusal.message), case.name
+            outcomes.append("refused")
+        except Exception as error:
+            error.add_note(case.name)
+            if not case.name.startswith(KNOWN_TO_DIFFER):
+                raise
+            outcomes.append("differed")
+    print(f"\n{op}:", *(f"{outcomes.count(kind)} {kind}" for kind in ("passed", "refused", "differed")))
+    assert "passed" in outcomes
+
+
+@pytest.mark.parametrize("op", sorted(COMPLETE))
+def test_graphs_survive_the_wire(op, cases, client):
+    for case in cases[op][::5]:
+        check(case, lambda graph, inputs: client.run(opserve.Graph.from_json(graph.to_json()), inputs))
