@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from ..errors import Invalid
 from ..ir import Node, Value, scalar
 from ..ops.attention import attention
-from ..ops.elementwise import ELEMENTWISE, add, and_, gelu, not_, swish, where
+from ..ops.elementwise import ELEMENTWISE, add, and_, convert, gelu, not_, only, or_, swish, where
 from ..ops.layout import broadcast_to, swap, view_as, with_rank
 from ..ops.norms import NORM, SOFTMAX, layer_norm, rms_norm
 from ..ops.products import MATMUL
-from ..ops.reductions import REDUCE
+from ..ops.reductions import REDUCE, reduce
+from ..sizes import Shape
 from ..tensors import FLOATS
 from .matching import either_order, factors, near, number, operands, scaled, unexpanded
 from .rewrite import Uses, rewrite
@@ -103,18 +104,30 @@ def _attention(node: Node, uses: Uses) -> Value | None:
     softmax = _without_nan_guard(weights).made_by(SOFTMAX)
     if not softmax or softmax.attrs["log"] or uses[weights] > 1:
         return None
-    scores, mask, bias = _without_masks(softmax.inputs[0])
-    scale, scores = scaled(scores)
+    unmasked, mask, bias = _without_masks(softmax.inputs[0])
+    scale, scores = scaled(unmasked)
     product = scores.made_by(MATMUL)
-    if not product or scores.shape != weights.shape:
+    if not product or not _alike(scores.shape, weights.shape):
         return None
     (q_scale, q), (k_scale, k) = scaled(product.inputs[0]), scaled(product.inputs[1])
     q = with_rank(q, 4)
+    if (choice := _choice(softmax.inputs[0])) and choice[1] is unmasked and bias:
+        # The scores were replaced, not lowered, so none of them may reach the result as a NaN or take a gradient.
+        # A query with no kept key weighs all keys equally, as a query of zeros does.
+        keep = with_rank(unexpanded(choice[0]), 4)
+        sees_any = convert(reduce("sum", convert(keep, "int32"), [3]), "bool")
+        q, mask = only(sees_any, q), or_(keep, not_(sees_any))
     k, v = (broadcast_to(with_rank(x, 4), q.shape[:2] + x.shape[-2:]) for x in (swap(k), v))
     try:
         return attention(q, k, v, mask=mask, bias=bias, scale=scale * q_scale * k_scale)[0]
     except Invalid:
         return None
+
+
+def _alike(scores: Shape, weights: Shape) -> bool:
+    """Whether masking left the shape as it was, though a mask may spell a size differently."""
+    pairs = zip(scores, weights, strict=False)
+    return len(scores) == len(weights) and all((a == 1) == (b == 1) for a, b in pairs)
 
 
 def _without_nan_guard(weights: Value) -> Value:
