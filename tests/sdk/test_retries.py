@@ -76,6 +76,7 @@ def test_faults_are_retried_with_growing_waits_and_the_whole_body(flaky):
         (refusal(504), {}, opserve.Deadline, 1),
         (refusal(507), {}, opserve.StoreFull, 1),
         (refusal(500), {}, opserve.OpserveError, 1),
+        (httpx.Response(500, text="Internal Server Error"), {}, opserve.Unreachable, 3),
         (httpx.ReadTimeout("slow"), {}, opserve.Deadline, 1),
         (httpx.Response(200, html="<p>Hello</p>"), {}, opserve.OpserveError, 1),
     ],

@@ -139,10 +139,12 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
             document = None
         if isinstance(document, dict) and response.is_success:
             return Reply(document, request_id)
+        cut_off = response.status_code == 502
         if not (isinstance(document, dict) and isinstance(document.get("error"), str)):
+            cut_off |= response.status_code == 500  # What Ray's proxy answers when a replica dies.
             answer = f"{response.status_code} {response.reason_phrase}"
             document = {"error": f"{_origin(response.url)} answered {answer}, not as an opserve server does"}
-        kind = Unreachable if response.status_code == 502 else BY_STATUS.get(response.status_code, OpserveError)
+        kind = Unreachable if cut_off else BY_STATUS.get(response.status_code, OpserveError)
         wait = response.headers.get("retry-after", "")
         retry_after = float(wait) if wait.isdecimal() else None
         error = kind(document["error"], document.get("where"), request_id=request_id, retry_after=retry_after)
