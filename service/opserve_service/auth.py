@@ -5,7 +5,7 @@ import hmac
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,7 +17,7 @@ from .settings import Settings, is_loopback
 log = logging.getLogger("opserve")
 
 
-class Role(Enum):
+class Role(StrEnum):
     ANYONE = "anyone"
     METRICS = "metrics"
     INFER = "infer"
@@ -46,7 +46,7 @@ _KEYLESS = Caller(None, "admin")
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # equal lengths, so comparing shows nothing of a key's own
+    return hashlib.blake2s(key).digest()  # equal lengths, so comparing shows nothing of a key's own
 
 
 def _read_key_file(path: Path) -> tuple[dict[bytes, Caller], list[str]]:

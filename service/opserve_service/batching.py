@@ -32,14 +32,15 @@ class Rows:
 
 
 def joinable(model: Model, graph: CompiledGraph, inputs: Mapping[str, Any], outputs: list[str] | None) -> Rows | None:
-    """The rows of a call that has been bound, and so is known to match the graph's inputs."""
+    """The rows of a call that has been bound, which checks the inputs that its outputs need. It may lack the others."""
     if not (model.batch and inputs) or not all(name in graph.outputs for name in outputs or ()):
         return None
     arrays = {name: value if isinstance(value, np.ndarray) else value.array for name, value in sorted(inputs.items())}
     counts = {array.shape[:1] for array in arrays.values()}
-    if len(counts) > 1 or not all(array.size and array.ndim for array in arrays.values()):
+    ranks_match = all(0 < array.ndim == len(graph.inputs[name]["shape"]) for name, array in arrays.items())
+    if len(counts) > 1 or not (ranks_match and all(array.size for array in arrays.values())):
         return None
-    padded = _padded_size(model, graph)
+    padded = _padded_size(model, graph) if model.padding_mask in arrays else None
     shapes = tuple(
         (name, *_with_size(array.shape, graph.inputs[name]["shape"], padded, -1)[1:]) for name, array in arrays.items()
     )

@@ -1,6 +1,8 @@
-"""The `opserve` command: the SDK's commands, and `serve`."""
+"""The `opserve` command: the SDK's commands, `serve` and `cluster`."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +12,7 @@ from pydantic.fields import FieldInfo
 from opserve.cli import app
 from opserve.errors import OpserveError
 
+from .ray_settings import ClusterSettings
 from .settings import Settings
 
 
@@ -19,7 +22,7 @@ def flag(setting: str) -> str:
 
 def shown_default(field: FieldInfo) -> str:
     match field.default:
-        case _ if field.default_factory or field.default is None or field.default is False:
+        case _ if field.is_required() or field.default_factory or field.default is None or field.default is False:
             return ""
         case ByteSize() as size:
             return f"{size >> 30}GiB"
@@ -45,21 +48,43 @@ def _describe(error: ValidationError) -> str:
     return "; ".join(f"{flag(str(place[0]))}: {message}" if place else message for place, message in faults)
 
 
+@contextmanager
+def _refusing_bad_settings() -> Iterator[None]:
+    try:
+        yield
+    except (ValidationError, OpserveError) as error:
+        typer.echo(f"opserve: {_describe(error) if isinstance(error, ValidationError) else error}", err=True)
+        raise typer.Exit(2) from None
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value}
+
+
 def serve(**flags: Any) -> None:
     """Run the server. Every flag is also a variable: --data-dir is OPSERVE_DATA_DIR. Sizes take units, as in 512MiB."""
     from .supervisor import Supervisor  # the client commands start quicker without the server's imports
 
-    try:
-        supervisor = Supervisor(Settings(**{name: value for name, value in flags.items() if value}))
-    except (ValidationError, OpserveError) as error:
-        typer.echo(f"opserve: {_describe(error) if isinstance(error, ValidationError) else error}", err=True)
-        raise typer.Exit(2) from None
+    with _refusing_bad_settings():
+        supervisor = Supervisor(Settings(**_given(flags)))
     raise typer.Exit(supervisor.run())
 
 
+def cluster(**flags: Any) -> None:
+    """Run the server as replicas on Ray Serve: on the cluster at RAY_ADDRESS, or else on this machine."""
+    with _refusing_bad_settings():
+        settings = ClusterSettings(**_given(flags))
+        try:
+            from .ray_serve import run
+        except ModuleNotFoundError as error:
+            raise OpserveError(f"{error}: `opserve cluster` needs opserve installed with the extra `ray`") from None
+        run(settings)
+
+
 def main() -> None:
-    options = [_option(name, field) for name, field in Settings.model_fields.items()]
-    serve.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
-    serve.__annotations__ = {option.name: option.annotation for option in options}
-    app.command()(serve)
+    for command, settings in ((serve, Settings), (cluster, ClusterSettings)):
+        options = [_option(name, field) for name, field in settings.model_fields.items()]
+        command.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+        command.__annotations__ = {option.name: option.annotation for option in options}
+        app.command()(command)
     app(prog_name="opserve")

@@ -17,9 +17,13 @@ from uvicorn.server import ServerState
 
 DIRECT_IO = "opserve.direct_io"
 
-# Heads and small bodies land here, and are parsed before any other connection is read.
-_INBOX = memoryview(bytearray(64 << 10))
+# What is not read straight into the app's buffer lands here, and is parsed before any other connection is read.
+_INBOX = memoryview(bytearray(256 << 10))
+# The start of a body comes with its head and is copied, so that read is short. Shorter writes wait for the next one.
+_SMALL = 16 << 10
+_HEAD_INBOX = _INBOX[:_SMALL]
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_TLS_HANDSHAKE = 0x16
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 # At shutdown, a request that is already on its way gets this long to arrive.
 _PARTING_SECONDS = 0.25
@@ -39,7 +43,7 @@ class Exchange:
         self.delivered = False
         self.abandoned = False
         self.replied = False
-        self.reply_head = b""
+        self.unsent = b""
         self.change: asyncio.Future[None] | None = None
 
     def wake(self) -> None:
@@ -89,15 +93,18 @@ class Exchange:
         if message["type"] == "http.response.start":
             if self.more_body and self.awaits_continue:  # the caller may send the body anyway, or not
                 self.stop_reading()
-            self.reply_head = connection.head(message["status"], message["headers"], self.keep_alive)
+            self.unsent = connection.head(message["status"], message["headers"], self.keep_alive)
             return
         body = b"" if self.head_only else message["body"]
-        if self.reply_head:  # a small reply is one packet
-            body, self.reply_head = self.reply_head + body, b""
-        connection.write(body)
+        more = message.get("more_body")
+        if len(body) < _SMALL:
+            self.unsent, body = self.unsent + body, b""
+        if body or not more or len(self.unsent) >= _SMALL:
+            connection.write(self.unsent, body)
+            self.unsent = b""
         if connection.drained is not None:
             await connection.drain()
-        if not message.get("more_body"):
+        if not more:
             self.replied = True
             self.wake()
 
@@ -143,6 +150,8 @@ class Connection(asyncio.BufferedProtocol):
     def _close_if_idle(self, seconds: float) -> None:
         """One timer for the connection's life. A head that trickles in, or a body being discarded, counts as idle."""
         left = seconds if self.idle_since is None else self.idle_since + seconds - self.loop.time()
+        if seconds == _PARTING_SECONDS and self.transport.get_write_buffer_size():
+            left = seconds  # the end of a reply is still on its way, and the drain has a limit of its own
         if left > 0:
             self.timer = self.loop.call_later(left, self._close_if_idle, seconds)
         else:
@@ -166,7 +175,7 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.resume_reading() if wanted else self.transport.pause_reading()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return (self.exchange and self.exchange.unfilled) or _INBOX
+        return _HEAD_INBOX if self.exchange is None else self.exchange.unfilled or _INBOX
 
     def buffer_updated(self, nbytes: int) -> None:
         exchange = self.exchange
@@ -175,6 +184,8 @@ class Connection(asyncio.BufferedProtocol):
             if exchange.unfilled is None:
                 self.parser = zttp.Connection(zttp.SERVER)  # the old one still waits for the body that it never saw
                 self._end_of_request(exchange)
+        elif exchange is None and _INBOX[0] == _TLS_HANDSHAKE:  # the parser would wait for the end of its line
+            self._refuse("this port speaks plain HTTP, but the request is TLS")
         else:
             self._parse(_INBOX[:nbytes])
 
@@ -192,14 +203,14 @@ class Connection(asyncio.BufferedProtocol):
                     self.parser.start_next_cycle()
                     self._end_of_request(exchange)
                 elif not isinstance(event, zttp.Data):
-                    if exchange is not None and sum(map(len, exchange.chunks)) > len(_INBOX) // 2:
+                    if exchange is not None and sum(map(len, exchange.chunks)) > _SMALL // 2:
                         self.read(False)
                     return
                 elif exchange is not None and not exchange.replied:
                     exchange.chunks.append(event.data)
                     exchange.wake()
         except zttp.RemoteProtocolError as error:
-            self._refuse(f"The request is not valid HTTP/1.1: {error}.")
+            self._refuse(f"the request is not valid HTTP/1.1: {error}")
 
     def _begin(self, head: zttp.Request) -> None:
         self.exchange = exchange = Exchange(self, head)
@@ -258,9 +269,9 @@ class Connection(asyncio.BufferedProtocol):
         fields = b"\r\n".join(map(b": ".join, self.server.default_headers + headers))
         return _STATUS_LINES[status] + fields + (b"\r\n\r\n" if keep_alive else b"\r\nconnection: close\r\n\r\n")
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, *parts: bytes | memoryview) -> None:
         if not self.transport.is_closing():
-            self.transport.write(data)
+            self.transport.writelines(filter(None, parts))
 
     def pause_writing(self) -> None:
         self.drained = self.loop.create_future()

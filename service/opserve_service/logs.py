@@ -14,6 +14,7 @@ import orjson
 
 _BACKLOG_LINES = 20_000
 _FLUSH_SECONDS = 0.05
+_PATIENCE_SECONDS = 0.5  # of any thread but the log's own, with a reader that takes nothing
 
 
 class Log(logging.Handler):
@@ -58,16 +59,16 @@ class Log(logging.Handler):
     def _keep_writing(self) -> None:
         while self._buffered:
             time.sleep(_FLUSH_SECONDS)
-            self._write_out()
+            self._write_out(patience=None)
             if dropped := self._dropped:
                 self._dropped = 0
                 self.write("warning", "log lines were dropped, as nothing read them", {"lines": dropped})
 
-    def _write_out(self) -> None:
-        if not self._writing.acquire(timeout=1):
+    def _write_out(self, patience: float | None = _PATIENCE_SECONDS) -> None:
+        if not self._writing.acquire(timeout=_PATIENCE_SECONDS):
             return
         try:
-            while self._lines:
+            while self._lines and select.select([], [2], [], patience)[1]:
                 # A pipe keeps writes up to this size whole, so the lines of several processes never mix.
                 text = self._lines.popleft()
                 while self._lines and len(text) + len(self._lines[0]) <= select.PIPE_BUF:

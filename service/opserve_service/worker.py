@@ -105,7 +105,8 @@ class Worker:
     def run_if_tiny(self, job: Job) -> Outcome | None:
         size = job.call.flops, job.call.peak_bytes
         tiny = _TINY_SECONDS if job.rows is None else _TINY_SECONDS_IF_JOINABLE
-        if self.load or self._best_seconds.get(size, tiny) >= tiny:
+        # On a GPU, a plan's first run may compile a kernel, which nothing can stop.
+        if self.load or self.engine.device != "cpu" or self._best_seconds.get(size, tiny) >= tiny:
             return None
         try:
             return self._run_alone(job, Cancel(timeout=_LOOP_LIMIT_SECONDS))

@@ -186,17 +186,23 @@ def test_short_calls_pass_a_long_one(server):
 
 def test_memory_levels_off_over_varied_and_failing_calls(start_server):
     server = start_server("--log-level", "error")
+    sizes = {"a": ["rows", "inner"], "b": ["inner", "columns"]}
+    inputs = {name: {"dtype": "float32", "shape": shape} for name, shape in sizes.items()}
+    graph = {"inputs": inputs, "nodes": [node("matmul", {"a": "a", "b": "b"}, "y")], "outputs": ["y"]}
+    call(server, "/v1/graphs/product", {"graph": graph}, "PUT")
     rng = np.random.default_rng(0)
 
-    def resident_after(calls):
+    def resident_after(paths):
         with RawConnection(server) as connection:
-            for index in range(calls):
-                rows, inner, columns = rng.integers(1, 100, 3)
+            for index, path in enumerate(paths):
+                rows, inner, columns = rng.integers(1, 40, 3)
                 bad = index % 10 == 0
                 inputs = {"a": np.ones((rows, inner), np.float32), "b": np.ones((inner + bad, columns), np.float32)}
-                connection.send(request_bytes("/v1/ops/matmul", {"inputs": inputs}))
+                connection.send(request_bytes(path, {"inputs": inputs}))
                 assert connection.reply()[0] == (422 if bad else 200)
         return server.metric("opserve_memory_resident_bytes")
 
-    halfway = resident_after(6000)
-    assert resident_after(4000) - halfway < 4 << 20
+    # Enough new shapes to fill every cache, and then as many again. The soak goes on for far longer.
+    paths = ["/v1/ops/matmul"] * 1300 + ["/v1/graphs/product/run"] * 1200
+    full = resident_after(paths)
+    assert resident_after(paths) - full < 3 << 20

@@ -133,13 +133,14 @@ def test_expect_continue(server, size):
 @pytest.mark.parametrize(
     "data",
     [
-        b"\x16\x03\x01 not HTTP\r\n\r\n",
+        b"\x00 not HTTP\r\n\r\n",
+        b"\x16\x03\x01\x02\x00",
         head("/v1/ops/add", 3, "Transfer-Encoding: chunked"),
         head("/v1/ops/add", -1),
         head("/v1/ops/add", 0, "Cookie: " + "x" * 30_000),
         b"POST /v1/ops/add HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n",
     ],
-    ids=["garbage", "two framings", "negative length", "long header", "bad chunk"],
+    ids=["garbage", "TLS", "two framings", "negative length", "long header", "bad chunk"],
 )
 def test_broken_http_gets_a_json_error(server, data):
     with RawConnection(server, data) as connection:

@@ -92,9 +92,11 @@ def test_a_log_that_nobody_reads_does_not_stop_the_server(tmp_path):
         try:
             port = int(json.loads(process.stderr.readline())["url"].rpartition(":")[2])
             with RawConnection(SimpleNamespace(port=port)) as connection:
-                for _ in range(2000):  # several times what a pipe holds
+                for _ in range(600):  # three times what a pipe holds
                     connection.send(request_bytes("/v1/ops/add", ADD))
                     assert connection.reply()[0] == 200
+            process.terminate()
+            assert process.wait(60) == 0
         finally:
             process.kill()
 
