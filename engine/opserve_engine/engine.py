@@ -9,6 +9,7 @@ import numpy as np
 
 from . import _native
 from .backends.cpu import CpuBackend
+from .backends.cuda import open_gpu
 from .cache import Cache
 from .call import Call, Result
 from .compiled import CompiledGraph, NotCached
@@ -29,13 +30,12 @@ class Engine:
     def __init__(
         self, device: str = "cpu", threads: int | None = None, *, isa: str | None = None, limits: Limits | None = None
     ) -> None:
-        if device != "cpu":
-            raise Invalid(f'there is no device {quoted(device)}: this build has "cpu"', "device")
         if threads is not None and not 1 <= threads <= 1024:
             raise Invalid(f"threads must be from 1 to 1024, but is {threads}", "threads")
-        self.device, self.threads, self.limits = device, threads or usable_cpus(), limits or Limits()
-        self._backend = CpuBackend(self.threads, isa or os.environ.get("OPSERVE_ISA"), self.limits)
-        self.isa = self._backend.isa
+        self.threads, self.limits = threads or usable_cpus(), limits or Limits()
+        cpu = CpuBackend(self.threads, isa or os.environ.get("OPSERVE_ISA"), self.limits)
+        self._backend = cpu if device == "cpu" else open_gpu(device, cpu.folder, self.limits)
+        self.device, self.isa = self._backend.device, cpu.isa
         self._ops: Cache[CompiledGraph] = Cache(1024)
         self._graphs: Cache[CompiledGraph] = Cache(64)
         self._hits = self._misses = 0

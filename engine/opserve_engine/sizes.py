@@ -195,6 +195,11 @@ def assuming() -> Iterator[set[Size]]:
         _assumptions.reset(token)
 
 
+def assumed() -> frozenset[Size]:
+    """What `assuming` has collected so far."""
+    return frozenset(_assumptions.get())
+
+
 def at_most(a: Dim, b: Dim) -> bool:
     slack = b - a
     if isinstance(slack, int):

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from .._native import Cancel
 from ..ir import Node, Value
-from ..sizes import Sizes
+from ..sizes import Dim, Sizes
 from ..tensors import Array
 
 
@@ -42,8 +42,9 @@ class Backend(Protocol):
     device: str
     skips_padding: bool  # whether it runs SEGMENTED_ATTENTION
 
-    def compile(self, results: Sequence[Value], precision: str | None) -> Program:
-        """Inputs are the values with a name and neither a node nor known contents."""
+    def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> Program:
+        """Inputs are the values with a name and neither a node nor known contents. `free_length` is a named size
+        that may be rounded up: padding the inputs with zeros along it is proven to change no result."""
 
     def precision(self, wanted: str | None) -> str:
         """The dtype that float32 matrix products round their operands to, when `wanted` is allowed."""

@@ -77,11 +77,13 @@ class Compiler:
             results.append(tracer.value(request.of))
         if not is_single_op:
             results = recognize(simplify(self.folder.fold(simplify(results), small_only=True)))
+        free_length = None
         if self.padding_mask:
             mask = tracer.value(self.padding_mask)
             # The option speaks of the declared outputs. Other values, and gradients, are computed in full.
             if on_names and not request.of and set(named) <= set(self.graph.outputs):
                 proof = Proof(results, mask)
+                free_length = proof.padding.length
                 results = Packer(proof, tracer.measure).pack(results) if self.backend.skips_padding else results
             names = [*named, *filter(None, [request.of])]
             results = [
@@ -92,7 +94,7 @@ class Compiler:
             results += self._gradients(request, tracer, results.pop())
         results = simplify(results)
         grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(request.wrt)}
-        program = self.backend.compile(results, self.precision)
+        program = self.backend.compile(results, self.precision, free_length)
         return Variant(program, results, _places(named), grads or None, self.backend.precision(self.precision))
 
     def _gradients(self, request: Request, tracer: Tracer, result: Value) -> list[Value]:

@@ -8,7 +8,7 @@ from ...compiler.fold import Folder
 from ...errors import Invalid, quoted
 from ...ir import Value
 from ...limits import Limits
-from ...sizes import Sizes
+from ...sizes import Dim, Sizes
 from ...tensors import Array
 from .passes import fuse, pack_weights, widen
 from .program import CpuProgram
@@ -27,7 +27,7 @@ class CpuBackend:
         self._limits = limits
         self.folder = Folder(self._evaluate, WeakValueDictionary())
 
-    def compile(self, results: Sequence[Value], precision: str | None) -> CpuProgram:
+    def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CpuProgram:
         results = pack_weights(fuse(widen(results)), self._runtime.panel_bytes)
         return CpuProgram(self.folder.fold(results), self._runtime, self._limits)
 

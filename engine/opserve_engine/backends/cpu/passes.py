@@ -55,7 +55,7 @@ def _converted(value: Value, dtype: str) -> Value:
 
 
 def fuse(results: Sequence[Value]) -> list[Value]:
-    return rewrite(results, _start_product, _extend_product, _add_into_norm)
+    return rewrite(results, _start_product, _extend_product, add_into_norm)
 
 
 def _start_product(node: Node, uses: Uses) -> Value | None:
@@ -89,7 +89,7 @@ def _extend_product(node: Node, uses: Uses) -> Value | None:
     return None
 
 
-def _add_into_norm(node: Node, uses: Uses) -> Value | None:
+def add_into_norm(node: Node, uses: Uses) -> Value | None:
     if node.primitive is NORM and uses[total := node.inputs[0]] == 1:
         for x, residual in either_order(total, "add"):
             if x.shape == residual.shape:

@@ -1,0 +1,42 @@
+"""The CUDA backend: PyTorch for memory, streams and cuBLAS, and Triton kernels where fusion wins.
+
+Only `open_gpu` imports either, since both belong to an optional extra.
+"""
+
+import os
+import re
+from typing import TYPE_CHECKING
+
+from ...compiler.fold import Folder
+from ...errors import Invalid, quoted
+from ...limits import Limits
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+
+def open_gpu(device: str, folder: Folder, limits: Limits) -> "CudaBackend":
+    """Raises `Invalid`, with the reason, if there is no such device."""
+    from .settings import read_settings
+
+    absent = f"there is no device {quoted(device)}"
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
+        raise Invalid(f'{absent}: a device is "cpu", "cuda" or "cuda:<number>"', "device")
+    index, settings = int(match[1] or 0), read_settings()
+    if settings.on_host:
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it while it is imported
+    try:
+        import torch
+
+        count = 1 if settings.on_host else torch.cuda.device_count()
+        if index >= count:
+            found = f"finds {count} NVIDIA GPUs" if torch.version.cuda or count else "was built without CUDA"
+            raise Invalid(f"{absent}: PyTorch {torch.__version__} {found}", "device")
+        from .backend import CudaBackend
+        from .device import open_device
+    except ModuleNotFoundError as error:
+        raise Invalid(f"{absent}: {error.name} is not installed. Install opserve[cuda]", "device") from None
+    try:
+        return CudaBackend(open_device(index, settings), folder, limits)
+    except RuntimeError as error:
+        raise Invalid(f"the device {quoted(device)} cannot be used: {error}", "device") from None

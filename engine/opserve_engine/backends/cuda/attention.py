@@ -1,0 +1,84 @@
+"""Chooses what runs an attention: the Triton kernels, PyTorch's fused attention, or plain PyTorch calls."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
+from . import fused_attention, plain_attention
+from .fused_attention import MAX_DEPTH, Operands, reachable
+from .steps import Step, lowers
+
+
+def _is_fused(step: Step) -> bool:
+    """The kernels neither write nor read a tensor as large as the scores, but for a mask and a bias."""
+    q, _, v, *_ = step.input_shapes
+    by_pair = step.wanted[1] if step.node.primitive is ATTENTION else step.wanted[3] or step.node.inputs[10]
+    return not by_pair and step.dtype != torch.float64 and min(q[3], v[3]) > 0 and max(q[3], v[3]) <= MAX_DEPTH
+
+
+def _scratch(step: Step) -> int:
+    q, k, v, *_ = step.input_shapes
+    heads = q[0] * q[1]
+    unwanted = sum(
+        step.nbytes(index) for index in range(1 if step.node.primitive is ATTENTION else 3) if not step.wanted[index]
+    )
+    if _is_fused(step):
+        return unwanted + heads * (4 * q[2] + k[2])
+    strip = min(q[2], max(plain_attention.STRIP_SCORES // max(heads * k[2], 1), 1))
+    by_pair = math.prod(step.shapes[3]) if step.node.primitive is ATTENTION_BACKWARD and step.wanted[3] else 0
+    elements = 8 * heads * strip * (k[2] + q[3] + v[3] + 2) + 5 * (math.prod(k) + math.prod(v)) + by_pair
+    return unwanted + elements * max(step.dtype.itemsize, 4)
+
+
+def _all_reachable(*tensors: Tensor | None) -> bool:
+    return all(reachable(tensor) for tensor in tensors if tensor is not None)
+
+
+def _like(x: Tensor, step: Step, output: int) -> Tensor:
+    """Memory for an output with its axes in the order of `x`'s, so that undoing a transpose of `x` copies nothing."""
+    order = sorted(range(4), key=lambda axis: -x.stride(axis) if x.stride(axis) else -math.inf)
+    return torch.empty_permuted(step.shapes[output], order, dtype=step.dtypes[output], device=x.device)
+
+
+def _suits_pytorch(step: Step, given: Operands) -> bool:
+    """With nothing hidden it has our meaning, and with these operands a fused kernel."""
+    q, k, v = given.q, given.k, given.v
+    plain = not (given.can_hide or given.softcap or any(step.wanted[1:])) and given.factor > 0
+    halves = q.element_size() == 2 and q.dtype == step.dtype
+    alike = q.shape[1] == k.shape[1] and q.shape[3] == v.shape[3] and q.shape[3] in (32, 64, 128)
+    strides = [stride for x in (q, k, v) for stride in (*x.stride()[:3], x.storage_offset())]
+    aligned = all(x.stride(3) == 1 for x in (q, k, v)) and not any(stride % 8 for stride in strides)
+    return plain and halves and alike and aligned
+
+
+@lowers(ATTENTION, scratch=_scratch)
+def _attention(step: Step, *inputs: Tensor) -> list[Tensor | None]:
+    given = Operands(*inputs, **step.attrs)
+    if 0 in given.scores:
+        return step.all_zeros()
+    if step.device.settings.attention == "pytorch" and _suits_pytorch(step, given):
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            return [scaled_dot_product_attention(*inputs[:3], scale=given.factor), None, None]
+    if _is_fused(step):
+        out, statistics = _like(given.q, step, 0), step.empty(2) if step.wanted[2] else None
+        if _all_reachable(*inputs, out):
+            fused_attention.forward(given, out, statistics)
+            return [out, None, statistics]
+    return plain_attention.forward(step, given)
+
+
+@lowers(ATTENTION_BACKWARD, scratch=_scratch)
+def _attention_backward(step: Step, *inputs: Tensor) -> list[Tensor | None]:
+    given, (out, statistics, grad, grad_weights, _) = Operands(*inputs[:7], **step.attrs), inputs[7:]
+    if 0 in given.scores:
+        return step.all_zeros()
+    if _is_fused(step):
+        gradients = [_like(x, step, index) for index, x in enumerate(inputs[:3])]
+        if _all_reachable(*inputs, *gradients):
+            fused_attention.backward(given, out, statistics, grad, gradients)
+            return [*gradients, None]
+    return plain_attention.backward(step, given, grad, grad_weights)

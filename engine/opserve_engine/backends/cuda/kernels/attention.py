@@ -1,0 +1,87 @@
+"""Attention with an online softmax. A program takes one tile of a head's queries through the keys that it can see."""
+
+import triton
+import triton.language as tl
+
+from .tiles import (
+    HIDDEN,
+    block_at,
+    blocks_of,
+    exp_of,
+    finite_part,
+    head_of,
+    load_rows,
+    product,
+    rules_of,
+    scores_of,
+    store_rows,
+)
+
+# A kernel is compiled again for each argument that is 1 or a multiple of 16. That pays only for strides.
+SIZES = ["heads", "sharing", "queries", "keys", "left", "right"]
+
+
+@triton.jit
+def _non_finite_part(seen, values):
+    """seen·values, for the values that are not finite, and with a hidden one counting as 0."""
+    wide, ones = values.to(tl.float32), seen.to(tl.float16)
+    up = tl.dot(ones, tl.where(wide < -HIDDEN, 0.0, 1.0).to(tl.float16))
+    down = tl.dot(ones, tl.where(wide > HIDDEN, 0.0, 1.0).to(tl.float16))
+    return tl.where(up > 0, -HIDDEN, 0.0) + tl.where(down > 0, HIDDEN, 0.0)
+
+
+@triton.jit
+def _attend(query_rows, k, v, i, blocks, rules, FORM: tl.constexpr, CAREFUL: tl.constexpr):
+    """CAREFUL leaves hidden values out rather than weighing them by 0, and otherwise gives the same bits."""
+    peak = tl.full([FORM.tile], HIDDEN, tl.float32)
+    total = tl.zeros([FORM.tile], tl.float32)
+    sums = tl.zeros([FORM.tile, FORM.padded_value_depth], tl.float32)
+    for EDGE in tl.static_range(tl.constexpr(FORM.first_pass), 2):
+        for index in range(blocks[2 + EDGE]):
+            j = block_at(blocks, index, FORM, EDGE)
+            key_rows = load_rows(k, j, j < rules[0][1], FORM.depth, FORM.padded_depth, EDGE)
+            scores = scores_of(query_rows, key_rows, i[:, None], j[None, :], rules, FORM, EDGE)[0]
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            base = tl.where(higher == HIDDEN, 0, higher)  # −Inf less −Inf is NaN
+            weights, keep = exp_of(scores - base[:, None]), exp_of(peak - base)
+            peak, total = higher, total * keep + tl.sum(weights, 1)
+            sums *= keep[:, None]
+            values = load_rows(v, j, j < rules[0][1], FORM.value_depth, FORM.padded_value_depth, EDGE)
+            if CAREFUL and EDGE:
+                sums += _non_finite_part(scores != HIDDEN, values)
+                values = finite_part(values)
+            sums = product(weights.to(values.dtype), values, sums)
+    return sums, peak, total
+
+
+@triton.jit(do_not_specialize=SIZES)
+def attention(
+    out, statistics, spoilt, CAREFUL: tl.constexpr, q, k, v, masks,
+    heads, sharing, queries, keys, left, right, scale, softcap, FORM: tl.constexpr,
+):  # fmt: skip
+    """Notes which tiles are not finite, as a hidden value may have made them. A CAREFUL launch does those again, and
+    as a kernel of its own it takes none of this one's registers."""
+    tiles, program = tl.cdiv(queries, FORM.tile), tl.program_id(0)
+    if CAREFUL:  # noqa: SIM102 (one is asked while compiling, and one while running)
+        if tl.load(spoilt + program) == 0:
+            return
+    batch, head = program // tiles // heads, program // tiles % heads
+    # Later queries come first: under a causal mask they are the long programs.
+    start = (tiles - 1 - program % tiles) * FORM.tile
+    i = start + tl.arange(0, FORM.tile)
+    rules = rules_of(masks, batch, head, (queries, keys), (left, right), scale, softcap, FORM)
+    blocks = blocks_of(start, rules[0], FORM)
+    query_rows = load_rows(head_of(q, batch, head), i, i < queries, FORM.depth, FORM.padded_depth, True)
+    key_head, value_head = head_of(k, batch, head // sharing), head_of(v, batch, head // sharing)
+
+    sums, peak, total = _attend(query_rows, key_head, value_head, i, blocks, rules, FORM, CAREFUL)
+    if FORM.can_hide and not CAREFUL:
+        tl.store(spoilt + program, tl.sum(tl.sum(sums * 0, 1), 0))  # 0, or else NaN
+
+    factor = tl.where(total == 0, 0, 1 / total)
+    results = sums * factor[:, None]
+    store_rows(head_of(out, batch, head), i, i < queries, results, FORM.value_depth, FORM.padded_value_depth)
+    if statistics is not None:
+        pairs = statistics + 2 * ((program // tiles).to(tl.int64) * queries + i)
+        tl.store(pairs, tl.where(peak == HIDDEN, 0, peak), i < queries)
+        tl.store(pairs + 1, factor, i < queries)

@@ -1,0 +1,164 @@
+"""Views, indexing, reductions and products, as PyTorch calls."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...ir import Primitive
+from ...ops.indexing import GATHER, IOTA, SCATTER_ADD
+from ...ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, UNSLICE
+from ...ops.norms import SOFTMAX
+from ...ops.products import MATMUL, product_flops
+from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
+from .elementwise import within
+from .steps import Checked, Step, lowers, per_element, wide
+
+# a·b + bias, for a matrix b and a vector bias. Like MATMUL here, it may give float32 from bfloat16 operands.
+BIASED_MATMUL = Primitive("matmul+bias", flops=product_flops)
+
+_INDEX_SCRATCH_BYTES = 40
+
+
+@lowers(RESHAPE)
+def _reshape(step: Step, x: Tensor) -> Tensor:
+    return x.reshape(step.shape)
+
+
+@lowers(TRANSPOSE)
+def _transpose(step: Step, x: Tensor) -> Tensor:
+    return x.permute(step.attrs["perm"])
+
+
+@lowers(EXPAND)
+def _expand(step: Step, x: Tensor) -> Tensor:
+    return x.expand(step.shape)
+
+
+def _ascending(step: Step, counts: tuple[int, ...]) -> tuple[tuple[slice, ...], list[int]]:
+    """A slice with its steps made positive, as PyTorch's strides must be, and the axes that are then backwards."""
+    cuts = []
+    for start, stride, count in zip(step.attrs["starts"], step.attrs["steps"], counts, strict=True):
+        first, last = sorted((start, start + stride * (count - 1)))
+        cuts.append(slice(first, last + 1, abs(stride) if count > 1 else 1))
+    return tuple(cuts), [axis for axis, stride in enumerate(step.attrs["steps"]) if stride < 0]
+
+
+@lowers(SLICE)
+def _slice(step: Step, x: Tensor) -> Tensor:
+    cuts, backwards = _ascending(step, step.shape)
+    return x[cuts].flip(backwards) if backwards else x[cuts]
+
+
+@lowers(UNSLICE, scratch=lambda step: step.input_bytes(0))
+def _unslice(step: Step, part: Tensor) -> Tensor:
+    out, (cuts, backwards) = step.zeros(), _ascending(step, part.shape)
+    if part.numel():
+        out[cuts].copy_(part.flip(backwards) if backwards else part)
+    return out
+
+
+@lowers(CONCAT)
+def _concat(step: Step, *parts: Tensor) -> Tensor:
+    return torch.cat(parts, step.attrs["axis"])
+
+
+@lowers(IOTA)
+def _iota(step: Step) -> Tensor:
+    return torch.arange(step.shape[0], device=step.device.place)
+
+
+@lowers(GATHER, scratch=lambda step: _INDEX_SCRATCH_BYTES * step.count(1))
+def _gather(step: Step, x: Tensor, indices: Tensor) -> Checked:
+    axis = step.attrs["axis"]
+    safe = within(indices.reshape(-1), x.shape[axis])
+    return safe._replace(result=x.index_select(axis, safe.result).reshape(step.shape) if x.numel() else step.zeros())
+
+
+@lowers(SCATTER_ADD, scratch=lambda step: 8 * (step.count(0) + step.size) + _INDEX_SCRATCH_BYTES * step.count(1))
+def _scatter_add(step: Step, updates: Tensor, indices: Tensor) -> Tensor | Checked:
+    if not indices.numel():
+        return step.zeros()
+    axis, shape = step.attrs["axis"], step.shape
+    safe = within(indices.reshape(-1), shape[axis])
+    updates = wide(updates).reshape(*shape[:axis], -1, *shape[axis + 1 :])
+    return safe._replace(result=updates.new_zeros(shape).index_add_(axis, safe.result, updates).to(step.dtype))
+
+
+def _widest(x: Tensor) -> Tensor:
+    """Long sums are taken in 64 bits, as on the CPU."""
+    return x.double() if x.is_floating_point() else x.long()
+
+
+def _extremes(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+@lowers(REDUCE, scratch=lambda step: 16 * (step.count(0) + step.size))
+def _reduce(step: Step, x: Tensor) -> Tensor:
+    kind, axes = step.attrs["kind"], step.attrs["axes"]
+    count = math.prod(x.shape[axis] for axis in axes)
+    if kind in ("max", "min"):
+        if not count:
+            return step.empty().fill_(_extremes(x.dtype)[kind == "min"])
+        return x.amax(axes, keepdim=True) if kind == "max" else x.amin(axes, keepdim=True)
+    total = _widest(x)
+    if kind == "prod":
+        for axis in axes:
+            total = total.prod(axis, keepdim=True)
+    else:
+        total = total.sum(axes, keepdim=True)
+    if kind == "mean":
+        total = total / count if x.is_floating_point() else total.div(max(count, 1), rounding_mode="trunc")
+    return total.to(x.dtype)
+
+
+@lowers(CUM_SUM, scratch=per_element(32))
+def _cum_sum(step: Step, x: Tensor) -> Tensor:
+    axis, reverse = step.attrs["axis"], step.attrs["reverse"]
+    sums = _widest(x.flip(axis) if reverse else x).cumsum(axis).to(x.dtype)
+    if step.attrs["exclusive"]:
+        sums = sums.roll(1, axis)
+        sums.select(axis, 0).zero_()
+    return sums.flip(axis) if reverse else sums
+
+
+@lowers(TOP_K, scratch=per_element(56))
+def _top_k(step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
+    """PyTorch's own top-k leaves the order of equal elements open."""
+    # A radix sort would tell apart the two zeros, and NaNs of either sign.
+    keys = (x + 0.0).masked_fill_(x.isnan(), math.nan) if x.is_floating_point() else x
+    order = keys.argsort(dim=-1, descending=step.attrs["largest"], stable=True)[..., : step.shape[-1]].clone()
+    return x.gather(-1, order), order
+
+
+@lowers(SOFTMAX, scratch=per_element(32))
+def _softmax(step: Step, x: Tensor) -> Tensor:
+    if not step.attrs["log"]:
+        return x.softmax(-1)
+    # The sum leaves out the largest element's 1, beside which the digits of a log-probability near 0 would be lost.
+    peak, at = x.max(-1, keepdim=True)
+    shifted = wide(x) - peak
+    others = shifted.exp().scatter_(-1, at, shifted.gather(-1, at)).sum(-1, keepdim=True)
+    return shifted.sub_(others.log1p()).to(x.dtype)
+
+
+def _product_scratch(step: Step) -> int:
+    """cuBLAS needs a copy of an operand with odd strides, which a constant never has."""
+    return sum(step.input_bytes(operand) for operand in (0, 1) if step.node.inputs[operand].node)
+
+
+@lowers(MATMUL, BIASED_MATMUL, scratch=_product_scratch)
+def _matmul(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if a.dtype != step.dtype and not a.is_cuda:  # only cuBLAS gives a result wider than its operands
+        a, b = a.float(), b.float()
+    if b.ndim == 2:
+        a, multiply = a.flatten(0, -2), torch.mm
+    else:
+        a, b, multiply = a.flatten(0, -3), b.flatten(0, -3), torch.bmm
+    if a.dtype != step.dtype:
+        out = multiply(a, b, out_dtype=step.dtype)
+        return (out if bias is None else out.add_(bias)).reshape(step.shape)
+    return (multiply(a, b) if bias is None else torch.addmm(bias, a, b)).reshape(step.shape)
