@@ -30,9 +30,14 @@ def make_engine(target):
 
 @pytest.fixture(scope="session")
 def my_turn(target):
-    """Deals variations out among the targets, so that each runs on one of them. FULL_TABLE=1 runs all on all."""
-    names = list(TARGETS)
-    return lambda *key: "FULL_TABLE" in os.environ or names[zlib.crc32(f"{key}".encode()) % len(names)] == target
+    """Deals variations out among the targets, so that each runs on one of them, or with `one_in` only that share of
+    them does. Compiling is what takes the time. FULL_TABLE=1 runs every variation on every target."""
+    place = list(TARGETS).index(target)
+
+    def is_mine(*key, one_in=1):
+        return "FULL_TABLE" in os.environ or zlib.crc32(f"{key}".encode()) % (len(TARGETS) * one_in) == place
+
+    return is_mine
 
 
 @pytest.fixture(scope="session")

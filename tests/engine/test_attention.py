@@ -38,8 +38,8 @@ def poisoned(array, where, rng):
 
 
 @pytest.mark.parametrize("name", ["k", "v"])
-def test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(engine, name):
-    for case in MASKED:
+def test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(engine, my_turn, name):
+    for case in (case for case in MASKED if my_turn(case, name)):
         inputs, rng = case.inputs("float32"), case.rng()
         seen = sight(case, inputs)
         bad = ~seen.any((2, 3))

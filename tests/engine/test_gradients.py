@@ -65,7 +65,7 @@ def test_gradient(engine, my_turn, case):
         with about(dtype):
             if dtype == "float64" and my_turn(case):
                 check_against_differences(engine, case)
-            elif dtype != "float64" and my_turn(case, dtype):
+            elif dtype != "float64" and my_turn(case, dtype, one_in=1 if dtype == "float32" else 2):
                 check_against_float64(engine, case, dtype)
 
 

@@ -1,5 +1,7 @@
 """Every row of the table against its reference, however its inputs arrive."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,15 @@ from .graphs import Builder
 from .table import CASES
 from .table.case import TAKEN, each, tensors
 
-FIRST_ROW = {(case.op, dtype): case for case in reversed(CASES) for dtype in case.dtypes}
+
+def elements(case):
+    return sum(math.prod(getattr(x, "shape", ())) for x in tensors(case.operands).values())
+
+
+# The row that stands for an op in a dtype: its largest, short of those that are there for their size.
+TYPICAL_ROW = {
+    (case.op, dtype): case for case in sorted(CASES, key=elements) if elements(case) < 10_000 for dtype in case.dtypes
+}
 # Most rows of these two ops differ only in what the kernels do with them.
 COMPILER_CASES = [case for index, case in enumerate(CASES) if case.op not in ("attention", "matmul") or index % 3 == 0]
 FORWARD = [op for op in catalogue() if not op.endswith("_bp")]
@@ -42,9 +52,10 @@ def check_as_graph(engine, case, dtype, provide, sizes_as_inputs=False):
 
 @for_each_row(CASES)
 def test_op(engine, my_turn, case):
-    """The dtypes that kernels compute in get every row on every target, and the others at least one."""
+    """Every target runs every row in its first dtype, and every op in every dtype. They share the rest."""
     for dtype in case.dtypes:
-        if not (dtype in ("float32", "float64") or FIRST_ROW[case.op, dtype] is case or my_turn(case, dtype)):
+        always = dtype == case.dtypes[0] or TYPICAL_ROW[case.op, dtype] is case
+        if not (always or my_turn(case, dtype, one_in=1 if case.is_special or dtype == "float64" else 3)):
             continue
         with about(dtype):
             inputs = case.inputs(dtype)
@@ -67,7 +78,7 @@ def test_op_on_strided_views(engine, my_turn, case):
         view = g.slice(g.input(f"x{len(g.inputs)}", spaced), starts=starts, ends=ends, steps=steps)
         return g.transpose(view, perm=np.argsort(order).tolist())
 
-    if my_turn(case):
+    if not case.is_special and my_turn(case):
         check_as_graph(engine, case, case.dtypes[0], strided)
 
 

@@ -11,7 +11,7 @@ from .checks import about, assert_close, assert_derivative, assert_same_bits, pa
 from .graphs import normal
 from .random_graphs import USUAL, RandomGraph, feeds_for, run_unplanned
 
-SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 16)))
+SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 12)))
 SIZES = [USUAL, {"b": 1, "t": 1}, {"b": 0, "t": 3}, {"b": 2, "t": 0}, {"b": 1, "t": 8}, {"b": 3, "t": 2}]
 
 

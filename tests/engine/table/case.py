@@ -83,10 +83,13 @@ class Case:
         return catalogue()[self.op]
 
     @property
+    def is_special(self):
+        """Given numbers are there to sit on ties, poles and the limits of a dtype."""
+        return any(isinstance(x, Given) for x in tensors(self.operands).values())
+
+    @property
     def is_smooth(self):
-        """Whether it has a derivative to compare with. Given numbers are there to sit on ties, poles and limits."""
-        given = any(isinstance(x, Given) for x in tensors(self.operands).values())
-        return self.record["differentiable"] and "float64" in self.dtypes and not given
+        return self.record["differentiable"] and "float64" in self.dtypes and not self.is_special
 
     def rng(self):
         return np.random.default_rng(zlib.crc32(str(self).encode()))
