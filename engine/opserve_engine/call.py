@@ -12,7 +12,7 @@ from .sizes import Sizes
 from .tensors import Spec
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Result(Mapping[str, Any]):
     """A mapping of outputs: an array each, or a list of arrays for an op that returns a list."""
 

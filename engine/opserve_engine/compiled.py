@@ -35,6 +35,7 @@ class _General:
     variant: Variant | None = None
     assumptions: frozenset[Size] = frozenset()
     measures: tuple[Measure, ...] = ()
+    error: tuple[str, str | None] | None = None
 
 
 class CompiledGraph:
@@ -47,6 +48,7 @@ class CompiledGraph:
             if isinstance(size, str)
         }
         self._general: Cache[_General] = Cache(8 + MAX_COMPUTED_SIZES)
+        self._needed: Cache[set[str]] = Cache(8 + MAX_COMPUTED_SIZES)
         # By request and shapes: a binding, or the measures to add to the key. Weighed in stages, about 1 KB each.
         self._bindings: Cache[Binding | tuple[Measure, ...]] = Cache(4096)
         self.inputs = {name: spec.model_dump() for name, spec in self._graph.inputs.items()}
@@ -68,10 +70,12 @@ class CompiledGraph:
 
     def prepare(self) -> bool:
         """Compiles for the usual call, so that the first one is as fast as the rest. Whether names sufficed."""
-        general = self._compile_general(Request(), {}).variant is not None
-        if self._compiler.padding_mask and not general:
+        general = self._compile_general(Request(), {})
+        if general.error:
+            raise Invalid(*general.error)
+        if self._compiler.padding_mask and not general.variant:
             raise refusal("its shapes cannot be worked out from the names of its sizes")
-        return general
+        return general.variant is not None
 
     def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
         return gather_feeds(self._graph, self._compiler.constants, inputs, constants, seed)
@@ -97,8 +101,7 @@ class CompiledGraph:
         return Call(self._bindings.put(key, binding, weight), feeds, False)
 
     def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader) -> tuple[Binding, tuple[Measure, ...]]:
-        self._check(request)
-        named = check_inputs(self._graph, feeds, self._graph.needed_for(self._compiler.roots(request))[1])
+        named = check_inputs(self._graph, feeds, self._inputs_read(request))
         if self._size_names:
             general = self._compile_general(request, feeds)
             sizes = Sizes({Atom(name): size for name, size in named.items()})
@@ -132,6 +135,8 @@ class CompiledGraph:
                 )
         except Undecided:
             general = _General()
+        except Invalid as error:  # it may rest on an assumption, so each call's real sizes get to decide
+            general = _General(error=(error.message, error.where))
         return self._general.put(key, general)
 
     def _declared(self, feeds: Feeds) -> dict[str, tuple[str, Shape]]:
@@ -143,6 +148,13 @@ class CompiledGraph:
                 tuple(self._size_names[size] if isinstance(size, str) else size for size in spec.shape),
             )
         return types
+
+    def _inputs_read(self, request: Request) -> set[str]:
+        if (names := self._needed.get(request)) is None:
+            self._check(request)
+            names = self._graph.needed_for(self._compiler.roots(request))[1] & self._graph.inputs.keys()
+            self._needed.put(request, names)
+        return names
 
     def _check(self, request: Request) -> None:
         graph, limits = self._graph, self._compiler.limits

@@ -25,21 +25,22 @@ class Limits:
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The processors that this process may use, by its CPU affinity and the quotas of its cgroups."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for line in (word for word in _words(membership) if word.count(":") >= 2):
+    for line in _text(membership).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         relative = Path(group.lstrip("/"))
         for folder in (cgroups / controllers / part for part in (relative, *relative.parents)):
             # cgroup v2 has one file, and v1 two. No quota is "max" or -1.
-            quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+            files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+            quota = " ".join(_text(folder / file) for file in files).split()
             if quota and quota[0].isdigit():
                 count = min(count, math.ceil(int(quota[0]) / int(quota[1])))
     return count
 
 
-def _words(*files: Path) -> list[str]:
+def _text(file: Path) -> str:
     try:
-        return [word for file in files for word in file.read_text().split()]
+        return file.read_text()
     except OSError:
-        return []
+        return ""

@@ -8,10 +8,10 @@ namespace {
 
 // Products are summed in runs of this depth. It is fixed, so an element's bits do not depend on the other sizes.
 constexpr i64 kDepth = kVectorBytes == 64 ? 384 : 256;
-// A block of b, kDepth x kBlockColumns, and a band of a, kBandRows x kDepth, share L2.
-constexpr i64 kBlockBytes = 1024, kBandRows = 16 * kTileRows;
+// A block of b, of about this size, and a band of a, kBandRows x kDepth, share L2: 1 MiB beside AVX-512, else half.
+constexpr i64 kBlockBytes = kVectorBytes == 64 ? 384 << 10 : 256 << 10, kBandRows = 16 * kTileRows;
 // A task has at most this many rows, which bounds the time between checks for cancelling.
-constexpr i64 kTaskRows = 16 * kBandRows;
+constexpr i64 kTaskRows = 1536;
 // Operands of up to this many elements are fetched a whole product ahead.
 constexpr i64 kSmallOperands = 1 << 15;
 // Multiply-adds that are worth a task.
@@ -32,6 +32,8 @@ class Multiplier {
     if (const auto activation = MapFunction(step.integer(0)); activation != MapFunction::cast) {
       activate_ = row_function<T>(activation);
     }
+    const i64 panel_bytes = greater<i64>(128, lesser(depth_, kDepth)) * kPanel<T> * sizeof(T);
+    block_columns_ = greater<i64>(1, kBlockBytes / panel_bytes) * kPanel<T>;
     join_rows();
     // b is read where it lies if it is small enough to stay in L1, or if too few rows use it to repay a copy.
     const bool compact = b_.row_stride * lesser(depth_, kDepth) * i64(sizeof(T)) <= 16384 && b_.row_stride >= 0;
@@ -42,19 +44,10 @@ class Multiplier {
   void run() const {
     const i64 matrices = batch_.count(), work = rows_ * columns_ * greater<i64>(lesser(depth_, kTaskWork), 1);
     const i64 panels = ceil_div(columns_, kPanel<T>), tiles = ceil_div(rows_, kTileRows);
-    // Whole blocks if that gives every thread a few tasks. Else narrower ones, which repeats no packing, and then
-    // shorter ones.
-    const i64 wanted = ceil_div(context_.threads() == 1 ? 1 : 4 * context_.threads(), matrices);
-    const i64 parts = lesser(wanted, ceil_div(work, kTaskWork));
-    i64 down = ceil_div(rows_, kTaskRows);
-    i64 across = greater(ceil_div(columns_, kBlockColumns), lesser(panels, ceil_div(parts, down)));
-    if (packed_ && rows_ >= parts * kBandRows) across = ceil_div(columns_, kBlockColumns);
-    down = greater(down, lesser(tiles, ceil_div(parts, across)));
-    if (down * across % context_.threads() && matrices == 1 && parts > 1 && tiles >= 8 * down) {
-      down = round_up(down, context_.threads());
-    }
+    const Cuts cuts = cut(matrices, work);
+    const i64 down = cuts.down, across = cuts.across;
     const i64 blocks = down * across, group = blocks == 1 ? ceil_div(kTaskWork, work + 2048) : 1;
-    const i64 scratch = (packs_b_ * kBlockColumns + packs_a_ * kBandRows) * lesser(depth_, kDepth) * sizeof(T);
+    const i64 scratch = (packs_b_ * block_columns_ + packs_a_ * kBandRows) * lesser(depth_, kDepth) * sizeof(T);
 
     context_.parallel(ceil_div(matrices, group) * blocks, scratch, [&](i64 task, char* memory) {
       const i64 first = task / blocks * group, y = task % blocks / across, x = task % across;
@@ -68,13 +61,29 @@ class Multiplier {
   }
 
  private:
-  static constexpr i64 kBlockColumns = kBlockBytes / sizeof(T);
+  struct Cuts {
+    i64 down, across;
+  };
   struct Span {
     i64 begin, end;
   };
 
   static Loop<4> batch_of(const Step& step, bool packed) {
     return {{&step[0], &step[1], &step[packed ? kMaxOperands - 1 : 2], &step[4]}, step[0].rank - 2};
+  }
+
+  // Into how many stretches of rows and of columns to cut each product. Blocks are as large as the cache allows, unless
+  // that leaves too few tasks to share out evenly.
+  Cuts cut(i64 matrices, i64 work) const {
+    const i64 threads = context_.threads(), panels = ceil_div(columns_, kPanel<T>);
+    const i64 wanted = threads == 1 ? 1 : lesser(ceil_div(4 * threads, matrices), ceil_div(work, kTaskWork));
+    i64 down = ceil_div(rows_, kTaskRows), across = ceil_div(columns_, block_columns_);
+    // Cutting rows makes several tasks read or pack the same b, so columns go first unless the rows are plenty.
+    if (!packed_ || rows_ < wanted * kBandRows) across = greater(across, lesser(panels, ceil_div(wanted, down)));
+    const i64 worthwhile = greater(rows_ / kBandRows, lesser(ceil_div(threads, across), ceil_div(rows_, kTileRows)));
+    down = greater(down, lesser(worthwhile, ceil_div(wanted, across)));
+    const bool uneven = matrices * down * across % threads && wanted > 1 && matrices * down * across < 8 * threads;
+    return {uneven && rows_ >= 8 * kTileRows * threads ? round_up(down, threads) : down, across};
   }
 
   // Matrices that share b and lie one after the other are one taller matrix.
@@ -115,7 +124,7 @@ class Multiplier {
         height = rows.end - row < kBandRows * 3 / 2 && !packs_a_ ? rows.end - row : lesser(kBandRows, rows.end - row);
         Matrix<T> band = a.from(row, k);
         if (packs_a_) {
-          const Matrix<T> copy = {scratch + packs_b_ * kBlockColumns * depth, depth};
+          const Matrix<T> copy = {scratch + packs_b_ * block_columns_ * depth, depth};
           copy_matrix(copy, band, height, depth);
           band = copy;
         }
@@ -129,7 +138,13 @@ class Multiplier {
             const i64 next = column + width < columns.end ? column + width : last ? column + kPanel<T> : columns.begin;
             const i64 next_k = column + width < columns.end ? k : last ? 0 : k + depth;
             if (row == rows.begin) product.ahead = memory_of(panel_of(next, next_k), depth, kPanel<T>);
-          } else if (batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands) {
+          }
+          if (!product.ahead.bytes && row + height < rows.end) {  // each panel fetches its share of the next band
+            const Ahead next = memory_of(a.from(row + height, k), lesser(kBandRows, rows.end - row - height), depth);
+            const i64 share = next.bytes / ceil_div(columns.end - columns.begin, kPanel<T>);
+            product.ahead = {next.data + (column - columns.begin) / kPanel<T> * share, share};
+          }
+          if (!packed_ && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands) {
             product.ahead = next_operand(a, b, column / kPanel<T> % 2);
           }
           panel_kernel<T>(width)(product);
@@ -172,7 +187,7 @@ class Multiplier {
   Context& context_;
   const bool packed_;
   Loop<4> batch_;  // out, a, b, residual
-  i64 rows_, columns_, depth_;
+  i64 rows_, columns_, depth_, block_columns_;
   Matrix<T> out_, a_, b_, residual_;
   RowFunction<T> activate_ = nullptr;
   bool packs_a_, packs_b_;

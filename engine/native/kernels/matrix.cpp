@@ -22,7 +22,11 @@ INLINE void tile(const Product<T>& p, i64 row, const char*& ahead, i64 ahead_ste
     }
   };
   UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec<T>{}; }
-  if (p.c_is_far) each(p.c, [](Vec<T>&, T* c, int v) INLINED { __builtin_prefetch(c + v * lanes, 1); });
+  if (p.c_is_far) {
+    auto fetch = [](Vec<T>&, T* line, int v) INLINED { __builtin_prefetch(line + v * lanes); };
+    each(p.c, fetch);
+    if (p.residual.data) each(p.residual, fetch);
+  }
 
   const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
   const T *a = p.a.data + row * a_row, *b = p.b.data;
@@ -36,7 +40,12 @@ INLINE void tile(const Product<T>& p, i64 row, const char*& ahead, i64 ahead_ste
     a += a_step, b += b_step;
   };
   i64 k = p.depth;
-  for (; k >= 2; k -= 2, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2), advance(), advance();
+  auto fetch = [&](i64 bytes) INLINED { __builtin_prefetch(ahead, 0, 2), ahead += bytes; };
+  if (ahead_step > kCacheLine) {  // few rows: memory sets the pace
+    const i64 quarter = ceil_div(ahead_step, 4);
+    for (; k >= 2; k -= 2) fetch(quarter), fetch(quarter), advance(), fetch(quarter), fetch(quarter), advance();
+  }
+  for (; k >= 2; k -= 2) fetch(ahead_step), advance(), advance();
   if (k) advance();
 
   if (const T* keep = p.keep) {
@@ -56,7 +65,8 @@ void panel(const Product<T>& p) {
   constexpr int full = Vectors * 2 <= kPanelVectors ? 8 : kTileRows;
   const char* ahead = p.ahead.bytes ? p.ahead.data : reinterpret_cast<const char*>(&p);
   const i64 turns = ceil_div(p.rows, full) * (p.depth / 2);
-  const i64 step = p.ahead.bytes && turns ? lesser<i64>(kCacheLine, float(p.ahead.bytes) / float(turns) + 0.99f) : 0;
+  const i64 step =
+      p.ahead.bytes && turns ? lesser<i64>(4 * kCacheLine, float(p.ahead.bytes) / float(turns) + 0.99f) : 0;
   i64 row = 0;
   // Two tiles of 4 rows are faster than one of 6 and one of 2.
   for (; p.rows - row >= full && (full == 8 || p.rows - row != 8); row += full)

@@ -25,7 +25,7 @@ constexpr int kPanelVectors = kRegisters / 8, kTileRows = 6;
 template <class T>
 constexpr int kPanel = kPanelVectors * kLanes<T>;
 
-// Memory that is needed next. A product brings it into L2 while it multiplies, at most a line every other step.
+// Memory that is needed next. A product brings it into L2 while it multiplies.
 struct Ahead {
   const char* data = nullptr;
   i64 bytes = 0;

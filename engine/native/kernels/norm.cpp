@@ -124,8 +124,8 @@ void normalize_rows(const Step& step, i64 begin, i64 end) {
       if (own.scale == 0) normalizer.normalize_carefully(out, x), own = {0, 0, 1}, source = out;
       auto write = [&](const auto& finish) INLINED {
         sweep<T>(size, [&](auto at) INLINED {
-          __builtin_prefetch(next + at.at);
-          __builtin_prefetch(out + count * size + at.at, 1);
+          __builtin_prefetch(next + at.at, 0, 2);
+          __builtin_prefetch(out + count * size + at.at, 0, 2);
           at.put(out, finish(at, own.normalized(at.get(source))));
         });
       };

@@ -57,19 +57,24 @@ void softmax_row(T* out, const T* x, i64 size, bool logarithm) {
   V peak = splat(-kInfinity<T>), total = {};
   sweep<T>(size, [&](auto at) INLINED { peak = max(at.trim(at.get(x), -kInfinity<T>), peak); });
   peak = max_across(peak);
-  // In runs, so that a long row's sum does not drift.
+  // In runs, so that a long row's sum does not drift. For a logarithm the peaks' weights of 1 are counted apart: beside
+  // them the sum would lose the small rest, which is all that a likely class's result consists of.
+  V peaks = {};
   for (i64 start = 0; start < size; start += 1024) {
     V run = {};
     sweep<T>(lesser<i64>(1024, size - start), [&](auto at) INLINED {
-      const V weight = at.trim(exp_weight(at.get(x + start) - peak));
-      run += weight;
-      if (!logarithm) at.put(out + start, weight);
+      const V below = at.get(x + start) - peak, weight = at.trim(exp_weight(below));
+      if (logarithm) {
+        peaks += below == 0 ? weight : V{}, run += below == 0 ? V{} : weight;
+      } else {
+        run += weight, at.put(out + start, weight);
+      }
     });
     total += run;
   }
   total = sum_across(total);
   if (logarithm) {
-    const T shift = __builtin_log(total[0]);
+    const T shift = __builtin_log1p(sum_across(peaks)[0] - 1 + total[0]);
     sweep<T>(size, [&](auto at) INLINED { at.put(out, at.get(x) - peak - shift); });
   } else {
     const V factor = 1 / total;

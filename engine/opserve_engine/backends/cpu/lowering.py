@@ -25,6 +25,8 @@ LOWERINGS: dict[Primitive, Lowering] = {}
 # Gradients that many tasks add to are summed in at most this many parts, and the parts in order. The count comes from
 # the shapes alone, so the number of threads changes no bit.
 PARTS = 16
+# Past this much memory, attention makes do with as few as 4 parts.
+PARTS_BYTES = 64 << 20
 
 
 def _lowers(*primitives: Primitive) -> Callable[[Lowering], Lowering]:
@@ -218,6 +220,7 @@ def _attention_backward(steps: Steps, node: Node) -> None:
     d_q, d_k, d_v, d_bias = node.outputs
     # With few key heads the queries are shared out too, so that even one head keeps every thread busy.
     parts = larger(smaller((d_q.shape[2] + 127) // 128, PARTS // larger(product(d_k.shape[:2]), 1)), 1)
+    parts = smaller(parts, larger(PARTS_BYTES // larger(d_k.nbytes + d_v.nbytes, 1), 4))
     terms: list[View | None] = [_in_parts(steps, value, parts) for value in (d_k, d_v)]
     terms.append(_in_parts(steps, d_bias, parts if d_bias.shape[2] == 1 else 1) if steps.used(d_bias) else None)
     if terms[2]:
