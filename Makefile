@@ -54,3 +54,5 @@ $(VENV)/.project: pyproject.toml constraints.txt $(wildcard engine/native/*.* en
 $(VENV)/.%: $(VENV)/.project
 	$(INSTALL) --group $*
 	@touch $@
+
+include $(wildcard make/*.mk)

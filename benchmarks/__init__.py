@@ -1,0 +1,1 @@
+"""opserve beside its peers. See docs/performance.md for the method."""

@@ -1,0 +1,129 @@
+"""Times libraries in turns, each in a process of its own, since one's spinning threads would slow the next."""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+Arrays = Mapping[str, Any]
+# One way to run a workload: gives its results, in the reference's layout.
+Way = Callable[[], Sequence[Any]]
+
+TURN_SECONDS = 0.12
+# Long enough for a library's idle threads to stop spinning before the next one's turn.
+REST_SECONDS = 0.06
+
+
+class Workload(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def target(self) -> float: ...
+
+    def flops(self) -> float | None: ...
+
+    def inputs(self) -> Arrays: ...
+
+    def error(self, inputs: Arrays, results: Sequence[Any]) -> float:
+        """How far the results are from the reference, where 1 is the most that passes."""
+
+
+# Gives a library's ways to run a workload on that many threads: none if it has none.
+Library = Callable[[Any, Arrays, int], Sequence[Way]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """Seconds for one unit of work, by library."""
+
+    name: str
+    target: float
+    seconds: dict[str, float]
+    ceiling_share: float | None = None
+    ceiling: float | None = None  # GFLOP/s
+
+    @property
+    def best_peer(self) -> str:
+        return min((name for name in self.seconds if name != "opserve"), key=self.seconds.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds[self.best_peer] / self.seconds["opserve"]
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.target or (self.ceiling_share or 0) >= 0.9
+
+
+# In a library's own process: its ways for the current workload, and what it has to close at the end.
+_ways: Sequence[Way] = ()
+cleanup = ExitStack()
+
+
+def _prepare(library: Library, workload: Workload, threads: int) -> list[float]:
+    global _ways
+    inputs = workload.inputs()
+    _ways = library(workload, inputs, threads)
+    return [workload.error(inputs, [np.asarray(result) for result in way()]) for way in _ways]
+
+
+def _turn(index: int) -> float:
+    way, times = _ways[index], []
+    way()
+    end = time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < end or len(times) < 2:
+        way()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _finish() -> None:
+    cleanup.close()
+
+
+@contextmanager
+def processes(libraries: Mapping[str, Library]) -> Iterator[dict[str, ProcessPoolExecutor]]:
+    with ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in libraries}
+        for pool in pools.values():
+            stack.callback(pool.submit, _finish)
+        yield pools
+
+
+def compare(
+    workloads: Sequence[Workload],
+    libraries: Mapping[str, Library],
+    threads: int,
+    rounds: int,
+    ceiling: Callable[[], float],
+) -> Iterator[Row]:
+    """Each library's median over the rounds, by the best of its ways. Every way is checked before it is timed."""
+    with processes(libraries) as pools:
+        for workload in workloads:
+            times: dict[tuple[str, int], list[float]] = {}
+            for name, library in libraries.items():
+                for index, error in enumerate(pools[name].submit(_prepare, library, workload, threads).result()):
+                    if not error <= 1:
+                        raise SystemExit(f"{name} gave a wrong result for {workload.name}: {error:.3g} tolerances off")
+                    times[name, index] = []
+            ceilings = []
+            for _ in range(rounds):
+                time.sleep(REST_SECONDS)
+                ceilings.append(ceiling())
+                for (name, index), taken in times.items():
+                    taken.append(pools[name].submit(_turn, index).result())
+                    time.sleep(REST_SECONDS)
+            seconds: dict[str, float] = {}
+            for (name, _), taken in times.items():
+                seconds[name] = min(statistics.median(taken), seconds.get(name, float("inf")))
+            flops = workload.flops()
+            share = flops and flops / seconds["opserve"] / max(ceilings) / 1e9
+            yield Row(workload.name, workload.target, seconds, share, max(ceilings))

@@ -1,0 +1,50 @@
+"""Starts the servers that are measured, on 127.0.0.1."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+KEY = "benchmark-key-0123456789"
+START_SECONDS = 120
+
+
+@contextmanager
+def server(arguments: Sequence[str]) -> Iterator[str]:
+    """Runs Python with these arguments and a free `--port`, and gives the URL once it is listening."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile("w+") as log:
+        command = [sys.executable, *arguments, "--port", str(port)]
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not _is_listening(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SystemExit(f"a server did not start:\n{log.read()}")
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def opserve_server(threads: int) -> Iterator[str]:
+    """With its defaults, so with metrics, logs and admission, and with a key."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--threads", str(threads), "--data-dir", folder, "--api-key", KEY]
+        with server(["-m", "opserve_service", "serve", *flags]) as url:
+            yield url
