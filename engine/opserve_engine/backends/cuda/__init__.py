@@ -5,6 +5,7 @@ Only `open_gpu` imports either, since both belong to an optional extra.
 
 import os
 import re
+from subprocess import CalledProcessError
 from typing import TYPE_CHECKING
 
 from ...compiler.fold import Folder
@@ -38,5 +39,5 @@ def open_gpu(device: str, folder: Folder, limits: Limits) -> "CudaBackend":
         raise Invalid(f"{absent}: {error.name} is not installed. Install opserve[cuda]", "device") from None
     try:
         return CudaBackend(open_device(index, settings), folder, limits)
-    except RuntimeError as error:
+    except (RuntimeError, OSError, CalledProcessError) as error:
         raise Invalid(f"the device {quoted(device)} cannot be used: {error}", "device") from None

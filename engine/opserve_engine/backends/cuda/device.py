@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...tensors import DTYPE_NAMES, DTYPES, Array
+from .kernels.gelu import gelu
 from .memory import Memory
 from .settings import Settings
 
@@ -54,6 +55,8 @@ class Device:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        with self.computing():  # what keeps Triton from working, such as no C compiler, shows now and not in a call
+            gelu(torch.zeros(1, device=self.place)).cpu()
 
     @contextmanager
     def computing(self) -> Iterator[None]:

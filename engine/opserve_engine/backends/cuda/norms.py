@@ -39,7 +39,8 @@ def _normalized(x: Tensor, epsilon: float, centered: bool) -> tuple[Tensor, Tens
         x = x - x[..., :1]
         x = x - x.mean(-1, keepdim=True)
     spread = x.square().mean(-1, keepdim=True)
-    scale = (spread + (root * factor).square()).rsqrt().masked_fill(spread == 0, 0)
+    variance = spread + (root * factor).square()
+    scale = variance.rsqrt().masked_fill(variance < limits.tiny, 0)
     return x * scale, (scale * factor).masked_fill(spread == 0, 1 / root if root else 0)
 
 

@@ -1,0 +1,64 @@
+"""`make test-cuda`: on the first GPU if there is one, else with tensors on the host and kernels interpreted."""
+
+import os
+import zlib
+
+import pytest
+import torch
+
+from opserve_engine import Engine
+from opserve_engine.backends.cuda.settings import read_settings
+
+if not torch.cuda.is_available():
+    os.environ["OPSERVE_CUDA_ON_HOST"] = "1"
+ON_HOST = read_settings().on_host
+if ON_HOST:
+    os.environ["TRITON_INTERPRET"] = "1"  # before any test's module imports Triton
+    torch.set_num_threads(1)
+
+
+def pytest_terminal_summary(terminalreporter):
+    where = "NO GPU: tensors on the host, kernels interpreted" if ON_HOST else torch.cuda.get_device_name(0)
+    terminalreporter.write_line(f"cuda:0 was {where}")
+
+
+@pytest.fixture(scope="session")
+def engine():
+    return Engine("cuda", threads=1)
+
+
+@pytest.fixture(scope="session")
+def default_engine(engine):
+    return engine
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return Engine(threads=1)
+
+
+@pytest.fixture(scope="session")
+def gpu(engine):
+    return engine._backend.gpu
+
+
+@pytest.fixture(scope="session")
+def my_turn():
+    """A third of the variations on a row. FULL_TABLE=1 runs them all."""
+    return lambda *key: "FULL_TABLE" in os.environ or zlib.crc32(f"{key}".encode()) % 3 == 0
+
+
+@pytest.fixture(autouse=True)
+def dirty_memory(monkeypatch):
+    """New tensors start as garbage, so an element that a kernel skips is seen."""
+
+    def dirtied(allocate):
+        def allocating(*args, **options):
+            tensor = allocate(*args, **options)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return allocating
+
+    if ON_HOST:
+        for name in ("empty", "empty_like", "empty_permuted"):
+            monkeypatch.setattr(torch, name, dirtied(getattr(torch, name)))
