@@ -218,3 +218,13 @@ def test_a_damaged_file_gives_a_graph_or_a_refusal(tmp_path):
         except Invalid:
             outcomes.add(Invalid)
     assert outcomes == {opserve.Graph, Invalid}
+
+
+def test_unnamed_sizes_can_be_named_by_including_the_graph(client):
+    imported = from_onnx(parse("g (float[?, ?] a, float[?, ?] b) => (y) { y = Add(a, b) }"))
+    g = opserve.Graph()
+    inputs = {name: g.input(name, "float32", ["batch", "time"]) for name in imported.inputs}
+    for name, value in g.include(imported, inputs).items():
+        g.output(name, value)
+    model = client.register("onnx-named-sizes", g, batch=True)
+    np.testing.assert_array_equal(model.run({"a": X[0], "b": X[1]})["y"], X[0] + X[1])
