@@ -36,8 +36,9 @@ def shown_default(field: FieldInfo) -> str:
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """A flag only carries text to Settings, which checks it just as it does a variable."""
     switch = field.annotation is bool
+    metavar = "" if switch else name.rpartition("_")[2].upper()
     option = typer.Option(
-        flag(name), help=field.description, show_default=shown_default(field) or False, metavar=None if switch else "X"
+        flag(name), help=field.description, show_default=shown_default(field) or False, metavar=metavar
     )
     annotation = Annotated[bool, option] if switch else Annotated[str | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -158,7 +158,7 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.abort()
 
     def retire(self, within: float = 0) -> None:
-        """Called by uvicorn when a drain begins: the next reply is the last."""
+        """Make the next reply the last. uvicorn calls this when a drain begins."""
         self.keep_alive = False
         if self.exchange is not None:
             self.exchange.keep_alive = False

@@ -34,11 +34,22 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service) -> None:
         super().__init__(config)
         self._service = service
+        self._restarts = self._count_restarts()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM:  # Ctrl-C reaches the supervisor too, which passes it on as this
             self._service.drain()
             self.should_exit = True
+
+    def _count_restarts(self) -> float:
+        return float(self._service.metrics.table.column("process_restarts_total").sum())
+
+    def _share_callers(self) -> None:
+        """Kept-alive callers would stay here for ever, and leave a replaced process idle. So each reconnects once."""
+        if self._restarts != self._count_restarts() and self._service.ready:
+            self._restarts = self._count_restarts()
+            for connection in self.server_state.connections:
+                connection.retire(within=0)
 
     async def on_tick(self, counter: int) -> bool:
         if counter == 0:
@@ -46,6 +57,7 @@ class _Server(uvicorn.Server):
         if self._service.state == "failed":
             self.config.timeout_lame_duck = 0
             return True
+        self._share_callers()
         return await super().on_tick(counter)
 
 

@@ -95,8 +95,13 @@ def test_processes_share_the_port_the_cores_and_the_metrics(start_server):
         os.kill(pids[0], signal.SIGKILL)
         assert first.is_closed()
         second.send(request_bytes("/v1/ops/add", ADD))
-        assert second.result()[0] == 200
-    wait_until(lambda: server.metric("opserve_process_restarts_total") == 1 and server.is_ready())
+        status, headers, _ = second.reply()
+        assert status == 200
+        while headers["connection"] != "close":  # once the replacement is ready to take its share
+            second.send(b"GET /health/live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            headers = second.reply()[1]
+    assert server.is_ready()
+    assert server.metric("opserve_process_restarts_total") == 1
     assert len(server.pids()) == 2
     assert server.metric("opserve_requests_total", op="add") == 3
     assert server.metric("opserve_requests_in_flight") == 0
