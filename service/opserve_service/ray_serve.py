@@ -10,6 +10,7 @@ import ray
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
+from pydantic import ByteSize
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -89,7 +90,7 @@ class _Replica:
         settings = ClusterSettings(**given)
         if "memory_budget_bytes" not in settings.model_fields_set:  # the node's, shared out as its CPUs are
             share = min(1, settings.threads_of(0) / usable_cpus())
-            settings = ClusterSettings(**given, memory_budget_bytes=int(settings.memory_budget_bytes * share))
+            settings.memory_budget_bytes = ByteSize(settings.memory_budget_bytes * share)
         self._service = Service(settings, _Table(), 0)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
