@@ -1,0 +1,3 @@
+resources: [../shared, inference-service.yaml]
+images:
+  - {name: opserve, newName: registry.example.com/opserve, newTag: cpu}
