@@ -125,5 +125,9 @@ def compare(
             for (name, _), taken in times.items():
                 seconds[name] = min(statistics.median(taken), seconds.get(name, float("inf")))
             flops = workload.flops()
-            share = flops and flops / seconds["opserve"] / max(ceilings) / 1e9
-            yield Row(workload.name, workload.target, seconds, share, max(ceilings))
+            if not flops:
+                yield Row(workload.name, workload.target, seconds)
+                continue
+            # The ceiling drifts, so each of our turns is set against the one measured just before it.
+            shares = [flops / taken / 1e9 / top for taken, top in zip(times["opserve", 0], ceilings, strict=True)]
+            yield Row(workload.name, workload.target, seconds, statistics.median(shares), statistics.median(ceilings))

@@ -42,6 +42,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
 endif()
 
+# Symbols stay, for profilers and for the stack of a crash.
 nanobind_add_module(_native NOSTRIP module.cpp)
 target_link_libraries(_native PRIVATE runtime)
 install(TARGETS _native LIBRARY DESTINATION opserve_engine)

@@ -49,16 +49,16 @@ class Forward {
     }
     const Range seen = head.keys_for(queries);
     const i64 next_key_head = next.head / (attention_.heads / attention_.key_heads);
-    wanted_[2] = memory_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
-    wanted_[3] = memory_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
-                           next.queries.size(), attention_.depth);
+    wanted_.items[2] = memory_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
+    wanted_.items[3] = memory_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
+                                 next.queries.size(), attention_.depth);
     each_block(seen, [&](Range keys) {
       const bool last = keys.end == seen.end;
       const Range coming = last ? Range{0, lesser(kKeyBlock, seen.end)} : seen.within({keys.end, keys.end + kKeyBlock});
       const Matrix<T> k = last ? head_of<T>(attention_.k, next.batch, next_key_head) : head.k;
       const Matrix<T> v = last ? head_of<T>(attention_.v, next.batch, next_key_head) : head.v;
-      wanted_[0] = memory_of(k.from(coming.begin), coming.size(), attention_.depth);
-      wanted_[1] = memory_of(v.from(coming.begin), coming.size(), attention_.value_depth);
+      wanted_.items[0] = memory_of(k.from(coming.begin), coming.size(), attention_.depth);
+      wanted_.items[1] = memory_of(v.from(coming.begin), coming.size(), attention_.value_depth);
       if (keys.begin % (64 * kKeyBlock) == 63 * kKeyBlock) stopped_ = context_.stopped();
       for (int index = 0; index < strips && !stopped_; ++index) absorb<false>(head, states_[index], keys);
     });
@@ -79,14 +79,6 @@ class Forward {
       strip.each_vector([&](i64 at) INLINED { store(peak + at, splat(-kInfinity<T>)), store(total + at, V{}); });
     }
   };
-
-  // Each product fetches one of the things wanted next.
-  Ahead next_wanted() {
-    for (Ahead& wanted : wanted_) {
-      if (const Ahead taken = wanted; taken.bytes) return wanted = {}, taken;
-    }
-    return {};
-  }
 
   // While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.
   INLINE static V base_of(V peak) { return peak == -kInfinity<T> ? V{} : peak; }
@@ -130,14 +122,14 @@ class Forward {
   void absorb(const Head<T>& head, State& state, Range block) {
     const Strip<T>& strip = state.strip;
     const Range keys = block.within(head.keys_for(strip.queries));
-    if (keys.size() <= 0 || !head.score(strip, keys, scores_, spare_, next_wanted())) return;
+    if (keys.size() <= 0 || !head.score(strip, keys, scores_, spare_, wanted_.next())) return;
     alignas(kCacheLine) T keep[kPanel<T>];
     weigh<kPanelVectors, Careful>(state, keys.size(), keep);
     const Matrix<T> values = head.v.from(keys.begin).transposed();
     if constexpr (!Careful) {
       Product<T> product = {attention_.value_depth,  strip.width, keys.size(), values, strip.matrix(scores_),
                             strip.matrix(state.sums)};
-      product.keep = state.started ? keep : nullptr, product.ahead = next_wanted();
+      product.keep = state.started ? keep : nullptr, product.ahead = wanted_.next();
       panel_kernel<T>(strip.width)(product);
     } else {
       for (i64 feature = 0; feature < attention_.value_depth; ++feature) {
@@ -258,7 +250,7 @@ class Forward {
   T *scores_, *spare_;
   State states_[kStrips];
   Matrix<T> out_, weights_, statistics_;
-  Ahead wanted_[4];  // keys, values, the output, queries
+  Wanted wanted_;  // keys, values, the output, queries
   bool stopped_ = false;
 };
 

@@ -10,7 +10,8 @@
 namespace opserve::ISA {
 
 // Keys are taken in blocks that start at multiples of this, so a query's sums are the same beside any padding.
-constexpr i64 kKeyBlock = kVectorBytes == 64 ? 128 : 192;
+// More would not fit L1 as a column of values, where rows of 64 floats reach only a quarter of its sets.
+constexpr i64 kKeyBlock = kVectorBytes == 64 ? 128 : 96;
 
 template <class T>
 INLINE Matrix<T> head_of(const Operand& x, i64 batch, i64 head) {
@@ -45,6 +46,18 @@ INLINE void each_block(Range keys, const Body& body) {
     body(keys.within({start, start + kKeyBlock}));
   }
 }
+
+// Memory that is needed soon, the most urgent first. Each product fetches one item.
+struct Wanted {
+  Ahead items[4];
+
+  INLINE Ahead next() {
+    for (Ahead& item : items) {
+      if (const Ahead taken = item; taken.bytes) return item = {}, taken;
+    }
+    return {};
+  }
+};
 
 // Up to kPanel queries. Its matrices have a row of `width` lanes for each feature or key.
 template <class T>

@@ -6,6 +6,10 @@ namespace {
 
 enum Slot { kDq, kDk, kDv, kDbias, kInputs, kOut = kInputs + 7, kStatistics, kGrad, kGradWeights, kThroughWeights };
 
+// Queries go through each block of keys this many at a time. It is the depth of the products that add to d_k and d_v,
+// so it decides how often those are read and written.
+constexpr i64 kGroupQueries = 128;
+
 // One task: one part of the queries of the heads that share a key head.
 template <class T>
 class Backward {
@@ -13,12 +17,16 @@ class Backward {
   using V = Vec<T>;
 
   Backward(const Step& step, const Attention& attention, Carver& memory) : step_(step), a_(attention) {
-    const i64 width = lesser<i64>(kPanel<T>, round_up(a_.queries, kLanes<T>));
-    T** const tiles[] = {&weights_, &d_scores_, &slopes_, &spare_};
+    const i64 group = lesser(kGroupQueries, round_up(a_.queries, kLanes<T>)), width = lesser<i64>(kPanel<T>, group);
+    T** const tiles[] = {&scores_, &d_weights_, &slopes_, &spare_};
     for (T** tile : tiles) *tile = memory.take<T>(kKeyBlock * width);
-    scaled_ = memory.take<T>(a_.depth * width), d_queries_ = memory.take<T>(a_.depth * width);
-    grad_ = memory.take<T>(a_.value_depth * width);
-    query_rows_ = rows(memory, width, a_.depth), grad_rows_ = rows(memory, width, a_.value_depth);
+    for (i64 index = 0; index < ceil_div(group, kPanel<T>); ++index) {
+      State& state = states_[index];
+      state.strip.scaled = memory.take<T>(a_.depth * width), state.d_queries = memory.take<T>(a_.depth * width);
+      state.grad = memory.take<T>(a_.value_depth * width);
+    }
+    weights_ = rows(memory, kKeyBlock, group), d_scores_ = rows(memory, kKeyBlock, group);
+    query_rows_ = rows(memory, group, a_.depth), grad_rows_ = rows(memory, group, a_.value_depth);
     finite_keys_ = rows(memory, lesser(kKeyBlock, a_.keys), a_.depth);
   }
 
@@ -31,20 +39,52 @@ class Backward {
       const Head<T> head(a_, batch, index);
       if (step_[kDbias]) d_bias_ = term(kDbias, step_[kDbias].shape[0] == 1 ? 0 : part, batch, index);
       keys_are_finite_ = !head.can_hide() || all_finite(head.k, head.keys_for({0, a_.queries}));
-      // Parts take turns at the strips, which evens out a causal mask.
-      for (i64 first = part * kPanel<T>; first < a_.queries && !context.stopped(); first += parts * kPanel<T>) {
-        const Strip<T> strip = head.strip({first, lesser(a_.queries, first + kPanel<T>)}, scaled_);
-        start(head, strip, batch, index);
-        each_block(head.keys_for(strip.queries), [&](Range keys) { absorb(head, strip, keys); });
-        strip.store(head_of<T>(step_[kDq], batch, index), d_queries_, a_.depth, a_.scale);
+      // Parts take turns at the groups, which evens out a causal mask.
+      for (i64 first = part * kGroupQueries; first < a_.queries && !context.stopped(); first += parts * kGroupQueries) {
+        run_group(head, {first, lesser(a_.queries, first + kGroupQueries)}, batch, index);
       }
     }
   }
 
  private:
-  static Matrix<T> rows(Carver& memory, i64 count, i64 features) {
-    const i64 stride = round_up(features, kLanes<T>);
+  struct State {
+    // A query's `delta` is the sum of its weights times their gradients, which is also out . grad.
+    alignas(kCacheLine) T statistics[2 * kPanel<T>], delta[kPanel<T>];
+    Strip<T> strip;
+    T *grad, *d_queries;  // features x lanes
+    i64 place;            // of its first query in the group
+  };
+
+  // Rows an odd number of cache lines apart, so that a column of them spreads over all of L1.
+  static Matrix<T> rows(Carver& memory, i64 count, i64 columns) {
+    constexpr i64 line = kCacheLine / sizeof(T);
+    const i64 stride = (ceil_div(columns, line) | 1) * line;
     return {memory.take<T>(count * stride), stride};
+  }
+
+  void run_group(const Head<T>& head, Range queries, i64 batch, i64 index) {
+    State* const end = states_ + ceil_div(queries.size(), kPanel<T>);
+    for (State* state = states_; state < end; ++state) {
+      state->place = (state - states_) * kPanel<T>;
+      const i64 first = queries.begin + state->place;
+      state->strip = head.strip(queries.within({first, first + kPanel<T>}), state->strip.scaled);
+      start(head, *state, batch, index);
+    }
+    each_block(head.keys_for(queries), [&](Range keys) {
+      const i64 count = keys.size();
+      const Matrix<T> k =
+          keys_are_finite_ ? head.k.from(keys.begin) : without_non_finite(head.k.from(keys.begin), count);
+      wanted_.items[0] = memory_of(d_v_.from(keys.begin), count, a_.value_depth);
+      wanted_.items[1] = memory_of(d_k_.from(keys.begin), count, a_.depth);
+      wanted_.items[2] = memory_of(head.k.from(keys.end), kKeyBlock, a_.depth);
+      wanted_.items[3] = memory_of(head.v.from(keys.end), kKeyBlock, a_.value_depth);
+      for (State* state = states_; state < end; ++state) absorb(head, *state, keys, k);
+      multiply<T>({count, a_.value_depth, queries.size(), weights_, grad_rows_, d_v_.from(keys.begin), true});
+      multiply<T>({count, a_.depth, queries.size(), d_scores_, query_rows_, d_k_.from(keys.begin), true});
+    });
+    for (State* state = states_; state < end; ++state) {
+      state->strip.store(head_of<T>(step_[kDq], batch, index), state->d_queries, a_.depth, a_.scale);
+    }
   }
 
   Matrix<T> term(Slot slot, i64 part, i64 batch, i64 head) const {
@@ -63,71 +103,81 @@ class Backward {
     return sum_across(poison)[0] == 0;
   }
 
-  void start(const Head<T>& head, const Strip<T>& strip, i64 batch, i64 index) {
+  void start(const Head<T>& head, State& state, i64 batch, i64 index) {
     auto input = [&](Slot slot) { return head_of<T>(step_[slot], batch, index); };
+    const Strip<T>& strip = state.strip;
     const i64 first = strip.queries.begin, count = strip.queries.size();
     grad_weights_ = input(kGradWeights);
-    strip.load(statistics_, input(kStatistics), 2);
-    // A query's `delta` is the sum of its weights times their gradients, which is also out . grad.
-    strip.load(grad_, input(kOut), a_.value_depth);
-    copy_matrix(grad_rows_, input(kGrad).from(first), count, a_.value_depth);
-    strip.each_vector([&](i64 at) INLINED { store(delta_ + at, V{}); });
-    if (step_[kThroughWeights]) strip.load(delta_, input(kThroughWeights), 1);
+    strip.load(state.statistics, input(kStatistics), 2);
+    strip.load(state.grad, input(kGrad), a_.value_depth);
+    strip.each_vector([&](i64 at) INLINED { store(state.delta + at, V{}); });
+    if (step_[kThroughWeights]) strip.load(state.delta, input(kThroughWeights), 1);
     for (i64 feature = 0; feature < a_.value_depth; feature += kKeyBlock) {
       const i64 features = lesser(kKeyBlock, a_.value_depth - feature);
-      strip.load(spare_, input(kGrad).from(0, feature), features);
-      strip.each_vector([&](i64 at) INLINED {
-        V delta = load(delta_ + at);
-        for (i64 row = 0; row < features; ++row) {
-          T* held = grad_ + (feature + row) * strip.width + at;
-          const V grad = load(spare_ + row * strip.width + at);
-          delta = fma(load(held), grad, delta);
-          store(held, grad);
+      strip.load(spare_, input(kOut).from(0, feature), features);
+      strip.each_vector([&](i64 lane) INLINED {
+        V delta = load(state.delta + lane);
+        for (i64 at = lane; at < features * strip.width; at += strip.width) {
+          delta = fma(load(spare_ + at), load(state.grad + feature * strip.width + at), delta);
         }
-        store(delta_ + at, delta);
+        store(state.delta + lane, delta);
       });
     }
-    copy_matrix(query_rows_, head.q.from(first), count, a_.depth, T(a_.scale));
+    copy_matrix(grad_rows_.from(state.place), input(kGrad).from(first), count, a_.value_depth);
+    copy_matrix(query_rows_.from(state.place), head.q.from(first), count, a_.depth, T(a_.scale));
     for (i64 query = 0; query < count; ++query) {
-      if (statistics_[strip.width + query] != 0) continue;
+      if (state.statistics[strip.width + query] != 0) continue;
       // It sees no key, so not even a NaN of its own may reach one.
-      __builtin_memset(query_rows_.at(query), 0, a_.depth * sizeof(T));
-      __builtin_memset(grad_rows_.at(query), 0, a_.value_depth * sizeof(T));
+      __builtin_memset(query_rows_.at(state.place + query), 0, a_.depth * sizeof(T));
+      __builtin_memset(grad_rows_.at(state.place + query), 0, a_.value_depth * sizeof(T));
     }
-    __builtin_memset(d_queries_, 0, a_.depth * strip.width * sizeof(T));
+    __builtin_memset(state.d_queries, 0, a_.depth * strip.width * sizeof(T));
   }
 
-  void absorb(const Head<T>& head, const Strip<T>& strip, Range keys) const {
-    if (!head.score(strip, keys, weights_, spare_, {}, slopes_)) return;
-    const i64 count = keys.size(), width = strip.width, queries = strip.queries.size();
-    const PanelKernel<T> on_lanes = panel_kernel<T>(width);
-    if (grad_weights_.data) strip.load(d_scores_, grad_weights_.from(0, keys.begin), count);
-    on_lanes({count, width, a_.value_depth, head.v.from(keys.begin), strip.matrix(grad_), strip.matrix(d_scores_),
+  // Fills the strip's columns of the block's weights and score gradients, and adds to its d_q. `k` is the block's keys.
+  void absorb(const Head<T>& head, const State& state, Range block, Matrix<T> k) {
+    const Strip<T>& strip = state.strip;
+    const Range keys = block.within(head.keys_for(strip.queries));
+    const bool sees = keys.size() > 0 && head.score(strip, keys, scores_, spare_, wanted_.next(), slopes_);
+    for (i64 key = block.begin; key < block.end && !(sees && keys.size() == block.size()); ++key) {
+      const i64 at = (key - block.begin) * weights_.row_stride + state.place;
+      strip.each_vector([&](i64 lane)
+                            INLINED { store(weights_.data + at + lane, V{}), store(d_scores_.data + at + lane, V{}); });
+    }
+    if (!sees) return;
+    const i64 count = keys.size(), width = strip.width, skipped = keys.begin - block.begin;
+    auto on_lanes = [&](Product<T> product) { product.ahead = wanted_.next(), panel_kernel<T>(width)(product); };
+    if (grad_weights_.data) strip.load(d_weights_, grad_weights_.from(0, keys.begin), count);
+    on_lanes({count, width, a_.value_depth, head.v.from(keys.begin), strip.matrix(state.grad), strip.matrix(d_weights_),
               bool(grad_weights_.data)});
-    strip.each_vector([&, weights = weights_, d_scores = d_scores_](i64 lane) INLINED {
-      const V base = load(statistics_ + lane), factor = load(statistics_ + width + lane), delta = load(delta_ + lane);
-      for (i64 at = lane; at < count * width; at += width) {
-        const V score = load(weights + at), weight = exp_weight(score - base) * factor;
-        store(weights + at, weight);
-        store(d_scores + at, score == -kInfinity<T> ? V{} : weight * (load(d_scores + at) - delta));
+    const Matrix<T> weights = weights_.from(skipped, state.place), d_scores = d_scores_.from(skipped, state.place);
+    strip.each_vector([&, scores = scores_, d_weights = d_weights_](i64 lane) INLINED {
+      const V base = load(state.statistics + lane), factor = load(state.statistics + width + lane);
+      const V delta = load(state.delta + lane);
+      for (i64 at = lane, to = lane, end = count * width, stride = weights.row_stride; at < end;
+           at += width, to += stride) {
+        const V score = load(scores + at), weight = exp_weight(score - base) * factor;
+        store(weights.data + to, weight);
+        store(d_scores.data + to, score == -kInfinity<T> ? V{} : weight * (load(d_weights + at) - delta));
       }
     });
-    if (step_[kDbias]) add_to_bias(strip, keys);
-    for (i64 at = 0; a_.softcap && at < count * width; at += kLanes<T>) {
-      const V d_score = load(d_scores_ + at);
-      store(d_scores_ + at, d_score == 0 ? V{} : d_score * load(slopes_ + at));
+    if (step_[kDbias]) add_to_bias(strip.queries, keys, d_scores);
+    for (i64 key = 0; a_.softcap && key < count; ++key) {
+      strip.each_vector([&](i64 lane) INLINED {
+        const V d_score = load(d_scores.at(key, lane));
+        store(d_scores.at(key, lane), d_score == 0 ? V{} : d_score * load(slopes_ + key * width + lane));
+      });
     }
-    multiply<T>({count, a_.value_depth, queries, strip.matrix(weights_), grad_rows_, d_v_.from(keys.begin), true});
-    multiply<T>({count, a_.depth, queries, strip.matrix(d_scores_), query_rows_, d_k_.from(keys.begin), true});
-    const Matrix<T> k = keys_are_finite_ ? head.k.from(keys.begin) : without_non_finite(head.k.from(keys.begin), count);
-    on_lanes({a_.depth, width, count, k.transposed(), strip.matrix(d_scores_), strip.matrix(d_queries_), true});
+    on_lanes({a_.depth, width, count, k.from(skipped).transposed(), d_scores, strip.matrix(state.d_queries), true});
   }
 
-  void add_to_bias(const Strip<T>& strip, Range keys) const {
-    if (step_[kDbias].shape[3] == a_.queries) return strip.store(d_bias_.from(0, keys.begin), d_scores_, keys.size());
+  void add_to_bias(Range queries, Range keys, Matrix<T> d_scores) const {
+    if (step_[kDbias].shape[3] == a_.queries) {
+      return copy_matrix(d_bias_.from(queries.begin, keys.begin), d_scores.transposed(), queries.size(), keys.size());
+    }
     for (i64 key = 0; key < keys.size(); ++key) {
       V sum = {};
-      sweep<T>(strip.queries.size(), [&](auto at) INLINED { sum += at.get(d_scores_ + key * strip.width); });
+      sweep<T>(queries.size(), [&](auto at) INLINED { sum += at.get(d_scores.at(key)); });
       *d_bias_.at(0, keys.begin + key) += sum_across(sum)[0];
     }
   }
@@ -145,10 +195,11 @@ class Backward {
 
   const Step& step_;
   const Attention& a_;
-  alignas(kCacheLine) T statistics_[2 * kPanel<T>], delta_[kPanel<T>];
-  T *weights_, *d_scores_, *slopes_, *spare_;  // keys x lanes
-  T *scaled_, *d_queries_, *grad_;             // features x lanes
+  State states_[kGroupQueries / kPanel<T>];
+  T *scores_, *d_weights_, *slopes_, *spare_;  // keys x one strip's lanes
+  Matrix<T> weights_, d_scores_;               // keys x the group's queries
   Matrix<T> query_rows_, grad_rows_, finite_keys_, d_k_, d_v_, d_bias_, grad_weights_;
+  Wanted wanted_;
   bool keys_are_finite_;
 };
 
