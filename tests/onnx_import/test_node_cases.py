@@ -57,7 +57,7 @@ DOCUMENTED_REFUSAL = re.compile(
     r"the model needs what opserve lacks: ((the dtype \w+|(sequence|optional) values|Dropout \(training mode\)"
     r'|Pad \(mode "\w+"\)|Einsum \(a diagonal\)|\w+ \(before opset 11\))(, |$))+'
 )
-KNOWN_TO_DIFFER = ("test_logsoftmax_small_log_probability", "test_sce_small_loss", "test_constant_pad_negative_pads")
+KNOWN_TO_DIFFER = {"test_constant_pad_negative_pads"}
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_op(op, cases, engine):
             outcomes.append("refused")
         except Exception as error:
             error.add_note(case.name)
-            if not case.name.startswith(KNOWN_TO_DIFFER):
+            if case.name not in KNOWN_TO_DIFFER:
                 raise
             outcomes.append("differed")
     print(f"\n{op}:", *(f"{outcomes.count(kind)} {kind}" for kind in ("passed", "refused", "differed")))
