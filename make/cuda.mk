@@ -23,7 +23,7 @@ $(CUDA_READY): pyproject.toml $(shell find engine service clients -name '*.py' -
 endif
 
 test-cuda: $(CUDA_READY)
-	$(CUDA_PYTHON) -m pytest tests/cuda --numprocesses auto --maxprocesses 8 --dist worksteal $(CUDA_SELECTION) $(ARGS)
+	$(CUDA_PYTHON) -m pytest tests/cuda --numprocesses $$(nproc) --maxprocesses 8 --dist worksteal $(CUDA_SELECTION) $(ARGS)
 
 bench-cuda: $(CUDA_READY)
 	$(CUDA_PYTHON) -m benchmarks.cuda $(ARGS)

@@ -17,6 +17,10 @@ if ON_HOST:
     torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore:All-NaN slice")  # the interpreter's, on a row of NaN
+
+
 def pytest_terminal_summary(terminalreporter):
     where = "NO GPU: tensors on the host, kernels interpreted" if ON_HOST else torch.cuda.get_device_name(0)
     terminalreporter.write_line(f"cuda:0 was {where}")

@@ -70,10 +70,10 @@ def test_gradient(engine, my_turn, case):
 
 
 @pytest.mark.parametrize("name", ["k", "v"])
-def test_nan_at_a_hidden_key_changes_no_bit(engine, my_turn, monkeypatch, name):
-    few = [case for case in test_attention.MASKED if my_turn(case, name) and my_turn(name, case, "again")]
-    monkeypatch.setattr(test_attention, "MASKED", few)
-    test_attention.test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(engine, name)
+def test_nan_at_a_hidden_key_changes_no_bit(engine, my_turn, name):
+    test_attention.test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(
+        engine, lambda case, *_: my_turn(case, name) and my_turn(name, case, "again"), name
+    )
 
 
 def test_hidden_keys_spread_no_nan_to_gradients(engine, my_turn):

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from opserve_engine.backends.cuda.device import Device
 from opserve_engine.backends.cuda.memory import Memory, allocated
+from opserve_engine.backends.cuda.plan import CudaPlan
 
 # These wait for the device or send it data from the host, and a CUDA graph can hold neither.
 UNRECORDABLE = {"_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "index", "index_put_"}
@@ -31,14 +32,10 @@ class Watcher(TorchDispatchMode):
         self.peak = max(self.peak, sum(self._live.values()))
         return result
 
-    def forget(self, tensor):
-        self._live.pop(StorageWeakRef(tensor.untyped_storage()), None)
-        return tensor
-
 
 def watched(call):
     """The outputs of a call that could be recorded, and that holds no more device memory than it declares."""
-    watcher, keep = Watcher(), Memory.keep
+    watcher, weights, keep = Watcher(), [], Memory.keep
 
     def host_bytes(device, count):
         with torch._C._DisableTorchDispatch():
@@ -46,10 +43,11 @@ def watched(call):
 
     with (
         patch.object(Device, "host_bytes", host_bytes),
-        patch.object(Memory, "keep", lambda memory, key, weight: keep(memory, key, watcher.forget(weight))),
+        patch.object(Memory, "keep", lambda *given: weights.append(given[2]) or keep(*given)),
+        patch.object(CudaPlan, "_recording", lambda *given: None),  # it has a share of its own, like the weights
         watcher,
     ):
         outputs = call.run().outputs
     assert not watcher.calls & (UNRECORDABLE | {"lift_fresh"})
-    assert watcher.peak <= call.peak_bytes
+    assert watcher.peak <= call.peak_bytes + sum(allocated(weight.nbytes) for weight in weights)
     return outputs

@@ -33,7 +33,7 @@ class PaddedPlan:
 
 
 def _corner(array: Array, shape: tuple[int, ...]) -> Array:
-    return array[(*map(slice, shape), ...)]
+    return array[tuple(map(slice, shape))] if shape else array
 
 
 def _padded(array: Array, shape: tuple[int, ...]) -> Array:

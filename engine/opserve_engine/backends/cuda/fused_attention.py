@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# For the forward kernel and the two backward ones, by the bytes of an element and the padded depth. Each fits the shared
+# For the forward kernel and the two backward ones, by an element's bytes and the padded depth. Each fits the shared
 # memory of every supported GPU. `make bench-cuda ARGS=--tune` searches for better ones.
 TILINGS = {
     (2, 64): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3)),

@@ -97,8 +97,9 @@ class CudaPlan:
         """A feed or a constant, on the device."""
         if value.known is None:
             return transfers.upload(feeds[value.name or ""])
-        known, key, memory = value.known, value.key, self._device.memory
-        if key is None:
+        # A constant whose gradient is asked for has no key, and stands for itself.
+        known, key, memory = value.known, value.key or value, self._device.memory
+        if known.dtype == object:
             numbers = tuple(map(self._sizes.evaluate, known.flat))
             known, key = np.array(numbers, np.int64).astype(DTYPES[value.dtype]).reshape(known.shape), str(numbers)
         weight = memory.weights.get((key, value.dtype, known.shape))
@@ -110,10 +111,9 @@ class CudaPlan:
     def _advance(self, move: Move, tensors: dict[Value, Tensor], verdicts: list[Tensor]) -> None:
         """Queues one step, and lets go of what nothing will read again."""
         step, node = move.step, move.step.node
-        if all(0 in shape for shape in step.shapes):
-            made = step.all_zeros()
-        else:
-            made = LOWERINGS[node.primitive].function(step, *(value and tensors[value] for value in node.inputs))
+        inputs = (value and tensors[value] for value in node.inputs)
+        is_empty = all(0 in shape for shape in step.shapes)
+        made = step.all_zeros() if is_empty else LOWERINGS[node.primitive].function(step, *inputs)
         if isinstance(made, Checked):
             self._rules.setdefault(id(step), (step, made.reason))
             verdicts.append(made.verdict)

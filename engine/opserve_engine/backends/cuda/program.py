@@ -86,7 +86,7 @@ class CudaProgram:
             moves.append(Move(step, self._last_read[node]))
         peak_bytes, flops = self._peak_bytes(moves, sizes), sum(move.step.flops for move in moves)
         self._limits.admit(peak_bytes, flops)
-        weights = {value.key: allocated(value.known.nbytes) for value in self._sources if value.known is not None}
+        weights = {x.key or x: allocated(x.known.nbytes) for x in self._sources if x.known is not None}
         self._device.memory.admit(peak_bytes, sum(weights.values()))
         return CudaPlan(self._device, moves, self._sources, self._results, sizes, peak_bytes, flops)
 
@@ -97,7 +97,7 @@ class CudaProgram:
             return allocated(sizes.evaluate(value.nbytes))
 
         # Feeds, and the row-major copies of results, are held for the whole call.
-        held = sum(own(value) for value in self._sources if value.key is None)
+        held = sum(own(value) for value in self._sources if value.known is None)
         held += sum(own(value) for value in self._results if value.node)
         peak, readers = held, self._uses.copy()
         made: dict[Value, int] = {}

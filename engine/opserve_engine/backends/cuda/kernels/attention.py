@@ -24,18 +24,19 @@ SIZES = ["heads", "sharing", "queries", "keys", "left", "right"]
 @triton.jit
 def _non_finite_part(seen, values):
     """seen·values, for the values that are not finite, and with a hidden one counting as 0."""
-    wide, ones = values.to(tl.float32), seen.to(tl.float16)
-    up = tl.dot(ones, tl.where(wide < -HIDDEN, 0.0, 1.0).to(tl.float16))
-    down = tl.dot(ones, tl.where(wide > HIDDEN, 0.0, 1.0).to(tl.float16))
-    return tl.where(up > 0, -HIDDEN, 0.0) + tl.where(down > 0, HIDDEN, 0.0)
+    # One product counts +Inf in the low byte and −Inf above it, as a block has under 256 keys. A NaN counts as both.
+    wide = values.to(tl.float32)
+    codes = tl.where(wide < -HIDDEN, 0.0, 1.0) + tl.where(wide > HIDDEN, 0.0, 256.0)
+    counts = tl.dot(seen.to(tl.float16), codes.to(tl.float16)).to(tl.int32)
+    return tl.where((counts & 255) > 0, -HIDDEN, 0.0) + tl.where(counts > 255, HIDDEN, 0.0)
 
 
 @triton.jit
 def _attend(query_rows, k, v, i, blocks, rules, FORM: tl.constexpr, CAREFUL: tl.constexpr):
     """CAREFUL leaves hidden values out rather than weighing them by 0, and otherwise gives the same bits."""
     peak = tl.full([FORM.tile], HIDDEN, tl.float32)
-    total = tl.zeros([FORM.tile], tl.float32)
-    sums = tl.zeros([FORM.tile, FORM.padded_value_depth], tl.float32)
+    total = tl.full([FORM.tile], 0, tl.float32)
+    sums = tl.full([FORM.tile, FORM.padded_value_depth], 0, tl.float32)
     for EDGE in tl.static_range(tl.constexpr(FORM.first_pass), 2):
         for index in range(blocks[2 + EDGE]):
             j = block_at(blocks, index, FORM, EDGE)

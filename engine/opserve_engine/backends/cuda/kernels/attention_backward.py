@@ -56,7 +56,7 @@ def query_gradient(
     tl.store(deltas + at, delta, real)
     base, factor = tl.load(statistics + 2 * at, real, 0)[:, None], tl.load(statistics + 2 * at + 1, real, 0)[:, None]
 
-    sums = tl.zeros([FORM.tile, FORM.padded_depth], tl.float32)
+    sums = tl.full([FORM.tile, FORM.padded_depth], 0, tl.float32)
     for EDGE in tl.static_range(tl.constexpr(FORM.first_pass), 2):
         for index in range(blocks[2 + EDGE]):
             j = block_at(blocks, index, FORM, EDGE)
@@ -84,8 +84,8 @@ def key_gradients(
     key_rows = load_rows(head_of(k, batch, key_head), j, j < keys, FORM.depth, FORM.padded_depth, True)
     values = load_rows(head_of(v, batch, key_head), j, j < keys, FORM.value_depth, FORM.padded_value_depth, True)
 
-    key_sums = tl.zeros([FORM.tile, FORM.padded_depth], tl.float32)
-    value_sums = tl.zeros([FORM.tile, FORM.padded_value_depth], tl.float32)
+    key_sums = tl.full([FORM.tile, FORM.padded_depth], 0, tl.float32)
+    value_sums = tl.full([FORM.tile, FORM.padded_value_depth], 0, tl.float32)
     for sharer in range(sharing):
         head = key_head * sharing + sharer
         rules = rules_of(masks, batch, head, (queries, keys), (left, right), scale, softcap, FORM)
