@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -35,16 +36,17 @@ class Cluster:
         self._log = self.home / "log"
         self._processes = []
 
-    def start(self, *command, env=None):
+    def start(self, *command):
         with self._log.open("a") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
-            process = subprocess.Popen(list(map(str, command)), env=self._env | (env or {}), cwd=self.home, **options)
+            process = subprocess.Popen(list(map(str, command)), env=self._env, cwd=self.home, **options)
         self._processes.append(process)
         return process
 
     def start_head(self):
         """A cluster of two CPUs, whatever the machine has, for other commands to join."""
         flags = "--head", "--block", "--include-dashboard=false", "--node-ip-address=127.0.0.1", "--num-cpus=2"
+        self._env["RAY_AUTH_TOKEN"] = secrets.token_hex(16)  # only a Ray that a script starts makes its own
         self.start(BIN / "ray", "start", *flags)
         self.wait_for((self.home / "ray/ray_current_cluster").exists)
         self._env["RAY_ADDRESS"] = "127.0.0.1:6379"

@@ -12,6 +12,7 @@ spec:
         args: {data_dir: /data, key_file: /etc/opserve/keys, threads: 4, min_replicas: 2, max_replicas: 8}
   rayClusterConfig:
     rayVersion: 2.61.0
+    authOptions: {mode: token} # for Ray's own ports; KubeRay makes the secret
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0"} # no replica runs here
