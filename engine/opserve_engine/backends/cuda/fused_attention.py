@@ -73,8 +73,10 @@ def reachable(tensor: Tensor) -> bool:
 
 def forward(given: Operands, out: Tensor, statistics: Tensor | None) -> None:
     spoilt = out.new_empty(*out.shape[:2], triton.cdiv(out.shape[2], _SMALLEST_TILE), dtype=torch.float32)
-    for careful in (False, True) if given.can_hide else (False,):
-        _launch(attention, 0, given, given.q, _strided(out), statistics, spoilt, careful)
+    results = _strided(out), statistics, spoilt
+    _launch(attention, 0, given, given.q, *results, False)
+    if given.can_hide:  # left to itself, ptxas gives this one 32 registers on sm_80, and kilobytes of stack
+        _launch(attention, 0, given, given.q, *results, True, maxnreg=255)
 
 
 def backward(given: Operands, out: Tensor, statistics: Tensor, grad: Tensor, into: list[Tensor]) -> None:
@@ -94,7 +96,7 @@ def _padded(size: int) -> int:
     return max(_SMALLEST_TILE, int(triton.next_power_of_2(size)))
 
 
-def _launch(kernel: Any, which: int, given: Operands, tiled: Tensor, *results: Any) -> None:
+def _launch(kernel: Any, which: int, given: Operands, tiled: Tensor, *results: Any, **options: int) -> None:
     """Starts a program for each tile of each head of `tiled`."""
     q, k, v, mask, key_mask, bias = given.q, given.k, given.v, given.mask, given.key_mask, given.bias
     if mask is not None and (mask.shape[2] == 1 or mask.stride(2) == 0):  # as a key mask, it bounds the loops
@@ -128,4 +130,4 @@ def _launch(kernel: Any, which: int, given: Operands, tiled: Tensor, *results: A
     arguments = *results, *map(_strided, (q, k, v)), masks, *sizes, *window, given.factor, float(given.softcap), form
     programs = tiled.shape[0] * tiled.shape[1] * triton.cdiv(tiled.shape[2], tile)
     # Fused with its scaling, a huge score less the largest would be its rounding error rather than 0, and overflow.
-    kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+    kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False, **options)
