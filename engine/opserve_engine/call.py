@@ -39,6 +39,7 @@ class Variant:
     outputs: dict[str, int | slice]  # places among the results
     grads: dict[str, int | slice] | None
     precision: str
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -112,4 +113,4 @@ class Call:
         ]
         grads = {"grads": described(variant.grads)} if variant.grads else {}
         totals = {"flops": self.flops, "peak_bytes": self.peak_bytes, "precision": variant.precision}
-        return {"outputs": described(variant.outputs), **grads, "steps": steps, **totals}
+        return {"outputs": described(variant.outputs), **grads, "steps": steps, **totals, "notes": variant.notes}

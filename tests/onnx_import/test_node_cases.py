@@ -57,7 +57,6 @@ DOCUMENTED_REFUSAL = re.compile(
     r"the model needs what opserve lacks: ((the dtype \w+|(sequence|optional) values|Dropout \(training mode\)"
     r'|Pad \(mode "\w+"\)|Einsum \(a diagonal\)|\w+ \(before opset 11\))(, |$))+'
 )
-KNOWN_TO_DIFFER = {"test_constant_pad_negative_pads"}
 
 
 @pytest.fixture(scope="module")
@@ -98,10 +97,8 @@ def test_op(op, cases, engine):
             outcomes.append("refused")
         except Exception as error:
             error.add_note(case.name)
-            if case.name not in KNOWN_TO_DIFFER:
-                raise
-            outcomes.append("differed")
-    print(f"\n{op}:", *(f"{outcomes.count(kind)} {kind}" for kind in ("passed", "refused", "differed")))
+            raise
+    print(f"\n{op}:", *(f"{outcomes.count(kind)} {kind}" for kind in ("passed", "refused")))
     assert "passed" in outcomes
 
 

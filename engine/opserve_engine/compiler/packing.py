@@ -48,7 +48,8 @@ class Packer:
                 if self._runs_packed(node):
                     packed = self._packed[node.out] = self._packed_node(node)
                     packed.name = node.out.name
-                    if node.out in self._proof.skipped:
+                    # Unpacking puts anything at the padding, so a value that is masked there is masked after it.
+                    if node.out in self._proof.skipped and node.out not in self._proof.at_padding:
                         self._padded[node.out] = self._unpack(packed, node.out)
         return [self._padded.get(value, value) for value in results]
 

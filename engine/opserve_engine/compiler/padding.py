@@ -81,7 +81,7 @@ class Proof:
             raise refusal(f"the mask's batch size must be a name or 1, but the mask is {show(mask.shape)}")
         self.leading = 1  # this many positions of every row are computed, padding or not
         self.skipped: set[Value] = set()  # values that are not worth computing at padding
-        self._at_padding: dict[Value, float] = {mask: 0}
+        self.at_padding: dict[Value, float] = {mask: 0}  # those known to be one number there
         for node in schedule(results):
             if reason := self._objection(node):
                 raise refusal(f"{node.origin} {reason}")
@@ -157,9 +157,9 @@ class Proof:
         """Whether a node that works along the positions is safe all the same."""
         x, attrs = node.inputs[0], node.attrs
         if node.primitive is REDUCE:
-            return attrs["kind"] == "sum" and self._at_padding.get(x) == 0
+            return attrs["kind"] == "sum" and self.at_padding.get(x) == 0
         if node.primitive is CUM_SUM:
-            return self._at_padding.get(x) == 0 or not (attrs["reverse"] or x in self.skipped)
+            return self.at_padding.get(x) == 0 or not (attrs["reverse"] or x in self.skipped)
         read: list[Dim] = [-1]
         if node.primitive is SLICE:
             read = [attrs["starts"][axis], attrs["starts"][axis] + attrs["steps"][axis] * (node.out.shape[axis] - 1)]
@@ -175,8 +175,8 @@ class Proof:
             return "has positions on an axis that is not time"
         if node.attrs["bottom_right"]:
             return "aligns to the padded length"
-        hidden = 0 in (self._at_padding.get(mask), self._at_padding.get(key_mask))
-        if self.padding.involves(k.shape[2]) and not (hidden or self._at_padding.get(bias, 0) <= HIDING_BIAS):
+        hidden = 0 in (self.at_padding.get(mask), self.at_padding.get(key_mask))
+        if self.padding.involves(k.shape[2]) and not (hidden or self.at_padding.get(bias, 0) <= HIDING_BIAS):
             return f"does not hide the keys where {quoted(self.padding.mask.name)} is 0"
         return None
 
@@ -185,7 +185,7 @@ class Proof:
             return
         if node.primitive in (MATMUL, NORM, ATTENTION) or not self.skipped.isdisjoint(node.inputs):
             self.skipped.update(node.outputs)
-        known = [value and self._at_padding.get(value, number(value)) for value in node.inputs]
+        known = [value and self.at_padding.get(value, number(value)) for value in node.inputs]
         name, found = node.primitive.name, None
         if node.primitive.view or (name == "cast" and known[0] in (0, 1)):
             found = known[0]
@@ -196,4 +196,4 @@ class Proof:
         elif name in _ARITHMETIC and None not in known:
             found = _ARITHMETIC[name](*known)
         if found is not None:
-            self._at_padding[node.out] = found
+            self.at_padding[node.out] = found

@@ -95,7 +95,10 @@ class Compiler:
         results = simplify(results)
         grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(request.wrt)}
         program = self.backend.compile(results, self.precision, free_length)
-        return Variant(program, results, _places(named), grads or None, self.backend.precision(self.precision))
+        precision, notes = self.backend.precision(self.precision), []
+        if self.precision not in (None, precision):
+            notes.append(f"{self.precision} is allowed, but {self.backend.device} runs the products in {precision}.")
+        return Variant(program, results, _places(named), grads or None, precision, notes)
 
     def _gradients(self, request: Request, tracer: Tracer, result: Value) -> list[Value]:
         require_floating(quoted(request.of), result, "grad.of")

@@ -269,10 +269,11 @@ def pad(x: Data, constant_value: Data | None = None, *, pads: Counts, axes: Coun
         raise mismatch("constant_value must be one number", constant_value=constant_value)
     filler = view_as(constant_value, ()) if constant_value else scalar(0, x.dtype)
     for axis, *counts in zip(picked, pads, pads[len(picked) :], strict=False):
-        cut = [0 if at_most(0, count) else -count for count in counts]
-        if not at_most(sum(cut), x.shape[axis]):
+        length = x.shape[axis] + sum(counts)
+        if not at_most(0, length):
             raise Invalid(f"pads {show(pads)} cut more than there is: x is {show(x.shape)}", "pads")
-        x = narrow(x, axis, cut[0], x.shape[axis] - sum(cut))
-        before, after = (broadcast_to(filler, replaced(x.shape, axis, n + c)) for n, c in zip(counts, cut, strict=True))
+        added = [count if at_most(0, count) else 0 for count in counts]
+        before, after = (broadcast_to(filler, replaced(x.shape, axis, count)) for count in added)
         x = concat([part for part in (before, x, after) if part is x or part.shape[axis] != 0], axis=axis)
+        x = narrow(x, axis, added[0] - counts[0], length)
     return x

@@ -1,0 +1,118 @@
+"""`padding_mask` skips work without changing a real position, or is refused with the reason."""
+
+import numpy as np
+import pytest
+
+from opserve_engine import Invalid, Spec
+
+from .checks import assert_close
+from .graphs import Builder, normal
+
+WIDTH, HEADS, LENGTH = 48, 3, 70
+MASKS = {
+    "right": [np.arange(LENGTH) < n for n in (70, 1, 33, 65)],
+    "left": [np.arange(LENGTH) >= n for n in (0, 69, 20)],
+    "holes": np.random.default_rng(0).random((3, LENGTH)) < 0.5,
+    "none": np.ones((1, LENGTH)),
+}
+
+
+def encoder(mask, hiding="key_mask", dtype="float32", **attrs):
+    """One layer on looked-up tokens. Gives the builder, the hidden states and the mask as [b, t, 1] floats."""
+    g = Builder()
+    mask = g.input("mask", np.array(mask, np.int64), ["b", "t"])
+    ids = g.input("ids", np.random.default_rng(1).integers(0, 50, g.feeds[mask].shape), ["b", "t"])
+
+    def weights(*shape):
+        return normal(*shape, dtype=dtype, seed=len(g.constants)) / np.array(4, dtype)
+
+    x = g.add(g.gather(weights(50, WIDTH), ids), g.slice(weights(128, WIDTH), starts=[0], ends=["t"]))
+    q, k, v = (g.reshape(g.matmul(x, weights(WIDTH, WIDTH)), shape=[0, 0, HEADS, WIDTH // HEADS]) for _ in range(3))
+    real = g.cast(mask, to=dtype)
+    hide = {
+        "key_mask": lambda: {"key_mask": mask},
+        "mask": lambda: {"mask": g.unsqueeze(mask, axes=[1, 2])},
+        "bias": lambda: {"bias": g.mul(g.sub(1, g.unsqueeze(real, axes=[1, 2])), -1e4)},
+        "inverted": lambda: {"key_mask": g.equal(mask, 0)},
+        "nothing": dict,
+    }[hiding]()
+    attended = g.reshape(g.attention(q, k, v, layout="bthd", **hide, **attrs), shape=[0, 0, WIDTH])
+    x = g.layer_norm(g.add(x, attended), weights(WIDTH), weights(WIDTH))
+    return g, g.gelu(g.add(g.matmul(x, weights(WIDTH, WIDTH)), weights(WIDTH))), g.unsqueeze(real, axes=[2])
+
+
+@pytest.mark.parametrize("padding", MASKS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"hiding": "mask"}, {"hiding": "bias"}, {"causal": True}, {"window": [3, 2]}, {"dtype": "float16"}],
+    ids=str,
+)
+def test_real_positions_are_as_without_the_option(engine, padding, options):
+    g, hidden, real = encoder(MASKS[padding], **options)
+    pooled = g.reduce_sum(g.mul(hidden, real), axes=[1], keepdims=False)
+    first = g.gather(hidden, np.int64(0), axis=1)
+    graph = g.graph(hidden, pooled, first)
+    full = engine.run(graph, g.feeds)
+    skipping = engine.run(engine.compile(graph, padding_mask="mask"), g.feeds)
+    is_real = g.feeds["mask"] == 1
+    assert_close(skipping[hidden][is_real], full[hidden][is_real].astype(float), roundings=4)
+    assert not skipping[hidden][~is_real].any()
+    assert_close(skipping[pooled], full[pooled].astype(float), roundings=4)
+    assert_close(skipping[first], full[first].astype(float), roundings=4)
+
+
+def test_work_follows_the_real_tokens(default_engine):
+    g, hidden, _ = encoder([np.arange(LENGTH) < n for n in (70, 5, 5, 4)])
+    compiled = default_engine.compile(g.graph(hidden), padding_mask="mask")
+    steps = default_engine.bind(compiled, g.feeds).explain()["steps"]
+    assert [step["outputs"][0]["shape"] for step in steps if "matmul" in step["op"]] == [[1, 84, WIDTH]] * 4
+    without_data = default_engine.bind(compiled, {name: Spec("int64", (4, LENGTH)) for name in g.feeds}).explain()
+    assert without_data["outputs"][hidden]["shape"] == [4, LENGTH, WIDTH]
+
+
+def test_a_row_has_the_same_bits_alone(engine):
+    g, hidden, _ = encoder(MASKS["right"])
+    compiled = engine.compile(g.graph(hidden), padding_mask="mask")
+    together = engine.run(compiled, g.feeds)[hidden]
+    for row, length in enumerate(g.feeds["mask"].sum(1)):
+        alone = engine.run(compiled, {name: x[row : row + 1, :length] for name, x in g.feeds.items()})[hidden]
+        np.testing.assert_array_equal(alone[0], together[row, :length])
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0), (2, 5)])
+def test_nothing_but_padding_gives_zeros(default_engine, shape):
+    g, hidden, _ = encoder(np.zeros(shape))
+    out = default_engine.run(default_engine.compile(g.graph(hidden), padding_mask="mask"), g.feeds)[hidden]
+    np.testing.assert_array_equal(out, np.zeros((*shape, WIDTH)))
+
+
+@pytest.mark.parametrize(
+    ("options", "head", "reason"),
+    [
+        ({"hiding": "nothing"}, None, 'does not hide the keys where "mask" is 0'),
+        ({"hiding": "inverted"}, None, "does not hide the keys"),
+        ({"causal": True, "align": "bottom_right"}, None, "aligns to the padded length"),
+        ({}, lambda g, x: g.reduce_mean(x, axes=[1]), "reduce_mean .* combines positions"),
+        ({}, lambda g, x: g.reduce_sum(x, axes=[1]), "without masking the padding"),
+        ({}, lambda g, x: g.softmax(x, axis=1), "softmax .* combines positions"),
+        ({}, lambda g, x: g.cum_sum(x, axis=1), "cum_sum .* combines positions"),
+        ({}, lambda g, x: g.gather(x, np.int64(-1), axis=1), "gather .* combines positions"),
+        ({}, lambda g, x: g.matmul(x, x, transpose_a=True), "multiplies across positions"),
+        ({}, lambda g, x: g.matmul(x, x, transpose_b=True), "positions cannot be told apart"),
+        ({}, lambda g, x: g.reshape(x, shape=["b", WIDTH, "t"]), "regroups positions"),
+        ({}, lambda g, x: g.transpose(x, perm=[0, 2, 1]), "follows the length, but not as the mask does"),
+        ({}, lambda g, x: g.div(x, g.cast(g.size("mask"), to="float32")), "computes with the padded length"),
+    ],
+)
+def test_a_graph_that_depends_on_its_padding_is_refused(default_engine, options, head, reason):
+    g, hidden, _ = encoder(MASKS["right"], **options)
+    with pytest.raises(Invalid, match=reason) as caught:
+        default_engine.compile(g.graph(head(g, hidden) if head else hidden), padding_mask="mask")
+    assert caught.value.where == "options.padding_mask"
+
+
+def test_explain_says_when_bfloat16_runs_as_float32(default_engine):
+    g, hidden, _ = encoder(MASKS["none"])
+    plan = default_engine.bind(default_engine.compile(g.graph(hidden), precision="bfloat16"), g.feeds).explain()
+    assert plan["precision"] == "float32"
+    assert plan["notes"] == ["bfloat16 is allowed, but cpu runs the products in float32."]
