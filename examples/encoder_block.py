@@ -13,9 +13,10 @@ import opserve
 WIDTH, HEADS, HIDDEN = 768, 12, 3072
 HEAD = WIDTH // HEADS
 EPSILON = 1e-12
+Weights = dict[str, np.ndarray]
 
 
-def random_weights(rng):
+def random_weights(rng: np.random.Generator) -> Weights:
     layers = dict.fromkeys(("q", "k", "v", "out"), (WIDTH, WIDTH)) | {
         "up": (WIDTH, HIDDEN),
         "down": (HIDDEN, WIDTH),
@@ -29,16 +30,16 @@ def random_weights(rng):
     return {name: array.astype(np.float32) for name, array in weights.items()}
 
 
-def encoder_block(weights):
+def encoder_block(weights: Weights) -> opserve.Graph:
     g = opserve.Graph()
     x = g.input("x", "float32", ["batch", "time", WIDTH])
     lengths = g.input("lengths", "int64", ["batch"])
     w = {name: g.constant(name, array) for name, array in weights.items()}
 
-    def linear(name, value):
+    def linear(name: str, value: opserve.Value) -> opserve.Value:
         return value @ w[f"{name}.weight"] + w[f"{name}.bias"]
 
-    def norm(name, value):
+    def norm(name: str, value: opserve.Value) -> opserve.Value:
         return g.layer_norm(value, w[f"{name}.gain"], w[f"{name}.bias"], epsilon=EPSILON)
 
     q, k, v = (g.reshape(linear(name, x), ["batch", "time", HEADS, HEAD]) for name in "qkv")
@@ -48,13 +49,13 @@ def encoder_block(weights):
     return g
 
 
-def reference(weights, x):
+def reference(weights: Weights, x: np.ndarray) -> np.ndarray:
     """The same block in float64, on one sequence with its padding cut off."""
 
-    def linear(name, value):
+    def linear(name: str, value: np.ndarray) -> np.ndarray:
         return value @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
-    def norm(name, value):
+    def norm(name: str, value: np.ndarray) -> np.ndarray:
         standard = (value - value.mean(-1, keepdims=True)) / np.sqrt(value.var(-1, keepdims=True) + EPSILON)
         return standard * weights[f"{name}.gain"] + weights[f"{name}.bias"]
 
@@ -67,7 +68,7 @@ def reference(weights, x):
     return norm("norm2", x + linear("down", up * (1 + np.vectorize(math.erf)(up / math.sqrt(2))) / 2))
 
 
-def main(url=None):
+def main(url: str | None = None) -> int:
     rng = np.random.default_rng(0)
     weights, lengths = random_weights(rng), np.array([128, 77, 30, 5])
     x = rng.standard_normal((len(lengths), 128, WIDTH), np.float32)

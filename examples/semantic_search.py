@@ -25,7 +25,7 @@ tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
 tokenizer.enable_padding()
 
 
-def tokens(texts):
+def tokens(texts: list[str]) -> dict[str, list[list[int]]]:
     rows = tokenizer.encode_batch(texts)
     return {
         "input_ids": [row.ids for row in rows],

@@ -5,6 +5,7 @@ python examples/train_reverse.py [URL] [--picture reverse.png]
 """
 
 import argparse
+from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,9 +14,10 @@ from rich.progress import Progress
 import opserve
 
 DIGITS, LONGEST, WIDTH, BATCH = 10, 16, 48, 64
+Arrays = dict[str, np.ndarray]
 
 
-def initial_weights(rng):
+def initial_weights(rng: np.random.Generator) -> Arrays:
     tables = {"digit": DIGITS, "position": LONGEST, "length": LONGEST + 1}
     layers = {"up": (WIDTH, 4 * WIDTH), "query": (4 * WIDTH, WIDTH), "key": (WIDTH, WIDTH), "value": (WIDTH, WIDTH)}
     weights = {name: rng.normal(0, 1, (rows, WIDTH)) for name, rows in tables.items()}
@@ -24,7 +26,7 @@ def initial_weights(rng):
     return {name: array.astype(np.float32) for name, array in weights.items()}
 
 
-def model(weights):
+def model(weights: Arrays) -> opserve.Graph:
     """Position i of a sequence of n digits must learn to look at position n − 1 − i."""
     g = opserve.Graph()
     digits = g.input("digits", "int64", ["batch", "time"])
@@ -40,7 +42,7 @@ def model(weights):
     return g
 
 
-def with_loss(weights):
+def with_loss(weights: Arrays) -> opserve.Graph:
     g = opserve.Graph()
     logits = g.include(model(weights))["logits"]
     targets = g.input("targets", "int64", ["batch", "time"])
@@ -50,7 +52,7 @@ def with_loss(weights):
     return g
 
 
-def sequences(rng, count):
+def sequences(rng: np.random.Generator, count: int) -> tuple[Arrays, np.ndarray, np.ndarray]:
     """Padded digits with their lengths, the same digits reversed, and which positions are real."""
     digits, lengths = rng.integers(0, DIGITS, (count, LONGEST)), rng.integers(1, LONGEST + 1, count)
     source = lengths[:, None] - 1 - np.arange(LONGEST)
@@ -58,11 +60,11 @@ def sequences(rng, count):
 
 
 class Adam:
-    def __init__(self, weights, rate=5e-3):
+    def __init__(self, weights: Arrays, rate: float = 5e-3) -> None:
         self.weights, self.rate, self.steps = weights, rate, 0
         self.moments = dict.fromkeys(weights, (0, 0))
 
-    def step(self, grads):
+    def step(self, grads: Mapping[str, np.ndarray]) -> None:
         self.steps += 1
         for name, (mean, square) in self.moments.items():
             mean, square = self.moments[name] = 0.9 * mean + 0.1 * grads[name], 0.99 * square + 0.01 * grads[name] ** 2
@@ -70,7 +72,7 @@ class Adam:
             self.weights[name] = self.weights[name] - self.rate * mean / (1 - 0.9**self.steps) / spread
 
 
-def train(client, weights, rng, steps):
+def train(client: opserve.Client, weights: Arrays, rng: np.random.Generator, steps: int) -> list[float]:
     graph, adam, losses = with_loss(weights), Adam(weights), []
     with Progress() as bar:
         task = bar.add_task("Training", total=steps)
@@ -83,7 +85,7 @@ def train(client, weights, rng, steps):
     return losses
 
 
-def save_picture(path, losses, attention, lengths):
+def save_picture(path: str, losses: list[float], attention: np.ndarray, lengths: np.ndarray) -> None:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     curve, *maps = figure.subplots(1, 3)
     curve.semilogy(losses)
@@ -94,7 +96,7 @@ def save_picture(path, losses, attention, lengths):
     figure.savefig(path, dpi=120)
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", nargs="?")
     parser.add_argument("--steps", type=int, default=200)
