@@ -18,9 +18,10 @@ serve: $(VENV)/.project
 test: $(VENV)/.test
 	$(BIN)/pytest -m "not model" $(ARGS)
 
-# The tests that download a model, or export one from PyTorch.
+# The tests that download a model, or need PyTorch or matplotlib.
 test-models: $(VENV)/.test $(VENV)/.models
-	$(BIN)/pytest tests/onnx_import $(ARGS)
+	$(BIN)/pytest tests/onnx_import/test_minilm.py tests/onnx_import/test_exports.py \
+	  tests/sdk/test_torch.py tests/sdk/test_examples.py $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.models
 	$(BIN)/ruff check
