@@ -75,7 +75,8 @@ def _prepare(library: Library, workload: Workload, threads: int) -> list[float]:
 
 
 def _turn(index: int) -> float:
-    way, times = _ways[index], []
+    way = _ways[index]
+    times: list[float] = []
     way()
     end = time.perf_counter() + TURN_SECONDS
     while (start := time.perf_counter()) < end or len(times) < 2:

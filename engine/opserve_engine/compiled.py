@@ -86,10 +86,9 @@ class CompiledGraph:
         if isinstance(found, Binding):
             return Call(found, feeds, True)
         read = read or _Reader(self, feeds, cached_only)
-        if isinstance(found, tuple) and isinstance(
-            binding := self._bindings.get((key, *map(read.pair, found))), Binding
-        ):
-            return Call(binding, feeds, True)
+        found = found and self._bindings.get((key, *map(read.pair, found)))
+        if isinstance(found, Binding):
+            return Call(found, feeds, True)
         if cached_only:
             raise NotCached
         binding, measures = self._bind_anew(request, feeds, read)
@@ -98,7 +97,8 @@ class CompiledGraph:
             key = (key, *map(read.pair, measures))
         # A binding of its own keeps a whole program alive, which weighs more than a table of sizes.
         weight = (4 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
-        return Call(self._bindings.put(key, binding, weight), feeds, False)
+        self._bindings.put(key, binding, weight)
+        return Call(binding, feeds, False)
 
     def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader) -> tuple[Binding, tuple[Measure, ...]]:
         named = check_inputs(self._graph, feeds, self._inputs_read(request))

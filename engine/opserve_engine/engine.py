@@ -109,9 +109,7 @@ class Engine:
             "pooled_bytes": _native.pooled_bytes(),
         }
 
-    def _compiled(
-        self, graph: Graph, constants: Mapping[str, Stored | Untyped], **options: str | None
-    ) -> CompiledGraph:
+    def _compiled(self, graph: Graph, constants: Mapping[str, Stored | Untyped], **options: Any) -> CompiledGraph:
         return CompiledGraph(Compiler(graph, constants, self._backend, self._backend.folder, self.limits, **options))
 
     def _counted(self, call: Call) -> Call:

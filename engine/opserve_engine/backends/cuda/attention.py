@@ -1,6 +1,7 @@
 """Chooses what runs an attention: the Triton kernels, PyTorch's fused attention, or plain PyTorch calls."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ def _all_reachable(*tensors: Tensor | None) -> bool:
 
 def _like(x: Tensor, step: Step, output: int) -> Tensor:
     """Memory for an output with its axes in the order of `x`'s, so that undoing a transpose of `x` copies nothing."""
-    order = sorted(range(4), key=lambda axis: -x.stride(axis) if x.stride(axis) else -math.inf)
+    order = sorted(range(4), key=lambda axis: -(x.stride()[axis] or math.inf))
     return torch.empty_permuted(step.shapes[output], order, dtype=step.dtypes[output], device=x.device)
 
 
@@ -55,14 +56,19 @@ def _suits_pytorch(step: Step, given: Operands) -> bool:
     return plain and halves and alike and aligned
 
 
+def _operands(step: Step, inputs: Sequence[Tensor]) -> Operands:
+    q, k, v, mask, key_mask, key_lengths, bias = inputs[:7]
+    return Operands(q, k, v, mask, key_mask, key_lengths, bias, **step.attrs)
+
+
 @lowers(ATTENTION, scratch=_scratch)
 def _attention(step: Step, *inputs: Tensor) -> list[Tensor | None]:
-    given = Operands(*inputs, **step.attrs)
+    given = _operands(step, inputs)
     if 0 in given.scores:
         return step.all_zeros()
     if step.device.settings.attention == "pytorch" and _suits_pytorch(step, given):
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-            return [scaled_dot_product_attention(*inputs[:3], scale=given.factor), None, None]
+            return [scaled_dot_product_attention(given.q, given.k, given.v, scale=given.factor), None, None]
     if _is_fused(step):
         out, statistics = _like(given.q, step, 0), step.empty(2) if step.wanted[2] else None
         if _all_reachable(*inputs, out):
@@ -73,7 +79,7 @@ def _attention(step: Step, *inputs: Tensor) -> list[Tensor | None]:
 
 @lowers(ATTENTION_BACKWARD, scratch=_scratch)
 def _attention_backward(step: Step, *inputs: Tensor) -> list[Tensor | None]:
-    given, (out, statistics, grad, grad_weights, _) = Operands(*inputs[:7], **step.attrs), inputs[7:]
+    given, (out, statistics, grad, grad_weights, _) = _operands(step, inputs), inputs[7:]
     if 0 in given.scores:
         return step.all_zeros()
     if _is_fused(step):

@@ -100,7 +100,8 @@ def _launch(kernel: Any, which: int, given: Operands, tiled: Tensor, *results: A
     """Starts a program for each tile of each head of `tiled`."""
     q, k, v, mask, key_mask, bias = given.q, given.k, given.v, given.mask, given.key_mask, given.bias
     if mask is not None and (mask.shape[2] == 1 or mask.stride(2) == 0):  # as a key mask, it bounds the loops
-        mask, key_mask = None, mask[:, :, :1] if key_mask is None else mask[:, :, :1] & key_mask
+        key_mask = mask[:, :, :1] if key_mask is None else mask[:, :, :1] & key_mask
+        mask = None
     depths = q.shape[3], v.shape[3]
     tile, block, warps, stages = TILINGS[q.element_size(), max(64, _padded(max(depths)))][which]
     bias_by_key = bias is not None and (bias.shape[2] == 1 or bias.stride(2) == 0)
@@ -112,7 +113,8 @@ def _launch(kernel: Any, which: int, given: Operands, tiled: Tensor, *results: A
         tile,
         block,
         *depths,
-        *map(_padded, depths),  # type: ignore[arg-type]
+        _padded(depths[0]),
+        _padded(depths[1]),
         has_mask=mask is not None,
         has_key_mask=key_mask is not None,
         has_lengths=given.key_lengths is not None,
