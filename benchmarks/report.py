@@ -50,7 +50,6 @@ def draw_chart(tables: Mapping[str, Sequence[Row]], caption: str, file: Path) ->
         plot.axvline(1, color="grey", linewidth=0.8, zorder=0)
         plot.set_title(title, loc="left", fontsize=10, fontweight="bold")
         plot.invert_yaxis()
-    plots[-1].set_xlabel(
-        f"The fastest peer's time over ours. A tick is the target, and amber is short of it.\n{caption}"
-    )
+    legend = "The fastest peer's time over ours. A tick is the target, and amber is short of it."
+    figure.supxlabel(f"{legend}\n{caption}", fontsize=10)
     figure.savefig(file, dpi=100)
