@@ -75,12 +75,15 @@ class Buildah:
         self.config = json.loads(self._do("inspect", "--type", "image", IMAGE))["Docker"]["config"]
         self._container = self._do("from", "--pull-never", IMAGE)
         self._root = Path(self._do("mount", self._container))
+        for name in ("hostname", "hosts", "resolv.conf"):  # buildah mounts these, and /etc will be read-only
+            (self._root / "etc" / name).touch()
         output_of("cp", "--archive", self._root / "data", self._volume)  # as Docker fills a new volume
 
     def _run(self, command, env):
         # `buildah run` has no --read-only, so each folder is mounted over itself.
         folders = [path for path in self._root.iterdir() if path.is_dir() and not path.is_symlink()]
-        mounts = [f"-v={path}:/{path.name}:ro" for path in folders if path.name not in ("data", "dev", "proc", "sys")]
+        buildahs_own = ("dev", "proc", "run", "sys")
+        mounts = [f"-v={path}:/{path.name}:ro" for path in folders if path.name not in ("data", *buildahs_own)]
         # It shares the host's network.
         flags = [*mounts, f"-v={self._volume}:/data", *_variables(env | {"OPSERVE_HOST": "127.0.0.1"})]
         return [*self._buildah, "run", "--isolation=chroot", *flags, self._container, *command]
