@@ -6,9 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictBool, S
 
 from opserve_engine import GraphSpec
 
+from .tensor_file import REF
 from .upkeep import DAY
 
-Ref = Annotated[StrictStr, Field(pattern="^sha256:[0-9a-f]{64}$")]
+Ref = Annotated[StrictStr, Field(pattern=f"^{REF.pattern}$")]
 
 
 class _Body(BaseModel):

@@ -4,13 +4,16 @@ import zlib
 from collections.abc import Iterable
 
 from opserve import __version__, wire
-from opserve.errors import OpserveError, Unavailable
+from opserve.errors import OpserveError
 from opserve_engine import validate
 
+from ..api import status
+from ..auth import Role
 from ..calls import find_model, run_model
 from ..model import Model
-from ..request import Reply, Request, json_reply
-from ..routing import Role, Routes
+from ..replies import Reply, json_reply
+from ..request import Request
+from ..routing import Routes
 from ..store import listing
 from ..store.registry import MOST_MODELS
 from ..store.routes import version_in_path
@@ -34,18 +37,8 @@ async def server_metadata(request: Request) -> Reply:
     return json_reply({"name": "opserve", "version": __version__, "extensions": extensions})
 
 
-@routes.add("GET", "/v2/health/live", Role.ANYONE)
-async def live(request: Request) -> Reply:
-    """As /health/live."""
-    return json_reply({"live": True})
-
-
-@routes.add("GET", "/v2/health/ready", Role.ANYONE)
-async def ready(request: Request) -> Reply:
-    """As /health/ready."""
-    if not request.service.ready:
-        raise Unavailable("the server is not ready")
-    return json_reply({"ready": True})
+routes.add("GET", "/v2/health/live", Role.ANYONE)(status.live)
+routes.add("GET", "/v2/health/ready", Role.ANYONE)(status.ready)
 
 
 async def _model(request: Request) -> Model:
@@ -56,7 +49,7 @@ async def _model(request: Request) -> Model:
 @routes.add("GET", "/v2/models/{name}/ready", Role.INFER)
 async def model_ready(request: Request) -> Reply:
     """200 once the version is compiled and the server is ready."""
-    await ready(request)
+    await status.ready(request)
     return json_reply({"name": (await _model(request)).name, "ready": True})
 
 
