@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -101,6 +102,18 @@ def test_limits_hold_after_inflating_and_damage_shows_in_the_index(start_server,
     assert [entry["state"] for entry in everything] == ["UNAVAILABLE", "UNAVAILABLE", "READY"]
     assert ("1.json" in everything[1]["reason"], ready) == (True, everything[2:])
     assert server.http.get("/v2/models/other/ready").status_code == 503
+
+
+def test_the_timeout_covers_the_wait_for_a_version_to_compile(start_server):
+    writer = Api(start_server())
+    server = start_server(data_dir=writer.dir)
+    writer.put("v2.scale", 2)
+    version = writer.dir / "graphs/v2.scale+0/1.json"
+    version.unlink()
+    os.mkfifo(version)  # Reading it waits, as a disk that hangs does.
+    reply = post(server, {"inputs": [X], "parameters": {"timeout": 1000}})
+    version.write_bytes(b"")
+    assert (reply.status_code, reply.json()["code"]) == (504, "deadline")
 
 
 def test_waiting_calls_are_joined_with_those_of_v1(start_server):

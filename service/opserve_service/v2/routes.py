@@ -96,9 +96,10 @@ async def infer(request: Request) -> Reply:
     else:
         request.reserve_decoding(split)
         inference = await request.offload(protocol.read_request, body, split, nesting)
+    request.limit_time(inference.timeout_ms)
     model = await _model(request)
     outputs = list(inference.outputs) if inference.outputs else None
-    results = await run_model(request, model, inference.inputs, outputs, inference.timeout_ms, inference.device)
+    results = await run_model(request, model, inference.inputs, outputs, device=inference.device)
     coding = _coding(request.header("accept-encoding"))
 
     def reply() -> Reply:
