@@ -42,12 +42,20 @@ def test_every_form_of_a_tensor_gets_the_same_ref(api):
     assert api("GET", "/v1/tensors") == {"tensors": [entry]}
 
 
+@pytest.mark.parametrize("bare", [3, [True, False], [2**60, 2**24, 1], [0.1, 1e30]])
+def test_bare_values_are_stored_as_float32_or_bool(api, bare):
+    array = np.asarray(bare)
+    assert api("POST", "/v1/tensors", bare)["ref"] == ref_of(array if array.dtype == bool else array.astype(np.float32))
+
+
 @pytest.mark.parametrize(
     ("query", "body", "words"),
     [
         ("", {"dtype": "float32", "shape": [3], "data": b"1234"}, "takes 12 bytes"),
         ("", {}, "dtype"),
         ("", [2**24 + 1], "cannot hold"),
+        ("", [[0, -(2**60) - 1]], "cannot hold"),
+        ("", 2**63 - 1, "cannot hold"),
         ("?temporary=maybe", [1], "true or false"),
         ("?temporay=true", [1], 'Did you mean "temporary"'),
     ],

@@ -10,6 +10,8 @@ from ...request import Request
 from ...routing import Routes
 from .. import listing, schemas, upkeep
 
+_EXACT_IN_FLOAT32 = 1 << 24  # Every whole number below this is.
+
 routes = Routes("Store")
 
 
@@ -43,7 +45,8 @@ async def post_tensor(request: Request) -> Reply:
 def _typed(bare: wire.Array) -> wire.Array:
     """With no op to decide, bare numbers are float32, unless that would change a whole one."""
     typed = bare if bare.dtype == bool else Untyped(bare).typed("float32", "the tensor")
-    if bare.dtype.kind == "i" and (typed != bare).any():
+    large = abs(typed) >= _EXACT_IN_FLOAT32
+    if bare.dtype.kind == "i" and typed[large].tolist() != bare[large].tolist():  # NumPy would compare in float64.
         raise Invalid('bare numbers are stored as float32, which cannot hold these: give a "dtype" and "data"', "dtype")
     return typed
 
