@@ -45,7 +45,12 @@ def is_loopback(host: str) -> bool:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, use_attribute_docstrings=True)
+    model_config = SettingsConfigDict(
+        env_prefix="OPSERVE_",
+        env_ignore_empty=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,  # it may hold the API key
+    )
 
     host: str = "127.0.0.1"
     """The address to listen on. Anything but loopback needs a key, or --no-auth."""
