@@ -1,6 +1,7 @@
 """The `opserve` command: the SDK's commands, `serve` and `cluster`."""
 
 import inspect
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -44,17 +45,23 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _describe(error: ValidationError) -> str:
+def _source(setting: str, flags: dict[str, Any]) -> str:
+    """The flag, or the variable where the value came from that."""
+    variable = f"OPSERVE_{setting.upper()}"
+    return variable if os.environ.get(variable) and not flags[setting] else flag(setting)
+
+
+def _describe(error: ValidationError, flags: dict[str, Any]) -> str:
     faults = ((fault["loc"], fault["msg"].removeprefix("Value error, ")) for fault in error.errors())
-    return "; ".join(f"{flag(str(place[0]))}: {message}" if place else message for place, message in faults)
+    return "; ".join(f"{_source(str(place[0]), flags)}: {message}" if place else message for place, message in faults)
 
 
 @contextmanager
-def _refusing_bad_settings() -> Iterator[None]:
+def _refusing_bad_settings(flags: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except (ValidationError, OpserveError) as error:
-        typer.echo(f"opserve: {_describe(error) if isinstance(error, ValidationError) else error}", err=True)
+        typer.echo(f"opserve: {_describe(error, flags) if isinstance(error, ValidationError) else error}", err=True)
         raise typer.Exit(2) from None
 
 
@@ -66,14 +73,14 @@ def serve(**flags: Any) -> None:
     """Run the server. Every flag is also a variable: --data-dir is OPSERVE_DATA_DIR. Sizes take units, as in 512MiB."""
     from .supervisor import Supervisor  # the client commands start quicker without the server's imports
 
-    with _refusing_bad_settings():
+    with _refusing_bad_settings(flags):
         supervisor = Supervisor(Settings(**_given(flags)))
     raise typer.Exit(supervisor.run())
 
 
 def cluster(**flags: Any) -> None:
     """Run the server as replicas on Ray Serve: on the cluster at RAY_ADDRESS, or else on this machine."""
-    with _refusing_bad_settings():
+    with _refusing_bad_settings(flags):
         settings = ClusterSettings(**_given(flags))
         try:
             from .ray_serve import run

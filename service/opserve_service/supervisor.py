@@ -42,6 +42,8 @@ def _listen(settings: Settings) -> socket.socket:
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
         raise Invalid(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from None
+    except UnicodeError:  # such as an empty label, in 127.0..1
+        raise Invalid(f"cannot listen on {settings.host}: that is not a host name or an address") from None
 
 
 def _check_tls(settings: Settings) -> None:
