@@ -56,6 +56,7 @@ def test_what_has_no_meaning_is_refused():
         (lambda: Graph().neg(x), Invalid),
         (lambda: g.constant("x", W), Invalid),
         (lambda: g.reshape(x, [g.size(x), 1]), Invalid),
+        (lambda: g.node("reshape", {"x": x}, {"shape": (g.size(x), 1)}), Invalid),
     ]:
         with pytest.raises(error):
             misuse()
@@ -105,6 +106,14 @@ def test_include_twice_shares_weights_and_rebinds_size_names(client):
     assert list(g.inputs) == ["tokens"]
     assert [name for name, held in g.constants.items() if np.shape(held) == (5, 5)] == ["w"]
     np.testing.assert_allclose(client.run(g, {"tokens": X})["twice"], numpy_block(numpy_block(X)), 1e-5)
+
+
+def test_include_rebinds_size_names_in_a_tuple(client):
+    g, inner = Graph(), Graph()
+    x = inner.input("x", "float32", ["batch", "time", 5])
+    inner.output("y", inner.node("reshape", {"x": x}, {"shape": ("batch", -1)})[0])
+    g.output("y", g.include(inner, {"x": g.input("tokens", "float32", ["time", "batch", 5])})["y"])
+    np.testing.assert_array_equal(client.run(g, {"tokens": X})["y"], X.reshape(3, -1))
 
 
 def test_include_refuses_mismatched_inputs():

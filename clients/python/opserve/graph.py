@@ -120,7 +120,7 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
             for key, given in inputs.items()
         }
         for key, attr in (attrs or {}).items():
-            if any(isinstance(item, Value) for item in (attr if isinstance(attr, list) else [attr])):
+            if any(isinstance(item, Value) for item in _items(attr)):
                 raise Invalid(f"{op}: {key} cannot hold a value; use size names, or give all of it as one tensor", key)
         results = (
             [self._generated(op) for _ in range(outputs)]
@@ -166,9 +166,7 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
             }
             attrs = dict(node.attrs)
             for key, attr in node.attrs.items():
-                if undeclared.intersection(
-                    n for n in (attr if isinstance(attr, list) else [attr]) if isinstance(n, str)
-                ):
+                if any(isinstance(size, str) and size in undeclared for size in _items(attr)):
                     operands[key] = self._measured(attrs.pop(key), sizes)
             results = [self._copy_of(value) for value in node.outputs]
             copies.update(zip(node.outputs, results, strict=True))
@@ -244,13 +242,13 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
     def _measured(self, attr: Any, sizes: Mapping[str, tuple[Value, int]]) -> Value:
         """An attr with size names that no input of this graph declares, as a tensor read from shapes."""
         parts: list[Operand] = []
-        for size in attr if isinstance(attr, list) else [attr]:
+        for size in _items(attr):
             if size in sizes:
                 value, axis = sizes[size]
                 parts.append(self.shape(value, start=axis, end=axis + 1))
             else:
                 parts.append(np.array([size], np.int64))
-        return self.concat(parts, axis=0) if isinstance(attr, list) else self.reshape(parts[0], [])
+        return self.concat(parts, axis=0) if isinstance(attr, list | tuple) else self.reshape(parts[0], [])
 
     def _copy_of(self, value: Value) -> Value:
         if value in value.graph._unnamed:
@@ -285,6 +283,10 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
     def _rename(self, value: Value, name: str) -> None:
         self._values[name] = self._values.pop(value.name)
         value.name = name
+
+
+def _items(attr: Any) -> Sequence[Any]:
+    return attr if isinstance(attr, list | tuple) else [attr]
 
 
 def _list_length(call: OpCall, output: str) -> int | None:
