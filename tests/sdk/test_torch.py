@@ -35,3 +35,9 @@ def test_a_remote_graph_takes_part_in_autograd(client, registered):
     got = torch.autograd.grad((a * b).sum(), [x, w])
     torch.testing.assert_close(got, torch.autograd.grad((hidden.softmax(-1) * hidden.tanh()).sum(), [x, w]))
     assert torch.autograd.gradcheck(lambda w: remote(x=x.detach(), rows=rows, w=w)[0], [w])
+
+
+def test_one_output_may_be_named_without_a_list(client):
+    g = opserve.Graph()
+    g.output("y", -g.name("doubled", 2 * g.input("x", "float32", [2])))
+    assert function(client, g, "doubled")(x=torch.ones(2)).tolist() == [2, 2]

@@ -71,7 +71,8 @@ def function(client: Client, graph: AnyGraph, outputs: Sequence[str] | None = No
         graph = client.graph(handle.name, declared["version"])
     else:
         declared = graph.to_dict() if isinstance(graph, Graph) else dict(graph)
-    call = _Call(client, graph, frozenset(declared.get("inputs", ())), list(outputs or declared["outputs"]))
+    names = [outputs] if isinstance(outputs, str) else list(outputs or declared["outputs"])
+    call = _Call(client, graph, frozenset(declared.get("inputs", ())), names)
 
     def apply(**tensors: torch.Tensor) -> Any:
         results = _Remote.apply(replace(call, names=list(tensors)), *map(torch.as_tensor, tensors.values()))
