@@ -1,6 +1,7 @@
 """The client commands, against a real server."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -135,6 +136,12 @@ def test_a_mistake_gets_one_line_and_changes_no_file(cli, tmp_path, words, cause
     (line,) = cli(*words.split(), code=1).splitlines()
     assert line.startswith("opserve: ") and cause in line
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("action", ["export", "import"])
+def test_a_backup_cannot_be_a_pipe(cli, action):
+    os.mkfifo("pipe")
+    assert "must be a regular file" in cli("store", action, "pipe", code=1)
 
 
 def test_no_server_with_the_sdk_alone():

@@ -36,6 +36,12 @@ def _report(summary: str, outcome: Mapping[str, Any]) -> None:
     say(summary)
 
 
+def _require_regular(backup: Path) -> None:
+    """An export is read back, and a retry starts again from the first byte, neither of which a pipe allows."""
+    if backup.exists() and not backup.is_file():
+        raise Invalid(f"{backup}: a backup must be a regular file")
+
+
 def _last_member(backup: str) -> dict[str, Any]:
     """The server writes export.json last, so a backup that has it is whole."""
     try:
@@ -48,8 +54,7 @@ def _last_member(backup: str) -> dict[str, Any]:
 @app.command()
 def export(file: Backup, url: Url = None, api_key: ApiKey = None) -> None:
     """Write a consistent backup of the live store."""
-    if file.exists() and not file.is_file():
-        raise Invalid(f"{file}: a backup must go to a regular file")
+    _require_regular(file)
     with replacing(file) as backup, transfer_bar(None) as bar:
         task = bar.add_task("Exporting")
 
@@ -72,6 +77,7 @@ def export(file: Backup, url: Url = None, api_key: ApiKey = None) -> None:
 @app.command("import")
 def import_(file: Backup, url: Url = None, api_key: ApiKey = None) -> None:
     """Add a backup's tensors and graphs to the store, with their version numbers."""
+    _require_regular(file)
     if not file.stat().st_size:
         raise Invalid(f"{file} is empty")
     with file.open("rb") as backup, transfer_bar(None) as bar:
