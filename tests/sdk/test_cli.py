@@ -138,6 +138,12 @@ def test_a_mistake_gets_one_line_and_changes_no_file(cli, tmp_path, words, cause
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_replaced_file_keeps_its_permissions(cli, tmp_path):
+    (private := tmp_path / "y.npz").touch(0o600)
+    cli("run", "cli", "x.npz", "-o", private)
+    assert (private.stat().st_mode & 0o777, list(np.load(private))) == (0o600, ["y"])
+
+
 @pytest.mark.parametrize("action", ["export", "import"])
 def test_a_backup_cannot_be_a_pipe(cli, action):
     os.mkfifo("pipe")
