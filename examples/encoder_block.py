@@ -7,13 +7,15 @@ import math
 import sys
 
 import numpy as np
+from numpy.typing import NDArray
 
 import opserve
 
 WIDTH, HEADS, HIDDEN = 768, 12, 3072
 HEAD = WIDTH // HEADS
 EPSILON = 1e-12
-Weights = dict[str, np.ndarray]
+Floats = NDArray[np.floating]
+Weights = dict[str, Floats]
 
 
 def random_weights(rng: np.random.Generator) -> Weights:
@@ -49,14 +51,14 @@ def encoder_block(weights: Weights) -> opserve.Graph:
     return g
 
 
-def reference(weights: Weights, x: np.ndarray) -> np.ndarray:
+def reference(weights: Weights, x: Floats) -> Floats:
     """The same block in float64, on one sequence with its padding cut off."""
 
-    def linear(name: str, value: np.ndarray) -> np.ndarray:
+    def linear(name: str, value: Floats) -> Floats:
         return value @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
-    def norm(name: str, value: np.ndarray) -> np.ndarray:
-        standard = (value - value.mean(-1, keepdims=True)) / np.sqrt(value.var(-1, keepdims=True) + EPSILON)
+    def norm(name: str, value: Floats) -> Floats:
+        standard: Floats = (value - value.mean(-1, keepdims=True)) / np.sqrt(value.var(-1, keepdims=True) + EPSILON)
         return standard * weights[f"{name}.gain"] + weights[f"{name}.bias"]
 
     x = x.astype(np.float64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -13,7 +13,8 @@ from .arrays import TensorLike
 if TYPE_CHECKING:
     from .graph import Graph
 
-Operand: TypeAlias = "Value | TensorLike"
+# Beside the sequences of TensorLike, mypy takes sizes such as ["batch", 64] for a list of objects.
+Operand: TypeAlias = "Value | TensorLike | Sequence[Any]"
 
 _END = (1 << 63) - 1
 
