@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from ..errors import Invalid
 from ..ir import Node, Value, scalar
+from ..ops.activations import gelu, swish
 from ..ops.attention import attention
-from ..ops.elementwise import ELEMENTWISE, add, and_, convert, gelu, not_, only, or_, swish, where
+from ..ops.elementwise import ELEMENTWISE, add, and_, convert, not_, only, or_, where
 from ..ops.layout import broadcast_to, swap, view_as, with_rank
 from ..ops.norms import NORM, SOFTMAX, layer_norm, rms_norm
 from ..ops.products import MATMUL

@@ -1,6 +1,6 @@
 """Every op, by name. Importing a family's module registers its ops."""
 
-from . import attention, elementwise, indexing, layout, nd4j, norms, products, reductions  # noqa: F401
+from . import activations, attention, elementwise, indexing, layout, nd4j, norms, products, reductions  # noqa: F401
 from .gradients import backward_op
 from .record import OPS
 

@@ -1,16 +1,16 @@
-"""Ops that compute each element from the elements at the same place, with NumPy's broadcasting."""
+"""Arithmetic, logic and casts: each element comes from those at the same place, with NumPy's broadcasting."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ..ir import Node, Primitive, Value, scalar
 from ..sizes import Dim, Size, Undecided, at_most, fixed, larger, never_negative, smaller
 from ..tensors import HALVES, DTypeName
-from .record import Bool, Data, Finite, Float, Free, Mask, Number, op
+from .record import Bool, Data, Float, Free, Mask, Number, op
 from .rules import broadcast_shape
 
 PAIR = {"a": [[1, 2], [3, 4]], "b": [2, 3]}
@@ -21,7 +21,7 @@ LOGICAL = {"a": [True, True, False], "b": [True, False, False]}
 ELEMENTWISE: dict[str, Primitive] = {}
 
 
-def _define(
+def define(
     name: str,
     gradient: Callable[..., Sequence[Value | None]] | None = None,
     on_sizes: Callable[..., Any] | None = None,
@@ -34,11 +34,11 @@ def _define(
         primitive.on_sizes = lambda node, *arrays: np.frompyfunc(on_sizes, len(arrays), 1)(*arrays)
 
 
-def _unary(name: str, x: Value, dtype: str | None = None, **attrs: Any) -> Value:
+def unary(name: str, x: Value, dtype: str | None = None, **attrs: Any) -> Value:
     return ELEMENTWISE[name]([x], dtype or x.dtype, x.shape, **attrs)
 
 
-def _binary(name: str, a: Value, b: Value, dtype: str | None = None) -> Value:
+def binary(name: str, a: Value, b: Value, dtype: str | None = None) -> Value:
     return ELEMENTWISE[name]([a, b], dtype or a.dtype, broadcast_shape(a=a, b=b))
 
 
@@ -56,7 +56,7 @@ def only(condition: Value, x: Value) -> Value:
 
 
 def convert(x: Value, dtype: str) -> Value:
-    return x if x.dtype == dtype else _unary("cast", x, dtype)
+    return x if x.dtype == dtype else unary("cast", x, dtype)
 
 
 def widened(x: Value) -> Value:
@@ -66,60 +66,60 @@ def widened(x: Value) -> Value:
 
 def checked_index(indices: Value, size: Dim) -> Value:
     """int64 indices counted from the front. The run fails if one is outside an axis of this size."""
-    return _unary("checked_index", indices, "int64", size=size)
+    return unary("checked_index", indices, "int64", size=size)
 
 
 def checked_mask(mask: Value) -> Value:
     """A mask as bool. The run fails if it holds anything but 0 and 1."""
-    return mask if mask.dtype == "bool" else _unary("checked_mask", mask, "bool")
+    return mask if mask.dtype == "bool" else unary("checked_mask", mask, "bool")
 
 
 @op(PAIR)
 def add(a: Number, b: Number) -> Value:
     """a + b."""
-    return _binary("add", a, b)
+    return binary("add", a, b)
 
 
 @op(PAIR)
 def sub(a: Number, b: Number) -> Value:
     """a − b."""
-    return _binary("sub", a, b)
+    return binary("sub", a, b)
 
 
 @op(PAIR)
 def mul(a: Number, b: Number) -> Value:
     """a × b."""
-    return _binary("mul", a, b)
+    return binary("mul", a, b)
 
 
 @op(PAIR)
 def div(a: Number, b: Number) -> Value:
     """a / b. Integers round toward zero, and dividing one by zero is an error."""
-    return _binary("div", a, b)
+    return binary("div", a, b)
 
 
 @op(PAIR)
 def mod(a: Number, b: Number, *, fmod: bool = False) -> Value:
     """The remainder of a / b, with the sign of `b`, or with `fmod` that of `a`."""
-    return _binary("fmod" if fmod else "mod", a, b)
+    return binary("fmod" if fmod else "mod", a, b)
 
 
 @op(PAIR, name="pow")
 def power(a: Number, b: Number) -> Value:
     """`a` to the power `b`."""
-    return _binary("pow", a, b)
+    return binary("pow", a, b)
 
 
 @op(PAIR, name="max")
 def maximum(a: Number, b: Number) -> Value:
     """The larger of the two, or NaN if either is."""
-    return _binary("max", a, b)
+    return binary("max", a, b)
 
 
 @op(PAIR, name="min")
 def minimum(a: Number, b: Number) -> Value:
     """The smaller of the two, or NaN if either is."""
-    return _binary("min", a, b)
+    return binary("min", a, b)
 
 
 @op(SIGNED | {"min": 0, "max": 1})
@@ -137,19 +137,19 @@ def clip(x: Number, min: Number | None = None, max: Number | None = None) -> Val
 @op(PAIR, differentiable=False)
 def equal(a: Data, b: Data) -> Value:
     """a = b, as bool."""
-    return _binary("equal", a, b, "bool")
+    return binary("equal", a, b, "bool")
 
 
 @op(PAIR, differentiable=False)
 def less(a: Number, b: Number) -> Value:
     """a < b, as bool."""
-    return _binary("less", a, b, "bool")
+    return binary("less", a, b, "bool")
 
 
 @op(PAIR, differentiable=False)
 def less_or_equal(a: Number, b: Number) -> Value:
     """a ≤ b, as bool."""
-    return _binary("less_or_equal", a, b, "bool")
+    return binary("less_or_equal", a, b, "bool")
 
 
 @op(PAIR, differentiable=False)
@@ -210,37 +210,37 @@ def cast_like(x: Data, target_type: Free) -> Value:
 @op(SIGNED)
 def neg(x: Number) -> Value:
     """−x."""
-    return _unary("neg", x)
+    return unary("neg", x)
 
 
 @op(SIGNED, name="abs")
 def absolute(x: Number) -> Value:
     """The absolute value."""
-    return _unary("abs", x)
+    return unary("abs", x)
 
 
 @op(SIGNED)
 def sign(x: Number) -> Value:
     """−1, 0 or 1, by the sign of `x`."""
-    return _unary("sign", x)
+    return unary("sign", x)
 
 
 @op(SIGNED)
 def floor(x: Float) -> Value:
     """Rounds down."""
-    return _unary("floor", x)
+    return unary("floor", x)
 
 
 @op(SIGNED)
 def ceil(x: Float) -> Value:
     """Rounds up."""
-    return _unary("ceil", x)
+    return unary("ceil", x)
 
 
 @op(SIGNED, name="round")
 def round_(x: Float) -> Value:
     """Rounds to the nearest whole number, and halves to the even one."""
-    return _unary("round", x)
+    return unary("round", x)
 
 
 @op(POSITIVE)
@@ -252,83 +252,37 @@ def reciprocal(x: Float) -> Value:
 @op(POSITIVE)
 def sqrt(x: Float) -> Value:
     """The square root."""
-    return _unary("sqrt", x)
+    return unary("sqrt", x)
 
 
 @op(SIGNED)
 def exp(x: Float) -> Value:
     """e to the power `x`."""
-    return _unary("exp", x)
+    return unary("exp", x)
 
 
 @op(POSITIVE)
 def log(x: Float) -> Value:
     """The natural logarithm."""
-    return _unary("log", x)
+    return unary("log", x)
 
 
 @op(SIGNED)
 def sin(x: Float) -> Value:
     """The sine, of radians."""
-    return _unary("sin", x)
+    return unary("sin", x)
 
 
 @op(SIGNED)
 def cos(x: Float) -> Value:
     """The cosine, of radians."""
-    return _unary("cos", x)
+    return unary("cos", x)
 
 
 @op(SIGNED)
 def erf(x: Float) -> Value:
     """The error function."""
-    return _unary("erf", x)
-
-
-@op(SIGNED)
-def tanh(x: Float) -> Value:
-    """The hyperbolic tangent."""
-    return _unary("tanh", x)
-
-
-@op(SIGNED)
-def sigmoid(x: Float) -> Value:
-    """1 / (1 + exp(−x))."""
-    return _unary("sigmoid", x)
-
-
-@op(SIGNED)
-def softplus(x: Float) -> Value:
-    """log(1 + exp(x))."""
-    return _unary("softplus", x)
-
-
-@op(SIGNED)
-def relu(x: Number) -> Value:
-    """max(x, 0)."""
-    return _unary("relu", x)
-
-
-@op(SIGNED)
-def leaky_relu(x: Float, *, alpha: Finite = 0.01) -> Value:
-    """`x`, times `alpha` where it is negative."""
-    return where(less(x, scalar(0, x.dtype)), convert(times(widened(x), alpha), x.dtype), x)
-
-
-@op(SIGNED)
-def gelu(x: Float, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    """`x` times the normal distribution function of `x`, or its approximation by tanh."""
-    return _unary("gelu" if approximate == "none" else "gelu_tanh", x)
-
-
-@op(SIGNED)
-def swish(x: Float, *, alpha: Finite = 1.0) -> Value:
-    """x · sigmoid(alpha · x), also known as SiLU."""
-    if alpha == 1:
-        return _unary("swish", x)
-    wide = widened(x)
-    gate = sigmoid(times(wide, alpha))
-    return convert(mul(where(equal(gate, scalar(0, gate.dtype)), gate, wide), gate), x.dtype)  # −Inf gives 0, not NaN
+    return unary("erf", x)
 
 
 @op(SIGNED, differentiable=False)
@@ -382,37 +336,30 @@ def _flat(g: Value, y: Value, x: Value) -> list[None]:
     return [None]
 
 
-_define("add", lambda g, y, a, b: [g, g], operator.add)
-_define("sub", lambda g, y, a, b: [g, neg(g)], operator.sub)
-_define("mul", lambda g, y, a, b: [mul(g, b), mul(g, a)], operator.mul)
-_define("div", lambda g, y, a, b: [div(g, b), neg(mul(div(g, b), y))], _divide_sizes)
-_define("mod", _remainder_gradient, lambda a, b: fixed(a) % fixed(b))
-_define("fmod", _remainder_gradient)
-_define("pow", _pow_gradient)
-_define("max", _extreme_gradient, larger)
-_define("min", _extreme_gradient, smaller)
-_define("equal", on_sizes=lambda a, b: not _size_is_less(a, b) and not _size_is_less(b, a))
-_define("less", on_sizes=_size_is_less)
-_define("less_or_equal", on_sizes=lambda a, b: not _size_is_less(b, a))
-_define("where", lambda g, y, c, a, b: [None, only(c, g), only(not_(c), g)], lambda c, a, b: a if c else b)
-_define("cast", lambda g, y, x: [convert(g, x.dtype)])
-_define("neg", lambda g, y, x: [neg(g)], operator.neg)
-_define("abs", lambda g, y, x: [mul(g, sign(x))], lambda x: larger(x, -x))
-_define("sqrt", lambda g, y, x: [div(g, times(y, 2))])
-_define("exp", lambda g, y, x: [mul(g, y)])
-_define("log", lambda g, y, x: [div(g, x)])
-_define("sin", lambda g, y, x: [mul(g, cos(x))])
-_define("cos", lambda g, y, x: [neg(mul(g, sin(x)))])
-_define("tanh", lambda g, y, x: [mul(g, plus(neg(mul(y, y)), 1))])
-_define("sigmoid", lambda g, y, x: [mul(g, mul(y, sigmoid(neg(x))))])
-_define("softplus", lambda g, y, x: [mul(g, sigmoid(x))])
-_define("erf", lambda g, y, x: [mul(g, times(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi)))])
-_define("relu", lambda g, y, x: [only(less(scalar(0, x.dtype), x), g)])
-_define("gelu", lambda g, y, x: [_binary("gelu_backward", x, g)])
-_define("gelu_tanh", lambda g, y, x: [_binary("gelu_tanh_backward", x, g)])
-_define("swish", lambda g, y, x: [mul(g, add(sigmoid(x), mul(y, sigmoid(neg(x)))))])
+define("add", lambda g, y, a, b: [g, g], operator.add)
+define("sub", lambda g, y, a, b: [g, neg(g)], operator.sub)
+define("mul", lambda g, y, a, b: [mul(g, b), mul(g, a)], operator.mul)
+define("div", lambda g, y, a, b: [div(g, b), neg(mul(div(g, b), y))], _divide_sizes)
+define("mod", _remainder_gradient, lambda a, b: fixed(a) % fixed(b))
+define("fmod", _remainder_gradient)
+define("pow", _pow_gradient)
+define("max", _extreme_gradient, larger)
+define("min", _extreme_gradient, smaller)
+define("equal", on_sizes=lambda a, b: not _size_is_less(a, b) and not _size_is_less(b, a))
+define("less", on_sizes=_size_is_less)
+define("less_or_equal", on_sizes=lambda a, b: not _size_is_less(b, a))
+define("where", lambda g, y, c, a, b: [None, only(c, g), only(not_(c), g)], lambda c, a, b: a if c else b)
+define("cast", lambda g, y, x: [convert(g, x.dtype)])
+define("neg", lambda g, y, x: [neg(g)], operator.neg)
+define("abs", lambda g, y, x: [mul(g, sign(x))], lambda x: larger(x, -x))
+define("sqrt", lambda g, y, x: [div(g, times(y, 2))])
+define("exp", lambda g, y, x: [mul(g, y)])
+define("log", lambda g, y, x: [div(g, x)])
+define("sin", lambda g, y, x: [mul(g, cos(x))])
+define("cos", lambda g, y, x: [neg(mul(g, sin(x)))])
+define("erf", lambda g, y, x: [mul(g, times(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi)))])
 for _name in ("sign", "floor", "ceil", "round"):
-    _define(_name, _flat)
-for _name in ("gelu_backward", "gelu_tanh_backward", "checked_index", "checked_mask"):
-    _define(_name)
+    define(_name, _flat)
+define("checked_index")
+define("checked_mask")
 ELEMENTWISE["cast"].on_sizes = _cast_sizes

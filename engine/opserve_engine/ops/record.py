@@ -125,9 +125,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def op(
-    example: dict[str, Any], *, name: str = "", differentiable: bool = True, **more_outputs: Output
+    example: dict[str, Any], *, name: str = "", family: str = "", differentiable: bool = True, **more_outputs: Output
 ) -> Callable[[Function], Function]:
-    """Registers a function as an op. `example` holds the inputs and attrs of a small call."""
+    """Registers a function as an op. `example` holds the inputs and attrs of a small call. Its name and its family
+    are by default those of the function and its module."""
 
     def register(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -141,10 +142,9 @@ def op(
                 takes = next(part for part in parts if isinstance(part, Takes))
                 inputs[parameter.name] = Input(takes, not required, any(get_origin(part) is list for part in parts))
         outputs = {"out": Output(is_list=get_origin(signature.return_annotation) is list), **more_outputs}
-        family = function.__module__.rpartition(".")[2]
+        own_name, own_family = name or function.__name__, family or function.__module__.rpartition(".")[2]
         doc = " ".join((function.__doc__ or "").split())
-        record = Op(name or function.__name__, doc, family, function, inputs, attrs, outputs, example, differentiable)
-        OPS[record.name] = record
+        OPS[own_name] = Op(own_name, doc, own_family, function, inputs, attrs, outputs, example, differentiable)
         return function
 
     return register
