@@ -136,12 +136,16 @@ def _holds_sizes(value: Value | None) -> bool:
     return value is not None and value.known is not None and _small_integers(value)
 
 
+def small_key(array: Array) -> str:
+    """The key of a constant that is small enough to stand for itself."""
+    return f"{DTYPE_NAMES[array.dtype]}{array.shape}{array.tobytes().hex()}"
+
+
 def constant(array: Array, key: str | None = None) -> Value:
     """`key` stands for the contents of an array too large to stand for itself."""
-    dtype = DTYPE_NAMES[array.dtype]
     if key is None or array.size <= SMALL:
-        key = f"{dtype}{array.shape}{array.tobytes().hex()}"
-    return Value(dtype, checked_shape(array.shape), known=array, key=key)
+        key = small_key(array)
+    return Value(DTYPE_NAMES[array.dtype], checked_shape(array.shape), known=array, key=key)
 
 
 def sizes_constant(dims: Any, dtype: str = "int64") -> Value:
