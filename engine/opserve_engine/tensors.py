@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
 import ml_dtypes
@@ -26,7 +27,7 @@ FLOATS = HALVES | {"float32", "float64"}
 INTEGERS = frozenset({"int8", "int16", "int32", "int64", "uint8"})
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Untyped:
     """Bare numbers, which take their dtype from where they are used."""
 
@@ -36,7 +37,7 @@ class Untyped:
     def is_bool(self) -> bool:
         return self.array.dtype.kind == "b"
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Stands for the contents."""
         return f"{self.array.dtype}{self.array.shape}{hashlib.sha256(self.array.tobytes()).hexdigest()}"
@@ -75,7 +76,7 @@ def as_tensor(given: Any, where: str) -> Tensor | Untyped:
     if type(given) is np.ndarray and given.dtype in DTYPE_NAMES and given.flags.c_contiguous:
         return given
     if isinstance(given, Untyped):
-        return given
+        return Untyped(given.array)  # with a key of its own, as the caller may change the array between calls
     if isinstance(given, Spec):
         if given.dtype not in DTYPES:
             raise Invalid(f"{where} has the unknown dtype {given.dtype!r:.40}", where)

@@ -1,6 +1,7 @@
 """Calls, their results, the caches behind them, and what happens when several run at once or one is stopped."""
 
 import gc
+import hashlib
 import os
 import threading
 import weakref
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from opserve_engine import Cancel, Cancelled, Engine, Invalid, Spec, usable_cpus
+from opserve_engine import Cancel, Cancelled, Engine, Invalid, Spec, Untyped, usable_cpus
 
 from .checks import assert_close, assert_same_bits
 from .graphs import Builder, normal
@@ -66,6 +67,22 @@ def test_an_inline_constant_is_read_anew_by_each_call_and_not_kept(default_engin
     del g, graph, weights
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_bare_constant_is_read_anew_by_each_call(default_engine):
+    g, bare = Builder(), Untyped(np.arange(100.0))
+    graph = g.graph(g.neg(bare))
+    for _ in range(2):
+        assert_close(*default_engine.run(graph, {}).values(), -bare.array)
+        bare.array[:] += 1
+
+
+def test_a_compiled_graph_hashes_a_bare_constant_once(default_engine, monkeypatch):
+    g, bare, hashed, sha256 = Builder(), np.arange(100.0), [], hashlib.sha256
+    monkeypatch.setattr(hashlib, "sha256", lambda data: hashed.append(data) or sha256(data))
+    total = g.add(g.input("x", normal(100)), Untyped(bare))
+    default_engine.run(default_engine.compile(g.graph(g.neg(total))), g.feeds, outputs=[total])
+    assert hashed.count(bare.tobytes()) == 1
 
 
 def test_outputs_pick_any_values_and_only_those_are_computed(default_engine, layer):
