@@ -179,15 +179,58 @@ def test_rarer_spellings_of_attention_keep_their_values(default_engine):
     steps_of(default_engine, g, g.matmul(g.softmax(g.where("keep", g.add(scores, wild), -math.inf)), v))
 
 
-def test_scores_that_a_mask_replaces_stay_without_effect_when_fused(default_engine):
+def replaced(g, scores):
+    return g.where("kept", scores, LOWEST)
+
+
+def biased(g, scores):
+    return g.add(scores, normal(6, 6))
+
+
+def padded(g, scores):
+    return g.add(scores, g.where("keep", 0, LOWEST))
+
+
+def hidden(g, scores):
+    return g.where(np.arange(6) != 1, scores, -math.inf)
+
+
+def replaced_again(g, scores):
+    return g.where(np.arange(6) == 2, LOWEST, scores)
+
+
+# The last sequence has nothing kept, and the first has queries that keep only keys which "keep" lowers.
+KEPT = {
+    "by key": np.array([[0, 0, 0, 0, 1, 0], [0] * 6], bool)[:, None, None],
+    "by query": np.array([[1, 0, 1, 1, 0, 1], [0] * 6], bool)[:, None, :, None],
+    "by pair": np.stack([np.tri(6, k=-1, dtype=bool), np.zeros((6, 6), bool)])[:, None],
+}
+
+
+@pytest.mark.parametrize("kept", KEPT)
+@pytest.mark.parametrize("other", [None, biased, padded, hidden, replaced_again])
+@pytest.mark.parametrize("order", [1, -1])
+def test_scores_that_a_mask_replaces_stay_without_effect_when_fused(default_engine, kept, other, order):
     """`where(keep, scores, lowest)` drops a hidden score altogether, so neither a NaN nor a gradient passes it."""
     g = Builder()
     q, k, v = heads(g)
-    out = g.matmul(g.softmax(SCORES["mask filled"](g, q, k)), v)
-    g.feeds["keep"][1] = False
-    assert not default_engine.run(g.graph(out), g.feeds, grad={"of": out, "wrt": [q]}).grads[q][1].any()
-    g.feeds["keep"][1, ..., 0], g.feeds["k"][1, :, 5] = True, np.nan
-    steps_of(default_engine, g, out)
+    g.feeds["keep"][0] = np.isin(np.arange(6), [2, 3, 5])
+    g.input("kept", KEPT[kept], [name if size > 1 else 1 for name, size in zip("bhtt", KEPT[kept].shape, strict=True)])
+    scores = scores_of(g, q, k)
+    for step in filter(None, (replaced, other)[::order]):
+        scores = step(g, scores)
+    weights = g.softmax(scores)
+    out = g.matmul(weights, v)
+
+    # Weights that are also an output are not fused.
+    grad = {"of": out, "wrt": [q, k, v], "seed": normal(2, 2, 6, 6, seed=9)}
+    fused, written = (default_engine.run(g.graph(*names), g.feeds, grad=grad) for names in ([out], [out, weights]))
+    assert "attention" not in steps_of(default_engine, g, out, weights)
+    for name in grad["wrt"]:
+        assert_close(fused.grads[name], written.grads[name], roundings=16)
+
+    g.feeds["k"][:, :, 5] = g.feeds["k"][0, 0, 4] = g.feeds["q"][1, 0] = np.nan
+    assert "attention" in steps_of(default_engine, g, out)
 
 
 # Both sides of the least width that is packed, of a panel, of a run of the depth, and of a band of rows.

@@ -17,7 +17,14 @@ MASKS = {
 }
 
 
-def encoder(mask, hiding="key_mask", dtype="float32", **attrs):
+def spelled_attention(g, q, k, v, mask):
+    """As DistilBERT's export has it, with a bias for each head."""
+    q, k, v = (g.transpose(x, perm=[0, 2, 1, 3]) for x in (q, k, v))
+    scores = g.where(mask, g.add(g.matmul(q, k, transpose_b=True), normal(HEADS, 1, 1)), np.finfo("float32").min)
+    return g.transpose(g.matmul(g.softmax(scores), v), perm=[0, 2, 1, 3])
+
+
+def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, **attrs):
     """One layer on looked-up tokens. Gives the builder, the hidden states and the mask as [b, t, 1] floats."""
     g = Builder()
     mask = g.input("mask", np.array(mask, np.int64), ["b", "t"])
@@ -36,7 +43,10 @@ def encoder(mask, hiding="key_mask", dtype="float32", **attrs):
         "inverted": lambda: {"key_mask": g.equal(mask, 0)},
         "nothing": dict,
     }[hiding]()
-    attended = g.reshape(g.attention(q, k, v, layout="bthd", **hide, **attrs), shape=[0, 0, WIDTH])
+    attended = (
+        spelled_attention(g, q, k, v, **hide) if spelled else g.attention(q, k, v, layout="bthd", **hide, **attrs)
+    )
+    attended = g.reshape(attended, shape=[0, 0, WIDTH])
     x = g.layer_norm(g.add(x, attended), weights(WIDTH), weights(WIDTH))
     return g, g.gelu(g.add(g.matmul(x, weights(WIDTH, WIDTH)), weights(WIDTH))), g.unsqueeze(real, axes=[2])
 
@@ -44,7 +54,15 @@ def encoder(mask, hiding="key_mask", dtype="float32", **attrs):
 @pytest.mark.parametrize("padding", MASKS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"hiding": "mask"}, {"hiding": "bias"}, {"causal": True}, {"window": [3, 2]}, {"dtype": "float16"}],
+    [
+        {},
+        {"hiding": "mask"},
+        {"hiding": "bias"},
+        {"causal": True},
+        {"window": [3, 2]},
+        {"dtype": "float16"},
+        {"hiding": "mask", "spelled": True},
+    ],
     ids=str,
 )
 def test_real_positions_are_as_without_the_option(engine, padding, options):

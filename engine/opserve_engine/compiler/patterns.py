@@ -8,15 +8,19 @@ from ..errors import Invalid
 from ..ir import Node, Value, scalar
 from ..ops.activations import gelu, swish
 from ..ops.attention import attention
-from ..ops.elementwise import ELEMENTWISE, add, and_, convert, not_, only, or_, where
-from ..ops.layout import broadcast_to, swap, view_as, with_rank
+from ..ops.elementwise import ELEMENTWISE, add, and_, convert, less, not_, only, or_, where
+from ..ops.layout import broadcast_to, concat, filled, swap, view_as, with_rank
 from ..ops.norms import NORM, SOFTMAX, layer_norm, rms_norm
 from ..ops.products import MATMUL
 from ..ops.reductions import REDUCE, reduce
+from ..ops.rules import broadcast_shape
 from ..sizes import Shape
 from ..tensors import FLOATS
 from .matching import either_order, factors, near, number, operands, scaled, unexpanded
 from .rewrite import Uses, rewrite
+
+# No real score moves a number below this, so such a number has no weight beside any that is above it.
+FAINT = -1e30
 
 
 def recognize(results: Sequence[Value]) -> list[Value]:
@@ -105,24 +109,49 @@ def _attention(node: Node, uses: Uses) -> Value | None:
     softmax = _without_nan_guard(weights).made_by(SOFTMAX)
     if not softmax or softmax.attrs["log"] or uses[weights] > 1:
         return None
-    unmasked, mask, bias = _without_masks(softmax.inputs[0])
+    unmasked, mask, bias, kept = _without_masks(softmax.inputs[0])
     scale, scores = scaled(unmasked)
     product = scores.made_by(MATMUL)
     if not product or not _alike(scores.shape, weights.shape):
         return None
     (q_scale, q), (k_scale, k) = scaled(product.inputs[0]), scaled(product.inputs[1])
     q = with_rank(q, 4)
-    if (choice := _choice(softmax.inputs[0])) and choice[1] is unmasked and bias:
-        # The scores were replaced, not lowered, so none of them may reach the result as a NaN or take a gradient.
-        # A query with no kept key weighs all keys equally, as a query of zeros does.
-        keep = with_rank(unexpanded(choice[0]), 4)
-        sees_any = convert(reduce("sum", convert(keep, "int32"), [3]), "bool")
-        q, mask = only(sees_any, q), or_(keep, not_(sees_any))
     k, v = (broadcast_to(with_rank(x, 4), q.shape[:2] + x.shape[-2:]) for x in (swap(k), v))
     try:
+        if kept and bias:
+            q, k, v, mask, bias = _without_replaced_scores(q, k, v, mask, with_rank(bias, 4), with_rank(kept, 4))
         return attention(q, k, v, mask=mask, bias=bias, scale=scale * q_scale * k_scale)[0]
     except Invalid:
         return None
+
+
+def _without_replaced_scores(
+    q: Value, k: Value, v: Value, mask: Value | None, bias: Value, kept: Value
+) -> tuple[Value, Value, Value, Value, Value]:
+    """Operands whose score is the bias alone where `kept` is false, so that neither a NaN nor a gradient passes there.
+
+    Hiding those keys is not enough: a query with nothing but faint scores weighs them too. It sees them as zeros.
+    """
+
+    def allowed(pairs: Value) -> Value:
+        return and_(pairs, mask) if mask else pairs
+
+    def for_any_key(pairs: Value) -> Value:
+        return convert(reduce("sum", convert(pairs, "int32"), [3]), "bool")
+
+    strong = not_(less(bias, scalar(FAINT, bias.dtype)))
+    weighed = or_(strong, not_(for_any_key(allowed(strong))))
+    q = only(for_any_key(kept), q)
+    if kept.shape[2] == 1:
+        return q, only(swap(kept), k), v, allowed(or_(kept, weighed)), bias
+
+    # One query may keep a key that another replaces, so each key comes twice: as it is, and as zeros.
+    def side_by_side(a: Value, b: Value) -> Value:
+        shape = (*broadcast_shape(a=a, b=b)[:3], k.shape[2])
+        return concat([broadcast_to(a, shape), broadcast_to(b, shape)], axis=3)
+
+    keys, values = concat([k, filled(0, k.dtype, k.shape)], axis=2), concat([v, v], axis=2)
+    return q, keys, values, side_by_side(allowed(kept), allowed(and_(not_(kept), weighed))), side_by_side(bias, bias)
 
 
 def _alike(scores: Shape, weights: Shape) -> bool:
@@ -146,24 +175,26 @@ def _holds_product(value: Value, depth: int = 3) -> bool:
     return depth > 0 and any(_holds_product(part, depth - 1) for part in parts)
 
 
-def _without_masks(scores: Value) -> tuple[Value, Value | None, Value | None]:
-    """The bare scores, with the mask and the bias that were applied to them."""
-    mask = bias = None
+def _without_masks(scores: Value) -> tuple[Value, Value | None, Value | None, Value | None]:
+    """The bare scores, the mask and the bias that were applied to them, and where no faint number took their place."""
+    mask = bias = kept = None
     while True:
-        added = next((pair for pair in either_order(scores, "add") if _holds_product(pair[0])), None)
-        if added:
-            scores, term = added
-        elif (choice := _choice(scores)) and choice[2] < -1e30:
-            # No real score moves a number this low, so replacing a score with it is the same as adding it.
-            keep, scores, low = choice
-            term = where(keep, scalar(0, scores.dtype), scalar(low, scores.dtype))
+        keep = None
+        if added := next((pair for pair in either_order(scores, "add") if _holds_product(pair[0])), None):
+            scores, term = added[0], unexpanded(added[1])
+        elif (choice := _choice(scores)) and choice[2] < FAINT:
+            keep, scores = unexpanded(choice[0]), choice[1]
+            term = where(keep, scalar(0, scores.dtype), scalar(choice[2], scores.dtype))
         else:
-            return scores, mask, bias
-        term = unexpanded(term)
+            return scores, mask, bias, kept
+        # The last step comes first here, so a term counts only where the steps after it have `kept` the score.
         if (choice := _choice(term)) and number(choice[1]) == 0 and choice[2] == -math.inf:
-            mask = and_(mask, choice[0]) if mask else choice[0]
+            shown = or_(choice[0], not_(kept)) if kept else choice[0]
+            mask = and_(mask, shown) if mask else shown
         else:
+            term = only(kept, term) if kept else term
             bias = add(bias, term) if bias else term
+            kept = and_(kept, keep) if kept and keep else kept or keep
 
 
 def _choice(value: Value) -> tuple[Value, Value, float] | None:
