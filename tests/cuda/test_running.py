@@ -17,6 +17,7 @@ from opserve_engine.backends.cuda.memory import Memory
 from tests.engine.checks import assert_close, assert_same_bits
 from tests.engine.graphs import Builder, normal
 from tests.engine.table.case import DTYPES, INTEGERS
+from tests.engine.test_padding import test_padding_that_real_queries_see_is_computed  # noqa: F401
 
 from .watch import watched
 
@@ -240,6 +241,13 @@ def test_a_bucket_past_the_end_of_a_looked_up_table_is_no_error(engine):
     assert_same_bits(engine.run(compiled, g.feeds)[y], table[None])
     with pytest.raises(Invalid, match=r"index 5|6"):
         engine.run(compiled, {"mask": np.ones((1, 6), "int64")})
+
+
+def test_a_position_that_only_the_bucket_has_is_out_of_range(engine):
+    g = Builder()
+    y = g.gather(g.input("mask", np.ones((1, 3), "int64"), ["b", "t"]), np.array([0, 5, 2]), axis=1)
+    with pytest.raises(Invalid, match="index 5 is out of range"):
+        engine.run(engine.compile(g.graph(y), padding_mask="mask"), g.feeds)
 
 
 def test_without_a_padding_mask_no_length_is_rounded(engine, uploads):

@@ -40,6 +40,8 @@ def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, **attrs):
         "key_mask": lambda: {"key_mask": mask},
         "mask": lambda: {"mask": g.unsqueeze(mask, axes=[1, 2])},
         "bias": lambda: {"bias": g.mul(g.sub(1, g.unsqueeze(real, axes=[1, 2])), -1e4)},
+        "queries": lambda: {"mask": g.unsqueeze(mask, axes=[1, 3])},
+        "queries by bias": lambda: {"bias": g.mul(g.sub(1, g.unsqueeze(real, axes=[1, 3])), -1e4)},
         "inverted": lambda: {"key_mask": g.equal(mask, 0)},
         "nothing": dict,
     }[hiding]()
@@ -77,6 +79,34 @@ def test_real_positions_are_as_without_the_option(engine, padding, options):
     assert not skipping[hidden][~is_real].any()
     assert_close(skipping[pooled], full[pooled].astype(float), roundings=4)
     assert_close(skipping[first], full[first].astype(float), roundings=4)
+
+
+@pytest.mark.parametrize("hiding", ["queries", "queries by bias"])
+def test_padding_that_real_queries_see_is_computed(default_engine, hiding):
+    g, hidden, _ = encoder([np.arange(LENGTH) < n for n in (70, 9)], hiding)
+    expected = default_engine.run(g.graph(hidden), g.feeds)[hidden] * g.feeds["mask"][..., None]
+    compiled = default_engine.compile(g.graph(hidden), padding_mask="mask")
+    assert_close(default_engine.run(compiled, g.feeds)[hidden], expected, roundings=4)
+
+
+RESPELT = {
+    "a fixed length": lambda g, x: g.reduce_mean(g.add(x, normal(LENGTH, WIDTH)), axes=[1]),
+    "another length": lambda g, x: g.add(x, g.input("more", normal(LENGTH, WIDTH), ["s", WIDTH])),
+    "another batch": lambda g, x: g.add(x, g.input("more", normal(4, 1, WIDTH), ["c", 1, WIDTH])),
+    "a bias of fixed length": lambda g, x: g.squeeze(
+        g.attention(*[g.unsqueeze(x, axes=[1])] * 3, key_mask="mask", bias=normal(LENGTH)), axes=[1]
+    ),
+}
+
+
+@pytest.mark.parametrize("head", RESPELT)
+def test_rows_and_positions_under_other_names_are_computed(default_engine, head):
+    g, hidden, _ = encoder(MASKS["right"])
+    out = RESPELT[head](g, hidden)
+    expected = default_engine.run(g.graph(out), g.feeds)[out]
+    expected = expected * g.feeds["mask"][..., None] if expected.shape[1] == LENGTH else expected
+    compiled = default_engine.compile(g.graph(out), padding_mask="mask")
+    assert_close(default_engine.run(compiled, g.feeds)[out], expected, roundings=4)
 
 
 def test_work_follows_the_real_tokens(default_engine):

@@ -17,7 +17,7 @@ from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, view_as
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
 from ..ops.reductions import CUM_SUM, REDUCE, TOP_K
-from ..sizes import Dim, Size, product, show
+from ..sizes import Dim, Size, at_most, product, show
 from .matching import number
 
 # A bias this low leaves a key a weight of exactly zero, unless scores differ by thousands.
@@ -86,6 +86,7 @@ class Proof:
             if reason := self._objection(node):
                 raise refusal(f"{node.origin} {reason}")
             self._learn(node)
+        at_most(self.leading, padding.length)  # or a longer length would stand in for the real one without an error
         for value in results:
             if self._is_length(value) or (padding.position_axis(value) is not None and value.shape[:2] != mask.shape):
                 shape = show(value.shape)
@@ -175,9 +176,16 @@ class Proof:
             return "has positions on an axis that is not time"
         if node.attrs["bottom_right"]:
             return "aligns to the padded length"
-        hidden = 0 in (self.at_padding.get(mask), self.at_padding.get(key_mask))
-        if self.padding.involves(k.shape[2]) and not (hidden or self.at_padding.get(bias, 0) <= HIDING_BIAS):
+        if not self.padding.involves(k.shape[2]):
+            return None
+        hiding = [x for x in (mask, key_mask) if self.at_padding.get(x) == 0]
+        hiding += [bias] if self.at_padding.get(bias, 0) <= HIDING_BIAS else []
+        if not hiding:
             return f"does not hide the keys where {quoted(self.padding.mask.name)} is 0"
+        if all(self.padding.position_axis(x) != 3 for x in hiding):
+            # Only queries are hidden. A stored graph may be like this and must open, so rather than refuse it, assume
+            # what no call meets: each is then compiled for its own shapes, and computes everything.
+            at_most(self.padding.length, 0)
         return None
 
     def _learn(self, node: Node) -> None:
