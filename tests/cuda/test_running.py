@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -129,6 +130,31 @@ def test_a_repeated_plan_is_replayed_with_each_calls_own_data_and_errors(engine,
     assert len(memory.recordings) == 1 and set(uploads) == {(3,)}
     for result, feeds in zip(results, calls, strict=True):
         assert_close(result[y], cpu.run(graph, feeds)[y], roundings=100)
+
+
+def test_a_capture_shares_no_cublas_workspace_even_if_it_fails(monkeypatch):
+    calls = Mock()
+    calls.work.side_effect = torch.OutOfMemoryError
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", calls.clear, raising=False)
+    monkeypatch.setattr(torch.cuda, "empty_cache", calls.empty_cache)
+    with pytest.raises(torch.OutOfMemoryError), device.capturing(calls):
+        calls.work()
+    names = [call[0] for call in calls.mock_calls]
+    assert names == ["clear", "empty_cache", "capture_begin", "work", "clear", "capture_end"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has CUDA graphs")
+def test_dropped_recordings_give_back_their_memory_and_spare_the_others(engine, cpu, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "memory", Memory(3 << 30))  # room for four recordings
+    g, depth, reserved = Builder(), 8192, []  # so deep a product that cuBLAS sums it in parts, in its workspace
+    y = g.softmax(g.tanh(g.neg(g.matmul(g.input("x", normal(1, depth), ["n", depth]), normal(depth, 8) / 100))))
+    compiled = engine.compile(g.graph(y))
+    for rows in range(2, 30):
+        for count in (1, rows, rows, 1):
+            feeds = {"x": normal(count, depth, seed=rows)}
+            assert_close(engine.run(compiled, feeds)[y], cpu.run(g.graph(y), feeds)[y], roundings=100)
+        reserved.append(torch.cuda.memory_reserved())
+    assert len(gpu.memory.recordings) == 4 and reserved[-1] < reserved[10] + (32 << 20)
 
 
 def test_calls_from_many_threads_get_their_own_results(engine):

@@ -72,11 +72,8 @@ class Device:
             return lambda: [output.copy_(fresh) for output, fresh in zip(outputs, work(), strict=True)]
         del outputs[:]
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
+        with capturing(graph):
             outputs += work()
-        finally:
-            graph.capture_end()
 
         def replay() -> list[Tensor]:
             graph.replay()
@@ -88,6 +85,22 @@ class Device:
         return torch.empty(
             count, dtype=torch.uint8, pin_memory=self.place.type == "cuda" and count <= _MAX_PINNED_BYTES
         )
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """Captures the current stream into `graph`, with a cuBLAS workspace in the graph's own pool.
+
+    Dropping any graph frees the workspace that PyTorch keeps for its stream, so no graph may use that one.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()  # the pools of dropped graphs would otherwise stay until the whole GPU is full
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        graph.capture_end()
 
 
 @cache

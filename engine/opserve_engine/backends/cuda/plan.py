@@ -23,8 +23,8 @@ from .steps import LOWERINGS, Checked, Step
 STRETCH_FLOPS = 10**11
 # Fewer launches than this cost less than the copies into and out of a graph.
 _MIN_RECORDED_STEPS = 4
-# A graph has a pool of its own, which grows in segments of up to 20 MiB.
-_RECORDING_BYTES = 32 << 20
+# A graph has a pool of its own, which grows in segments of up to 20 MiB and holds up to 32 MiB for cuBLAS.
+_RECORDING_BYTES = 64 << 20
 
 
 class Move(NamedTuple):
