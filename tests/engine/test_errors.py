@@ -90,6 +90,12 @@ def test_bad_data(engine, op, inputs, words):
     assert in_graph.where.startswith("nodes[1]") and '"culprit"' in in_graph.message and words in in_graph.message
 
 
+def test_an_empty_gather_reads_no_index(default_engine):
+    for shape, axis, expected in [((2, 0), 0, (1, 0)), ((0, 2), 1, (0, 1))]:
+        out = default_engine.run_op("gather", {"x": normal(*shape), "indices": [5]}, {"axis": axis})["out"]
+        assert out.shape == expected
+
+
 def test_unknown_names_get_the_nearest(default_engine):
     assert '"matmul"' in refusal(UnknownOp, default_engine.run_op, "matmull", {}).message
     assert refusal(Invalid, Engine, device="tpu").where == "device"

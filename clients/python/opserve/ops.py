@@ -153,7 +153,7 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
         """The gradient of `floor` for each floating input, given `grad` at its result."""
         return self._apply("floor_bp", locals(), "d_x")
     def gather(self, x: In, indices: In, *, axis: int = 0, **options: Unpack[Options]) -> One:
-        """The slices of `x` at `indices` along `axis`, as in an embedding lookup. Negative indices count from the end, and one out of range is an error."""
+        """The slices of `x` at `indices` along `axis`, as in an embedding lookup. Negative indices count from the end, and one out of range is an error, unless the result is empty."""
         return self._apply("gather", locals())
     def gather_bp(self, x: In, indices: In, grad: In, *, axis: int = 0, **options: Unpack[Options]) -> One:
         """The gradient of `gather` for each floating input, given `grad` at its result."""

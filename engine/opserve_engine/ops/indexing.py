@@ -63,7 +63,7 @@ def flat_positions(shape: Shape, indices: Value, axis: int) -> Value:
 @op({"x": MATRIX, "indices": [2, 0], "axis": 1})
 def gather(x: Data, indices: Index, *, axis: int = 0) -> Value:
     """The slices of `x` at `indices` along `axis`, as in an embedding lookup. Negative indices count from the end, and
-    one out of range is an error."""
+    one out of range is an error, unless the result is empty."""
     along = axis_index(axis, x.rank)
     return GATHER([x, convert(indices, "int64")], x.dtype, replaced(x.shape, along, *indices.shape), axis=along)
 
