@@ -15,7 +15,8 @@ class Encoder:
     def __init__(self, layers: int = 6, width: int = 384, heads: int = 12, words: int = 30522, positions: int = 512):
         self.layers, self.width, self.heads, self.words = layers, width, heads, words
         rng = np.random.default_rng(0)
-        shapes = {"words": (words, width), "positions": (positions, width), "types": (2, width)}
+        shapes: dict[str, tuple[int, ...]] = {"words": (words, width), "positions": (positions, width)}
+        shapes["types"] = (2, width)
         products = dict.fromkeys("qkvo", (width, width)) | {"up": (4 * width, width), "down": (width, 4 * width)}
         for layer in range(layers):
             for name, shape in products.items():
@@ -65,10 +66,10 @@ class Encoder:
         @torch.inference_mode()
         def run(inputs: dict[str, Any]) -> Any:
             ids, types, mask = (torch.from_numpy(inputs[name]).to(device) for name in ("ids", "types", "mask"))
-            keep = mask.bool()[:, None, None]
+            keep, by_head = mask.bool()[:, None, None], (*ids.shape, self.heads, -1)
             x = norm(w["words"][ids] + w["positions"][: ids.shape[1]] + w["types"][types], 0)
             for layer in range(self.layers):
-                q, k, v = (linear(x, f"{name}{layer}").unflatten(2, (self.heads, -1)).transpose(1, 2) for name in "qkv")
+                q, k, v = (linear(x, f"{name}{layer}").view(by_head).transpose(1, 2) for name in "qkv")
                 seen = functional.scaled_dot_product_attention(q, k, v, keep).transpose(1, 2).flatten(2)
                 x = norm(linear(seen, f"o{layer}") + x, 2 * layer + 1)
                 x = norm(linear(functional.gelu(linear(x, f"up{layer}")), f"down{layer}") + x, 2 * layer + 2)

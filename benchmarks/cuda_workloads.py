@@ -57,13 +57,14 @@ def attention(place: torch.device, shape: tuple[int, ...], padded: bool, backwar
         return [out, *gradients]
 
     def pytorch(backend: SDPBackend, tensors: Sequence[Tensor], mask: Tensor | None) -> list[Tensor]:
-        inputs = [x.detach().requires_grad_(backward) for x in tensors[:3]]
+        queries, keys, values = inputs = [x.detach().requires_grad_(backward) for x in tensors[:3]]
         with sdpa_kernel(backend):
-            out = functional.scaled_dot_product_attention(*inputs, mask)
+            out = functional.scaled_dot_product_attention(queries, keys, values, mask)
             return [out.detach(), *(torch.autograd.grad(out, inputs, tensors[3]) if backward else ())]
 
     part = ([0, -1], slice(-1, None))
-    expected = pytorch(SDPBackend.MATH, [x[part].double() for x in (q, k, v, grad)], mask[part] if padded else None)
+    exact = [x[part].double() for x in (q, k, v, grad)]
+    expected = pytorch(SDPBackend.MATH, exact, None if mask is None else mask[part])
     name = f"attention {_listed(shape)}, {'padded' if padded else 'dense'}, forward{' and backward' * backward}"
     peers: dict[str, Way] = {peer: partial(pytorch, which, (q, k, v, grad), mask) for peer, which in BACKENDS.items()}
     flops = (14 if backward else 4) * heads * length * depth * int(lengths.sum())
