@@ -6,6 +6,7 @@ from typing import Any
 
 from ._native import Cancel
 from .backends.base import Plan, Program
+from .compiler.trace import Measure
 from .errors import Invalid, quoted
 from .ir import Value
 from .sizes import Sizes
@@ -47,28 +48,29 @@ class Binding:
     variant: Variant
     sizes: Sizes
     plan: Plan
+    measures: tuple[Measure, ...]  # what was read from the call's data to decide its shapes
 
 
 class Call:
     """Nothing has been allocated yet, so the caller can still refuse it by its cost."""
 
-    __slots__ = ("_binding", "_feeds", "cached", "flops", "peak_bytes")
+    __slots__ = ("_feeds", "binding", "cached", "flops", "peak_bytes")
 
     def __init__(self, binding: Binding, feeds: Mapping[str, Any], cached: bool) -> None:
-        self._binding, self._feeds, self.cached = binding, feeds, cached
+        self.binding, self._feeds, self.cached = binding, feeds, cached
         self.flops, self.peak_bytes = binding.plan.flops, binding.plan.peak_bytes
 
     @property
     def steps(self) -> int:
-        return len(self._binding.variant.program.stages)
+        return len(self.binding.variant.program.stages)
 
     def run(self, cancel: Cancel | None = None, profile: bool = False) -> Result:
-        for name, tensor in self._feeds.items():
-            if type(tensor) is Spec:
-                raise Invalid(f"input {quoted(name)} has no data, so the call can only be explained", f"inputs.{name}")
-        variant = self._binding.variant
+        if Spec in map(type, self._feeds.values()):
+            name = next(name for name, tensor in self._feeds.items() if type(tensor) is Spec)
+            raise Invalid(f"input {quoted(name)} has no data, so the call can only be explained", f"inputs.{name}")
+        variant = self.binding.variant
         seconds: list[float] | None = [] if profile else None
-        arrays = self._binding.plan.run(self._feeds, cancel, seconds)
+        arrays = self.binding.plan.run(self._feeds, cancel, seconds)
         return Result(
             {name: arrays[place] for name, place in variant.outputs.items()},
             None if variant.grads is None else {name: arrays[place] for name, place in variant.grads.items()},
@@ -81,7 +83,7 @@ class Call:
         )
 
     def explain(self) -> dict[str, Any]:
-        variant, evaluate = self._binding.variant, self._binding.sizes.evaluate
+        variant, evaluate = self.binding.variant, self.binding.sizes.evaluate
         stages = variant.program.stages
         # A reader sees a result through views and under other names, so each is named where it is made.
         made = {value: value.name for stage in stages for value in stage.outputs}

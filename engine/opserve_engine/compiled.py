@@ -91,8 +91,8 @@ class CompiledGraph:
             return Call(found, feeds, True)
         if cached_only:
             raise NotCached
-        binding, measures = self._bind_anew(request, feeds, read)
-        if measures:
+        binding = self._bind_anew(request, feeds, read)
+        if measures := binding.measures:
             self._bindings.put(key, measures)
             key = (key, *map(read.pair, measures))
         # A binding of its own keeps a whole program alive, which weighs more than a table of sizes.
@@ -100,7 +100,7 @@ class CompiledGraph:
         self._bindings.put(key, binding, weight)
         return Call(binding, feeds, False)
 
-    def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader) -> tuple[Binding, tuple[Measure, ...]]:
+    def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader) -> Binding:
         named = check_inputs(self._graph, feeds, self._inputs_read(request))
         if self._size_names:
             general = self._compile_general(request, feeds)
@@ -110,14 +110,14 @@ class CompiledGraph:
                     sizes.update(zip(measure.atoms(), read(measure), strict=True))
                 usual = min(sizes.values(), default=0) >= 0 and all(sizes.evaluate(s) >= 0 for s in general.assumptions)
                 if general.variant and usual:
-                    return Binding(general.variant, sizes, general.variant.program.bind(sizes)), general.measures
+                    return Binding(general.variant, sizes, general.variant.program.bind(sizes), general.measures)
         measures: dict[Measure, tuple[int, ...]] = {}
         types = {name: (dtype_of(tensor), tuple(tensor.shape)) for name, tensor in feeds.items()}
         tracer = self._compiler.trace(
             request, types, named, lambda measure: measures.setdefault(measure, read(measure))
         )
         variant = self._compiler.compile(request, tracer)
-        return Binding(variant, Sizes(), variant.program.bind(Sizes())), tuple(measures)
+        return Binding(variant, Sizes(), variant.program.bind(Sizes()), tuple(measures))
 
     def _compile_general(self, request: Request, feeds: Feeds) -> _General:
         types = self._declared(feeds)
