@@ -38,24 +38,31 @@ class Reservation:
     def add(self, nbytes: int, flops: int = 0) -> None:
         """Raises TooLarge for what could never fit, and Busy for what would fit later."""
         budget = self._budget
-        if self._bytes + nbytes > budget.max_bytes:
-            raise TooLarge(
-                f"the request needs {self._bytes + nbytes:,} bytes of memory,"
-                f" but the budget for requests is {budget.max_bytes:,}"
-            )
-        if not self._admitted and budget.requests[0] >= budget.max_requests:
-            raise _busy(f"{budget.max_requests} requests are in flight")
-        if budget.bytes[0] + nbytes > budget.max_bytes:
-            raise _busy(f"other requests hold the {nbytes:,} bytes of memory that this one needs")
-        if budget.flops[0] + flops > budget.max_flops:
-            raise _busy(f"calls of {budget.flops[0]:.3g} FLOPs are in flight")
+        all_bytes, all_flops = budget.bytes[0] + nbytes, budget.flops[0] + flops
+        is_crowded = not self._admitted and budget.requests[0] >= budget.max_requests
+        if is_crowded or all_bytes > budget.max_bytes or all_flops > budget.max_flops:
+            raise self._refusal(nbytes, is_crowded)
         if not self._admitted:
             self._admitted = True
             budget.requests[0] += 1
         self._bytes += nbytes
         self._flops += flops
-        budget.bytes[0] += nbytes
-        budget.flops[0] += flops
+        budget.bytes[0], budget.flops[0] = all_bytes, all_flops
+
+    def _refusal(self, nbytes: int, is_crowded: bool) -> TooLarge | Busy:
+        budget = self._budget
+        if self._bytes + nbytes > budget.max_bytes:
+            return TooLarge(
+                f"the request needs {self._bytes + nbytes:,} bytes of memory,"
+                f" but the budget for requests is {budget.max_bytes:,}"
+            )
+        if is_crowded:
+            reason = f"{budget.max_requests} requests are in flight"
+        elif nbytes > budget.spare_bytes:
+            reason = f"other requests hold the {nbytes:,} bytes of memory that this one needs"
+        else:
+            reason = f"calls of {budget.flops[0]:.3g} FLOPs are in flight"
+        return Busy(f"the server is busy: {reason}", retry_after=RETRY_SECONDS)
 
     def release(self) -> None:
         budget = self._budget
@@ -63,7 +70,3 @@ class Reservation:
         budget.bytes[0] -= self._bytes
         # Past 2^53 a float's sums round, and the error must not outlive the calls.
         budget.flops[0] = budget.flops[0] - self._flops if budget.requests[0] else 0
-
-
-def _busy(reason: str) -> Busy:
-    return Busy(f"the server is busy: {reason}", retry_after=RETRY_SECONDS)

@@ -1,7 +1,6 @@
 """Who may call: API keys with roles, and the Host and Origin rules that keep web pages out."""
 
 import hashlib
-import hmac
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,7 +45,7 @@ _KEYLESS = Caller(None, "admin")
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.blake2s(key).digest()  # equal lengths, so comparing shows nothing of a key's own
+    return hashlib.blake2s(key).digest()  # so the time that a look-up takes shows nothing of a key
 
 
 def _read_key_file(path: Path) -> tuple[dict[bytes, Caller], list[str]]:
@@ -98,16 +97,14 @@ class Keys:
     def identify(self, authorization: bytes) -> Caller:
         if not self._required:
             return _KEYLESS
-        for fault in self._refresh():
+        for fault in self._refresh() if self._file else ():
             log.error(fault)
         scheme, _, key = authorization.partition(b" ")
         if scheme.lower() != b"bearer":
             raise Unauthorized('this server needs an API key, sent as "Authorization: Bearer <key>"')
-        offered = _digest(key.strip())
-        found = [caller for digest, caller in self._callers.items() if hmac.compare_digest(digest, offered)]
-        if not found:
-            raise Unauthorized("the API key is not one of this server's")
-        return found[0]
+        if caller := self._callers.get(_digest(key.strip())):
+            return caller
+        raise Unauthorized("the API key is not one of this server's")
 
 
 @lru_cache(maxsize=64)

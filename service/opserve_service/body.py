@@ -22,6 +22,11 @@ class HungUp(Exception):
     """The caller has gone, so there is nobody to answer."""
 
 
+def check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_body_bytes:
+        raise TooLarge(f"the body has over {settings.max_body_bytes:,} bytes, the server's limit")
+
+
 class BodyReader:
     __slots__ = ("_direct", "_receive", "_reservation", "_settings")
 
@@ -36,19 +41,13 @@ class BodyReader:
         length = headers.get(b"content-length")
         size = None if length is None else int(length[-20:])  # the parser has checked that it fits 64 bits
         if size is not None:
-            self._check(size)
+            check_size(size, self._settings)
         if encoding != b"identity":
             return await self._gather(_inflate(self.chunks(), encoding))
         if size is None or self._direct is None:
             return await self._gather(self.chunks())
         self._reservation.add(size)
-        if self._direct.more_body:
-            return await self._fill(self._direct, pool.take(size))
-        return memoryview((await self._message())[0])
-
-    def _check(self, size: int) -> None:
-        if size > self._settings.max_body_bytes:
-            raise TooLarge(f"the body has over {self._settings.max_body_bytes:,} bytes, the server's limit")
+        return await self._fill(self._direct, pool.take(size))
 
     def _stalled(self) -> Unreadable:
         return Unreadable(f"the body stopped arriving for {self._settings.stall_seconds:g} s")
@@ -68,7 +67,7 @@ class BodyReader:
         self._reservation.add(0)
         body = bytearray()
         async for chunk in chunks:
-            self._check(len(body) + len(chunk))
+            check_size(len(body) + len(chunk), self._settings)
             self._reservation.add(len(chunk))
             body += chunk
         return memoryview(body)

@@ -1,26 +1,26 @@
 """A call's way through the server: choose a worker, plan, admit, run, and record what each step took."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
 from time import perf_counter
 from typing import Any
 
 from opserve import wire
-from opserve_engine import Call, Engine
+from opserve_engine import Call, Engine, Result
 
 from . import batching
 from .auth import Role
+from .metrics import Metrics
 from .model import Model
+from .record import Record
 from .request import Request
-from .tensors import shape_of
-from .worker import Job, Outcome, Worker
+from .tensors import shapes_of
+from .worker import Job, Worker
 
 Binder = Callable[[Engine, bool], Call | None]
 """Plans a call on an engine. Told to use only what is cached, it may give None."""
 
-_LOGGED_INPUTS = 16
+_HISTOGRAMS = ("queue_seconds", "compile_seconds", "compute_seconds", "batch_requests", "batch_rows")
 
 
 def graph_binder(graph: Any, inputs: Mapping[str, Any], **options: Any) -> Binder:
@@ -37,19 +37,17 @@ async def find_model(request: Request, name: str, version: int | None) -> Model:
     """The store may have to compile it first, which counts as this call's compile time."""
     start = perf_counter()
     try:
-        async with asyncio.timeout(request.seconds_left):
-            return await request.service.store.model(name, version)
+        return await request.service.store.model(name, version, request.seconds_left)
     except TimeoutError:
         raise request.past_deadline() from None
     finally:
-        request.timing = (0, perf_counter() - start, 0)
+        request.record.timing = (0, perf_counter() - start, 0)
 
 
 def use_model(request: Request, model: Model, outputs: list[str] | None) -> None:
-    request.graph, request.version = model.name, str(model.version)
-    declared = next(iter(model.compiled.values())).outputs
+    request.record.graph, request.record.version = model.name, str(model.version)
     for index, name in enumerate(outputs or ()):
-        if name not in declared:
+        if name not in next(iter(model.compiled.values())).outputs:
             request.require(Role.COMPUTE, f"{name[:100]!r} is not a declared output; reading it", f"outputs[{index}]")
 
 
@@ -58,12 +56,10 @@ async def run_model(
     model: Model,
     inputs: Mapping[str, Any],
     outputs: list[str] | None = None,
-    timeout_ms: float | None = None,
     device: str | None = None,
 ) -> dict[str, wire.Array]:
     """The outputs of a plain call of a registered graph, which may be joined with others."""
     use_model(request, model, outputs)
-    request.limit_time(timeout_ms)
     worker = request.service.worker_for(device)
     rows = partial(batching.joinable, model, model.compiled[worker.engine.device], inputs, outputs)
     return (await run(request, worker, graph_binder(model, inputs, outputs=outputs), inputs, rows=rows)).outputs
@@ -85,27 +81,28 @@ async def run(
     *,
     profile: bool = False,
     rows: Callable[[], batching.Rows | None] | None = None,
-) -> Outcome:
-    metrics = request.service.metrics
-    request.device, request.shapes = worker.engine.device, _shapes(inputs)
-    start = perf_counter() - (request.timing[1] if request.timing else 0)
+) -> Result:
+    record, metrics = request.record, request.service.metrics
+    record.device, record.shapes = worker.engine.device, record.shapes or shapes_of(inputs)
+    start = perf_counter() - (record.timing[1] if record.timing else 0)
     try:
         call = await plan(request, worker, bind)
     finally:
         planned = perf_counter()
-        request.timing = (0, planned - start, 0)
+        record.timing = (0, planned - start, 0)
     metrics.cells("plan_cache_hits_total" if call.cached else "plan_cache_misses_total")[0] += 1
     request.reservation.add(call.peak_bytes, call.flops)
-    if request.seconds_left <= 0:
+    if planned - record.arrived >= request.timeout:
         raise request.past_deadline()
-    job = Job(call, profile, rows() if rows else None, planned - start)
+    job = Job(call, profile, rows() if rows else None, planned - start, planned)
     try:
-        return worker.run_if_tiny(job) or await _queue(request, worker, job)
+        result = worker.run_if_tiny(job)
+        return await _queue(request, worker, job) if result is None else result
     finally:
-        _record(request, job)
+        _record(record, metrics, job)
 
 
-async def _queue(request: Request, worker: Worker, job: Job) -> Outcome:
+async def _queue(request: Request, worker: Worker, job: Job) -> Result:
     in_flight = request.service.metrics.cells("calls_in_flight")
     in_flight[0] += 1
     try:
@@ -115,23 +112,11 @@ async def _queue(request: Request, worker: Worker, job: Job) -> Outcome:
         in_flight[0] -= 1
 
 
-def _record(request: Request, job: Job) -> None:
-    metrics, subject = request.service.metrics, request.subject
+def _record(record: Record, metrics: Metrics, job: Job) -> None:
     ended = job.ended or perf_counter()
     started = job.started or (job.run.started if job.run else ended)
-    request.batch, request.timing = job.batch, (started - job.queued, job.compile_seconds, ended - started)
-    metrics.observe("queue_seconds", subject, started - job.queued)
-    metrics.observe("compile_seconds", subject, job.compile_seconds)
-    if ended > started:
-        metrics.observe("compute_seconds", subject, ended - started)
-    if job.leads_rows is not None:
-        metrics.observe("batch_requests", subject, job.batch)
-        if job.leads_rows:
-            metrics.observe("batch_rows", subject, job.leads_rows)
-
-
-def _shapes(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name[:64]: list(map(shape_of, value[:_LOGGED_INPUTS])) if type(value) is list else shape_of(value)
-        for name, value in islice(inputs.items(), _LOGGED_INPUTS)
-    }
+    record.batch, record.timing = job.batch, (started - job.queued, job.compile_seconds, ended - started)
+    # A job that never ran has no compute time, and only a run's first job counts the run.
+    count = 2 if ended <= started else 3 if job.leads_rows is None else 5 if job.leads_rows else 4
+    values = (*record.timing, job.batch, job.leads_rows or 0)[:count]
+    metrics.observe((record.route, record.op, record.graph, record.version), _HISTOGRAMS, *values)

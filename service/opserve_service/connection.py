@@ -1,11 +1,12 @@
 """HTTP/1.1 for uvicorn, parsed by zttp, with bodies that go from the socket to the kernels and back uncopied.
 
 uvicorn's own protocols copy a request body three times and a reply twice. This one offers the app an ASGI extension,
-DIRECT_IO: `read_into` has the operating system fill the app's buffer, and `send` takes views of arrays.
+DIRECT_IO: `read_into` has the operating system fill the app's buffer, and `reply` and `send` take views of arrays.
 """
 
 import asyncio
 import json
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any, cast
 from urllib.parse import unquote
@@ -19,7 +20,7 @@ DIRECT_IO = "opserve.direct_io"
 
 # What is not read straight into the app's buffer lands here, and is parsed before any other connection is read.
 _INBOX = memoryview(bytearray(256 << 10))
-# The start of a body comes with its head and is copied, so that read is short. Shorter writes wait for the next one.
+# The start of a body comes with its head and is copied, so that read is short.
 _SMALL = 16 << 10
 _HEAD_INBOX = _INBOX[:_SMALL]
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
@@ -43,7 +44,6 @@ class Exchange:
         self.delivered = False
         self.abandoned = False
         self.replied = False
-        self.unsent = b""
         self.change: asyncio.Future[None] | None = None
 
     def wake(self) -> None:
@@ -62,15 +62,18 @@ class Exchange:
     async def receive(self) -> Message:
         while not (self.connection.lost or self.replied):
             if self.chunks or not (self.more_body or self.delivered):
-                body, self.chunks = b"".join(self.chunks), []
-                self.delivered = not self.more_body
-                return {"type": "http.request", "body": body, "more_body": self.more_body}
+                return {"type": "http.request", "body": self.take(), "more_body": self.more_body}
             await self._wait()
         return {"type": "http.disconnect"}
 
+    def take(self) -> bytes:
+        """As much of the body as has arrived."""
+        body, self.chunks, self.delivered = b"".join(self.chunks), [], not self.more_body
+        return body
+
     def read_into(self, buffer: memoryview) -> int:
         """Have the body put in a buffer of Content-Length bytes. Returns how many have yet to arrive."""
-        early, self.chunks, self.delivered = b"".join(self.chunks), [], True
+        early, self.delivered = self.take(), True
         buffer[: len(early)] = early
         self.unfilled = buffer[len(early) :] or None
         return len(buffer) - len(early)
@@ -88,23 +91,27 @@ class Exchange:
         self.unfilled, self.keep_alive, self.abandoned = None, False, True
         self.connection.read(False)
 
+    def _head(self, status: int, headers: list[tuple[bytes, bytes]]) -> bytes:
+        if self.more_body and self.awaits_continue:  # the caller may send the body anyway, or not
+            self.stop_reading()
+        return self.connection.head(status, headers, self.keep_alive)
+
+    async def reply(self, status: int, headers: list[tuple[bytes, bytes]], parts: Sequence[bytes | memoryview]) -> None:
+        """A whole reply in one write."""
+        self.connection.write(self._head(status, headers), *(() if self.head_only else parts))
+        if self.connection.drained is not None:
+            await self.connection.drain()
+        self.replied = True
+        self.wake()
+
     async def send(self, message: Message) -> None:
         connection = self.connection
         if message["type"] == "http.response.start":
-            if self.more_body and self.awaits_continue:  # the caller may send the body anyway, or not
-                self.stop_reading()
-            self.unsent = connection.head(message["status"], message["headers"], self.keep_alive)
+            connection.write(self._head(message["status"], message["headers"]))
             return
-        body = b"" if self.head_only else message["body"]
-        more = message.get("more_body")
-        if len(body) < _SMALL:
-            self.unsent, body = self.unsent + body, b""
-        if body or not more or len(self.unsent) >= _SMALL:
-            connection.write(self.unsent, body)
-            self.unsent = b""
-        if connection.drained is not None:
-            await connection.drain()
-        if not more:
+        connection.write(b"" if self.head_only else message["body"])
+        await connection.drain()
+        if not message.get("more_body"):
             self.replied = True
             self.wake()
 
@@ -124,6 +131,7 @@ class Connection(asyncio.BufferedProtocol):
         self.lost = False
         self.drained: asyncio.Future[None] | None = None
         self.idle_since: float | None = self.loop.time()
+        self._begun: asyncio.Future[tuple[Scope, Exchange] | None] = self.loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -137,12 +145,17 @@ class Connection(asyncio.BufferedProtocol):
             "root_path": "",
         }
         self._close_if_idle(self.config.timeout_keep_alive)
+        task = self.loop.create_task(self._serve())
+        self.server.tasks.add(task)
+        task.add_done_callback(self.server.tasks.discard)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lost = True
         self.server.connections.discard(cast(Any, self))
         self.timer.cancel()
         self.resume_writing()
+        if not self._begun.done():
+            self._begun.set_result(None)
         if self.exchange is not None:
             self.exchange.wake()
             self.exchange = None
@@ -158,7 +171,7 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.abort()
 
     def retire(self, within: float = 0) -> None:
-        """Make the next reply the last. uvicorn calls this when a drain begins."""
+        """Make the next reply the last, however soon uvicorn wants it. It calls this when a drain begins."""
         self.keep_alive = False
         if self.exchange is not None:
             self.exchange.keep_alive = False
@@ -190,29 +203,33 @@ class Connection(asyncio.BufferedProtocol):
             self._parse(_INBOX[:nbytes])
 
     def _parse(self, data: memoryview | None) -> None:
+        parser, exchange = self.parser, self.exchange
         try:
             if data is not None:
-                self.parser.receive_data(data)
-                if self.exchange is not None and not self.exchange.more_body:
+                parser.receive_data(data)
+                if exchange is not None and not exchange.more_body:
                     self.read(False)  # a pipelined request waits for its turn
-            while self.exchange is None or self.exchange.more_body:
-                event, exchange = self.parser.next_event(), self.exchange
-                if isinstance(event, zttp.Request):
-                    self._begin(event)
-                elif isinstance(event, zttp.EndOfMessage) and exchange is not None:
-                    self.parser.start_next_cycle()
+            if exchange is None:
+                if type(head := parser.next_event()) is not zttp.Request:
+                    return
+                exchange = self._begin(head)
+            while exchange.more_body:
+                event = parser.next_event()
+                if type(event) is zttp.Data:
+                    if not exchange.replied:
+                        exchange.chunks.append(event.data)
+                        exchange.wake()
+                elif type(event) is zttp.EndOfMessage:
+                    parser.start_next_cycle()
                     self._end_of_request(exchange)
-                elif not isinstance(event, zttp.Data):
-                    if exchange is not None and sum(map(len, exchange.chunks)) > _SMALL // 2:
+                else:
+                    if sum(map(len, exchange.chunks)) > _SMALL // 2:
                         self.read(False)
                     return
-                elif exchange is not None and not exchange.replied:
-                    exchange.chunks.append(event.data)
-                    exchange.wake()
         except zttp.RemoteProtocolError as error:
             self._refuse(f"the request is not valid HTTP/1.1: {error}")
 
-    def _begin(self, head: zttp.Request) -> None:
+    def _begin(self, head: zttp.Request) -> Exchange:
         self.exchange = exchange = Exchange(self, head)
         self.idle_since = None
         if head.end_stream:
@@ -227,18 +244,22 @@ class Connection(asyncio.BufferedProtocol):
             "headers": cast(zttp.HeaderBlock, head.headers).to_list(lowercase_names=True),
             "extensions": {DIRECT_IO: exchange},
         }
-        task = self.loop.create_task(self._serve(scope, exchange))
-        self.server.tasks.add(task)
+        self._begun.set_result((scope, exchange))
+        return exchange
 
-    async def _serve(self, scope: Scope, exchange: Exchange) -> None:
-        try:
-            await self.config.loaded_app(scope, exchange.receive, exchange.send)
-        finally:
-            self.server.tasks.discard(asyncio.current_task())
-            self.idle_since = self.loop.time()
-            if not exchange.replied:
-                self.transport.abort()
-            elif exchange.abandoned or not exchange.more_body:
+    async def _serve(self) -> None:
+        """One task for all of the connection's requests: making one for each is a tenth of a small call."""
+        while begun := await self._begun:
+            (scope, exchange), self._begun = begun, self.loop.create_future()
+            try:
+                await self.config.loaded_app(scope, exchange.receive, exchange.send)
+            finally:
+                self.idle_since = self.loop.time()
+                if not exchange.replied:
+                    self.transport.abort()
+            if self.lost or not exchange.replied:
+                return
+            if exchange.abandoned or not exchange.more_body:
                 self._next(exchange)
             else:  # Refused early. Most clients read no reply until they have sent it all, so discard the rest.
                 exchange.chunks.clear()

@@ -6,6 +6,7 @@ import select
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -14,15 +15,17 @@ import orjson
 
 _BACKLOG_LINES = 20_000
 _FLUSH_SECONDS = 0.05
+_LONGEST_WRITE = 1 << 17
 _PATIENCE_SECONDS = 0.5  # of any thread but the log's own, with a reader that takes nothing
 
 
 class Log(logging.Handler):
-    """Takes records from `logging`, and the line of each request directly, which is several times quicker."""
+    """Takes records from `logging`, and each request's directly, which is several times quicker."""
 
     def __init__(self, level: str) -> None:
         super().__init__(level.upper())
         self._pid = os.getpid()
+        self._entries: deque[tuple[float, str, str, Callable[..., dict[str, Any]], tuple[Any, ...]]] = deque()
         self._lines: deque[bytes] = deque()
         self._dropped = 0
         self._buffered = False
@@ -33,11 +36,14 @@ class Log(logging.Handler):
             logger.setLevel(least)
 
     def write(self, level: str, message: str, fields: dict[str, Any]) -> None:
-        if len(self._lines) >= _BACKLOG_LINES:
+        self.write_lazily(level, message, dict, fields)
+
+    def write_lazily(self, level: str, message: str, fields: Callable[..., dict[str, Any]], *args: Any) -> None:
+        """`fields(*args)` is called as the line goes out: many lines together cost a fraction of one by one."""
+        if len(self._entries) + len(self._lines) >= _BACKLOG_LINES:
             self._dropped += 1
             return
-        entry = {"time": datetime.now(UTC), "level": level, "pid": self._pid, "message": message, **fields}
-        self._lines.append(orjson.dumps(entry, str, orjson.OPT_APPEND_NEWLINE))
+        self._entries.append((time.time(), level, message, fields, args))
         if not self._buffered:
             self._write_out()
 
@@ -47,31 +53,37 @@ class Log(logging.Handler):
             fields["traceback"] = logging.Formatter().formatException(record.exc_info)
         self.write(record.levelname.lower(), record.getMessage(), fields)
 
-    def buffer(self) -> None:
-        """From now on, write from a thread of its own."""
+    def buffer(self, shared: bool = True) -> None:
+        """From now on, write from a thread of its own. `shared` says that other processes write as much."""
         self._buffered = True
-        threading.Thread(target=self._keep_writing, name="opserve-log", daemon=True).start()
+        threading.Thread(target=self._keep_writing, args=(shared,), name="opserve-log", daemon=True).start()
 
     def unbuffer(self) -> None:
         self._buffered = False
         self._write_out()
 
-    def _keep_writing(self) -> None:
+    def _keep_writing(self, shared: bool) -> None:
         while self._buffered:
             time.sleep(_FLUSH_SECONDS)
-            self._write_out(patience=None)
+            # Every write takes the GIL from the event loop, so they are as few as may be.
+            self._write_out(None, select.PIPE_BUF if shared else _LONGEST_WRITE)
             if dropped := self._dropped:
                 self._dropped = 0
                 self.write("warning", "log lines were dropped, as nothing read them", {"lines": dropped})
 
-    def _write_out(self, patience: float | None = _PATIENCE_SECONDS) -> None:
+    def _write_out(self, patience: float | None = _PATIENCE_SECONDS, longest: int = select.PIPE_BUF) -> None:
+        """A pipe keeps writes of up to PIPE_BUF whole, so the lines of several processes never mix."""
         if not self._writing.acquire(timeout=_PATIENCE_SECONDS):
             return
         try:
+            while self._entries:
+                seconds, level, message, fields, args = self._entries.popleft()
+                entry = {"time": datetime.fromtimestamp(seconds, UTC), "level": level, "pid": self._pid}
+                entry |= {"message": message, **fields(*args)}
+                self._lines.append(orjson.dumps(entry, str, orjson.OPT_APPEND_NEWLINE))
             while self._lines and select.select([], [2], [], patience)[1]:
-                # A pipe keeps writes up to this size whole, so the lines of several processes never mix.
-                text = self._lines.popleft()
-                while self._lines and len(text) + len(self._lines[0]) <= select.PIPE_BUF:
+                text = bytearray(self._lines.popleft())
+                while self._lines and len(text) + len(self._lines[0]) <= longest:
                     text += self._lines.popleft()
                 with suppress(OSError):
                     while text:

@@ -8,6 +8,7 @@ import mmap
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -126,6 +127,7 @@ class Metrics:
         self._cells: dict[tuple[str, tuple[str, ...]], Any] = {
             (key[0], key[1:]): cells.data for key, cells in table.used(process)
         }
+        self._histograms = lru_cache(1024)(self._find_histograms)
 
     def cells(self, name: str, labels: tuple[str, ...] = ()) -> Any:
         """A series as a view of floats. A counter or a gauge is its first."""
@@ -139,7 +141,11 @@ class Metrics:
         cells = self._cells[name, labels] = self._rows["cells"][index].data
         return cells
 
-    def observe(self, name: str, subject: Subject, value: float) -> None:
-        cells = self.cells(name, subject)
-        cells[bisect_left(FAMILIES[name].buckets, value)] += 1
-        cells[-1] += value
+    def _find_histograms(self, names: tuple[str, ...], subject: Subject) -> list[tuple[Any, tuple[float, ...]]]:
+        return [(self.cells(name, subject), FAMILIES[name].buckets) for name in names]
+
+    def observe(self, subject: Subject, names: tuple[str, ...], *values: float) -> None:
+        """Adds each value to the histogram of its name. Names past the last value get nothing."""
+        for (cells, buckets), value in zip(self._histograms(names, subject), values):  # noqa: B905
+            cells[bisect_left(buckets, value)] += 1
+            cells[-1] += value

@@ -79,7 +79,7 @@ class _BehindProxy:
 
         if scope["type"] == "http" and self._local_only and not is_loopback(scope["client"][0]):
             refusal = Forbidden("a server with no key answers only on loopback; set api_key, key_file or no_auth")
-            await send_reply(error_reply(refusal), [], send, takes_views=False, gone=lambda: False)
+            await send_reply(error_reply(refusal), [], send, direct=None, gone=lambda: False)
         else:
             await self._app(scope, receive, send_without_id)
 

@@ -11,6 +11,8 @@ from starlette.types import Send
 import opserve_engine as engine
 from opserve import errors, wire
 
+from .connection import Exchange
+
 log = logging.getLogger("opserve")
 
 Part = bytes | memoryview
@@ -71,12 +73,24 @@ def error_reply(error: errors.OpserveError) -> Reply:
     return reply
 
 
-async def send_reply(reply: Reply, headers: Headers, send: Send, takes_views: bool, gone: Callable[[], bool]) -> None:
+async def send_reply(
+    reply: Reply, headers: Headers, send: Send, direct: Exchange | None, gone: Callable[[], bool]
+) -> None:
     parts = reply.parts
-    headers += reply.headers
-    headers.append((b"content-type", reply.content_type.encode()))
-    start = {"type": "http.response.start", "status": reply.status, "headers": headers}
+    headers += [*reply.headers, (b"content-type", reply.content_type.encode())]
+    if isinstance(parts, (list, tuple)):
+        size = sum(map(len, parts))
+        if not (reply.headers and any(name == b"content-length" for name, _ in reply.headers)):
+            headers.append((b"content-length", b"%d" % size))
+        if direct and size <= _SLICE:
+            await direct.reply(reply.status, headers, parts if size > _SMALL else [b"".join(parts)])
+            return
+    await _send_in_slices(reply, headers, send, direct is not None, gone)
 
+
+async def _send_in_slices(
+    reply: Reply, headers: Headers, send: Send, takes_views: bool, gone: Callable[[], bool]
+) -> None:
     async def send_part(part: Part) -> None:
         view = memoryview(part)
         for offset in range(0, len(view), _SLICE):
@@ -85,22 +99,14 @@ async def send_reply(reply: Reply, headers: Headers, send: Send, takes_views: bo
                 {"type": "http.response.body", "body": piece if takes_views else bytes(piece), "more_body": True}
             )
 
-    last = b""
-    if isinstance(parts, list | tuple):
-        size = sum(map(len, parts))
-        if not (reply.headers and any(name == b"content-length" for name, _ in reply.headers)):
-            headers.append((b"content-length", b"%d" % size))
-        await send(start)
-        if size <= _SMALL:
-            last = b"".join(parts)
-        else:
-            for part in parts:
-                await send_part(part)
+    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    if isinstance(reply.parts, Sequence):
+        for part in reply.parts:
+            await send_part(part)
     else:
-        await send(start)
-        async with aclosing(cast(AsyncGenerator[Part, None], parts)) as stream:
+        async with aclosing(cast(AsyncGenerator[Part, None], reply.parts)) as stream:
             async for part in stream:
                 if gone():
                     return
                 await send_part(part)
-    await send({"type": "http.response.body", "body": last})
+    await send({"type": "http.response.body", "body": b""})

@@ -1,4 +1,4 @@
-"""A request as its handler sees it, and the record of it that the log and the metrics get."""
+"""A request as its handler sees it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import re
 from collections.abc import AsyncIterator, Callable
+from functools import lru_cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl
@@ -17,16 +18,14 @@ from opserve import wire
 from opserve.errors import Deadline, Forbidden, Unreadable
 
 from .admission import Reservation
-from .auth import Caller, Role
-from .body import BodyReader, HungUp
+from .auth import Role
+from .body import BodyReader, HungUp, check_size
 from .connection import DIRECT_IO, Exchange
-from .metrics import Subject
-from .replies import Reply, json_reply
+from .record import Record
+from .replies import Reply
 
 if TYPE_CHECKING:
     from .service import Service
-
-__all__ = ["Reply", "Request", "json_reply"]
 
 T = TypeVar("T")
 
@@ -40,37 +39,24 @@ _JSON_BYTES_A_VALUE = 16
 class Request:
     LIGHT_VALUES = 16 << 10  # under a millisecond to write as JSON
 
-    # What the handler learns, for the log and the metrics.
-    route = op = graph = version = ""
-    device: str | None = None
-    shapes: dict[str, Any] | None = None
-    batch: int | None = None
-    timing: tuple[float, float, float] | None = None
-    """Seconds in the queue, compiling and computing."""
-
     params: dict[str, str]
-    caller: Caller | None = None
     light = True
     """Whether the decoded body is small enough to work through on the event loop."""
     _body: memoryview | None = None
     _hang_up: asyncio.Task[None] | None = None
 
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
-        self.arrived = perf_counter()
         self.service = service
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.headers.get(b"x-request-id")
+        name = given.decode() if given and _SANE_ID(given) else f"{service.id_prefix}-{next(_COUNTER):x}"
+        self.record = Record(name, scope["method"][:20], scope["path"][:200], perf_counter())
+        self.media, self.reply_media = _formats(self.headers.get(b"content-type"), self.headers.get(b"accept"))
         self.timeout = service.settings.max_seconds
         self.reservation = Reservation(service.budget)
         self.direct: Exchange | None = (scope.get("extensions") or {}).get(DIRECT_IO)
         self._receive = receive
-        self._reader = BodyReader(receive, self.direct, self.reservation, service.settings)
-        given = self.headers.get(b"x-request-id")
-        self.id = given.decode() if given and _SANE_ID(given) else f"{service.id_prefix}-{next(_COUNTER):x}"
-
-    @property
-    def subject(self) -> Subject:
-        return self.route, self.op, self.graph, self.version
 
     def header(self, name: str) -> str:
         return self.headers.get(name.encode(), b"").decode("latin-1")
@@ -80,27 +66,36 @@ class Request:
         return dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
 
     def allows(self, role: Role) -> bool:
-        return self.caller is not None and self.caller.allows(role)
+        return self.record.caller is not None and self.record.caller.allows(role)
 
     def require(self, role: Role, what: str, where: str | None = None) -> None:
         if not self.allows(role):
-            held = self.caller.role if self.caller else "none"
+            held = self.record.caller.role if self.record.caller else "none"
             raise Forbidden(f"{what} needs a key with the role {role.value}, but this one's is {held}", where)
 
     async def body(self) -> memoryview:
         """The whole body, inflated. Its memory is reused only once every view of it is gone."""
-        if self._body is None:
-            self._body = await self._reader.read(self.headers, self.service.buffers)
-        return self._body
+        if self._body is not None:
+            return self._body
+        if self.direct and not self.direct.more_body and b"content-encoding" not in self.headers:
+            body = memoryview(self.direct.take())  # it came with the head
+            check_size(len(body), self.service.settings)
+            self.reservation.add(len(body))
+        else:
+            body = await self._reader().read(self.headers, self.service.buffers)
+        self._body = body
+        return body
 
     def stream(self) -> AsyncIterator[bytes]:
         """The body as it arrives, with no limit on its size."""
-        return self._reader.chunks()
+        return self._reader().chunks()
+
+    def _reader(self) -> BodyReader:
+        return BodyReader(self._receive, self.direct, self.reservation, self.service.settings)
 
     async def decode(self) -> Any:
         """The body as plain data, with its tensors still as they were written."""
-        body = await self.body()
-        media = wire.media_type(self.header("content-type"))
+        body, media = await self.body(), self.media
         if media == wire.NPY:
             raise Unreadable("this route takes msgpack or JSON, but not an .npy file")
         if not body:
@@ -115,7 +110,7 @@ class Request:
 
     async def reply(self, document: Any) -> Reply:
         """Plain data and arrays, in the format that the caller asked for."""
-        media = wire.reply_type(self.header("accept"), wire.media_type(self.header("content-type")))
+        media = self.reply_media
         if media == wire.JSON and (values := _count_values(document)) > self.LIGHT_VALUES:
             self.reserve_json(values)
             return Reply(await self.offload(wire.encode, document, media), media)
@@ -149,7 +144,7 @@ class Request:
 
     @property
     def seconds_left(self) -> float:
-        return self.arrived + self.timeout - perf_counter()
+        return self.record.arrived + self.timeout - perf_counter()
 
     def past_deadline(self) -> Deadline:
         return Deadline(f"the call did not finish within {self.timeout * 1000:g} ms")
@@ -167,6 +162,13 @@ class Request:
         self._body = None
         if self._hang_up is not None:
             self._hang_up.cancel()
+
+
+@lru_cache(maxsize=64)
+def _formats(content_type: bytes | None, accept: bytes | None) -> tuple[str, str]:
+    """The media types of the body and of the reply."""
+    media = wire.media_type((content_type or b"").decode("latin-1"))
+    return media, wire.reply_type((accept or b"").decode("latin-1"), media)
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -16,8 +16,6 @@ from .replies import Reply
 if TYPE_CHECKING:
     from .request import Request
 
-__all__ = ["Role", "Route", "Router", "Routes"]
-
 Handler = Callable[["Request"], Awaitable[Reply]]
 
 

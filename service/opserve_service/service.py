@@ -17,6 +17,7 @@ from .auth import Keys, Sites
 from .buffers import BufferPool
 from .logs import Log
 from .metrics import Metrics, MetricTable
+from .repeats import Repeats
 from .settings import Settings
 from .store import Store
 from .worker import Worker
@@ -35,6 +36,7 @@ class Service:
         self.sites = Sites(settings)
         self.budget = Budget(settings, self.metrics)
         self.buffers = BufferPool(min(_MAX_IDLE_BUFFERS, settings.process_memory // 8))
+        self.repeats = Repeats()
         self.helpers = ThreadPoolExecutor(_HELPER_THREADS, "opserve-helper")
         self.id_prefix = secrets.token_hex(6)
         limits, threads = settings.engine_limits(), settings.threads_of(process)
@@ -97,7 +99,7 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self.log.buffer()
+        self.log.buffer(shared=self.settings.processes > 1)
         for worker in self.workers:
             worker.start()
         chores = [asyncio.create_task(self._warm()), asyncio.create_task(self._keep_sampling())]

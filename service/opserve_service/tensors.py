@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from .auth import Role
 if TYPE_CHECKING:
     from .request import Request
     from .store import Store
+
+_LOGGED_INPUTS = 16
 
 
 def to_engine(tensor: wire.Tensor, where: str, store: Store) -> Any:
@@ -73,3 +76,11 @@ class TensorReader:
 def shape_of(tensor: Any) -> tuple[int, ...]:
     shape: tuple[int, ...] = getattr(tensor, "array", tensor).shape
     return shape
+
+
+def shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """For the log."""
+    return {
+        name[:64]: list(map(shape_of, value[:_LOGGED_INPUTS])) if type(value) is list else shape_of(value)
+        for name, value in islice(inputs.items(), _LOGGED_INPUTS)
+    }

@@ -11,12 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from opserve.errors import Unavailable
-from opserve_engine import Call, Cancel, Cancelled, Engine, EngineError
+from opserve_engine import Call, Cancel, Cancelled, Engine, EngineError, Result
 
 from . import batching
 from .admission import Budget
@@ -34,27 +33,20 @@ _PASSING_RATIO = 16
 _FLOPS_A_BYTE = 16  # about what a core computes in the time that it moves a byte
 
 
-@dataclass(slots=True)
-class Outcome:
-    outputs: dict[str, Any]
-    grads: dict[str, Any] | None = None
-    profile: list[dict[str, Any]] | None = None
-
-
 @dataclass(slots=True, eq=False)
 class Job:
     call: Call
     profile: bool
     rows: batching.Rows | None
     compile_seconds: float
-    queued: float = field(default_factory=perf_counter)
+    queued: float
     started: float | None = None
     ended: float | None = None
     batch: int = 1
     """How many requests its run had."""
     leads_rows: int | None = None
     """For the first job of a finished run, the run's rows, or 0 if it has none."""
-    done: asyncio.Future[Outcome] | None = None
+    done: asyncio.Future[Result] | None = None
     run: "_Run | None" = None
     abandoned: bool = False
 
@@ -102,7 +94,7 @@ class Worker:
             self._stopped = True
             self._main_lane.notify()
 
-    def run_if_tiny(self, job: Job) -> Outcome | None:
+    def run_if_tiny(self, job: Job) -> Result | None:
         size = job.call.flops, job.call.peak_bytes
         tiny = _TINY_SECONDS if job.rows is None else _TINY_SECONDS_IF_JOINABLE
         # On a GPU, a plan's first run may compile a kernel, which nothing can stop.
@@ -117,7 +109,7 @@ class Worker:
             job.started = job.ended = None
             return None
 
-    def submit(self, job: Job) -> asyncio.Future[Outcome]:
+    def submit(self, job: Job) -> asyncio.Future[Result]:
         """Queue a job. Whatever becomes of it, `retire` must follow."""
         job.done = done = self._loop.create_future()
         self.load += job.cost + 1
@@ -207,11 +199,11 @@ class Worker:
                 self._run(jobs[: len(jobs) // 2], cancel)
                 self._run(jobs[len(jobs) // 2 :], cancel)
 
-    def _deliver(self, jobs: list[Job], outcomes: Sequence[Outcome | Exception]) -> None:
+    def _deliver(self, jobs: list[Job], outcomes: Sequence[Result | Exception]) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(_resolve, jobs, outcomes)
 
-    def _attempt(self, job: Job, cancel: Cancel) -> Outcome | Exception:
+    def _attempt(self, job: Job, cancel: Cancel) -> Result | Exception:
         try:
             if not self.failed:
                 return self._run_alone(job, cancel)
@@ -231,7 +223,7 @@ class Worker:
             return bool(self.engine.run_op("add", {"a": one, "b": one})["out"] == 2)
         return False
 
-    def _run_alone(self, job: Job, cancel: Cancel) -> Outcome:
+    def _run_alone(self, job: Job, cancel: Cancel) -> Result:
         job.started = perf_counter()
         try:
             result = job.call.run(cancel, job.profile)
@@ -244,9 +236,9 @@ class Worker:
             if len(self._best_seconds) >= _SIZES_KEPT:
                 self._best_seconds.clear()
             self._best_seconds[size] = seconds
-        return Outcome(result.outputs, result.grads, result.profile)
+        return result
 
-    def _run_joined(self, jobs: list[Job], cancel: Cancel) -> list[Outcome] | None:
+    def _run_joined(self, jobs: list[Job], cancel: Cancel) -> list[Result] | None:
         batch = [job.rows for job in jobs if job.rows is not None]
         taken = perf_counter()
         call = self.engine.bind(batch[0].graph, batching.join(batch), outputs=batch[0].outputs)
@@ -261,10 +253,10 @@ class Worker:
             job.started, job.ended, job.batch = taken, ended - (bound - taken), len(jobs)
             job.compile_seconds += bound - taken
         jobs[0].leads_rows = sum(rows.count for rows in batch)
-        return [Outcome(part) for part in parts]
+        return [Result(part) for part in parts]
 
 
-def _resolve(jobs: list[Job], outcomes: Sequence[Outcome | Exception]) -> None:
+def _resolve(jobs: list[Job], outcomes: Sequence[Result | Exception]) -> None:
     for job, outcome in zip(jobs, outcomes, strict=True):
         if job.done is not None and not job.done.done():
             job.done.set_exception(outcome) if isinstance(outcome, Exception) else job.done.set_result(outcome)

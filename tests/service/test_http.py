@@ -86,7 +86,9 @@ def test_encoded_and_chunked_bodies(server, encoding, encode, chunked):
     np.testing.assert_array_equal(unpack(reply.content)["outputs"]["out"], -x)
 
 
-@pytest.mark.parametrize(("encoding", "body"), [("gzip", BODY), ("gzip", gzip.compress(BODY)[:-3]), ("br", BODY)])
+@pytest.mark.parametrize(
+    ("encoding", "body"), [("gzip", BODY), ("gzip", gzip.compress(BODY, mtime=0)[:-3]), ("br", BODY)]
+)
 def test_a_bad_encoding_is_named(server, encoding, body):
     reply = server.http.post("/v1/ops/add", content=body, headers={"content-encoding": encoding})
     assert encoding in error_of(reply, 400, "unreadable")["error"]

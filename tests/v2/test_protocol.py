@@ -112,7 +112,7 @@ def test_the_timeout_covers_the_wait_for_a_version_to_compile(start_server):
     version.unlink()
     os.mkfifo(version)  # Reading it waits, as a disk that hangs does.
     reply = post(server, {"inputs": [X], "parameters": {"timeout": 1000}})
-    version.write_bytes(b"")
+    os.close(os.open(version, os.O_RDWR))  # ends that wait, and does not itself wait for a reader
     assert (reply.status_code, reply.json()["code"]) == (504, "deadline")
 
 

@@ -5,8 +5,9 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
+from opserve import wire
 from opserve.errors import Invalid, NotFound, Unreadable
-from opserve_engine import Call, Engine, catalogue, nearest, validate
+from opserve_engine import Call, Engine, Result, catalogue, nearest, validate
 
 from .. import calls
 from ..auth import Role
@@ -15,7 +16,6 @@ from ..replies import Reply
 from ..request import Request
 from ..routing import Routes
 from ..tensors import TensorReader, WouldBlock
-from ..worker import Outcome
 from .schemas import (
     CallOptions,
     CallReply,
@@ -30,6 +30,7 @@ from .schemas import (
 )
 
 B = TypeVar("B", bound=CallOptions)
+C = TypeVar("C", OpCall, ModelCall)
 
 routes = Routes("Compute")
 OPS = catalogue()
@@ -39,7 +40,7 @@ def _op_record(request: Request) -> dict[str, Any]:
     name = request.params["op"]
     if name not in OPS:
         raise NotFound(f'there is no op "{name[:100]}".{nearest(name[:100], OPS)}')
-    request.op = name
+    request.record.op = name
     return OPS[name]
 
 
@@ -64,16 +65,13 @@ async def describe_op(request: Request) -> Reply:
 async def run_op(request: Request) -> Reply:
     """Run one op."""
     op = _op_record(request)["name"]
-
-    def read_tensors(body: OpCall, reader: TensorReader) -> None:
-        body.inputs = reader.by_name(body.inputs, "inputs", _list_inputs(op))
+    body, inputs = await _read_call(request, OpCall, _read_op_tensors)
 
     def bind(engine: Engine, cached_only: bool) -> Call | None:
-        return engine.bind_op(op, body.inputs, body.attrs, cached_only=cached_only)
+        return engine.bind_op(op, inputs, body.attrs, cached_only=cached_only)
 
-    body = await _read(request, OpCall, read_tensors)
     worker = request.service.worker_for(body.device)
-    return await _reply(request, await calls.run(request, worker, bind, body.inputs, profile=body.profile))
+    return await _reply(request, await calls.run(request, worker, bind, inputs, profile=body.profile))
 
 
 @routes.add("POST", "/v1/run", Role.COMPUTE, body=GraphCall, reply=CallReply)
@@ -82,19 +80,19 @@ async def run_graph(request: Request) -> Reply:
     body = await _read(request, GraphCall, _read_graph_tensors)
     if isinstance(body.graph, str):
         raise Invalid("graph must be an object; to run a registered one, post to /v1/graphs/{name}/run", "graph")
-    return await _reply(request, await _run(request, body.graph, body))
+    return await _reply(request, await _run(request, body.graph, body, body.inputs))
 
 
 @routes.add("POST", "/v1/graphs/{name}/run", Role.INFER, body=ModelCall, reply=CallReply)
 async def run_registered_graph(request: Request) -> Reply:
     """Run the current version of a registered graph, or the one given."""
-    body = await _read(request, ModelCall, _read_graph_tensors)
+    body, inputs = await _read_call(request, ModelCall, _read_graph_tensors)
     model = await calls.find_model(request, request.params["name"], body.version)
-    calls.use_model(request, model, body.outputs)
     if body.constants or body.grad is not None or body.profile:
-        outcome = await _run(request, model, body)
+        calls.use_model(request, model, body.outputs)
+        outcome = await _run(request, model, body, inputs)
     else:
-        outcome = Outcome(await calls.run_model(request, model, body.inputs, body.outputs, device=body.device))
+        outcome = Result(await calls.run_model(request, model, inputs, body.outputs, device=body.device))
     return await _reply(request, outcome, version=model.version)
 
 
@@ -109,8 +107,26 @@ async def explain(request: Request) -> Reply:
         more["version"] = graph.version
     elif body.version is not None:
         raise Invalid("version goes with the name of a registered graph", "version")
-    call = await calls.plan(request, request.service.worker_for(body.device), _binder(graph, body))
+    call = await calls.plan(request, request.service.worker_for(body.device), _binder(graph, body, body.inputs))
     return await request.reply(await request.offload(call.explain) | more)
+
+
+async def _read_call(
+    request: Request, schema: type[C], read_tensors: Callable[[C, TensorReader], None]
+) -> tuple[C, dict[str, Any]]:
+    """As `_read`, with the inputs apart. The rest may be shared with other calls, and must not change."""
+    raw, repeats = await request.body(), request.service.repeats
+    key = request.record.op, request.media, len(raw)
+    if found := repeats.find(key, raw):
+        (_, body, request.record.shapes), inputs = found
+        request.limit_time(body.timeout_ms)
+        return body, inputs
+    body = await _read(request, schema, read_tensors)
+    inputs, body.inputs = body.inputs, None
+    # Constants and gradients need a role, and may name stored tensors.
+    if request.media == wire.MSGPACK and not body.model_fields_set & {"constants", "grad"}:
+        repeats.learn(key, raw, body, inputs)
+    return body, inputs
 
 
 async def _read(
@@ -133,6 +149,10 @@ async def _read(
     return await request.offload(read, True)
 
 
+def _read_op_tensors(body: OpCall, reader: TensorReader) -> None:
+    body.inputs = reader.by_name(body.inputs, "inputs", _list_inputs(reader.request.record.op))
+
+
 def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
     body.inputs = reader.by_name(body.inputs, "inputs")
     if body.constants is not None:
@@ -149,16 +169,16 @@ def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
             body.graph = body.graph | {"constants": reader.by_name(body.graph["constants"], "graph.constants")}
 
 
-def _binder(graph: Any, body: GraphOptions) -> calls.Binder:
-    return calls.graph_binder(graph, body.inputs, outputs=body.outputs, constants=body.constants, grad=body.grad)
+def _binder(graph: Any, body: GraphOptions, inputs: dict[str, Any]) -> calls.Binder:
+    return calls.graph_binder(graph, inputs, outputs=body.outputs, constants=body.constants, grad=body.grad)
 
 
-async def _run(request: Request, graph: Model | dict[str, Any], body: GraphOptions) -> Outcome:
+async def _run(request: Request, graph: Model | dict[str, Any], body: GraphOptions, inputs: dict[str, Any]) -> Result:
     worker = request.service.worker_for(body.device)
-    return await calls.run(request, worker, _binder(graph, body), body.inputs, profile=body.profile)
+    return await calls.run(request, worker, _binder(graph, body, inputs), inputs, profile=body.profile)
 
 
-async def _reply(request: Request, outcome: Outcome, **more: Any) -> Reply:
+async def _reply(request: Request, outcome: Result, **more: Any) -> Reply:
     document = {"outputs": outcome.outputs, **more}
     if outcome.grads is not None:
         document["grads"] = outcome.grads

@@ -54,6 +54,11 @@ class Index(_File):
     last: int  # The highest number ever given.
     versions: tuple[int, ...]
 
+    def choose(self, version: int | None) -> int | None:
+        """This version, or else the current one, if it exists."""
+        number = self.current if version is None else version
+        return number if number in self.versions else None
+
 
 class Summary(_File):
     """All of a version but its graph."""

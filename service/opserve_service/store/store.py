@@ -53,21 +53,28 @@ class Store:
     def tensor(self, ref: str) -> Stored:
         return Stored(ref, self.tensors.load(ref).array)
 
-    async def model(self, name: str, version: int | None = None) -> Model:
-        """A version, by default the current one, as of this moment in any process. Usually one small read."""
+    async def model(self, name: str, version: int | None = None, seconds: float | None = None) -> Model:
+        """A version, by default the current one, as of this moment in any process. Usually one small read.
+
+        Raises TimeoutError if it takes more than `seconds` to find and compile.
+        """
         graph = self.graph(name)
         index = graph.written_index()
-        while True:
-            number = index and (index.current if version is None else version)
-            if not (index and number and number in index.versions):  # Saying why not may take a look around.
-                index = await self.off_loop(graph.index)
-                number = await self.off_loop(graph.resolve, index, version)
-            try:
-                return await self._registry.get(graph, index, number)
-            except Fault:
-                stale, index = index, graph.written_index()
-                if index == stale:  # Otherwise the version may have been deleted while it was being read.
-                    raise
+        number = index and index.choose(version)
+        if index and number and (model := self._registry.find(index, number)):
+            return model
+        async with asyncio.timeout(seconds):
+            while True:
+                number = index and index.choose(version)
+                if not (index and number):  # Saying why not may take a look around.
+                    index = await self.off_loop(graph.index)
+                    number = await self.off_loop(graph.resolve, index, version)
+                try:
+                    return await self._registry.get(graph, index, number)
+                except Fault:
+                    stale, index = index, graph.written_index()
+                    if index == stale:  # Otherwise the version may have been deleted while it was being read.
+                        raise
 
     def put_tensor(self, array: wire.Array, temporary: bool) -> str:
         ref = wire.ref_of(array)

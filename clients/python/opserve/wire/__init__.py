@@ -10,6 +10,7 @@ from . import json_body, msgpack_body
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
+from .template import Template
 from .values import DTYPES, MAX_RANK, Array, Bare, Flat, Ref, Spec, Tensor, dtype_name, raw_bytes, ref_of
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Flat",
     "Ref",
     "Spec",
+    "Template",
     "Tensor",
     "decode",
     "decode_light",

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgpack
 import numpy as np
 
 from ..errors import TooLarge, Unreadable
-from .pieces import MARK, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
+from .pieces import MARK, MAX_NESTING, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
 from .values import Array, dtype_name, plain, raw_bytes
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
@@ -98,7 +98,7 @@ class _Reader(PieceReader):
         if kind == "number":
             return number
         if kind == "bin":
-            return self._take(number)
+            return self._bin(number)
         if kind == "str":
             return self._text(self._take(number))
         return self._list(number, depth + 1) if kind == "list" else self._map(number, depth + 1)
@@ -109,6 +109,8 @@ class _Reader(PieceReader):
         if self.at > len(self.body):
             raise IndexError
         return self.body[start : self.at]
+
+    _bin: Callable[..., Any] = _take
 
     def _text(self, data: memoryview) -> str:
         return str(data, "utf-8")
@@ -184,6 +186,23 @@ class _LightReader(_Reader):
         return None, 0
 
 
+class _Outliner(_LightReader):
+    bins = 0
+
+    def _bin(self, size: int) -> slice:
+        self.bins += 1
+        return slice(self.at, self.at + len(self._take(size)))
+
+
+def outline(body: Buffer) -> tuple[Any, int]:
+    """A body with each bin as the slice where it lies, and the count of those: none if the body is not light."""
+    reader = _Outliner(body, MAX_NESTING)
+    try:
+        return _whole(reader), reader.bins
+    except (TooLarge, Unreadable):
+        return None, 0
+
+
 def write(document: Any) -> list[bytes | memoryview]:
     large: list[Array] = []
 
@@ -196,7 +215,8 @@ def write(document: Any) -> list[bytes | memoryview]:
         large.append(value)
         return MARK
 
-    packed = msgpack.packb(document, default=default)
+    # The default buffer is large enough for malloc to take it from the system and give it back on every call.
+    packed = msgpack.packb(document, default=default, buf_size=1 << 13)
     if not large:
         return [packed]
     *texts, tail = packed.split(_PACKED_MARK)
@@ -223,6 +243,6 @@ def _aligned_head(array: Array, offset: int) -> bytes:
     """A tensor up to its data, spelled so that the data starts at a multiple of 8 and a view of it is aligned."""
     if array.nbytes >= 1 << 32:
         raise TooLarge(f"a tensor in msgpack must be under 4 GiB, but one has {array.nbytes} bytes")
-    dtype, shape = msgpack.packb(dtype_name(array.dtype)), msgpack.packb(array.shape)
+    dtype, shape = (msgpack.packb(x, buf_size=128) for x in (dtype_name(array.dtype), array.shape))
     keys = _KEYS[-(offset + 1 + len(dtype) + len(shape) + 5) % 8]
     return b"".join((b"\x83", keys[0], dtype, keys[1], shape, keys[2], struct.pack(">BI", 0xC6, array.nbytes)))

@@ -38,7 +38,7 @@ async def release(request: Request) -> Reply:
 
 
 async def _registered(request: Request, version: Summary) -> Reply:
-    request.graph, request.version = version.name, str(version.version)
+    request.record.graph, request.record.version = version.name, str(version.version)
     return await request.reply({key: getattr(version, key) for key in schemas.Registered.model_fields})
 
 
