@@ -86,6 +86,7 @@ NB_MODULE(_native, module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
       .def_prop_ro("panel_bytes", [](const Runtime& runtime) { return runtime.kernels.panel_bytes; })
+      .def_ro("has_bfloat16", &Runtime::has_bfloat16)
       .def("fma_ceiling", &Runtime::fma_ceiling, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Plan>(module, "Plan")

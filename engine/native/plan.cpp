@@ -32,6 +32,15 @@ std::vector<std::pair<std::string, const KernelSet*>> available_sets() {
   return sets;
 }
 
+// Intel's processors have the instruction too, but multiply more slowly with it than in float32.
+bool processor_has_bfloat16() {
+#ifdef __x86_64__
+  return HAS("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 const KernelSet& kernels_for(const std::string& isa) {
   for (auto [name, kernels] : available_sets()) {
     if (name == isa) return *kernels;
@@ -77,12 +86,16 @@ bool lies_within(const Operand& operand, i64 offset, i64 bytes) {
 
 class Run final : public Context {
  public:
-  Run(Threads& threads, const Cancel* cancel) : threads_(threads), cancel_(cancel) {}
+  Run(Runtime& runtime, const Cancel* cancel) : runtime_(runtime), threads_(runtime.threads), cancel_(cancel) {}
   ~Run() {
     if (holds_pool_) threads_.release();
   }
 
   int threads() const override { return threads_.count(); }
+
+  bool can_round(DType dtype) const override {
+    return dtype == DType::f32 && (runtime_.has_bfloat16 || runtime_.kernels.imitates_bfloat16);
+  }
 
   bool stopped() override {
     if (cancel_ && cancel_->is_set()) end(State::cancelled);
@@ -126,6 +139,7 @@ class Run final : public Context {
     for (i64 index = 0; index < tasks && state_ == State::running; ++index) guarded(index);
   }
 
+  const Runtime& runtime_;
   Threads& threads_;
   const Cancel* cancel_;
   bool holds_pool_ = false;
@@ -161,12 +175,15 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Runtime::Runtime(const std::string& isa, int count) : kernels(kernels_for(isa)), threads((require(count > 0), count)) {}
+Runtime::Runtime(const std::string& isa, int count)
+    : kernels(kernels_for(isa)),
+      has_bfloat16(isa == "avx512" && processor_has_bfloat16()),
+      threads((require(count > 0), count)) {}
 
 double Runtime::fma_ceiling() {
   std::atomic<i64> operations = 0;
   const auto start = Clock::now();
-  Run(threads, nullptr).parallel(64 * threads.count(), 0, [&](i64, char*) { operations += kernels.spin_fma(1 << 17); });
+  Run(*this, nullptr).parallel(64 * threads.count(), 0, [&](i64, char*) { operations += kernels.spin_fma(1 << 17); });
   return operations / std::chrono::duration<double, std::nano>(Clock::now() - start).count();
 }
 
@@ -222,7 +239,7 @@ std::optional<std::vector<Block>> Plan::run(Runtime& runtime, std::span<const st
     slots.push_back(slot < given_ ? given[slot].data() : blocks.emplace_back(slot_bytes_[slot]).data());
   }
 
-  Run run(runtime.threads, cancel);
+  Run run(runtime, cancel);
   for (std::size_t index = 0; index < steps_.size(); ++index) {
     const Entry& entry = steps_[index];
     Step step;

@@ -35,6 +35,7 @@ struct Runtime {
   double fma_ceiling();
 
   const KernelSet& kernels;
+  const bool has_bfloat16;  // as instructions that are worth using
   Threads threads;
 };
 

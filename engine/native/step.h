@@ -99,6 +99,10 @@ class Context {
   }
 
   virtual int threads() const = 0;
+  // The thread that a task goes to, unless another runs out of its own first. Each has one stretch of them.
+  INLINE i64 first_taker(i64 task, i64 tasks) const { return task * threads() / tasks; }
+  // Whether products of this dtype can be rounded to bfloat16 here.
+  virtual bool can_round(DType dtype) const = 0;
   // Whether the run was cancelled or refused. A task that can be long asks now and then.
   virtual bool stopped() = 0;
   // Ends the run with a message about its data. The format may use two `long long`s.
@@ -141,7 +145,8 @@ INDEXING_KERNELS(AS_DECLARATION)
 struct KernelSet {
 #define AS_MEMBER(name) Kernel* name;
   VECTOR_KERNELS(AS_MEMBER)
-  int panel_bytes;                // the width of a packed right operand's panels
+  int panel_bytes;  // the width of a packed right operand's panels
+  bool imitates_bfloat16;
   double (*spin_fma)(i64 turns);  // does nothing but multiply and add; gives the count of operations
 };
 

@@ -44,10 +44,9 @@ Threads::~Threads() {
 void Threads::run(i64 tasks, Job job, void* closure) {
   job_ = job;
   closure_ = closure;
-  const i64 each = tasks / count_, extra = tasks % count_;
-  for (i64 thread = 0, start = 0; thread < count_; ++thread) {
-    shares_[thread].next.store(start, std::memory_order_relaxed);
-    shares_[thread].end = start += each + (thread < extra);
+  for (i64 thread = 0; thread < count_; ++thread) {
+    shares_[thread].next.store(ceil_div(thread * tasks, count_), std::memory_order_relaxed);
+    shares_[thread].end = ceil_div((thread + 1) * tasks, count_);
   }
   ++epoch_;
   if (asleep_ && getpid() == owner_) {

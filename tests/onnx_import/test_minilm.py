@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import opserve
+from opserve_engine import Engine
 from tests.onnx_import.encoders import SHAPES, assert_fused, onnx_runtime, tokens
 
 pytestmark = pytest.mark.model
@@ -44,6 +45,23 @@ def test_pushed_once_it_survives_a_restart_and_matches(minilm, start_server):
             assert_fused(model.explain(inputs), layers=6)
         with pytest.raises(opserve.Invalid, match="513"):
             model.run(tokens(NAMES, 1, 513))
+
+
+def test_bfloat16_keeps_the_embeddings(minilm):
+    """On the processor's own instructions, or else on their imitation."""
+    engine = Engine()
+    if not engine._backend.has_bfloat16:
+        engine = Engine(isa="baseline")
+        engine._backend.has_bfloat16 = True
+    inputs = tokens(NAMES, 3, 40, vocabulary=30522)
+    graph = engine.compile(opserve.from_onnx(minilm).to_dict(), precision="bfloat16")
+    real = inputs["attention_mask"][..., None]
+    near, exact = (
+        (x * real).sum(1) for x in (engine.run(graph, inputs)["last_hidden_state"], onnx_runtime(minilm)(inputs))
+    )
+    cosines = (near * exact).sum(1) / np.linalg.norm(near, axis=1) / np.linalg.norm(exact, axis=1)
+    assert cosines.min() > 0.999
+    assert abs(near - exact).max() > 1e-3  # so it did round
 
 
 def test_semantic_search_example(minilm, start_server):

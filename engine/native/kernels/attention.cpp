@@ -10,6 +10,8 @@ constexpr i64 kTaskQueries = 128;
 // qualifies, so a short sequence has the same bits alone as padded in a batch.
 constexpr i64 kFewQueries = 4, kManyKeys = 16;
 
+enum Parameter { kRounded = 5, kLongest };
+
 struct Piece {
   i64 batch, head;
   Range queries;
@@ -23,6 +25,10 @@ class Forward {
   Forward(const Step& step, const Attention& attention, Context& context, Carver& memory)
       : step_(step), attention_(attention), context_(context) {
     scores_ = memory.take<T>(kKeyBlock * kPanel<T>), spare_ = memory.take<T>(kKeyBlock * kPanel<T>);
+    if (step.integer(kRounded)) {
+      rounding_ = memory.take<T>(
+          greater(rounding_scratch(kKeyBlock, attention.depth), rounding_scratch(attention.value_depth, kKeyBlock)));
+    }
     for (i64 index = 0; index < lesser(kStrips, ceil_div(attention.queries, kPanel<T>)); ++index) {
       const i64 width = lesser<i64>(kPanel<T>, round_up(attention.queries, kLanes<T>));
       states_[index].strip.scaled = memory.take<T>(attention.depth * width);
@@ -38,13 +44,17 @@ class Forward {
     weights_ = head_of<T>(step_[1], batch, head_index), statistics_ = head_of<T>(step_[2], batch, head_index);
     const bool adjacent = head.k.column_stride == 1 && head.v.column_stride == 1;
     if (attention_.queries <= kFewQueries && head.keys_for(queries).size() >= kManyKeys && adjacent && !step_[1]) {
-      for (i64 query = queries.begin; query < queries.end; ++query) one_query(head, query);
+      for (i64 query = queries.begin; query < queries.end; ++query) {
+        const Softmax<T> softmax = head.attend_alone(query, out_, states_[0].strip.scaled, states_[0].sums);
+        if (statistics_.data) record(query, softmax);
+      }
       return;
     }
     int strips = 0;
     for (i64 start = queries.begin; start < queries.end; start += kPanel<T>, ++strips) {
       State& state = states_[strips];
       state.strip = head.strip(queries.within({start, start + kPanel<T>}), state.strip.scaled);
+      state.strip.rounding = rounding_;
       state.reset();
     }
     const Range seen = head.keys_for(queries);
@@ -79,9 +89,6 @@ class Forward {
       strip.each_vector([&](i64 at) INLINED { store(peak + at, splat(-kInfinity<T>)), store(total + at, V{}); });
     }
   };
-
-  // While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.
-  INLINE static V base_of(V peak) { return peak == -kInfinity<T> ? V{} : peak; }
 
   // Turns scores into weights relative to the new peak, and gives the factor that brings earlier sums to it.
   template <int Vectors, bool Careful>
@@ -130,21 +137,33 @@ class Forward {
       Product<T> product = {attention_.value_depth,  strip.width, keys.size(), values, strip.matrix(scores_),
                             strip.matrix(state.sums)};
       product.keep = state.started ? keep : nullptr, product.ahead = wanted_.next();
-      panel_kernel<T>(strip.width)(product);
+      strip.multiply(product);
     } else {
       for (i64 feature = 0; feature < attention_.value_depth; ++feature) {
         strip.each_vector([&](i64 at) {
-          V sum = {};
-          for (i64 key = 0; key < keys.size(); ++key) {
-            const V weight = load(scores_ + key * strip.width + at);
-            sum = weight < 0 ? sum : fma(splat(read(values.at(feature, key))), weight, sum);
-          }
+          const V sum = sum_visible({scores_ + at, strip.width}, values.from(feature), keys.size());
           T* sums = state.sums + feature * strip.width + at;
           store(sums, state.started ? fma(load(sums), load(keep + at), sum) : sum);
         });
       }
     }
     state.started = true;
+  }
+
+  // One feature's weighted sum for a vector of queries. A hidden key's weight is negative.
+  V sum_visible(Matrix<T> weights, Matrix<T> values, i64 count) const {
+    auto weight = [&](i64 key) { return key < count ? max(V{}, load(weights.at(key))) : V{}; };
+    auto value = [&](i64 key) {
+      return key < count ? (load(weights.at(key)) < 0 ? V{} : splat(read(values.at(0, key)))) : V{};
+    };
+    V sum = {};
+    if constexpr (std::is_same_v<T, float>) {
+      for (i64 key = 0; rounding_ && key < count; key += 2) {
+        sum = fma_pairs(pair_lanes(value(key), value(key + 1)), pair_lanes(weight(key), weight(key + 1)), sum);
+      }
+    }
+    for (i64 key = 0; !rounding_ && key < count; ++key) sum = fma(value(key), weight(key), sum);
+    return sum;
   }
 
   // Divides by the totals, which become their reciprocals. Whether all results are finite.
@@ -176,13 +195,13 @@ class Forward {
     strip.store(out_, state.sums, attention_.value_depth);
     strip.each_vector([&](i64 at) INLINED { store(state.peak + at, base_of(load(state.peak + at))); });
     for (i64 lane = 0; statistics_.data && lane < strip.queries.size(); ++lane) {
-      record(strip.queries.begin + lane, state.peak[lane], state.total[lane]);
+      record(strip.queries.begin + lane, {state.peak[lane], state.total[lane]});
     }
     if (step_[1]) write_weights(head, state);
   }
 
-  void record(i64 query, T base, T factor) const {
-    *statistics_.at(query, 0) = base, *statistics_.at(query, 1) = factor;
+  void record(i64 query, Softmax<T> softmax) const {
+    *statistics_.at(query, 0) = softmax.base, *statistics_.at(query, 1) = softmax.factor;
   }
 
   void write_weights(const Head<T>& head, const State& state) const {
@@ -202,52 +221,10 @@ class Forward {
     });
   }
 
-  // Features lie on the lanes here. Time goes to reading keys and values, so each is read once and in order.
-  void one_query(const Head<T>& head, i64 query) const {
-    constexpr int lanes = kLanes<T>;
-    const i64 depth = attention_.depth, features = attention_.value_depth;
-    const Range keys = head.keys_for({query, query + 1});
-    T *scaled = states_[0].strip.scaled, *sums = states_[0].sums;
-    copy_matrix<T>({scaled, depth}, head.q.from(query), 1, depth, attention_.scale);
-    __builtin_memset(sums, 0, features * sizeof(T));
-    V peak = splat(-kInfinity<T>), total = {};
-    for (i64 start = keys.begin; start < keys.end; start += lanes) {
-      const int count = lesser<i64>(lanes, keys.end - start);
-      V products[lanes], addends = lane_numbers<T>() < count ? V{} : splat(-kInfinity<T>);
-      for (int lane = 0; lane < lanes; ++lane) {
-        V sum = {};
-        const T *key = head.k.at(start + lane), *value = head.v.at(start + lane),
-                *next = head.k.at(start + lane + lanes);
-        sweep<T>(lane < count ? depth : 0, [&](auto at) INLINED {
-          __builtin_prefetch(value + at.at), __builtin_prefetch(next + at.at);
-          sum = fma(at.get(key), at.get(scaled), sum);
-        });
-        products[lane] = sum;
-        if (head.is_masked() && lane < count) addends[lane] = head.addend(query, start + lane);
-      }
-      V scores = sum_each(products);
-      if (const T cap = attention_.softcap) scores = tanh(scores / cap) * cap;
-      scores = addends == -kInfinity<T> ? addends : scores + addends;
-      const V earlier = peak, base = base_of(peak = max_across(max(scores, peak)));
-      const V keep = exp_weight(earlier - base), weights = exp_weight(scores - base);
-      total = fma(total, keep, weights);
-      sweep<T>(features, [&](auto at) INLINED {
-        V sum = {};
-        for (int lane = 0; lane < count; ++lane) {
-          if (addends[lane] != -kInfinity<T>) sum = fma(splat(weights[lane]), at.get(head.v.at(start + lane)), sum);
-        }
-        at.put(sums, fma(at.get(sums), keep, sum));
-      });
-    }
-    const T sum = sum_across(total)[0], factor = sum == 0 ? 0 : 1 / sum;
-    copy_matrix<T>(out_.from(query), {sums, features}, 1, features, factor);
-    if (statistics_.data) record(query, base_of(peak)[0], factor);
-  }
-
   const Step& step_;
   const Attention& attention_;
   Context& context_;
-  T *scores_, *spare_;
+  T *scores_, *spare_, *rounding_ = nullptr;
   State states_[kStrips];
   Matrix<T> out_, weights_, statistics_;
   Wanted wanted_;  // keys, values, the output, queries
@@ -297,7 +274,7 @@ void attend(const Step& step, const Attention& a, Context& context) {
 template <class T>
 void attend_segments(const Step& step, const Attention& whole, Context& context) {
   const Operand& segments = step[kSegments];
-  const i64 longest = step.integer(5);
+  const i64 longest = step.integer(kLongest);
   if (segments.rank != 2 || !segments.fits_densely(DType::i64, segments.shape[0], 2) || whole.batches != 1 ||
       whole.queries != whole.keys || longest < 1 || step[1] || step[2]) {
     return context.malformed();
@@ -333,13 +310,13 @@ void attend_segments(const Step& step, const Attention& whole, Context& context)
 }  // namespace
 
 // out [B, H, Tq, Dv], weights? [B, H, Tq, Tk], statistics? [B, H, Tq, 2] <- the operands of `Attention`, segments?
-// [rows, 2] as start and length; the parameters of `Attention`, the longest that a segment may be
+// [rows, 2] as start and length; the parameters of `Attention`, rounded, the longest that a segment may be
 void attention(const Step& step, Context& context) {
   const Attention a(step, kFirstInput);
   const DType dtype = a.q.dtype;
   if (!a.well_formed || !step[0] || !step[0].fits(dtype, a.batches, a.heads, a.queries, a.value_depth) ||
       !step[1].fits(dtype, a.batches, a.heads, a.queries, a.keys) ||
-      !step[2].fits(dtype, a.batches, a.heads, a.queries, 2)) {
+      !step[2].fits(dtype, a.batches, a.heads, a.queries, 2) || (step.integer(kRounded) && !context.can_round(dtype))) {
     return context.malformed();
   }
   with_float_type(dtype, context,

@@ -4,8 +4,8 @@
 // broadcast from where they lie, whatever their strides, and softmax needs no sums across lanes.
 #pragma once
 
+#include "bfloat16.h"
 #include "functions.h"
-#include "matrix.h"
 
 namespace opserve::ISA {
 
@@ -64,9 +64,16 @@ template <class T>
 struct Strip {
   Range queries;
   i64 width;
-  T* scaled;  // the queries, times the scale
+  T* scaled;              // the queries, times the scale
+  T* rounding = nullptr;  // scratch memory, if its products are rounded to bfloat16
 
   INLINE Matrix<T> matrix(T* rows) const { return {rows, width}; }
+  INLINE void multiply(const Product<T>& product) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (rounding) return multiply_rounded(product, rounding);
+    }
+    panel_kernel<T>(width)(product);
+  }
   // Calls body(offset) for each vector of a row.
   template <class Body>
   INLINE void each_vector(const Body& body) const {
@@ -80,6 +87,18 @@ struct Strip {
   void store(Matrix<T> x, T* from, i64 features, T factor = 1) const {
     copy_matrix(x.from(queries.begin), matrix(from).transposed(), queries.size(), features, factor);
   }
+};
+
+// While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.
+template <class V>
+INLINE V base_of(V peak) {
+  return peak == -kInfinity<Lane<V>> ? V{} : peak;
+}
+
+// A query's weights are exp(score - base) * factor.
+template <class T>
+struct Softmax {
+  T base, factor;
 };
 
 template <class T>
@@ -96,6 +115,9 @@ class Head {
   // Fills `scores` for a block of keys, with -Inf where hidden; false if all are. `spare` is as large as `scores`.
   // `slopes`, if given and there is a softcap, gets its derivative.
   bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, Ahead ahead = {}, T* slopes = nullptr) const;
+
+  // Writes one query's row of `out`. `scaled` and `sums` are scratch, for a query and for a value.
+  Softmax<T> attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums) const;
 
   // Whether scores within `keys_for` can be hidden or biased.
   bool is_masked() const { return by_key_ || by_pair_; }

@@ -125,7 +125,7 @@ bool Head<T>::score(const Strip<T>& strip, Range keys, T* scores, T* spare, Ahea
   Product<T> product = {keys.size(),         width, attention_.depth, k.from(keys.begin), strip.matrix(strip.scaled),
                         strip.matrix(scores)};
   product.ahead = ahead;
-  panel_kernel<T>(width)(product);
+  strip.multiply(product);
 
   const V hidden = splat(-kInfinity<T>);
   if (const T cap = attention_.softcap) {

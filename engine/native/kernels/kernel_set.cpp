@@ -18,6 +18,7 @@ double spin_fma(i64 turns) {
 
 }  // namespace
 
-extern const KernelSet kernels = {VECTOR_KERNELS(AS_ENUMERATOR) kPanelVectors * kVectorBytes, spin_fma};
+extern const KernelSet kernels = {VECTOR_KERNELS(AS_ENUMERATOR) kPanelVectors * kVectorBytes, kVectorBytes < 64,
+                                  spin_fma};
 
 }  // namespace opserve::ISA

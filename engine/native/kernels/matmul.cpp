@@ -1,6 +1,6 @@
 // Batched matrix products, cut into blocks that stay in cache.
+#include "bfloat16.h"
 #include "loop.h"
-#include "matrix.h"
 #include "rows.h"
 
 namespace opserve::ISA {
@@ -8,12 +8,16 @@ namespace {
 
 // Products are summed in runs of this depth. It is fixed, so an element's bits do not depend on the other sizes.
 constexpr i64 kDepth = kVectorBytes == 64 ? 384 : 256;
-// A block of b, of about this size, and a band of a, kBandRows x kDepth, share L2: 1 MiB beside AVX-512, else half.
-constexpr i64 kBlockBytes = kVectorBytes == 64 ? 384 << 10 : 256 << 10, kBandRows = 16 * kTileRows;
+// A block of b, of about this size, stays in L2, which is 1 MiB beside AVX-512 and otherwise half that.
+constexpr i64 kBlockBytes = kVectorBytes == 64 ? 288 << 10 : 256 << 10;
+// Each band of a's rows meets every panel of the block. L1 holds the panel, or else a short band.
+constexpr i64 kBandRows = 16 * kTileRows, kDeepBandRows = kPanelFitsL1 ? kBandRows : 2 * kTileRows;
+constexpr i64 kFewRows = 2 * kBandRows;
 // A task has at most this many rows, which bounds the time between checks for cancelling.
 constexpr i64 kTaskRows = 1536;
 // Operands of up to this many elements are fetched a whole product ahead.
 constexpr i64 kSmallOperands = 1 << 15;
+constexpr i64 kSmallPanel = 16 << 10;
 // Multiply-adds that are worth a task.
 constexpr i64 kTaskWork = 1 << 18;
 
@@ -21,24 +25,33 @@ template <class T>
 class Multiplier {
  public:
   Multiplier(const Step& step, Context& context)
-      : step_(step), context_(context), packed_(step.integer(1)), batch_(batch_of(step, packed_)) {
+      : step_(step),
+        context_(context),
+        packed_(step.integer(1)),
+        rounded_(step.integer(2)),
+        batch_(batch_of(step, packed_)) {
     const int last = step[0].rank - 1;
     rows_ = step[0].shape[last - 1], columns_ = step[0].shape[last], depth_ = step[1].shape[last];
     auto matrix = [&](const Operand& x) {
       return x ? Matrix<T>{x.as<T>(), x.strides[x.rank - 2], x.strides[x.rank - 1]} : Matrix<T>{};
     };
     out_ = matrix(step[0]), a_ = matrix(step[1]), b_ = matrix(step[2]), residual_ = matrix(step[4]);
-    if (columns_ == 1) b_.column_stride = 1;
+    if (packed_) b_.row_stride = kPanel<T>;
+    if (packed_ || columns_ == 1) b_.column_stride = 1;
     if (const auto activation = MapFunction(step.integer(0)); activation != MapFunction::cast) {
       activate_ = row_function<T>(activation);
     }
-    const i64 panel_bytes = greater<i64>(128, lesser(depth_, kDepth)) * kPanel<T> * sizeof(T);
-    block_columns_ = greater<i64>(1, kBlockBytes / panel_bytes) * kPanel<T>;
+    run_ = kDepth << rounded_, words_ = words(lesser(depth_, run_));
     join_rows();
+    // Weights that few rows use are a stream through memory, which is smoothest a panel at a time.
+    const i64 panel_bytes = greater<i64>(128, words_) * kPanel<T> * sizeof(T);
+    const i64 block_bytes = packed_ && rows_ <= kFewRows ? kDepth * kPanelVectors * kVectorBytes : kBlockBytes;
+    block_columns_ = greater<i64>(1, block_bytes / panel_bytes) * kPanel<T>;
     // b is read where it lies if it is small enough to stay in L1, or if too few rows use it to repay a copy.
-    const bool compact = b_.row_stride * lesser(depth_, kDepth) * i64(sizeof(T)) <= 16384 && b_.row_stride >= 0;
-    packs_b_ = !packed_ && (b_.column_stride != 1 || (!compact && rows_ > 2 * kTileRows));
-    packs_a_ = a_.column_stride != 1 && columns_ > kPanel<T> && depth_ > 64;
+    const bool compact = b_.row_stride * words_ * i64(sizeof(T)) <= kSmallPanel && b_.row_stride >= 0;
+    packs_b_ = !packed_ && (rounded_ || b_.column_stride != 1 || (!compact && rows_ > 2 * kTileRows));
+    packs_a_ = rounded_ || (a_.column_stride != 1 && columns_ > kPanel<T> && depth_ > 64);
+    is_large_ = (packed_ || packs_b_) && words_ > 128;
   }
 
   void run() const {
@@ -47,16 +60,23 @@ class Multiplier {
     const Cuts cuts = cut(matrices, work);
     const i64 down = cuts.down, across = cuts.across;
     const i64 blocks = down * across, group = blocks == 1 ? ceil_div(kTaskWork, work + 2048) : 1;
-    const i64 scratch = (packs_b_ * block_columns_ + packs_a_ * kBandRows) * lesser(depth_, kDepth) * sizeof(T);
-
-    context_.parallel(ceil_div(matrices, group) * blocks, scratch, [&](i64 task, char* memory) {
-      const i64 first = task / blocks * group, y = task % blocks / across, x = task % across;
+    const i64 scratch = (packs_b_ * block_columns_ + packs_a_ * kBandRows * 3 / 2) * words_ * sizeof(T);
+    const i64 tasks = ceil_div(matrices, group) * blocks;
+    auto columns_of = [&](i64 task) -> Span {
+      const i64 x = task % across;
+      return {x * panels / across * kPanel<T>, lesser(columns_, (x + 1) * panels / across * kPanel<T>)};
+    };
+    context_.parallel(tasks, scratch, [&](i64 task, char* memory) {
+      const i64 first = task / blocks * group, end = lesser(matrices, first + group), y = task % blocks / across;
+      const bool plain = blocks == 1 && panels == 1 && depth_ <= kDepth && !packs_b_ && !packs_a_ && !activate_;
+      if (plain) return small_matrices(first, end);
       const Span rows = {y * tiles / down * kTileRows, lesser(rows_, (y + 1) * tiles / down * kTileRows)};
-      const Span columns = {x * panels / across * kPanel<T>, lesser(columns_, (x + 1) * panels / across * kPanel<T>)};
-      const bool plain = blocks == 1 && panels == 1 && depth_ <= kDepth && !packs_b_ && !activate_;
-      if (plain) return small_matrices(first, lesser(matrices, first + group));
-      batch_.each(first, lesser(matrices, first + group),
-                  [&](const i64* offsets) { block(offsets, rows, columns, reinterpret_cast<T*>(memory)); });
+      const i64 thread = context_.first_taker(task, tasks);
+      const bool goes_on = context_.first_taker(task + 1, tasks) == thread;
+      const Panels next = !packed_ ? Panels{} : goes_on ? weights(columns_of(task + 1), 0) : next_weights(thread);
+      batch_.each(first, end, [&](const i64* offsets) {
+        block(offsets, rows, columns_of(task), next, reinterpret_cast<T*>(memory));
+      });
     });
   }
 
@@ -66,7 +86,33 @@ class Multiplier {
   };
   struct Span {
     i64 begin, end;
+
+    i64 size() const { return end - begin; }
   };
+  // One run of the depth of some packed panels.
+  struct Panels {
+    T* data = nullptr;
+    i64 count = 0, stride = 0, words = 0;
+
+    Matrix<T> operator[](i64 index) const { return {data + index * stride, kPanel<T>}; }
+  };
+
+  // How many T's hold this much depth.
+  i64 words(i64 depth) const { return rounded_ ? ceil_div(depth, 2) : depth; }
+
+  Panels weights(Span columns, i64 k) const {
+    const i64 stride = words(depth_) * kPanel<T>;
+    return {b_.data + columns.begin / kPanel<T> * stride + words(k) * kPanel<T>, ceil_div(columns.size(), kPanel<T>),
+            stride, words(lesser(run_, depth_ - k))};
+  }
+
+  // Where a thread will start in the next product, if that has few rows too.
+  Panels next_weights(i64 thread) const {
+    const Operand& next = step_[5];
+    if (next.rank != 4) return {};
+    const i64 first = ceil_div(thread * next.shape[0], context_.threads()), stride = next.shape[1] * kPanel<T>;
+    return {next.as<T>() + first * stride, next.shape[0] - first, stride, lesser(kDepth, next.shape[1])};
+  }
 
   static Loop<4> batch_of(const Step& step, bool packed) {
     return {{&step[0], &step[1], &step[packed ? kMaxOperands - 1 : 2], &step[4]}, step[0].rank - 2};
@@ -106,54 +152,58 @@ class Multiplier {
     });
   }
 
-  void block(const i64* offsets, Span rows, Span columns, T* scratch) const {
+  // `next` is what this thread will most likely multiply by after this.
+  void block(const i64* offsets, Span rows, Span columns, Panels next, T* scratch) const {
     auto moved = [&](Matrix<T> x, int k) { return x.data += offsets[k], x; };
     const Matrix<T> out = moved(out_, 0), a = moved(a_, 1), b = moved(b_, 2), residual = moved(residual_, 3);
     const T* bias = step_[3].template as<T>();
-    for (i64 k = 0; k == 0 || (k < depth_ && !context_.stopped()); k += kDepth) {
-      const i64 depth = lesser(kDepth, depth_ - k);
+    const i64 band_rows = is_large_ && columns.size() > kPanel<T> ? kDeepBandRows : kBandRows;
+    const bool is_small = !packed_ && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands;
+    for (i64 k = 0; k == 0 || (k < depth_ && !context_.stopped()); k += run_) {
+      const i64 depth = lesser(run_, depth_ - k);
       const bool last = k + depth == depth_;
-      auto panel_of = [&](i64 column, i64 k) -> Matrix<T> {
-        if (packs_b_) return {scratch + (column - columns.begin) * depth, kPanel<T>};
-        return packed_ ? Matrix<T>{b.data + column * depth_ + k * kPanel<T>, kPanel<T>} : b.from(k, column);
-      };
-      if (packs_b_) pack(scratch, b.from(k, columns.begin), depth, columns.end - columns.begin);
-
-      for (i64 row = rows.begin, height; row < rows.end; row += height) {
+      const Panels panels = packed_    ? weights(columns, k)
+                            : packs_b_ ? pack_b(scratch, b.from(k), depth, columns)
+                                       : Panels{};
+      const Panels coming = packed_ && !last ? weights(columns, k + depth) : next;
+      for (Span band = {rows.begin, rows.begin}; band.end < rows.end;) {
         // A last band that is little more than a full one is not worth a pass of its own.
-        height = rows.end - row < kBandRows * 3 / 2 && !packs_a_ ? rows.end - row : lesser(kBandRows, rows.end - row);
-        Matrix<T> band = a.from(row, k);
-        if (packs_a_) {
-          const Matrix<T> copy = {scratch + packs_b_ * block_columns_ * depth, depth};
-          copy_matrix(copy, band, height, depth);
-          band = copy;
-        }
-        for (i64 column = columns.begin; column < columns.end; column += kPanel<T>) {
-          const i64 width = lesser<i64>(kPanel<T>, columns.end - column);
-          Product<T> product = {height, width, depth, band, panel_of(column, k), out.from(row, column), k > 0};
+        band = {band.end, rows.end - band.end < band_rows * 3 / 2 ? rows.end : band.end + band_rows};
+        Matrix<T> left = a.from(band.begin, k);
+        if (packs_a_) left = pack_a(scratch + packs_b_ * block_columns_ * words_, left, band.size(), depth);
+        // With nothing more urgent, each panel fetches its share of the next band.
+        const Ahead below = memory_of(a.from(band.end, k), lesser(band_rows, rows.end - band.end), depth);
+        const i64 share = below.bytes / ceil_div(columns.size(), kPanel<T>);
+        for (i64 index = 0, column = columns.begin; column < columns.end; ++index, column += kPanel<T>) {
+          Product<T> product = {
+              band.size(), lesser<i64>(kPanel<T>, columns.end - column),    words(depth),
+              left,        panels.data ? panels[index] : b.from(k, column), out.from(band.begin, column),
+              k > 0};
           if (last && bias) product.bias = bias + column;
-          if (last && residual.data && !activate_) product.residual = residual.from(row, column);
-          product.c_is_far = true;
-          if (packed_) {  // weights come from main memory
-            const i64 next = column + width < columns.end ? column + width : last ? column + kPanel<T> : columns.begin;
-            const i64 next_k = column + width < columns.end ? k : last ? 0 : k + depth;
-            if (row == rows.begin) product.ahead = memory_of(panel_of(next, next_k), depth, kPanel<T>);
-          }
-          if (!product.ahead.bytes && row + height < rows.end) {  // each panel fetches its share of the next band
-            const Ahead next = memory_of(a.from(row + height, k), lesser(kBandRows, rows.end - row - height), depth);
-            const i64 share = next.bytes / ceil_div(columns.end - columns.begin, kPanel<T>);
-            product.ahead = {next.data + (column - columns.begin) / kPanel<T> * share, share};
-          }
-          if (!packed_ && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands) {
-            product.ahead = next_operand(a, b, column / kPanel<T> % 2);
-          }
-          panel_kernel<T>(width)(product);
+          if (last && residual.data && !activate_) product.residual = residual.from(band.begin, column);
+          product.c_is_far = true, product.is_large = is_large_;
+          product.ahead = is_small ? next_operand(a, b, index % 2) : part_of(coming, index, rows, band);
+          if (!product.ahead.bytes) product.ahead = {below.data + index * share, share};
+          kernel_for(product.columns)(product);
         }
-        if (last && activate_)
-          finish(out.from(row, columns.begin), residual.data ? residual.from(row, columns.begin) : residual, height,
-                 columns.end - columns.begin);
+        if (last && activate_) finish(out, residual, band, columns);
       }
     }
+  }
+
+  PanelKernel<T> kernel_for(i64 columns) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (rounded_) return paired_panel_kernel(columns);
+    }
+    return panel_kernel<T>(columns);
+  }
+
+  // Weights come from main memory, so a block's last rows fetch the next block: each band its share of each panel.
+  static Ahead part_of(Panels coming, i64 index, Span rows, Span band) {
+    const i64 first = greater(rows.begin, rows.end - kFewRows), from = greater(band.begin, first);
+    if (index >= coming.count || band.end <= first) return {};
+    const i64 each = ceil_div(coming.words * kPanel<T> * sizeof(T), rows.end - first);
+    return {reinterpret_cast<const char*>(coming[index].data) + (from - first) * each, (band.end - from) * each};
   }
 
   // The a or the b of the batch's next product.
@@ -163,34 +213,52 @@ class Multiplier {
     return second ? memory_of(b, depth_, columns_) : memory_of(a, rows_, depth_);
   }
 
-  static void pack(T* panels, Matrix<T> b, i64 depth, i64 columns) {
+  // Copies some rows of the depth, as pairs if they are to be rounded.
+  void copy_words(Matrix<T> to, Matrix<T> from, i64 depth, i64 columns) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (rounded_) return pair_rows(to, from, depth, columns);
+    }
+    copy_matrix(to, from, depth, columns);
+  }
+
+  Matrix<T> pack_a(T* memory, Matrix<T> a, i64 rows, i64 depth) const {
+    const Matrix<T> band = {memory, words(depth)};
+    copy_words(band.transposed(), a.transposed(), depth, rows);
+    return band;
+  }
+
+  Panels pack_b(T* memory, Matrix<T> b, i64 depth, Span columns) const {
+    const Panels panels = {memory, ceil_div(columns.size(), kPanel<T>), words(depth) * kPanel<T>, words(depth)};
     // A few rows at a time across all panels, so that b is read in long runs.
     const i64 run = b.column_stride == 1 ? 8 : depth;
     for (i64 k = 0; k < depth; k += run) {
-      for (i64 column = 0; column < columns; column += kPanel<T>) {
-        const Matrix<T> panel = {panels + column * depth, kPanel<T>};
-        copy_matrix(panel.from(k), b.from(k, column), lesser(run, depth - k), lesser<i64>(kPanel<T>, columns - column));
+      for (i64 index = 0, column = columns.begin; column < columns.end; ++index, column += kPanel<T>) {
+        copy_words(panels[index].from(words(k)), b.from(k, column), lesser(run, depth - k),
+                   lesser<i64>(kPanel<T>, columns.end - column));
       }
     }
+    return panels;
   }
 
   // The activation, and the residual that follows it, while the band is still in cache.
-  void finish(Matrix<T> out, Matrix<T> residual, i64 rows, i64 columns) const {
-    const RowFunction<T> add = row_function<T>(MapFunction::add);
-    for (i64 row = 0; row < rows; ++row) {
-      activate_({out.at(row), {out.at(row)}, columns});
-      if (residual.data) add({out.at(row), {out.at(row), residual.at(row)}, columns});
+  void finish(Matrix<T> out, Matrix<T> residual, Span rows, Span columns) const {
+    for (i64 row = rows.begin; row < rows.end; ++row) {
+      T* line = out.at(row, columns.begin);
+      activate_({line, {line}, columns.size()});
+      if (residual.data)
+        row_function<T>(MapFunction::add)({line, {line, residual.at(row, columns.begin)}, columns.size()});
     }
   }
 
   const Step& step_;
   Context& context_;
-  const bool packed_;
+  const bool packed_, rounded_;
   Loop<4> batch_;  // out, a, b, residual
   i64 rows_, columns_, depth_, block_columns_;
+  i64 run_, words_;  // the depth of a run, and the most T's that one takes
   Matrix<T> out_, a_, b_, residual_;
   RowFunction<T> activate_ = nullptr;
-  bool packs_a_, packs_b_;
+  bool packs_a_, packs_b_, is_large_;
 };
 
 template <class T>
@@ -200,22 +268,27 @@ bool operands_fit(const Step& step) {
   if (last < 1 || !a || !b || !out.is_dense() || !shares_axes(a, out, last) || !shares_axes(residual, out, out.rank))
     return false;
   const i64 columns = out.shape[last], depth = a.shape[last];
-  const bool b_fits = step.integer(1)
-                          ? b.fits_densely(out.dtype, ceil_div(columns, kPanel<T>), depth, kPanel<T>)
-                          : shares_axes(b, out, last - 1) && b.shape[last - 1] == depth && b.shape[last] == columns;
+  const bool packed = step.integer(1), rounded = step.integer(2);
+  const i64 panels = ceil_div(columns, kPanel<T>);
+  const bool b_fits = !packed   ? b.dtype == out.dtype && shares_axes(b, out, last - 1) && b.shape[last - 1] == depth &&
+                                      b.shape[last] == columns
+                      : rounded ? b.fits_densely(DType::bf16, panels, ceil_div(depth, 2), kPanel<T>, 2)
+                                : b.fits_densely(out.dtype, panels, depth, kPanel<T>, 1);
   const bool residual_fits =
       !residual || (residual.dtype == out.dtype && (residual.strides[last] == 1 || columns == 1));
-  return b_fits && residual_fits && a.dtype == out.dtype && b.dtype == out.dtype &&
-         bias.fits_densely(out.dtype, columns) && step.integer(0) < i64(MapFunction::checked_index);
+  return b_fits && residual_fits && a.dtype == out.dtype && bias.fits_densely(out.dtype, columns) &&
+         step.integer(0) < i64(MapFunction::checked_index);
 }
 
 }  // namespace
 
-// out [..., M, N] <- a [..., M, K], b [..., K, N], bias? [N], residual? [..., M, N]; activation, packed
-// A packed b is [panels, K, kPanel], and shared by the whole batch.
+// out [..., M, N] <- a [..., M, K], b [..., K, N], bias? [N], residual? [..., M, N], next?; activation, packed, rounded
+// A packed b is [panels, K, kPanel, 1], or if rounded [panels, K / 2, kPanel, 2], and is shared by the whole batch.
+// `next` is the packed b of the next product, which is only fetched.
 void matmul(const Step& step, Context& context) {
   with_float_type(step[0].dtype, context, [&]<class T>(T) {
-    operands_fit<T>(step) ? Multiplier<T>(step, context).run() : context.malformed();
+    operands_fit<T>(step) && (!step.integer(2) || context.can_round(kDType<T>)) ? Multiplier<T>(step, context).run()
+                                                                                : context.malformed();
   });
 }
 

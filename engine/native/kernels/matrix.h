@@ -1,4 +1,4 @@
-// Small matrices in cache: the one multiplying micro-kernel, and copies that turn them around.
+// Small matrices in cache: their products, and copies that turn them around.
 #pragma once
 
 #include "simd.h"
@@ -24,6 +24,9 @@ void copy_matrix(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor =
 constexpr int kPanelVectors = kRegisters / 8, kTileRows = 6;
 template <class T>
 constexpr int kPanel = kPanelVectors * kLanes<T>;
+
+// Whether a panel of b stays in L1 at the depths that large products use.
+constexpr bool kPanelFitsL1 = kVectorBytes < 64;
 
 // Memory that is needed next. A product brings it into L2 while it multiplies.
 struct Ahead {
@@ -51,6 +54,7 @@ struct Product {
   Matrix<T> residual = {};
   Ahead ahead = {};
   bool c_is_far = false;  // not in L1, so each tile asks for its part before it multiplies
+  bool is_large = false;  // b is a packed panel that may be in L2 alone
 };
 
 // For up to kPanel columns.

@@ -10,7 +10,7 @@ from ...ir import Value
 from ...limits import Limits
 from ...sizes import Dim, Sizes
 from ...tensors import Array
-from .passes import fuse, pack_weights, widen
+from .passes import fuse, pack_weights, round_products, widen
 from .program import CpuProgram
 
 
@@ -24,15 +24,19 @@ class CpuBackend:
             raise Invalid(f"the instruction set must be one of {', '.join(available)} here, but is {quoted(isa)}")
         self.isa = isa or available[-1]
         self._runtime = _native.Runtime(self.isa, threads)
+        self.has_bfloat16 = self._runtime.has_bfloat16
         self._limits = limits
         self.folder = Folder(self._evaluate, WeakValueDictionary())
 
     def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CpuProgram:
-        results = pack_weights(fuse(widen(results)), self._runtime.panel_bytes)
+        results = fuse(widen(results))
+        if self.precision(precision) == "bfloat16":
+            results = round_products(results)
+        results = pack_weights(results, self._runtime.panel_bytes)
         return CpuProgram(self.folder.fold(results), self._runtime, self._limits)
 
     def precision(self, wanted: str | None) -> str:
-        return "float32"
+        return "bfloat16" if wanted == "bfloat16" and self.has_bfloat16 else "float32"
 
     def _evaluate(self, values: Sequence[Value]) -> list[Array]:
-        return CpuProgram(widen(values), self._runtime, self._limits).bind(Sizes()).run({}, None, None)
+        return CpuProgram(fuse(widen(values)), self._runtime, self._limits).bind(Sizes()).run({}, None, None)

@@ -11,7 +11,6 @@ from ...ops.elementwise import ELEMENTWISE
 from ...ops.indexing import GATHER, IOTA, SCATTER_ADD
 from ...ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, UNSLICE
 from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
-from ...ops.products import MATMUL
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...sizes import Dim, Shape, larger, product, smaller
@@ -132,11 +131,10 @@ def _top_k(steps: Steps, node: Node) -> None:
     steps.call("top_k", [steps.allocate(out, _rows(out)) for out in node.outputs], [x], node.attrs["largest"])
 
 
-@_lowers(MATMUL, FUSED_MATMUL)
+@_lowers(FUSED_MATMUL)
 def _matmul(steps: Steps, node: Node) -> None:
-    a, b, *added_after = node.inputs
-    bias, residual = added_after or (None, None)
-    shape, packed = node.out.shape, node.attrs.get("packed", False)
+    a, b, bias, residual = node.inputs
+    shape, attrs, packed = node.out.shape, node.attrs, node.attrs["packed"]
     added = steps.optional(residual, shape)
     inputs = [
         steps.view(a),
@@ -144,8 +142,10 @@ def _matmul(steps: Steps, node: Node) -> None:
         bias and steps.dense(bias),
         added and (added if added.strides[-1] == 1 else steps.dense(added)),
     ]
-    activation = MAP_FUNCTIONS.index(node.attrs.get("activation") or "cast")
-    steps.call("matmul", [steps.allocate(node.out)], inputs, activation, packed)
+    activation = MAP_FUNCTIONS.index(attrs["activation"] or "cast")
+    steps.call("matmul", [steps.allocate(node.out)], inputs, activation, packed, "rounded" in attrs)
+    if packed:
+        steps.fetch_early(inputs[1])
 
 
 @_lowers(SOFTMAX)
@@ -201,16 +201,15 @@ def _attention(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
     out, *extras = node.outputs
     outputs = [steps.allocate_for_reader(value) if steps.used(value) else None for value in extras]
-    steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters)
+    steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters, "rounded" in node.attrs)
 
 
 @_lowers(SEGMENTED_ATTENTION)
 def _segmented_attention(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
     inputs.append(steps.dense(node.inputs[7]))
-    steps.call(
-        "attention", [steps.allocate_for_reader(node.out), None, None], inputs, *parameters, node.attrs["longest"]
-    )
+    outputs = [steps.allocate_for_reader(node.out), None, None]
+    steps.call("attention", outputs, inputs, *parameters, "rounded" in node.attrs, node.attrs["longest"])
 
 
 @_lowers(ATTENTION_BACKWARD)

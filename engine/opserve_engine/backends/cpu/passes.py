@@ -11,14 +11,14 @@ from ...ir import Node, Primitive, Value, schedule
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.indexing import SCATTER_ADD
-from ...ops.layout import pad, swap, view_as
+from ...ops.layout import pad, permute, view_as
 from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
 from ...ops.products import MATMUL, product_flops
 from ...ops.reductions import CUM_SUM, TOP_K
 from ...sizes import fixed
 from ...tensors import DTYPES, FLOATS, HALVES
 
-# activation(a·b + bias) + residual, from (a, b, bias?, residual?). A `packed` b is [panels, K, the panel's columns].
+# activation(a·b + bias) + residual, from (a, b, bias?, residual?). `pack_weights` lays out a `packed` b.
 FUSED_MATMUL = Primitive("matmul", flops=product_flops)
 # NORM of x + residual, from (x, gain?, bias?, residual).
 ADD_NORM = Primitive("add+layer_norm", flops=NORM.flops)
@@ -26,6 +26,8 @@ ACTIVATIONS = {ELEMENTWISE[name] for name in ("relu", "gelu", "gelu_tanh", "swis
 
 _FLOAT_KERNELS = {MATMUL, ATTENTION, SEGMENTED_ATTENTION, ATTENTION_BACKWARD, NORM, NORM_BACKWARD, SOFTMAX, SCATTER_ADD}
 _NUMBER_KERNELS = {CUM_SUM, TOP_K}
+# Rounding the operands of a product with a smaller side costs more than it saves.
+_SMALLEST_ROUNDED = 32
 
 
 def widen(results: Sequence[Value]) -> list[Value]:
@@ -97,6 +99,23 @@ def add_into_norm(node: Node, uses: Uses) -> Value | None:
     return None
 
 
+def round_products(results: Sequence[Value]) -> list[Value]:
+    """Marks the float32 products and attentions whose operands are to be `rounded` to bfloat16."""
+
+    has_gradient = any(node.primitive is ATTENTION_BACKWARD for node in schedule(results))
+
+    def rule(node: Node, uses: Uses) -> Sequence[Value] | None:
+        if node.primitive is FUSED_MATMUL:
+            worthwhile = all(not isinstance(dim, int) or dim >= _SMALLEST_ROUNDED for dim in node.inputs[1].shape[-2:])
+        else:  # A gradient recomputes the weights in float32, and they must be the same.
+            worthwhile = node.primitive in (ATTENTION, SEGMENTED_ATTENTION) and not has_gradient
+        return (
+            node.with_inputs(node.inputs, rounded=True).outputs if worthwhile and node.out.dtype == "float32" else None
+        )
+
+    return rewrite(results, rule)
+
+
 def pack_weights(results: Sequence[Value], panel_bytes: int) -> list[Value]:
     """Lays each constant right operand out as the kernel reads it. That is ordinary graph, which folding then runs."""
     keys, sources = constant_results(schedule(results))
@@ -108,9 +127,12 @@ def pack_weights(results: Sequence[Value], panel_bytes: int) -> list[Value]:
         width = panel_bytes // DTYPES[b.dtype].itemsize
         if b not in keys or b.rank != 2 or fixed(b.shape[1]) < width // 2 or fixed(b.count) > sources[b]:
             return None
-        padded = pad(b, pads=[0, 0, 0, -fixed(b.shape[1]) % width])
-        panels = swap(view_as(padded, (b.shape[0], padded.shape[1] // width, width)), 0, 1)
-        copied = ELEMENTWISE["cast"]([panels], b.dtype, panels.shape)
+        depth, columns = map(fixed, b.shape)
+        together = 2 if "rounded" in node.attrs else 1  # rows whose elements lie side by side
+        padded = pad(b, pads=[0, 0, -depth % together, -columns % width])
+        grouped = view_as(padded, (padded.shape[0] // together, together, padded.shape[1] // width, width))
+        panels = permute(grouped, (2, 0, 3, 1))
+        copied = ELEMENTWISE["cast"]([panels], "bfloat16" if "rounded" in node.attrs else b.dtype, panels.shape)
         copied.name = b.name
         return node.with_inputs([a, copied, *rest], packed=True).out
 

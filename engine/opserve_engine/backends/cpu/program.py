@@ -2,7 +2,9 @@
 
 import struct
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -60,7 +62,8 @@ class CpuProgram:
         self._holes = np.array([at for at, word in enumerate(words) if isinstance(word, Size)], np.intp)
         distinct = {size: index for index, size in enumerate(dict.fromkeys(words[at] for at in self._holes))}
         self._sizes, self._fillers = list(distinct), np.array([distinct[words[at]] for at in self._holes], np.intp)
-        self._table = _int64([0 if isinstance(word, Size) else word for word in words])
+        with _within_64_bits():
+            self._table = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)
 
     def bind(self, sizes: Sizes) -> "CpuPlan":
         slot_bytes = [max(map(sizes.evaluate, slot)) for slot in self._slot_sizes]
@@ -68,42 +71,29 @@ class CpuProgram:
         flops = sum(sizes.evaluate(cost) * times for cost, times in self._flops.items())
         self._limits.admit(peak_bytes, flops)
         table = self._table.copy()
-        table[self._holes] = _int64([sizes.evaluate(size) for size in self._sizes])[self._fillers]
-        try:
-            native = _native.Plan(table, _int64(slot_bytes), self._given, len(self.results))
-        except OverflowError:
-            raise TooLarge("a tensor of the call is too large") from None
+        with _within_64_bits():
+            table[self._holes] = np.array([sizes.evaluate(size) for size in self._sizes], np.int64)[self._fillers]
+            native = _native.Plan(table, np.array(slot_bytes, np.int64), self._given, len(self.results))
         types = [(tuple(map(sizes.evaluate, view.shape)), DTYPES[view.dtype]) for view in self.results]
         return CpuPlan(self, native, types, peak_bytes, flops)
 
 
+@dataclass(eq=False, slots=True)
 class CpuPlan:
-    __slots__ = ("_native", "_program", "_types", "flops", "peak_bytes")
-
-    def __init__(
-        self,
-        program: CpuProgram,
-        native: _native.Plan,
-        types: list[tuple[tuple[int, ...], np.dtype]],
-        peak_bytes: int,
-        flops: int,
-    ) -> None:
-        self._program, self._native, self._types, self.peak_bytes, self.flops = (
-            program,
-            native,
-            types,
-            peak_bytes,
-            flops,
-        )
+    program: CpuProgram
+    native: _native.Plan
+    types: list[tuple[tuple[int, ...], np.dtype]]
+    peak_bytes: int
+    flops: int
 
     def run(
         self, feeds: Mapping[str, Array], cancel: _native.Cancel | None, seconds: list[float] | None
     ) -> list[Array]:
-        program = self._program
+        program = self.program
         times = None if seconds is None else np.zeros(len(program.steps))
         given = [feeds[name] for name in program.feeds] + program.constants
         try:
-            blocks = self._native.run(program.runtime, given, cancel, times)
+            blocks = self.native.run(program.runtime, given, cancel, times)
         except _native.Refused as refusal:
             step, reason = refusal.args
             origin = program.steps[step].node.origin
@@ -114,7 +104,7 @@ class CpuPlan:
             raise Cancelled("the call was cancelled, or ran out of time")
         if seconds is not None and program.steps:
             seconds += np.bincount(program.stage_of_step, times).tolist()
-        return [np.ndarray(shape, dtype, block) for (shape, dtype), block in zip(self._types, blocks, strict=True)]
+        return [np.ndarray(shape, dtype, block) for (shape, dtype), block in zip(self.types, blocks, strict=True)]
 
 
 def _encode(step: Step, slot_of: Mapping[Buffer, int]) -> list[Dim]:
@@ -128,9 +118,10 @@ def _encode(step: Step, slot_of: Mapping[Buffer, int]) -> list[Dim]:
     return words + [struct.unpack("q", struct.pack("d", p))[0] if isinstance(p, float) else p for p in step.parameters]
 
 
-def _int64(numbers: Sequence[Dim]) -> Array:
+@contextmanager
+def _within_64_bits() -> Iterator[None]:
     try:
-        return np.array(numbers, np.int64)
+        yield
     except OverflowError:
         raise TooLarge("a tensor of the call is too large") from None
 

@@ -28,6 +28,7 @@ class Steps:
         self.steps: list[Step] = []
         self.views: dict[Value, View] = {}
         self.node: Node  # the one being lowered
+        self._last_with_weights: Step | None = None
         self._uses = count_uses(nodes, results)
         self._transposed = {node.inputs[0]: node.attrs["perm"] for node in nodes if node.primitive is TRANSPOSE}
 
@@ -35,6 +36,12 @@ class Steps:
         self, kernel: str, outputs: Sequence[View | None], inputs: Sequence[View | None], *parameters: Dim | float
     ) -> None:
         self.steps.append(Step(kernel, outputs, inputs, parameters, self.node))
+
+    def fetch_early(self, weights: View | None) -> None:
+        """The latest step's weights come from main memory, so the last one that had any starts on them as it ends."""
+        if earlier := self._last_with_weights:
+            earlier.inputs = [*earlier.inputs, weights]
+        self._last_with_weights = self.steps[-1]
 
     def map(self, function: str, out: View, inputs: Sequence[View], size: Dim = 0) -> None:
         self.call("map", [out], [view.broadcast(out.shape) for view in inputs], MAP_FUNCTIONS.index(function), size)
