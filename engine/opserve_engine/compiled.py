@@ -21,6 +21,8 @@ from .tensors import Spec, Tensor, dtype_of
 
 # Each computed value that decides a shape is a run of its own before the call's.
 MAX_COMPUTED_SIZES = 24
+# Binding new sizes to a program of up to this many stages takes about as long as handing it to a thread.
+QUICK_STAGES = 400
 Feeds = Mapping[str, Tensor]
 
 
@@ -50,7 +52,7 @@ class CompiledGraph:
         self._general: Cache[_General] = Cache(8 + MAX_COMPUTED_SIZES)
         self._needed: Cache[set[str]] = Cache(8 + MAX_COMPUTED_SIZES)
         # By request and shapes: a binding, or the measures to add to the key. Weighed in stages, about 1 KB each.
-        self._bindings: Cache[Binding | tuple[Measure, ...]] = Cache(4096)
+        self._bindings: Cache[Binding | tuple[Measure, ...]] = Cache(16384)
         self.inputs = {name: spec.model_dump() for name, spec in self._graph.inputs.items()}
         self.outputs: dict[str, dict[str, Any]] = {name: {"dtype": None, "shape": None} for name in self._graph.outputs}
         self.constants = list(self._graph.constants)
@@ -80,7 +82,14 @@ class CompiledGraph:
     def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
         return gather_feeds(self._graph, self._compiler.constants, inputs, constants, seed)
 
-    def bind(self, request: Request, feeds: Feeds, cached_only: bool = False, read: _Reader | None = None) -> Call:
+    def bind(
+        self,
+        request: Request,
+        feeds: Feeds,
+        cached_only: bool = False,
+        read: _Reader | None = None,
+        or_quick: bool = False,
+    ) -> Call:
         key: Hashable = (request, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
         found = self._bindings.get(key)
         if isinstance(found, Binding):
@@ -89,18 +98,25 @@ class CompiledGraph:
         found = found and self._bindings.get((key, *map(read.pair, found)))
         if isinstance(found, Binding):
             return Call(found, feeds, True)
-        if cached_only:
+        if cached_only and not (or_quick and self._binds_quickly(request, feeds)):
             raise NotCached
-        binding = self._bind_anew(request, feeds, read)
+        binding = self._bind_anew(request, feeds, read, cached_only)
         if measures := binding.measures:
             self._bindings.put(key, measures)
             key = (key, *map(read.pair, measures))
         # A binding of its own keeps a whole program alive, which weighs more than a table of sizes.
-        weight = (4 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
+        weight = (16 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
         self._bindings.put(key, binding, weight)
         return Call(binding, feeds, False)
 
-    def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader) -> Binding:
+    def _binds_quickly(self, request: Request, feeds: Feeds) -> bool:
+        general = self._general.get(self._general_key(request, feeds))
+        return bool(general and general.variant and len(general.variant.program.stages) <= QUICK_STAGES)
+
+    def _general_key(self, request: Request, feeds: Feeds) -> Hashable:
+        return request, *((name, dtype_of(x), x.shape) for name, x in feeds.items() if name not in self._graph.inputs)
+
+    def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader, cached_only: bool) -> Binding:
         named = check_inputs(self._graph, feeds, self._inputs_read(request))
         if self._size_names:
             general = self._compile_general(request, feeds)
@@ -111,6 +127,8 @@ class CompiledGraph:
                 usual = min(sizes.values(), default=0) >= 0 and all(sizes.evaluate(s) >= 0 for s in general.assumptions)
                 if general.variant and usual:
                     return Binding(general.variant, sizes, general.variant.program.bind(sizes), general.measures)
+        if cached_only:
+            raise NotCached
         measures: dict[Measure, tuple[int, ...]] = {}
         types = {name: (dtype_of(tensor), tuple(tensor.shape)) for name, tensor in feeds.items()}
         tracer = self._compiler.trace(
@@ -120,15 +138,14 @@ class CompiledGraph:
         return Binding(variant, Sizes(), variant.program.bind(Sizes()), tuple(measures))
 
     def _compile_general(self, request: Request, feeds: Feeds) -> _General:
-        types = self._declared(feeds)
-        key = (request, *(item for item in types.items() if item[0] not in self._graph.inputs))
+        key = self._general_key(request, feeds)
         if general := self._general.get(key):
             return general
         measures: dict[Measure, list[Dim]] = {}
         try:
             with assuming() as assumptions:
                 tracer = self._compiler.trace(
-                    request, types, self._size_names, lambda m: measures.setdefault(m, m.symbols())
+                    request, self._declared(feeds), self._size_names, lambda m: measures.setdefault(m, m.symbols())
                 )
                 general = _General(
                     self._compiler.compile(request, tracer, on_names=True), frozenset(assumptions), tuple(measures)

@@ -75,10 +75,12 @@ class Engine:
         constants: Mapping[str, Any] | None = None,
         grad: Mapping[str, Any] | None = None,
         cached_only: bool = False,
+        or_quick: bool = False,
     ) -> Call | None:
-        """Checks and plans a call without running it. With `cached_only`, gives None rather than take any time."""
+        """Checks and plans a call without running it. With `cached_only`, gives None rather than take any time;
+        `or_quick` then allows the fraction of a millisecond that new sizes cost a small graph that is compiled."""
         try:
-            return self._bind(graph, inputs, outputs, constants, grad, cached_only)
+            return self._bind(graph, inputs, outputs, constants, grad, cached_only, or_quick)
         except NotCached:
             return None
 
@@ -157,6 +159,7 @@ class Engine:
         constants: Mapping[str, Any] | None,
         grad: Mapping[str, Any] | None,
         cached_only: bool,
+        or_quick: bool = False,
     ) -> Call:
         if not isinstance(graph, CompiledGraph):
             graph, inline = self._cached_graph(graph, cached_only)
@@ -167,7 +170,8 @@ class Engine:
         if grad is not None:
             spec = validate(GradSpec, grad, "grad")
             request, seed = Request(request.outputs, spec.of, tuple(spec.wrt)), spec.seed
-        return self._counted(graph.bind(request, graph.feeds(inputs, constants, seed), cached_only))
+        feeds = graph.feeds(inputs, constants, seed)
+        return self._counted(graph.bind(request, feeds, cached_only, or_quick=or_quick))
 
     def _cached_graph(self, graph: Mapping[str, Any], cached_only: bool) -> tuple[CompiledGraph, dict[str, Tensor]]:
         """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph

@@ -121,6 +121,16 @@ def test_a_repeated_call_finds_its_plan(layer):
     assert engine.bind(graph, layer.feeds, cached_only=True).cached
     assert engine.bind(graph, {"x": normal(3, 64)}, cached_only=True) is None
     assert (engine.stats()["plan_hits"], engine.stats()["plan_misses"]) == (1, 1)
+    quick = engine.bind(graph, {"x": normal(3, 64)}, cached_only=True, or_quick=True)
+    assert not quick.cached
+    assert all(len(out) == 3 for out in quick.run().values())
+    assert engine.bind(graph, layer.feeds, outputs=["x"], cached_only=True, or_quick=True) is None
+
+
+def test_a_repeated_op_still_reads_each_array_as_it_lies(default_engine):
+    x = normal(4, 4)
+    for given in [x, x.T, x[::-1], x.astype(">f4"), x.astype("float64"), x.tolist()] * 3:
+        np.testing.assert_array_equal(default_engine.run_op("neg", {"x": given})["out"], -np.asarray(given))
 
 
 def test_every_cache_forgets_its_oldest_plans(layer):

@@ -55,7 +55,10 @@ class CpuProgram:
         given = [[buffer] for buffer in (*feeds, *constants)]
         slots = [*given, *([view.buffer] for view in self.results), *plan_memory(self.steps)]
         self._given = len(given)
-        self._slot_sizes = [list({buffer.nbytes for buffer in slot}) for slot in slots]
+        # Most slots hold constants, so only those of named sizes are left for binding.
+        self._fixed_bytes = [max((x.nbytes for x in slot if isinstance(x.nbytes, int)), default=0) for slot in slots]
+        named = ({buffer.nbytes for buffer in slot if isinstance(buffer.nbytes, Size)} for slot in slots)
+        self._named_bytes = [(index, list(sizes)) for index, sizes in enumerate(named) if sizes]
 
         slot_of = {buffer: index for index, slot in enumerate(slots) for buffer in slot}
         words = [word for step in self.steps for word in _encode(step, slot_of)]
@@ -66,7 +69,9 @@ class CpuProgram:
             self._table = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)
 
     def bind(self, sizes: Sizes) -> "CpuPlan":
-        slot_bytes = [max(map(sizes.evaluate, slot)) for slot in self._slot_sizes]
+        slot_bytes = self._fixed_bytes.copy()
+        for index, named in self._named_bytes:
+            slot_bytes[index] = max(slot_bytes[index], *map(sizes.evaluate, named))
         peak_bytes = sum(slot_bytes[self._given :])
         flops = sum(sizes.evaluate(cost) * times for cost, times in self._flops.items())
         self._limits.admit(peak_bytes, flops)
