@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from starlette.types import Receive
 
 from opserve.errors import TooLarge, Unreadable
+from opserve.wire import BufferPool
 
 from .admission import Reservation
-from .buffers import BufferPool
 from .connection import Exchange
 from .settings import Settings
 

@@ -10,11 +10,11 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from opserve.errors import Invalid
+from opserve.wire import BufferPool
 from opserve_engine import Engine
 
 from .admission import Budget
 from .auth import Keys, Sites
-from .buffers import BufferPool
 from .logs import Log
 from .metrics import Metrics, MetricTable
 from .repeats import Repeats
@@ -75,7 +75,6 @@ class Service:
 
     def sample(self) -> None:
         """Bring up to date the gauges that no request moves."""
-        self.buffers.trim()
         pooled = sum(worker.engine.stats()["pooled_bytes"] for worker in self.workers)
         self.metrics.cells("memory_pooled_bytes")[0] = pooled + self.buffers.idle_bytes
         with suppress(OSError):

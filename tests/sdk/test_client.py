@@ -248,3 +248,11 @@ def test_api_key(start_server, monkeypatch):
     monkeypatch.setenv("OPSERVE_API_KEY", key + "\n")
     with opserve.Client(url) as client:
         assert "cpu" in json.dumps(client.info()["devices"])
+
+
+def test_a_result_that_is_kept_is_not_overwritten_by_later_replies(client):
+    x = np.arange(1 << 16, dtype=np.float32)
+    kept = [client.ops.add(x, step)[:5] for step in range(3)]
+    for _ in range(3):
+        client.ops.neg(x)
+    np.testing.assert_array_equal(kept, [x[:5] + step for step in range(3)])

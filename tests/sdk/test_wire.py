@@ -282,3 +282,15 @@ def test_npy_holds_only_numbers(body):
 )
 def test_reply_format(content_type, accept, expected):
     assert wire.reply_type(accept, wire.media_type(content_type)) == expected
+
+
+def test_a_pooled_buffer_is_reused_only_after_its_last_view_and_idle_memory_is_bounded():
+    pool, size = wire.BufferPool(3 << 20), 1 << 20
+    view = np.frombuffer(pool.take(size), np.uint8)[10:20]
+    address = view.ctypes.data
+    others = [pool.take(size) for _ in range(5)]
+    assert pool.idle_bytes == 0
+    del others
+    assert pool.idle_bytes == 3 << 20
+    del view
+    assert np.frombuffer(pool.take(size - 1), np.uint8)[10:].ctypes.data == address

@@ -42,7 +42,7 @@ def _http_settings(url: str | None, api_key: str | None) -> dict[str, Any]:
         raise Invalid(f"{url!r} is not a URL: {error}") from None
     if base.scheme not in ("http", "https") or not base.host or not 0 <= (base.port or 0) < 1 << 16:
         raise Invalid(f"the server's URL must be like {DEFAULT_URL}, but is {url!r}")
-    headers = {"accept": wire.MSGPACK, "accept-encoding": "identity"}
+    headers = {"accept": wire.MSGPACK, "accept-encoding": "identity", "user-agent": "opserve"}
     if key := (os.environ.get("OPSERVE_API_KEY", "") if api_key is None else api_key).strip():
         if not (key.isascii() and key.isprintable()):
             raise Invalid("the API key must be printable ASCII")
@@ -201,9 +201,13 @@ class Client(_Base[Blocking]):
         transport: httpx.BaseTransport | None = None,
     ) -> None:
         settings = _http_settings(url, api_key)
-        direct = DirectTransport() if transport is None and _is_direct(settings["base_url"]) else None
-        http = httpx.Client(**settings, verify=verify, transport=transport or direct)
-        super().__init__(Blocking(http, timeout, retries, direct))
+        base = settings["base_url"]
+        http = (
+            DirectTransport(base, settings["headers"])
+            if transport is None and _is_direct(base)
+            else httpx.Client(**settings, verify=verify, transport=transport)
+        )
+        super().__init__(Blocking(base, timeout, retries, http))
         self.ops: RemoteOps[Array, tuple[Array, ...], list[Array]] = RemoteOps(self._driver)
 
     def close(self) -> None:

@@ -1,18 +1,20 @@
-"""The blocking client's httpx transport for plain HTTP with no proxy.
+"""The blocking client's transport for plain HTTP with no proxy.
 
 httpx's own transport copies every byte that it sends, copies a reply several times in pieces of 64 KiB, and spends
 more time on a small call than the server does. This one hands the arrays' memory to the socket, and reads a reply
 straight into the buffer that its arrays will view.
 """
 
+import math
 import os
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import cast
 
 import httpx
+
+from .exchange import CONNECT_TIMEOUT, Attempt
 
 KEEP_ALIVE = 30.0  # Seconds.
 _LONGEST_LINE = 1 << 16
@@ -21,21 +23,23 @@ _PIECE = 1 << 18
 
 
 @contextmanager
-def _faults(timeout: type[httpx.TimeoutException], other: type[httpx.TransportError]) -> Iterator[None]:
+def _as_httpx_faults() -> Iterator[None]:
     try:
         yield
     except TimeoutError as error:
-        raise timeout(str(error)) from error
+        raise httpx.ReadTimeout(str(error)) from error
     except (OSError, ValueError) as error:
-        raise other(str(error)) from error
+        raise httpx.ReadError(str(error)) from error
 
 
 class _Connection:
-    def __init__(self, url: httpx.URL, timeout: float | None) -> None:
-        with _faults(httpx.ConnectTimeout, httpx.ConnectError):
+    def __init__(self, url: httpx.URL, timeout: float) -> None:
+        try:
             self.socket = socket.create_connection((url.raw_host.decode(), url.port or 80), timeout)
+        except (OSError, ValueError) as error:
+            raise httpx.ConnectError(str(error)) from error
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.reader = self.socket.makefile("rb")
+        self.reader = self.socket.makefile("rb", _LONGEST_LINE)
         self.owner = os.getpid()
         self.last_used = time.monotonic()
 
@@ -50,10 +54,9 @@ class _Connection:
             return isinstance(error, BlockingIOError)
         return False
 
-    def send(self, request: httpx.Request) -> None:
-        start = b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)
-        pending = b"\r\n".join([start, *map(b": ".join, request.headers.raw), b"", b""])
-        for piece in cast(httpx.SyncByteStream, request.stream):
+    def send(self, head: bytes, body: Attempt) -> None:
+        pending = head
+        for piece in body:
             if len(pending) + len(piece) <= _LONGEST_LINE:  # Small pieces share a packet.
                 pending += piece
             else:
@@ -63,110 +66,113 @@ class _Connection:
         if pending:
             self.socket.sendall(pending)
 
-    def line(self) -> bytes:
+    def line(self) -> str:
         line = self.reader.readline(_LONGEST_LINE)
         if not line.endswith(b"\n"):
             raise ValueError("the reply ended early")
-        return line.strip()
+        return line.strip().decode("latin-1")
 
-    def fields(self) -> list[tuple[bytes, bytes]]:
-        found = []
-        while line := self.line():
-            name, _, value = line.partition(b":")
-            found.append((name.lower(), value.strip()))
-            if len(found) > _MOST_HEADERS:
-                raise ValueError("the reply has too many headers")
-        return found
+    def fields(self) -> dict[str, str]:
+        found = {}
+        for _ in range(_MOST_HEADERS):
+            name, colon, value = self.line().partition(":")
+            if not (name or colon):
+                return found
+            found[name.lower()] = value.strip()
+        raise ValueError("the reply has too many headers")
+
+    def head(self) -> tuple[int, dict[str, str], bool]:
+        """The reply's status and fields, and whether the connection outlasts it."""
+        status = 100
+        while status < 200:
+            version, _, rest = self.line().partition(" ")
+            if not version.startswith("HTTP/1."):
+                raise ValueError("the reply is not HTTP")
+            status, fields = int(rest[:3]), self.fields()
+        if status in (204, 304):
+            fields["content-length"] = "0"
+        return status, fields, version == "HTTP/1.1" and "close" not in fields.get("connection", "").lower()
+
+    def pieces(self, size: int) -> Iterator[bytes]:
+        while size:
+            if not (piece := self.reader.read1(min(size, _PIECE))):
+                raise ValueError("the reply ended early")
+            size -= len(piece)
+            yield piece
+
+    def body(self, fields: dict[str, str], size: int | None) -> Iterator[bytes]:
+        with _as_httpx_faults():
+            if size is not None:
+                yield from self.pieces(size)
+            elif "transfer-encoding" in fields:
+                while size := _size(self.line().partition(";")[0], 16):
+                    yield from self.pieces(size)
+                    self.line()
+                self.fields()
+            else:
+                yield from iter(lambda: self.reader.read1(_PIECE), b"")
+
+    def carry_out(self, head: bytes, attempt: Attempt) -> bool:
+        """Sends the request and gives the attempt its whole reply. Whether the connection can be used again."""
+        with _as_httpx_faults():
+            with suppress(ConnectionError):  # The server may have refused the body early, and said why.
+                self.send(head, attempt)
+            status, fields, lasts = self.head()
+            is_chunked = "transfer-encoding" in fields
+            size = None if is_chunked or "content-length" not in fields else _size(fields["content-length"], 10)
+            if size is not None and not (attempt.request.download or "content-encoding" in fields):
+                attempt.begin(status, fields)
+                for room in attempt.rooms():
+                    if self.reader.readinto(room) < len(room):
+                        raise ValueError("the reply ended early")
+                return lasts
+        # A download's own faults, such as a full disk, are not the connection's.
+        attempt.begin(status, fields)
+        coding = {"content-encoding": fields.get("content-encoding", "identity").encode("latin-1")}
+        for data in httpx.Response(status, headers=coding, content=self.body(fields, size)).iter_bytes():
+            attempt.receive(data)
+        return lasts and (is_chunked or size is not None)
 
     def close(self) -> None:
         self.reader.close()
         self.socket.close()
 
 
-class Body(httpx.SyncByteStream):
-    """A reply's body. Its connection goes back to the pool only once all of it has been read."""
-
-    def __init__(self, connection: _Connection, fields: dict[bytes, bytes], pool: list[_Connection] | None) -> None:
-        self._connection = connection
-        self._pool = None if b"close" in fields.get(b"connection", b"").lower() else pool
-        self._chunked = b"transfer-encoding" in fields
-        self._left = None if self._chunked or b"content-length" not in fields else _size(fields[b"content-length"], 10)
-        self.is_sized = self._left is not None
-
-    def read_into(self, buffer: memoryview) -> None:
-        assert self._left is not None
-        with _faults(httpx.ReadTimeout, httpx.ReadError):
-            if self._connection.reader.readinto(buffer) < len(buffer):
-                raise ValueError("the reply ended early")
-        self._left -= len(buffer)
-
-    def __iter__(self) -> Iterator[bytes]:
-        with _faults(httpx.ReadTimeout, httpx.ReadError):
-            if self._left is not None:
-                yield from self._pieces(self._left)
-            elif self._chunked:
-                while size := _size(self._connection.line().partition(b";")[0], 16):
-                    yield from self._pieces(size)
-                    self._connection.line()
-                self._connection.fields()
-            else:
-                yield from iter(lambda: self._connection.reader.read1(_PIECE), b"")
-                return
-        self._left = 0
-
-    def _pieces(self, size: int) -> Iterator[bytes]:
-        while size:
-            if not (piece := self._connection.reader.read1(min(size, _PIECE))):
-                raise ValueError("the reply ended early")
-            size -= len(piece)
-            yield piece
-
-    def close(self) -> None:
-        if self._left == 0 and self._pool is not None:
-            self._connection.last_used = time.monotonic()
-            self._pool.append(self._connection)
-        else:
-            self._connection.close()
-
-
-def _size(digits: bytes, base: int) -> int:
+def _size(digits: str, base: int) -> int:
     if not digits.strip().isalnum():
         raise ValueError(f"the reply gives {digits[:20]!r} as a length")
     return int(digits, base)
 
 
-class DirectTransport(httpx.BaseTransport):
-    """Connections to one server. A request must state its length."""
+def _lines(fields: dict[str, str]) -> str:
+    return "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
 
-    def __init__(self) -> None:
+
+class DirectTransport:
+    """Connections to one server. Its faults are httpx's, so that they are retried alike."""
+
+    def __init__(self, url: httpx.URL, headers: dict[str, str]) -> None:
+        self._url, self._prefix = url, url.raw_path.decode().rstrip("/")
+        self._fields = _lines({"host": url.netloc.decode(), **headers})
         self._idle: list[_Connection] = []  # Threads share it with no lock: `pop` and `append` are atomic.
 
-    def _connection(self, request: httpx.Request) -> _Connection:
+    def _connection(self, seconds: float) -> _Connection:
         with suppress(IndexError):
             while not (connection := self._idle.pop()).is_usable():
                 connection.close()
             return connection
-        return _Connection(request.url, request.extensions["timeout"]["connect"])
+        return _Connection(self._url, min(seconds, CONNECT_TIMEOUT))
 
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        connection = self._connection(request)
+    def carry_out(self, attempt: Attempt) -> None:
+        request, seconds = attempt.request, attempt.seconds_left()
+        head = f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n{self._fields}{_lines(attempt.headers)}\r\n"
+        connection, lasts = self._connection(seconds), False
         try:
-            with _faults(httpx.ReadTimeout, httpx.ReadError):
-                connection.socket.settimeout(request.extensions["timeout"]["read"])
-                with suppress(ConnectionError):  # The server may have refused the body early, and said why.
-                    connection.send(request)
-                status = 100
-                while status < 200:
-                    version, _, rest = connection.line().partition(b" ")
-                    if not version.startswith(b"HTTP/1."):
-                        raise ValueError("the reply is not HTTP")
-                    status, fields = int(rest[:3]), connection.fields()
-                framing = {b"content-length": b"0"} if status in (204, 304) else dict(fields)
-                body = Body(connection, framing, self._idle if version == b"HTTP/1.1" else None)
-                return httpx.Response(status, headers=fields, stream=body, request=request)
-        except BaseException:
-            connection.close()
-            raise
+            connection.socket.settimeout(None if seconds == math.inf else seconds)
+            lasts = connection.carry_out(head.encode(), attempt)
+        finally:
+            connection.last_used = time.monotonic()
+            self._idle.append(connection) if lasts else connection.close()
 
     def close(self) -> None:
         while self._idle:

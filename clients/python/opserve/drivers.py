@@ -12,19 +12,16 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast
 
 import httpx
 
-from .direct import Body, DirectTransport
-from .exchange import Attempt, Reply, Request, Steps, exchange
+from .direct import DirectTransport
+from .exchange import CONNECT_TIMEOUT, Attempt, Reply, Request, Steps, exchange
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CONNECT_TIMEOUT = 10.0
-
 
 class Driver:
-    def __init__(self, http: httpx.Client | httpx.AsyncClient, timeout: float | None, retries: int) -> None:
-        self.url = http.base_url
-        self._headers = list(http.headers.raw)
+    def __init__(self, url: httpx.URL, timeout: float | None, retries: int) -> None:
+        self.url = url
         self._timeout = timeout
         self._retries = retries
         self._resolve = functools.lru_cache(256)(lambda path: httpx.URL(str(self.url).rstrip("/") + path))
@@ -35,19 +32,20 @@ class Driver:
     def drive(self, steps: Steps[Any]) -> Any:
         raise NotImplementedError
 
-    def _prepared(self, attempt: Attempt) -> httpx.Request:
+    def _prepared(self, attempt: Attempt, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         url, left = self._resolve(attempt.request.path), attempt.seconds_left()
         timeout = httpx.Timeout(None if left == math.inf else left, connect=min(left, CONNECT_TIMEOUT))
-        headers: list[Any] = [(b"host", url.netloc), *self._headers, *attempt.headers.items()]
+        headers: list[Any] = [(b"host", url.netloc), *http.headers.raw, *attempt.headers.items()]
         extensions = {"timeout": timeout.as_dict()}
         return httpx.Request(attempt.request.method, url, headers=headers, stream=attempt, extensions=extensions)
 
 
 class Blocking(Driver):
-    def __init__(self, http: httpx.Client, timeout: float | None, retries: int, direct: DirectTransport | None) -> None:
-        super().__init__(http, timeout, retries)
+    def __init__(
+        self, url: httpx.URL, timeout: float | None, retries: int, http: httpx.Client | DirectTransport
+    ) -> None:
+        super().__init__(url, timeout, retries)
         self.http = http
-        self._open = direct.handle_request if direct else functools.partial(http.send, stream=True)
 
     def call(self, request: Request) -> dict[str, Any]:
         return self.drive(self.send(request)).document
@@ -69,21 +67,18 @@ class Blocking(Driver):
     def _carry_out(self, step: Any) -> Any:
         if not isinstance(step, Attempt):
             return step() if callable(step) else time.sleep(step)
-        with closing(self._open(self._prepared(step))) as response:
-            step.begin(response)
-            body = response.stream
-            if isinstance(body, Body) and body.is_sized and (rooms := step.rooms()) is not None:
-                for room in rooms:
-                    body.read_into(room)
-            else:
-                for data in response.iter_bytes():
-                    step.receive(data)
+        if isinstance(self.http, DirectTransport):
+            return self.http.carry_out(step)
+        with closing(self.http.send(self._prepared(step, self.http), stream=True)) as response:
+            step.begin(response.status_code, response.headers)
+            for data in response.iter_bytes():
+                step.receive(data)
         return None
 
 
 class Awaiting(Driver):
     def __init__(self, http: httpx.AsyncClient, timeout: float | None, retries: int) -> None:
-        super().__init__(http, timeout, retries)
+        super().__init__(http.base_url, timeout, retries)
         self.http = http
 
     async def drive(self, steps: Steps[T]) -> T:
@@ -103,9 +98,9 @@ class Awaiting(Driver):
     async def _carry_out(self, step: Any) -> Any:
         if not isinstance(step, Attempt):
             return await (asyncio.to_thread(step) if callable(step) else asyncio.sleep(step))
-        response = await self.http.send(self._prepared(step), stream=True)
+        response = await self.http.send(self._prepared(step, self.http), stream=True)
         try:
-            step.begin(response)
+            step.begin(response.status_code, response.headers)
             async for data in response.aiter_bytes():
                 step.receive(data)
         finally:

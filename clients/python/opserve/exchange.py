@@ -7,13 +7,13 @@ import math
 import random
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import httpx
-import numpy as np
 
 from . import wire
 from .errors import BY_STATUS, Busy, Deadline, Invalid, OpserveError, Unavailable, Unreachable, Unreadable
@@ -21,21 +21,24 @@ from .errors import BY_STATUS, Busy, Deadline, Invalid, OpserveError, Unavailabl
 T = TypeVar("T")
 
 SLICE = 1 << 20  # Bytes between checks of the deadline. It also keeps httpx's copy of what it sends in the cache.
+CONNECT_TIMEOUT = 10.0
 CUT_OFF_RETRIES = 2  # A call that was cut off may itself have crashed the server.
 GRACE = 1.0  # Seconds past `timeout_ms` in which the server's own answer may still arrive.
+
+_REPLIES = wire.BufferPool(128 << 20)
 
 
 class _Memory:
     """A reply's body in one writable buffer, which its large tensors then share."""
 
     def __init__(self, size: int) -> None:
-        self._buffer = np.empty(size, np.uint8).data
+        self._buffer = _REPLIES.take(size)
         self._size = 0
 
     def write(self, data: bytes, /) -> None:
         end = self._size + len(data)
         if end > len(self._buffer):  # A proxy has compressed or chunked the reply.
-            written, self._buffer = self.view(), np.empty(2 * end, np.uint8).data
+            written, self._buffer = self.view(), _REPLIES.take(2 * end)
             self._buffer[: self._size] = written
         self._buffer[self._size : end] = data
         self._size = end
@@ -100,7 +103,7 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
     def __iter__(self) -> Iterator[Any]:
         sent = 0
         for chunk in self._chunks:
-            for piece in self._slices(memoryview(chunk)):
+            for piece in self._slices(memoryview(chunk)) if len(chunk) > SLICE else (chunk,):
                 yield piece
                 sent += len(piece)
                 if self.request.on_sent:
@@ -110,45 +113,44 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         for piece in self:
             yield piece
 
-    def begin(self, response: httpx.Response) -> None:
-        self._response = response
-        size = int(response.headers.get("content-length", 0))
-        download = self.request.download if response.is_success else None
+    def begin(self, status: int, fields: Mapping[str, str]) -> None:
+        """Takes the reply's head, with its names in lower case."""
+        self._status, self._fields, self._is_good = status, fields, 200 <= status < 300
+        size = int(fields.get("content-length", 0))
+        download = self.request.download if self._is_good else None
         self._memory = _Memory(0 if download else size)
         self._write = download(size) if download else self._memory.write
 
-    def rooms(self) -> Iterator[memoryview] | None:
-        """The reply's buffer in pieces, for a transport that can fill them itself, unless the bytes need more work."""
-        if self.request.download or "content-encoding" in self._response.headers:
-            return None
+    def rooms(self) -> Iterator[memoryview]:
+        """The reply's buffer in pieces, for a transport that fills them itself."""
         return self._slices(self._memory.claim())
 
     def receive(self, data: bytes) -> None:
         self.seconds_left()
         self._write(data)
 
-    def reply(self) -> Reply:
+    def reply(self, url: httpx.URL) -> Reply:
         """The decoded reply, or the error that it holds."""
-        response = self._response
-        request_id = response.headers.get("x-request-id")
-        if self.request.download and response.is_success:
+        status, fields = self._status, self._fields
+        request_id = fields.get("x-request-id")
+        if self.request.download and self._is_good:
             return Reply({}, request_id)
         try:
-            document = wire.decode(self._memory.view(), wire.media_type(response.headers.get("content-type")))
+            document = wire.decode(self._memory.view(), wire.media_type(fields.get("content-type")))
         except Unreadable:
             document = None
-        if isinstance(document, dict) and response.is_success:
+        if isinstance(document, dict) and self._is_good:
             return Reply(document, request_id)
-        cut_off = response.status_code == 502
+        cut_off = status == 502
         if not (isinstance(document, dict) and isinstance(document.get("error"), str)):
-            cut_off |= response.status_code == 500  # What Ray's proxy answers when a replica dies.
-            answer = f"{response.status_code} {response.reason_phrase}"
-            document = {"error": f"{_origin(response.url)} answered {answer}, not as an opserve server does"}
-        kind = Unreachable if cut_off else BY_STATUS.get(response.status_code, OpserveError)
-        wait = response.headers.get("retry-after", "")
+            cut_off |= status == 500  # What Ray's proxy answers when a replica dies.
+            answer = f"{status} {httpx.codes.get_reason_phrase(status)}"
+            document = {"error": f"{_origin(url)} answered {answer}, not as an opserve server does"}
+        kind = Unreachable if cut_off else BY_STATUS.get(status, OpserveError)
+        wait = fields.get("retry-after", "")
         retry_after = float(wait) if wait.isdecimal() else None
         error = kind(document["error"], document.get("where"), request_id=request_id, retry_after=retry_after)
-        error.status, error.code = response.status_code, document.get("code", error.code)
+        error.status, error.code = status, document.get("code", error.code)
         raise error
 
 
@@ -156,6 +158,7 @@ Step: TypeAlias = Attempt | float | Callable[[], Any]  # An exchange, seconds to
 Steps: TypeAlias = Generator[Step, Any, T]
 
 
+@lru_cache(maxsize=256, typed=True)
 def path(*segments: object) -> str:
     """A route under /v1. No name can make it another route."""
     for segment in map(str, segments):
@@ -190,7 +193,7 @@ def exchange(request: Request, url: httpx.URL, timeout: float | None, retries: i
         try:
             attempt = Attempt(request, deadline + grace)
             yield attempt
-            return attempt.reply()
+            return attempt.reply(url)
         except (httpx.ConnectError, httpx.ConnectTimeout) as fault:
             error = Unreachable(f"cannot connect to {_origin(url)}: {str(fault) or 'timed out'}")
             if any(type(cause) in (ssl.SSLError, ssl.SSLCertVerificationError) for cause in _causes(fault)):

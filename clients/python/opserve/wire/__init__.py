@@ -7,6 +7,7 @@ Reading has two steps: `decode` turns a body into plain data, then `tensor` read
 from typing import Any
 
 from . import json_body, msgpack_body
+from .buffers import BufferPool
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
@@ -23,6 +24,7 @@ __all__ = [
     "Array",
     "Bare",
     "Buffer",
+    "BufferPool",
     "Flat",
     "Ref",
     "Spec",

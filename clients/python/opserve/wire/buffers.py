@@ -1,8 +1,7 @@
-"""Memory for request bodies. Touching fresh pages costs about as much as reading a body, so buffers are reused."""
+"""Memory for bodies. Touching fresh pages costs about as much as reading a body, so buffers are reused."""
 
 import mmap
 import weakref
-from collections import deque
 from contextlib import suppress
 
 import numpy as np
@@ -12,16 +11,16 @@ _HUGE_PAGE = 2 << 20
 
 
 class BufferPool:
-    """Only the event loop takes. A buffer comes back, from any thread, when the last view of it is gone."""
+    """A buffer comes back when the last view of it is gone. Threads share a pool with no lock, which a fork or a
+    finalizer could find held: each step on `_idle` is atomic, and only the thread that pops a block has it."""
 
     def __init__(self, max_idle_bytes: int) -> None:
         self._max_idle_bytes = max_idle_bytes
-        self._returned: deque[mmap.mmap] = deque()
-        self._idle: list[mmap.mmap] = []
+        self._idle: dict[int, mmap.mmap] = {}  # by id, oldest first
 
     @property
     def idle_bytes(self) -> int:
-        return sum(map(len, self._idle))
+        return sum(map(len, self._idle.copy().values()))
 
     def take(self, size: int) -> memoryview:
         if size < _SMALLEST:
@@ -31,26 +30,26 @@ class BufferPool:
         block = self._reuse(capacity) or _allocate(capacity)
         owner = np.frombuffer(block, np.uint8, size)
         if capacity <= self._max_idle_bytes:
-            weakref.finalize(owner, self._returned.append, block).atexit = False
+            weakref.finalize(owner, self._give, block).atexit = False
         return owner.data
 
     def _reuse(self, capacity: int) -> mmap.mmap | None:
-        self.trim()
-        for index in reversed(range(len(self._idle))):  # the latest is the likeliest to be in cache
-            if len(self._idle[index]) == capacity:
-                return self._idle.pop(index)
+        for key, block in reversed(self._idle.copy().items()):  # the latest is the likeliest to be in cache
+            if len(block) == capacity and self._idle.pop(key, None):
+                return block
         return None
 
-    def trim(self) -> None:
-        while self._returned:
-            self._idle.append(self._returned.popleft())
+    def _give(self, block: mmap.mmap) -> None:
+        self._idle[id(block)] = block
         excess = self.idle_bytes - self._max_idle_bytes
-        while excess > 0:
-            excess -= len(self._idle.pop(0))
+        for key in self._idle.copy() if excess > 0 else ():
+            excess -= len(self._idle.pop(key, b""))
+            if excess <= 0:
+                break
 
 
 def _allocate(capacity: int) -> mmap.mmap:
-    block = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
     if capacity >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel built without them
             block.madvise(mmap.MADV_HUGEPAGE)
