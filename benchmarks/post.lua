@@ -1,24 +1,19 @@
--- For wrk: posts the files named after `--` in turn, and prints the count of 200s and the microseconds taken.
-local requests, turn, threads = {}, 0, {}
-answered = 0
-
-function setup(thread) table.insert(threads, thread) end
-
+-- For wrk: posts the files named after `--` in turn, and prints the count of good replies and the microseconds taken.
+-- wrk shares the cores, so it is spared what it can be: it keeps no reply, and copies a lone body only once.
 function init(files)
+  local requests, turn = {}, 0
   for _, file in ipairs(files) do
-    table.insert(requests, wrk.format("POST", nil, nil, io.open(file, "rb"):read("*a")))
+    wrk.method, wrk.body = "POST", io.open(file, "rb"):read("*a")
+    table.insert(requests, wrk.format())
+  end
+  if #requests > 1 then
+    request = function()
+      turn = turn % #requests + 1
+      return requests[turn]
+    end
   end
 end
 
-function request()
-  turn = turn % #requests + 1
-  return requests[turn]
-end
-
-function response(status)
-  if status == 200 then answered = answered + 1 end
-end
-
 function done(summary)
-  print(threads[1]:get("answered"), summary.duration)
+  print(summary.requests - summary.errors.status, summary.duration)
 end

@@ -28,7 +28,7 @@ def graph_binder(graph: Any, inputs: Mapping[str, Any], **options: Any) -> Binde
 
     def bind(engine: Engine, cached_only: bool) -> Call | None:
         source = graph.compiled[engine.device] if isinstance(graph, Model) else graph
-        return engine.bind(source, inputs, cached_only=cached_only, **options)
+        return engine.bind(source, inputs, cached_only=cached_only, or_quick=True, **options)
 
     return bind
 
@@ -92,11 +92,11 @@ async def run(
         record.timing = (0, planned - start, 0)
     metrics.cells("plan_cache_hits_total" if call.cached else "plan_cache_misses_total")[0] += 1
     request.reservation.add(call.peak_bytes, call.flops)
-    if planned - record.arrived >= request.timeout:
+    if (seconds_left := record.arrived + request.timeout - planned) <= 0:
         raise request.past_deadline()
     job = Job(call, profile, rows() if rows else None, planned - start, planned)
     try:
-        result = worker.run_if_tiny(job)
+        result = worker.run_if_quick(job, request.direct and request.direct.connection.number, seconds_left)
         return await _queue(request, worker, job) if result is None else result
     finally:
         _record(record, metrics, job)

@@ -5,7 +5,9 @@ DIRECT_IO: `read_into` has the operating system fill the app's buffer, and `repl
 """
 
 import asyncio
+import itertools
 import json
+import secrets
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any, cast
@@ -24,6 +26,7 @@ _INBOX = memoryview(bytearray(256 << 10))
 _SMALL = 16 << 10
 _HEAD_INBOX = _INBOX[:_SMALL]
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_NUMBERS = itertools.count(1)
 _TLS_HANDSHAKE = 0x16
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 # At shutdown, a request that is already on its way gets this long to arrive.
@@ -120,6 +123,7 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(
         self, config: Config, server_state: ServerState, app_state: dict[str, Any], _loop: Any, stall_seconds: float
     ) -> None:
+        self.number = next(_NUMBERS)
         self.config = config
         self.server = server_state
         self.stall_seconds = stall_seconds
@@ -281,8 +285,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def _refuse(self, message: str) -> None:
         if self.exchange is None or not self.exchange.replied:
-            body = json.dumps({"error": message, "code": "unreadable"}).encode()
+            body = json.dumps({"error": message, "code": "unreadable", "where": None}).encode()
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+            headers.append((b"x-request-id", secrets.token_hex(8).encode()))
             self.write(self.head(400, headers, keep_alive=False) + body)
         self.transport.close()
 

@@ -1,7 +1,7 @@
 """A worker runs the calls of one device, in their order, joining those that may be joined.
 
-A second lane lets short calls past a long one. Calls that are known to be tiny skip both and run on the event loop,
-since the hop to a thread and back would take longer than they do.
+A second lane lets short calls past a long one. Calls that are known to be quick skip both and run on the event loop,
+since the hop to a thread and back would be much of their time.
 """
 
 import asyncio
@@ -25,7 +25,9 @@ log = logging.getLogger("opserve")
 # A call runs on the event loop if one of its size has been seen to take less than this.
 _TINY_SECONDS = 0.001
 _TINY_SECONDS_IF_JOINABLE = 0.0001  # the loop takes calls one by one, so it would never see any to join
-_LOOP_LIMIT_SECONDS = 0.02  # should that be wrong, the call is stopped, and starts again on the worker's thread
+# Or less than this, once this many calls in a row came by one connection: there is nobody to join, or to hold up.
+_LONE_SECONDS, _LONE_CALLS = 0.01, 8
+_LOOP_LIMIT_SECONDS = 0.03  # should that be wrong, the call is stopped, and starts again on the worker's thread
 _SIZES_KEPT = 4096
 # After this long, a call may pass one that has this many times its cost.
 _PATIENCE_SECONDS = 0.05
@@ -75,6 +77,8 @@ class Worker:
         self._max_rows = max_rows
         self._on_failure = on_failure
         self._best_seconds: dict[tuple[int, int], float] = {}
+        self._connection: int | None = None
+        self._calls_in_a_row = 0
         self._lock = threading.Lock()
         self._main_lane = threading.Condition(self._lock)
         self._passing_lane = threading.Condition(self._lock)
@@ -94,14 +98,16 @@ class Worker:
             self._stopped = True
             self._main_lane.notify()
 
-    def run_if_tiny(self, job: Job) -> Result | None:
-        size = job.call.flops, job.call.peak_bytes
-        tiny = _TINY_SECONDS if job.rows is None else _TINY_SECONDS_IF_JOINABLE
+    def run_if_quick(self, job: Job, connection: int | None, seconds_left: float) -> Result | None:
+        self._calls_in_a_row = self._calls_in_a_row + 1 if connection and connection == self._connection else 0
+        self._connection, size = connection, (job.call.flops, job.call.peak_bytes)
+        quick = _TINY_SECONDS if job.rows is None else _TINY_SECONDS_IF_JOINABLE
+        quick = _LONE_SECONDS if self._calls_in_a_row >= _LONE_CALLS else quick
         # On a GPU, a plan's first run may compile a kernel, which nothing can stop.
-        if self.load or self.engine.device != "cpu" or self._best_seconds.get(size, tiny) >= tiny:
+        if self.load or self.engine.device != "cpu" or self._best_seconds.get(size, quick) >= quick:
             return None
         try:
-            return self._run_alone(job, Cancel(timeout=_LOOP_LIMIT_SECONDS))
+            return self._run_alone(job, Cancel(min(seconds_left, _LOOP_LIMIT_SECONDS)))
         except Exception as error:
             if isinstance(error, EngineError) and not isinstance(error, Cancelled):
                 raise
@@ -232,7 +238,7 @@ class Worker:
         job.leads_rows = job.rows.count if job.rows else 0
         # The best time, since a slow one may only have waited for a core or the GIL.
         size, seconds = (job.call.flops, job.call.peak_bytes), job.ended - job.started
-        if seconds < self._best_seconds.get(size, _TINY_SECONDS):
+        if seconds < self._best_seconds.get(size, _LONE_SECONDS):
             if len(self._best_seconds) >= _SIZES_KEPT:
                 self._best_seconds.clear()
             self._best_seconds[size] = seconds
