@@ -59,16 +59,16 @@ class Forward {
     }
     const Range seen = head.keys_for(queries);
     const i64 next_key_head = next.head / (attention_.heads / attention_.key_heads);
-    wanted_.items[2] = memory_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
-    wanted_.items[3] = memory_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
-                                 next.queries.size(), attention_.depth);
+    wanted_.items[2] = rows_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
+    wanted_.items[3] = rows_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
+                               next.queries.size(), attention_.depth);
     each_block(seen, [&](Range keys) {
       const bool last = keys.end == seen.end;
       const Range coming = last ? Range{0, lesser(kKeyBlock, seen.end)} : seen.within({keys.end, keys.end + kKeyBlock});
       const Matrix<T> k = last ? head_of<T>(attention_.k, next.batch, next_key_head) : head.k;
       const Matrix<T> v = last ? head_of<T>(attention_.v, next.batch, next_key_head) : head.v;
-      wanted_.items[0] = memory_of(k.from(coming.begin), coming.size(), attention_.depth);
-      wanted_.items[1] = memory_of(v.from(coming.begin), coming.size(), attention_.value_depth);
+      wanted_.items[0] = rows_of(k.from(coming.begin), coming.size(), attention_.depth);
+      wanted_.items[1] = rows_of(v.from(coming.begin), coming.size(), attention_.value_depth);
       if (keys.begin % (64 * kKeyBlock) == 63 * kKeyBlock) stopped_ = context_.stopped();
       for (int index = 0; index < strips && !stopped_; ++index) absorb<false>(head, states_[index], keys);
     });

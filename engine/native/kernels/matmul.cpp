@@ -8,16 +8,12 @@ namespace {
 
 // Products are summed in runs of this depth. It is fixed, so an element's bits do not depend on the other sizes.
 constexpr i64 kDepth = kVectorBytes == 64 ? 384 : 256;
-// A block of b, of about this size, stays in L2, which is 1 MiB beside AVX-512 and otherwise half that.
-constexpr i64 kBlockBytes = kVectorBytes == 64 ? 288 << 10 : 256 << 10;
-// Each band of a's rows meets every panel of the block. L1 holds the panel, or else a short band.
-constexpr i64 kBandRows = 16 * kTileRows, kDeepBandRows = kPanelFitsL1 ? kBandRows : 2 * kTileRows;
-constexpr i64 kFewRows = 2 * kBandRows;
+// A block of b, of about this size, and a band of a, kBandRows x kDepth, share L2: 1 MiB beside AVX-512, else half.
+constexpr i64 kBlockBytes = kVectorBytes == 64 ? 384 << 10 : 256 << 10, kBandRows = 16 * kTileRows;
 // A task has at most this many rows, which bounds the time between checks for cancelling.
 constexpr i64 kTaskRows = 1536;
 // Operands of up to this many elements are fetched a whole product ahead.
 constexpr i64 kSmallOperands = 1 << 15;
-constexpr i64 kSmallPanel = 16 << 10;
 // Multiply-adds that are worth a task.
 constexpr i64 kTaskWork = 1 << 18;
 
@@ -43,15 +39,12 @@ class Multiplier {
     }
     run_ = kDepth << rounded_, words_ = words(lesser(depth_, run_));
     join_rows();
-    // Weights that few rows use are a stream through memory, which is smoothest a panel at a time.
     const i64 panel_bytes = greater<i64>(128, words_) * kPanel<T> * sizeof(T);
-    const i64 block_bytes = packed_ && rows_ <= kFewRows ? kDepth * kPanelVectors * kVectorBytes : kBlockBytes;
-    block_columns_ = greater<i64>(1, block_bytes / panel_bytes) * kPanel<T>;
+    block_columns_ = greater<i64>(1, kBlockBytes / panel_bytes) * kPanel<T>;
     // b is read where it lies if it is small enough to stay in L1, or if too few rows use it to repay a copy.
-    const bool compact = b_.row_stride * words_ * i64(sizeof(T)) <= kSmallPanel && b_.row_stride >= 0;
+    const bool compact = b_.row_stride * words_ * i64(sizeof(T)) <= 16384 && b_.row_stride >= 0;
     packs_b_ = !packed_ && (rounded_ || b_.column_stride != 1 || (!compact && rows_ > 2 * kTileRows));
     packs_a_ = rounded_ || (a_.column_stride != 1 && columns_ > kPanel<T> && depth_ > 64);
-    is_large_ = (packed_ || packs_b_) && words_ > 128;
   }
 
   void run() const {
@@ -73,7 +66,8 @@ class Multiplier {
       const Span rows = {y * tiles / down * kTileRows, lesser(rows_, (y + 1) * tiles / down * kTileRows)};
       const i64 thread = context_.first_taker(task, tasks);
       const bool goes_on = context_.first_taker(task + 1, tasks) == thread;
-      const Panels next = !packed_ ? Panels{} : goes_on ? weights(columns_of(task + 1), 0) : next_weights(thread);
+      const Ahead next =
+          packed_ && goes_on ? memory_of_weights(columns_of(task + 1).begin, 0) : next_products_weights(thread);
       batch_.each(first, end, [&](const i64* offsets) {
         block(offsets, rows, columns_of(task), next, reinterpret_cast<T*>(memory));
       });
@@ -89,29 +83,23 @@ class Multiplier {
 
     i64 size() const { return end - begin; }
   };
-  // One run of the depth of some packed panels.
-  struct Panels {
-    T* data = nullptr;
-    i64 count = 0, stride = 0, words = 0;
-
-    Matrix<T> operator[](i64 index) const { return {data + index * stride, kPanel<T>}; }
-  };
 
   // How many T's hold this much depth.
   i64 words(i64 depth) const { return rounded_ ? ceil_div(depth, 2) : depth; }
 
-  Panels weights(Span columns, i64 k) const {
-    const i64 stride = words(depth_) * kPanel<T>;
-    return {b_.data + columns.begin / kPanel<T> * stride + words(k) * kPanel<T>, ceil_div(columns.size(), kPanel<T>),
-            stride, words(lesser(run_, depth_ - k))};
+  Matrix<T> weights(i64 column, i64 k) const { return b_.from(words(k), column * words(depth_)); }
+
+  Ahead memory_of_weights(i64 column, i64 k) const {
+    return memory_of(weights(column, k), words(lesser(run_, depth_ - k)), kPanel<T>);
   }
 
   // Where a thread will start in the next product, if that has few rows too.
-  Panels next_weights(i64 thread) const {
+  Ahead next_products_weights(i64 thread) const {
     const Operand& next = step_[5];
     if (next.rank != 4) return {};
-    const i64 first = ceil_div(thread * next.shape[0], context_.threads()), stride = next.shape[1] * kPanel<T>;
-    return {next.as<T>() + first * stride, next.shape[0] - first, stride, lesser(kDepth, next.shape[1])};
+    const i64 first = ceil_div(thread * next.shape[0], context_.threads());
+    const Matrix<T> panel = {next.as<T>() + first * next.shape[1] * kPanel<T>, kPanel<T>};
+    return first < next.shape[0] ? memory_of(panel, lesser(kDepth, next.shape[1]), kPanel<T>) : Ahead{};
   }
 
   static Loop<4> batch_of(const Step& step, bool packed) {
@@ -152,39 +140,44 @@ class Multiplier {
     });
   }
 
-  // `next` is what this thread will most likely multiply by after this.
-  void block(const i64* offsets, Span rows, Span columns, Panels next, T* scratch) const {
+  // `next` is the panel of weights that this thread will most likely need after these.
+  void block(const i64* offsets, Span rows, Span columns, Ahead next, T* scratch) const {
     auto moved = [&](Matrix<T> x, int k) { return x.data += offsets[k], x; };
     const Matrix<T> out = moved(out_, 0), a = moved(a_, 1), b = moved(b_, 2), residual = moved(residual_, 3);
     const T* bias = step_[3].template as<T>();
-    const i64 band_rows = is_large_ && columns.size() > kPanel<T> ? kDeepBandRows : kBandRows;
     const bool is_small = !packed_ && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands;
+    const i64 count = ceil_div(columns.size(), kPanel<T>);
     for (i64 k = 0; k == 0 || (k < depth_ && !context_.stopped()); k += run_) {
       const i64 depth = lesser(run_, depth_ - k);
       const bool last = k + depth == depth_;
-      const Panels panels = packed_    ? weights(columns, k)
-                            : packs_b_ ? pack_b(scratch, b.from(k), depth, columns)
-                                       : Panels{};
-      const Panels coming = packed_ && !last ? weights(columns, k + depth) : next;
+      auto panel_at = [&](i64 column) -> Matrix<T> {
+        if (packs_b_) return {scratch + (column - columns.begin) * words(depth), kPanel<T>};
+        return packed_ ? weights(column, k) : b.from(k, column);
+      };
+      auto weights_after = [&](i64 column) {
+        if (column + kPanel<T> < columns.end) return memory_of_weights(column + kPanel<T>, k);
+        return last ? next : memory_of_weights(columns.begin, k + depth);
+      };
+      if (packs_b_) pack_b(scratch, b.from(k, columns.begin), depth, columns.size());
+
       for (Span band = {rows.begin, rows.begin}; band.end < rows.end;) {
         // A last band that is little more than a full one is not worth a pass of its own.
-        band = {band.end, rows.end - band.end < band_rows * 3 / 2 ? rows.end : band.end + band_rows};
+        band = {band.end, rows.end - band.end < kBandRows * 3 / 2 ? rows.end : band.end + kBandRows};
         Matrix<T> left = a.from(band.begin, k);
         if (packs_a_) left = pack_a(scratch + packs_b_ * block_columns_ * words_, left, band.size(), depth);
-        // With nothing more urgent, each panel fetches its share of the next band.
-        const Ahead below = memory_of(a.from(band.end, k), lesser(band_rows, rows.end - band.end), depth);
-        const i64 share = below.bytes / ceil_div(columns.size(), kPanel<T>);
-        for (i64 index = 0, column = columns.begin; column < columns.end; ++index, column += kPanel<T>) {
-          Product<T> product = {
-              band.size(), lesser<i64>(kPanel<T>, columns.end - column),    words(depth),
-              left,        panels.data ? panels[index] : b.from(k, column), out.from(band.begin, column),
-              k > 0};
+        const Ahead below = memory_of(a.from(band.end, k), lesser(kBandRows, rows.end - band.end), depth);
+        const i64 share = below.bytes / count;
+        for (i64 index = 0, column = columns.begin; index < count; ++index, column += kPanel<T>) {
+          const i64 width = lesser<i64>(kPanel<T>, columns.end - column);
+          Product<T> product = {band.size(), width, words(depth), left, panel_at(column), out.from(band.begin, column)};
+          product.accumulates = k > 0, product.c_is_far = true;
           if (last && bias) product.bias = bias + column;
           if (last && residual.data && !activate_) product.residual = residual.from(band.begin, column);
-          product.c_is_far = true, product.is_large = is_large_;
-          product.ahead = is_small ? next_operand(a, b, index % 2) : part_of(coming, index, rows, band);
-          if (!product.ahead.bytes) product.ahead = {below.data + index * share, share};
-          kernel_for(product.columns)(product);
+          // Weights come from main memory when the first band meets them. Later ones share out the next band.
+          product.ahead = packed_ && band.begin == rows.begin ? weights_after(column)
+                          : is_small                          ? next_operand(a, b, index % 2)
+                                                              : Ahead{below.data + index * share, share};
+          kernel_for(width)(product);
         }
         if (last && activate_) finish(out, residual, band, columns);
       }
@@ -196,14 +189,6 @@ class Multiplier {
       if (rounded_) return paired_panel_kernel(columns);
     }
     return panel_kernel<T>(columns);
-  }
-
-  // Weights come from main memory, so a block's last rows fetch the next block: each band its share of each panel.
-  static Ahead part_of(Panels coming, i64 index, Span rows, Span band) {
-    const i64 first = greater(rows.begin, rows.end - kFewRows), from = greater(band.begin, first);
-    if (index >= coming.count || band.end <= first) return {};
-    const i64 each = ceil_div(coming.words * kPanel<T> * sizeof(T), rows.end - first);
-    return {reinterpret_cast<const char*>(coming[index].data) + (from - first) * each, (band.end - from) * each};
   }
 
   // The a or the b of the batch's next product.
@@ -227,17 +212,16 @@ class Multiplier {
     return band;
   }
 
-  Panels pack_b(T* memory, Matrix<T> b, i64 depth, Span columns) const {
-    const Panels panels = {memory, ceil_div(columns.size(), kPanel<T>), words(depth) * kPanel<T>, words(depth)};
+  void pack_b(T* panels, Matrix<T> b, i64 depth, i64 columns) const {
     // A few rows at a time across all panels, so that b is read in long runs.
     const i64 run = b.column_stride == 1 ? 8 : depth;
     for (i64 k = 0; k < depth; k += run) {
-      for (i64 index = 0, column = columns.begin; column < columns.end; ++index, column += kPanel<T>) {
-        copy_words(panels[index].from(words(k)), b.from(k, column), lesser(run, depth - k),
-                   lesser<i64>(kPanel<T>, columns.end - column));
+      for (i64 column = 0; column < columns; column += kPanel<T>) {
+        const Matrix<T> panel = {panels + column * words(depth), kPanel<T>};
+        copy_words(panel.from(words(k)), b.from(k, column), lesser(run, depth - k),
+                   lesser<i64>(kPanel<T>, columns - column));
       }
     }
-    return panels;
   }
 
   // The activation, and the residual that follows it, while the band is still in cache.
@@ -258,7 +242,7 @@ class Multiplier {
   i64 run_, words_;  // the depth of a run, and the most T's that one takes
   Matrix<T> out_, a_, b_, residual_;
   RowFunction<T> activate_ = nullptr;
-  bool packs_a_, packs_b_, is_large_;
+  bool packs_a_, packs_b_;
 };
 
 template <class T>
@@ -287,8 +271,8 @@ bool operands_fit(const Step& step) {
 // `next` is the packed b of the next product, which is only fetched.
 void matmul(const Step& step, Context& context) {
   with_float_type(step[0].dtype, context, [&]<class T>(T) {
-    operands_fit<T>(step) && (!step.integer(2) || context.can_round(kDType<T>)) ? Multiplier<T>(step, context).run()
-                                                                                : context.malformed();
+    const bool possible = operands_fit<T>(step) && (!step.integer(2) || context.can_round(kDType<T>));
+    possible ? Multiplier<T>(step, context).run() : context.malformed();
   });
 }
 

@@ -5,6 +5,9 @@
 namespace opserve::ISA {
 namespace {
 
+template <class T>
+using Fused = Vec<T> (*)(Vec<T>, Vec<T>, Vec<T>);
+
 // Columns of `to` and rows of `from` are adjacent.
 template <class T>
 void copy_turning(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor) {
@@ -36,7 +39,7 @@ void copy_turning(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor)
 
 template <class T>
 PanelKernel<T> panel_kernel(i64 columns) {
-  return choose_panel<T, accumulate<T>>(columns);
+  return choose_panel<T, Fused<T>(fma)>(columns);
 }
 
 template <class T>

@@ -25,13 +25,11 @@ constexpr int kPanelVectors = kRegisters / 8, kTileRows = 6;
 template <class T>
 constexpr int kPanel = kPanelVectors * kLanes<T>;
 
-// Whether a panel of b stays in L1 at the depths that large products use.
-constexpr bool kPanelFitsL1 = kVectorBytes < 64;
-
 // Memory that is needed next. A product brings it into L2 while it multiplies.
 struct Ahead {
   const char* data = nullptr;
-  i64 bytes = 0;
+  i64 bytes = 0;  // of each row
+  i64 rows = 1, stride = 0;
 };
 
 // The memory of a matrix, or none if it has wide gaps.
@@ -40,6 +38,14 @@ INLINE Ahead memory_of(Matrix<T> x, i64 rows, i64 columns) {
   const i64 span = (rows - 1) * x.row_stride + (columns - 1) * x.column_stride + 1;
   const bool compact = rows > 0 && x.row_stride >= 0 && x.column_stride >= 0 && span < 2 * rows * columns;
   return {reinterpret_cast<const char*>(x.data), compact ? span * i64(sizeof(T)) : 0};
+}
+
+// The same, or else its rows one by one, such as those of one head among several.
+template <class T>
+INLINE Ahead rows_of(Matrix<T> x, i64 rows, i64 columns) {
+  const Ahead whole = memory_of(x, rows, columns);
+  if (whole.bytes || rows < 2 || x.column_stride != 1 || x.row_stride < 0) return whole;
+  return {whole.data, columns * i64(sizeof(T)), rows, x.row_stride * i64(sizeof(T))};
 }
 
 // c = a * b, and then whatever is given: + c (times `keep`, by column), + bias, + residual. Each element is summed in
@@ -54,7 +60,6 @@ struct Product {
   Matrix<T> residual = {};
   Ahead ahead = {};
   bool c_is_far = false;  // not in L1, so each tile asks for its part before it multiplies
-  bool is_large = false;  // b is a packed panel that may be in L2 alone
 };
 
 // For up to kPanel columns.

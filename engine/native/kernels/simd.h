@@ -159,18 +159,6 @@ INLINE F64 fma(F64 a, F64 b, F64 c) {
 #endif
 }
 
-// As `fma`, in the register of `c`. Left to choose, the compiler moves a tile's sums from one register to another.
-template <class T>
-INLINE Vec<T> accumulate(Vec<T> a, Vec<T> b, Vec<T> c) {
-#ifdef __AVX2__
-  if constexpr (sizeof(T) == 4) {
-    asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-    return c;
-  }
-#endif
-  return fma(a, b, c);
-}
-
 // As x86 has them: `b` if either is NaN.
 template <class V>
 INLINE V max(V a, V b) {
