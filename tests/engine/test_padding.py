@@ -164,3 +164,16 @@ def test_explain_says_when_bfloat16_runs_as_float32(default_engine):
     plan = default_engine.bind(default_engine.compile(g.graph(hidden), precision="bfloat16"), g.feeds).explain()
     assert plan["precision"] == "float32"
     assert plan["notes"] == ["bfloat16 is allowed, but cpu runs the products in float32."]
+
+
+@pytest.mark.parametrize(("hidden", "replaced"), [(1, 2), (2, 1)], ids=["queries replaced", "keys replaced"])
+def test_padded_queries_may_be_masked_too(default_engine, hidden, replaced):
+    g = Builder()
+    x = g.input("x", normal(2, 5, 8), ["b", "t", 8])
+    mask = g.input("mask", np.arange(5) < np.array([[5], [3]]), ["b", "t"])
+    bias = g.where(g.unsqueeze(mask, axes=[hidden]), np.float32(0), np.float32(-np.inf))
+    scores = g.add(g.matmul(x, x, transpose_b=True), bias)
+    y = g.matmul(g.softmax(g.where(g.unsqueeze(mask, axes=[replaced]), scores, np.finfo("float32").min)), x)
+    skipping = default_engine.compile(g.graph(y), padding_mask="mask")
+    real = g.feeds[mask]
+    assert_close(default_engine.run(skipping, g.feeds)[y][real], default_engine.run(g.graph(y), g.feeds)[y][real])

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from ..errors import Invalid
 from ..ir import Node, Value, scalar
@@ -23,8 +24,8 @@ from .rewrite import Uses, rewrite
 FAINT = -1e30
 
 
-def recognize(results: Sequence[Value]) -> list[Value]:
-    return rewrite(results, _norm, _gain_and_bias, _activation, _attention)
+def recognize(results: Sequence[Value], skips_padding: bool = False) -> list[Value]:
+    return rewrite(results, _norm, _gain_and_bias, _activation, partial(_attention, skips_padding=skips_padding))
 
 
 def _mean(value: Value) -> Node | None:
@@ -101,7 +102,7 @@ def _is_multiple(value: Value, wanted: float, of: list[Value]) -> bool:
     return near(factor, wanted, value.dtype) and Counter(rest) == Counter(of)
 
 
-def _attention(node: Node, uses: Uses) -> Value | None:
+def _attention(node: Node, uses: Uses, skips_padding: bool) -> Value | None:
     """softmax(scale · q·kᵀ, masked or biased) · v."""
     if node.primitive is not MATMUL or node.out.rank > 4:
         return None
@@ -110,6 +111,9 @@ def _attention(node: Node, uses: Uses) -> Value | None:
     if not softmax or softmax.attrs["log"] or uses[weights] > 1:
         return None
     unmasked, mask, bias, kept = _without_masks(softmax.inputs[0])
+    if skips_padding and any(x and x.shape[-2:-1] not in ((), (1,)) for x in (mask, bias, kept)):
+        # A query with all of its scores replaced would weigh the padding too, so here they are only lowered.
+        unmasked, mask, bias, kept = _without_masks(softmax.inputs[0], only_lowers=True)
     scale, scores = scaled(unmasked)
     product = scores.made_by(MATMUL)
     if not product or not _alike(scores.shape, weights.shape):
@@ -175,7 +179,7 @@ def _holds_product(value: Value, depth: int = 3) -> bool:
     return depth > 0 and any(_holds_product(part, depth - 1) for part in parts)
 
 
-def _without_masks(scores: Value) -> tuple[Value, Value | None, Value | None, Value | None]:
+def _without_masks(scores: Value, only_lowers: bool = False) -> tuple[Value, Value | None, Value | None, Value | None]:
     """The bare scores, the mask and the bias that were applied to them, and where no faint number took their place."""
     mask = bias = kept = None
     while True:
@@ -185,6 +189,7 @@ def _without_masks(scores: Value) -> tuple[Value, Value | None, Value | None, Va
         elif (choice := _choice(scores)) and choice[2] < FAINT:
             keep, scores = unexpanded(choice[0]), choice[1]
             term = where(keep, scalar(0, scores.dtype), scalar(choice[2], scores.dtype))
+            keep = None if only_lowers else keep
         else:
             return scores, mask, bias, kept
         # The last step comes first here, so a term counts only where the steps after it have `kept` the score.

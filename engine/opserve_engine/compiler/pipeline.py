@@ -76,7 +76,8 @@ class Compiler:
         if request.of:
             results.append(tracer.value(request.of))
         if not is_single_op:
-            results = recognize(simplify(self.folder.fold(simplify(results), small_only=True)))
+            results = simplify(self.folder.fold(simplify(results), small_only=True))
+            results = recognize(results, skips_padding=bool(self.padding_mask))
         free_length = None
         if self.padding_mask:
             mask = tracer.value(self.padding_mask)
