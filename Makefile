@@ -27,6 +27,7 @@ lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.models
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy benchmarks examples
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror engine/native/*.h engine/native/*.cpp engine/native/kernels/*
 

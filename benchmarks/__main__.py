@@ -9,13 +9,13 @@ from pathlib import Path
 
 from opserve_engine import Engine, _native, usable_cpus
 
-from . import growth, libraries, model
+from . import growth, libraries, memory, model
 from .harness import compare
 from .kernels import KERNELS
 from .report import draw_chart, print_cells, print_header, print_table
 from .serving import SERVING, compare_servers
 
-TABLES = ["kernels", "model", "serving", "growth"]
+TABLES = ["kernels", "model", "serving", "memory", "growth"]
 # What holds each library to AVX2. ONNX Runtime has no such switch, so it is left out where that would matter.
 AVX2_ONLY = {
     "OPSERVE_ISA": "avx2",
@@ -51,7 +51,7 @@ def main() -> None:
 
     for table, workloads, peers in (
         ("kernels", KERNELS, libraries.LIBRARIES),
-        ("model", model.MODELS, model.LIBRARIES),
+        ("model", [*model.MODELS, model.BFLOAT16] if model.runs_bfloat16() else model.MODELS, model.LIBRARIES),
     ):
         if table in args.tables:
             peers = {name: library for name, library in peers.items() if name != left_out}
@@ -61,10 +61,16 @@ def main() -> None:
     if "model" in args.tables:
         extra = growth.new_length_seconds(args.threads)
         print(f"\nMiniLM's first call at a new length takes {1000 * extra:.2f} ms more than a repeat.")
+        how = "" if model.runs_bfloat16() else ", with the instructions imitated"
+        print(f"In bfloat16 its embeddings keep a cosine of {model.bfloat16_cosine(args.threads):.5f} or more{how}.")
     if "serving" in args.tables:
         rows = compare_servers([each for each in SERVING if re.search(args.only, each.name)], args.threads, args.rounds)
         names = ["opserve", "mosec", "mosec, batching", "FastAPI"]
         tables["Serving"] = print_table("Serving, in requests a second", names, rows, per_second=True)
+    if "memory" in args.tables:
+        print_header("Memory", memory.COLUMNS)
+        for cells in memory.large_calls(args.threads, args.rounds):
+            print_cells(cells)
     if "growth" in args.tables:
         print_header("Growth", ["Workload", "Grown to", "Work", "Time"])
         for cells in growth.tenfold(args.threads, args.rounds):

@@ -31,16 +31,19 @@ class MiniLM:
     length: int
     target: float
     padded: bool = False
+    precision: str | None = None
 
     @property
     def name(self) -> str:
-        return f"MiniLM {self.batch},{self.length}{', padded' * self.padded}"
+        return f"MiniLM {self.batch},{self.length}{', padded' * self.padded}{', bfloat16' * bool(self.precision)}"
 
     def lengths(self) -> list[int]:
         return [int(n) for n in np.linspace(8 if self.padded else self.length, self.length, self.batch)]
 
-    def flops(self) -> float:
+    def flops(self) -> float | None:
         """Of the real tokens: 6 layers of width 384, each with 12 × 384² weights and one attention."""
+        if self.precision:  # the ceiling is that of float32
+            return None
         return float(sum(6 * (2 * 12 * 384**2 * n + 4 * 384 * n**2) for n in self.lengths()))
 
     def inputs(self) -> Arrays:
@@ -50,7 +53,38 @@ class MiniLM:
         """The first and last rows, against ONNX's own NumPy evaluator."""
         rows = [0, -1] if self.batch > 1 else [0]
         [expected] = _evaluator().run(None, {name: x[rows] for name, x in inputs.items()})
+        if self.precision:
+            return (1 - _least_cosine(results[0][rows], expected, inputs["attention_mask"][rows])) / 0.001
         return float(np.abs(results[0][rows] - expected)[inputs["attention_mask"][rows] == 1].max() / 1e-4)
+
+
+def _least_cosine(found: Any, expected: Any, mask: Any) -> float:
+    """Between the embeddings of each row: the mean over its real tokens."""
+    a, b = ((hidden * mask[..., None]).sum(1, dtype=float) for hidden in (found, expected))
+    return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
+
+
+def runs_bfloat16() -> bool:
+    from opserve_engine import Engine
+
+    return Engine(threads=1)._backend.precision("bfloat16") == "bfloat16"
+
+
+def bfloat16_cosine(threads: int) -> float:
+    """The least over a padded batch, beside float32. Without the instructions, the kernels imitate them."""
+    import opserve
+    from opserve_engine import Engine
+
+    engine: Any = Engine(threads=threads, isa=None if runs_bfloat16() else "baseline")
+    engine._backend.has_bfloat16 = True
+    graph, inputs = opserve.from_onnx(minilm_path()).to_dict(), MiniLM(32, 128, 1, padded=True).inputs()
+    found, expected = (
+        engine.run(engine.compile(graph, precision=precision, padding_mask="attention_mask"), inputs)[
+            "last_hidden_state"
+        ]
+        for precision in ("bfloat16", None)
+    )
+    return _least_cosine(found, expected, inputs["attention_mask"])
 
 
 @cache
@@ -64,24 +98,28 @@ def _evaluator() -> Any:
 def _client(threads: int) -> Any:
     import opserve
 
-    return opserve.Client(cleanup.enter_context(opserve_server(threads)), api_key=KEY)
+    return opserve.Client(cleanup.enter_context(opserve_server(threads)).url, api_key=KEY)
 
 
 def over_http(work: MiniLM, inputs: Arrays, threads: int) -> Sequence[Way]:
     import opserve
 
     mask = "attention_mask" if work.padded else None
-    model = _client(threads).register("minilm", opserve.from_onnx(minilm_path()), padding_mask=mask)
+    model = _client(threads).register(
+        "minilm", opserve.from_onnx(minilm_path()), padding_mask=mask, precision=work.precision
+    )
     return [lambda: list(model.run(inputs).values())]
 
 
 def onnx_runtime(work: MiniLM, inputs: Arrays, threads: int) -> Sequence[Way]:
+    if work.precision:
+        return []
     session = onnx_session(minilm_path(), threads)
     return [lambda: session.run(None, inputs)]
 
 
 def openvino(work: MiniLM, inputs: Arrays, threads: int) -> Sequence[Way]:
-    request = openvino_request(minilm_path(), threads)
+    request = openvino_request(minilm_path(), threads, "bf16" if work.precision else "f32")
     return [lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()]
 
 
@@ -91,4 +129,5 @@ MODELS: list[Workload] = [
     MiniLM(32, 128, 1.1),
     MiniLM(32, 128, 1.8, padded=True),
 ]
+BFLOAT16 = MiniLM(32, 128, 1, precision="bfloat16")
 LIBRARIES: Mapping[str, Library] = {"opserve": over_http, "ONNX Runtime": onnx_runtime, "OpenVINO": openvino}

@@ -9,14 +9,20 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 KEY = "benchmark-key-0123456789"
 START_SECONDS = 120
 
 
+class Running(NamedTuple):
+    url: str
+    pid: int
+
+
 @contextmanager
-def server(arguments: Sequence[str]) -> Iterator[str]:
-    """Runs Python with these arguments and a free `--port`, and gives the URL once it is listening."""
+def server(arguments: Sequence[str]) -> Iterator[Running]:
+    """Runs Python with these arguments and a free `--port`, and returns once it is listening."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile("w+") as log:
@@ -29,7 +35,7 @@ def server(arguments: Sequence[str]) -> Iterator[str]:
                     log.seek(0)
                     raise SystemExit(f"a server did not start:\n{log.read()}")
                 time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
+            yield Running(f"http://127.0.0.1:{port}", process.pid)
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
@@ -42,9 +48,9 @@ def _is_listening(port: int) -> bool:
 
 
 @contextmanager
-def opserve_server(threads: int) -> Iterator[str]:
+def opserve_server(threads: int) -> Iterator[Running]:
     """With its defaults, so with metrics, logs and admission, and with a key."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--threads", str(threads), "--data-dir", folder, "--api-key", KEY]
-        with server(["-m", "opserve_service", "serve", *flags]) as url:
-            yield url
+        with server(["-m", "opserve_service", "serve", *flags]) as running:
+            yield running

@@ -71,7 +71,7 @@ def compare_servers(workloads: Sequence[Serving], threads: int, rounds: int) -> 
 
 def _start(serving: Serving, folder: Path, threads: int, running: ExitStack) -> dict[str, str]:
     """Each server's URL for the workload."""
-    ours, peers = running.enter_context(opserve_server(threads)), ["mosec", "FastAPI"]
+    ours, peers = running.enter_context(opserve_server(threads)).url, ["mosec", "FastAPI"]
     if serving.onnx_op:
         model, inputs = folder / "model.onnx", serving.work.inputs()
         model.write_bytes(onnx_model(serving.onnx_op, list(inputs), inputs))
@@ -83,7 +83,7 @@ def _start(serving: Serving, folder: Path, threads: int, running: ExitStack) -> 
     for peer in peers:
         arguments = ["-m", "benchmarks.peer_servers", peer, str(model), str(threads), "--address", "127.0.0.1"]
         arguments += ["--timeout", "60000", "--max-request-size", str(1 << 27), "--log-level", "error"]
-        urls[peer] = running.enter_context(server(arguments)) + "/inference"
+        urls[peer] = running.enter_context(server(arguments)).url + "/inference"
     return urls
 
 
