@@ -96,7 +96,7 @@ async def run(
         raise request.past_deadline()
     job = Job(call, profile, rows() if rows else None, planned - start, planned)
     try:
-        result = worker.run_if_quick(job, request.direct and request.direct.connection.number, seconds_left)
+        result = worker.run_if_quick(job, request.direct.connection.number if request.direct else None, seconds_left)
         return await _queue(request, worker, job) if result is None else result
     finally:
         _record(record, metrics, job)

@@ -1,6 +1,5 @@
 """What is learnt about a request on its way, for the log, the metrics and the reply's headers."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from .auth import Caller
@@ -8,24 +7,19 @@ from .auth import Caller
 HUNG_UP = 499
 
 
-@dataclass(slots=True)
 class Record:
     """It waits in the log's backlog, so it holds nothing large."""
 
-    id: str
-    method: str
-    path: str
-    arrived: float
-    route: str = ""
-    op: str = ""
-    graph: str = ""
-    version: str = ""
+    route = op = graph = version = ""
     caller: Caller | None = None
     device: str | None = None
     shapes: dict[str, Any] | None = None
     batch: int | None = None
     timing: tuple[float, float, float] | None = None
     """Seconds in the queue, compiling and computing."""
+
+    def __init__(self, request_id: str, method: str, path: str, arrived: float) -> None:
+        self.id, self.method, self.path, self.arrived = request_id, method, path, arrived
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         if self.timing is None:

@@ -26,8 +26,9 @@ log = logging.getLogger("opserve")
 _TINY_SECONDS = 0.001
 _TINY_SECONDS_IF_JOINABLE = 0.0001  # the loop takes calls one by one, so it would never see any to join
 # Or less than this, once this many calls in a row came by one connection: there is nobody to join, or to hold up.
-_LONE_SECONDS, _LONE_CALLS = 0.01, 8
-_LOOP_LIMIT_SECONDS = 0.03  # should that be wrong, the call is stopped, and starts again on the worker's thread
+_LONE_SECONDS, _LONE_CALLS = 0.025, 8
+# Should that be wrong, the call is stopped this long past twice that time, and starts again on a thread.
+_LOOP_PATIENCE_SECONDS = 0.02
 _SIZES_KEPT = 4096
 # After this long, a call may pass one that has this many times its cost.
 _PATIENCE_SECONDS = 0.05
@@ -107,7 +108,7 @@ class Worker:
         if self.load or self.engine.device != "cpu" or self._best_seconds.get(size, quick) >= quick:
             return None
         try:
-            return self._run_alone(job, Cancel(min(seconds_left, _LOOP_LIMIT_SECONDS)))
+            return self._run_alone(job, Cancel(min(seconds_left, 2 * quick + _LOOP_PATIENCE_SECONDS)))
         except Exception as error:
             if isinstance(error, EngineError) and not isinstance(error, Cancelled):
                 raise

@@ -39,7 +39,7 @@ class _Connection:
         except (OSError, ValueError) as error:
             raise httpx.ConnectError(str(error)) from error
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.reader = self.socket.makefile("rb", _LONGEST_LINE)
+        self.reader = self.socket.makefile("rb")
         self.owner = os.getpid()
         self.last_used = time.monotonic()
 
@@ -73,7 +73,7 @@ class _Connection:
         return line.strip().decode("latin-1")
 
     def fields(self) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for _ in range(_MOST_HEADERS):
             name, colon, value = self.line().partition(":")
             if not (name or colon):
@@ -123,12 +123,12 @@ class _Connection:
             if size is not None and not (attempt.request.download or "content-encoding" in fields):
                 attempt.begin(status, fields)
                 for room in attempt.rooms():
-                    if self.reader.readinto(room) < len(room):
+                    if self.reader.readinto(room) != len(room):
                         raise ValueError("the reply ended early")
                 return lasts
         # A download's own faults, such as a full disk, are not the connection's.
         attempt.begin(status, fields)
-        coding = {"content-encoding": fields.get("content-encoding", "identity").encode("latin-1")}
+        coding = {b"content-encoding": fields.get("content-encoding", "identity").encode("latin-1")}
         for data in httpx.Response(status, headers=coding, content=self.body(fields, size)).iter_bytes():
             attempt.receive(data)
         return lasts and (is_chunked or size is not None)

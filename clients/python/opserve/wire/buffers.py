@@ -35,7 +35,7 @@ class BufferPool:
 
     def _reuse(self, capacity: int) -> mmap.mmap | None:
         for key, block in reversed(self._idle.copy().items()):  # the latest is the likeliest to be in cache
-            if len(block) == capacity and self._idle.pop(key, None):
+            if len(block) == capacity and self._idle.pop(key, None) is block:
                 return block
         return None
 
