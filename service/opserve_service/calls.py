@@ -1,5 +1,6 @@
 """A call's way through the server: choose a worker, plan, admit, run, and record what each step took."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
@@ -92,12 +93,18 @@ async def run(
         record.timing = (0, planned - start, 0)
     metrics.cells("plan_cache_hits_total" if call.cached else "plan_cache_misses_total")[0] += 1
     request.reservation.add(call.peak_bytes, call.flops)
-    if (seconds_left := record.arrived + request.timeout - planned) <= 0:
-        raise request.past_deadline()
     job = Job(call, profile, rows() if rows else None, planned - start, planned)
+    worker.note_caller(request.direct.connection.number if request.direct else None)
+    if takes_turns := worker.takes_turns(job):
+        await asyncio.sleep(0)
+    if (seconds_left := request.seconds_left) <= 0:
+        raise request.past_deadline()
     try:
-        result = worker.run_if_quick(job, request.direct.connection.number if request.direct else None, seconds_left)
-        return await _queue(request, worker, job) if result is None else result
+        if (result := worker.run_if_quick(job, seconds_left)) is None:
+            return await _queue(request, worker, job)
+        if takes_turns:
+            await asyncio.sleep(0)
+        return result
     finally:
         _record(record, metrics, job)
 

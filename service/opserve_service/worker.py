@@ -30,6 +30,7 @@ _LONE_SECONDS, _LONE_CALLS = 0.025, 8
 # Should that be wrong, the call is stopped this long past twice that time, and starts again on a thread.
 _LOOP_PATIENCE_SECONDS = 0.02
 _SIZES_KEPT = 4096
+_TINY_BYTES, _MOST_IN_TURN = 64 << 10, 32
 # After this long, a call may pass one that has this many times its cost.
 _PATIENCE_SECONDS = 0.05
 _PASSING_RATIO = 16
@@ -99,9 +100,18 @@ class Worker:
             self._stopped = True
             self._main_lane.notify()
 
-    def run_if_quick(self, job: Job, connection: int | None, seconds_left: float) -> Result | None:
+    def note_caller(self, connection: int | None) -> None:
         self._calls_in_a_row = self._calls_in_a_row + 1 if connection and connection == self._connection else 0
-        self._connection, size = connection, (job.call.flops, job.call.peak_bytes)
+        self._connection = connection
+
+    def takes_turns(self, job: Job) -> bool:
+        """Whether it should let other requests catch up before and after it runs. The whole of a request's code does
+        not fit the processor's caches, so tiny ones are a quarter faster when several take each stage together."""
+        is_crowded = self._budget.requests[0] > min(_MOST_IN_TURN, self._budget.max_requests / 2)
+        return not (self._calls_in_a_row or is_crowded) and job.call.peak_bytes <= _TINY_BYTES
+
+    def run_if_quick(self, job: Job, seconds_left: float) -> Result | None:
+        size = job.call.flops, job.call.peak_bytes
         quick = _TINY_SECONDS if job.rows is None else _TINY_SECONDS_IF_JOINABLE
         quick = _LONE_SECONDS if self._calls_in_a_row >= _LONE_CALLS else quick
         # On a GPU, a plan's first run may compile a kernel, which nothing can stop.
