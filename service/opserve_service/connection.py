@@ -252,22 +252,30 @@ class Connection(asyncio.BufferedProtocol):
         return exchange
 
     async def _serve(self) -> None:
-        """One task for all of the connection's requests: making one for each is a tenth of a small call."""
-        while begun := await self._begun:
-            (scope, exchange), self._begun = begun, self.loop.create_future()
-            try:
-                await self.config.loaded_app(scope, exchange.receive, exchange.send)
-            finally:
-                self.idle_since = self.loop.time()
-                if not exchange.replied:
-                    self.transport.abort()
-            if self.lost or not exchange.replied:
-                return
-            if exchange.abandoned or not exchange.more_body:
-                self._next(exchange)
-            else:  # Refused early. Most clients read no reply until they have sent it all, so discard the rest.
-                exchange.chunks.clear()
-                self.read(True)
+        """One task for all of the connection's requests, which costs less than one for each."""
+        while await self._answer():
+            if self._begun.done():  # pipelined requests must not keep the other connections waiting
+                await asyncio.sleep(0)
+
+    async def _answer(self) -> bool:
+        """Waits for a request and answers it. Whether another may follow."""
+        if not (begun := await self._begun):
+            return False
+        (scope, exchange), self._begun = begun, self.loop.create_future()
+        try:
+            await self.config.loaded_app(scope, exchange.receive, exchange.send)
+        finally:
+            self.idle_since = self.loop.time()
+            if not exchange.replied:
+                self.transport.abort()
+        if self.lost or not exchange.replied:
+            return False
+        if exchange.abandoned or not exchange.more_body:
+            self._next(exchange)
+        else:  # Refused early. Most clients read no reply until they have sent it all, so discard the rest.
+            exchange.chunks.clear()
+            self.read(True)
+        return True
 
     def _end_of_request(self, exchange: Exchange) -> None:
         exchange.more_body = False

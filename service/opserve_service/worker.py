@@ -106,7 +106,7 @@ class Worker:
 
     def takes_turns(self, job: Job) -> bool:
         """Whether it should let other requests catch up before and after it runs. The whole of a request's code does
-        not fit the processor's caches, so tiny ones are a quarter faster when several take each stage together."""
+        not fit the processor's caches, so tiny ones are faster when several take each stage together."""
         is_crowded = self._budget.requests[0] > min(_MOST_IN_TURN, self._budget.max_requests / 2)
         return not (self._calls_in_a_row or is_crowded) and job.call.peak_bytes <= _TINY_BYTES
 
