@@ -36,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--only", default="", help="a pattern that a workload's name must hold")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15, help="the last three tables take a third as many")
     parser.add_argument("--threads", type=int, default=usable_cpus())
     parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this picture file")
@@ -46,7 +46,8 @@ def main() -> None:
     left_out = "ONNX Runtime" if args.avx2 and "avx512" in _native.instruction_sets() else None
     os.environ.update(AVX2_ONLY if args.avx2 else {})
     isa = Engine(threads=1).isa
-    print(caption := f"{processor()}, {isa}, {args.threads} threads, the median of {args.rounds} rounds")
+    print(caption := f"{processor()}, {isa}, {args.threads} threads")
+    long_rounds = -(-args.rounds // 3)
     ceiling, tables = _native.Runtime(isa, args.threads).fma_ceiling, {}
 
     for table, workloads, peers in (
@@ -64,16 +65,16 @@ def main() -> None:
         how = "" if model.runs_bfloat16() else ", with the instructions imitated"
         print(f"In bfloat16 its embeddings keep a cosine of {model.bfloat16_cosine(args.threads):.5f} or more{how}.")
     if "serving" in args.tables:
-        rows = compare_servers([each for each in SERVING if re.search(args.only, each.name)], args.threads, args.rounds)
+        rows = compare_servers([each for each in SERVING if re.search(args.only, each.name)], args.threads, long_rounds)
         names = ["opserve", "mosec", "mosec, batching", "FastAPI"]
         tables["Serving"] = print_table("Serving, in requests a second", names, rows, per_second=True)
     if "memory" in args.tables:
         print_header("Memory", memory.COLUMNS)
-        for cells in memory.large_calls(args.threads, args.rounds):
+        for cells in memory.large_calls(args.threads, long_rounds):
             print_cells(cells)
     if "growth" in args.tables:
         print_header("Growth", ["Workload", "Grown to", "Work", "Time"])
-        for cells in growth.tenfold(args.threads, args.rounds):
+        for cells in growth.tenfold(args.threads, long_rounds):
             print_cells(cells)
     if args.chart:
         draw_chart({title: rows for title, rows in tables.items() if rows}, caption, args.chart)
