@@ -1,6 +1,6 @@
 """Semantic search as one registered graph: MiniLM, mean pooling, and the best matches in a stored matrix.
 
-pip install onnx huggingface_hub tokenizers
+pip install -c constraints.txt onnx huggingface_hub tokenizers
 python examples/semantic_search.py [URL]
 """
 
