@@ -105,7 +105,7 @@ class CompiledGraph:
             self._bindings.put(key, measures)
             key = (key, *map(read.pair, measures))
         # A binding of its own keeps a whole program alive, which weighs more than a table of sizes.
-        weight = (16 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
+        weight = (32 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
         self._bindings.put(key, binding, weight)
         return Call(binding, feeds, False)
 

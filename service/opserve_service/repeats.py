@@ -9,8 +9,8 @@ from opserve_engine.cache import Cache
 
 from .tensors import shapes_of
 
-_KEYS = 512
-_REPEATS_A_KEY = 4
+_KEYS = 256
+_REPEATS_A_KEY = 2
 
 
 class Repeat(NamedTuple):
