@@ -97,7 +97,7 @@ class Keys:
     def identify(self, authorization: bytes) -> Caller:
         if not self._required:
             return _KEYLESS
-        for fault in self._refresh() if self._file else ():
+        for fault in self._refresh():
             log.error(fault)
         scheme, _, key = authorization.partition(b" ")
         if scheme.lower() != b"bearer":

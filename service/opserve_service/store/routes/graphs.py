@@ -63,7 +63,7 @@ async def get_graph(request: Request) -> Reply:
     store = request.service.store
     graph, asked = store.graph(request.params["name"]), version_in_path(request)
     read = partial(listing.read_version, graph, asked, store.tensors, with_graph=request.allows(Role.COMPUTE))
-    media = wire.reply_type(request.header("accept"), wire.media_type(request.header("content-type")))
+    media = request.reply_media
     return Reply(await store.off_loop(lambda: wire.encode(read(), media)), media)
 
 

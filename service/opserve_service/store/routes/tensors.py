@@ -27,7 +27,7 @@ routes = Routes("Store")
 async def post_tensor(request: Request) -> Reply:
     """Store a tensor, or an .npy file. A temporary one may be collected once no graph uses it and a day has passed."""
     store, temporary = request.service.store, _is_temporary(request.query)
-    is_npy = wire.media_type(request.header("content-type")) == wire.NPY
+    is_npy = request.media == wire.NPY
     sent = await (request.body() if is_npy else request.decode())
 
     def put() -> str:
