@@ -110,6 +110,7 @@ class Call:
                 "outputs": [{"name": names[value], **typed(value)} for value in stage.outputs],
                 "flops": evaluate(stage.node.primitive.flops(stage.node)),
                 "bytes": sum(evaluate(value.nbytes) for value in stage.outputs),
+                **({"precision": stage.precision} if stage.precision else {}),
             }
             for stage in stages
         ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
+from .backends.base import PRECISIONS
 from .backends.cpu import CpuBackend
 from .backends.cuda import open_gpu
 from .cache import Cache
@@ -88,8 +89,9 @@ class Engine:
         self, graph: Mapping[str, Any], *, precision: str | None = None, padding_mask: str | None = None
     ) -> CompiledGraph:
         """Verifies a graph that will be called often, and folds and packs its constants, which must not change."""
-        if precision not in (None, "float32", "bfloat16"):
-            raise Invalid(f'precision must be "float32" or "bfloat16", but is {quoted(precision)}', "options.precision")
+        if precision not in (None, *PRECISIONS):
+            known = f"{', '.join(map(quoted, PRECISIONS[:-1]))} or {quoted(PRECISIONS[-1])}"
+            raise Invalid(f"precision must be {known}, but is {quoted(precision)}", "options.precision")
         parsed = parse_graph(graph, self.limits)
         if padding_mask is not None and padding_mask not in parsed.inputs:
             message = f"the graph has no input {quoted(padding_mask)}.{nearest(padding_mask, parsed.inputs)}"

@@ -9,6 +9,9 @@ from ..ir import Node, Value
 from ..sizes import Dim, Sizes
 from ..tensors import Array
 
+# What a graph may allow its matrix products to compute in.
+PRECISIONS = ("float32", "bfloat16")
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -17,6 +20,7 @@ class Stage:
     op: str
     node: Node
     outputs: list[Value]  # those that are made
+    precision: str | None = None  # what it multiplies in, where the graph's precision has a say
 
 
 class Plan(Protocol):
