@@ -5,6 +5,7 @@ from .call import Call, Result
 from .catalogue import catalogue
 from .compiled import CompiledGraph
 from .compiler.graph import GradSpec, GraphSpec
+from .context import Context
 from .engine import Engine
 from .errors import Cancelled, EngineError, Invalid, TooLarge, UnknownOp, nearest, validate
 from .limits import Limits, usable_cpus
@@ -16,6 +17,7 @@ __all__ = [
     "Cancel",
     "Cancelled",
     "CompiledGraph",
+    "Context",
     "Engine",
     "EngineError",
     "GradSpec",

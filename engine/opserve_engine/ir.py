@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .context import checkpoint
 from .errors import Invalid, TooLarge
 from .sizes import Dim, Shape, Size, Undecided, product, show
 from .tensors import DTYPE_NAMES, DTYPES, FLOATS, MAX_RANK, Array
@@ -34,6 +35,7 @@ _origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B0
 
 @contextmanager
 def on_behalf_of(origin: Origin) -> Iterator[None]:
+    checkpoint()
     token = _origin.set(origin)
     try:
         yield
@@ -115,6 +117,7 @@ class Primitive:
     def emit(
         self, inputs: Sequence[Value | None], types: Iterable[tuple[str, Sequence[Dim]]], /, **attrs: Any
     ) -> tuple[Value, ...]:
+        checkpoint()
         node = Node(self, tuple(inputs), attrs, _origin.get())
         node.outputs = tuple(Value(dtype, checked_shape(shape), node) for dtype, shape in types)
         return node.outputs
@@ -171,6 +174,7 @@ def schedule(values: Iterable[Value]) -> list[Node]:
     while stack:
         node, ready = stack.pop()
         if ready:
+            checkpoint()
             order.append(node)
         elif node not in seen:
             seen.add(node)
