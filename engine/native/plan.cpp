@@ -93,7 +93,7 @@ class Run final : public Context {
 
   int threads() const override { return threads_.count(); }
 
-  bool can_round(DType dtype) const override {
+  bool has_bfloat16(DType dtype) const override {
     return dtype == DType::f32 && (runtime_.has_bfloat16 || runtime_.kernels.imitates_bfloat16);
   }
 

@@ -102,7 +102,7 @@ class Context {
   // The thread that a task goes to, unless another runs out of its own first. Each has one stretch of them.
   INLINE i64 first_taker(i64 task, i64 tasks) const { return task * threads() / tasks; }
   // Whether products of this dtype can be rounded to bfloat16 here.
-  virtual bool can_round(DType dtype) const = 0;
+  virtual bool has_bfloat16(DType dtype) const = 0;
   // Whether the run was cancelled or refused. A task that can be long asks now and then.
   virtual bool stopped() = 0;
   // Ends the run with a message about its data. The format may use two `long long`s.

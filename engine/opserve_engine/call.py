@@ -6,7 +6,8 @@ from typing import Any
 
 from ._native import Cancel
 from .backends.base import Plan, Program
-from .compiler.trace import Measure
+from .compiler.trace import DataDependentSize
+from .context import current_context
 from .errors import Invalid, quoted
 from .ir import Value
 from .sizes import Sizes
@@ -48,7 +49,7 @@ class Binding:
     variant: Variant
     sizes: Sizes
     plan: Plan
-    measures: tuple[Measure, ...]  # what was read from the call's data to decide its shapes
+    data_sizes: tuple[DataDependentSize, ...]  # what was read from the call's data to decide its shapes
 
 
 class Call:
@@ -70,7 +71,7 @@ class Call:
             raise Invalid(f"input {quoted(name)} has no data, so the call can only be explained", f"inputs.{name}")
         variant = self.binding.variant
         seconds: list[float] | None = [] if profile else None
-        arrays = self.binding.plan.run(self._feeds, cancel, seconds)
+        arrays = self.binding.plan.run(self._feeds, cancel or current_context().cancel, seconds)
         return Result(
             {name: arrays[place] for name, place in variant.outputs.items()},
             None if variant.grads is None else {name: arrays[place] for name, place in variant.grads.items()},

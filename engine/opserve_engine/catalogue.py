@@ -59,7 +59,7 @@ def _example(op: Op) -> dict[str, Any]:
 def _example_result(op: Op, inputs: dict[str, Any], attrs: dict[str, Any]) -> Value | list[Value]:
     arrays = {name: np.array(x["data"], x["dtype"]) if isinstance(x, dict) else x for name, x in inputs.items()}
     names, feeds = op_feeds(op, arrays, max_items=8)
-    tracer = Tracer({name: Value(dtype_of(x), x.shape) for name, x in feeds.items()}, {}, {}, lambda measure: ())
+    tracer = Tracer({name: Value(dtype_of(x), x.shape) for name, x in feeds.items()}, {}, {}, lambda data_size: ())
     tracer.run([parse_node(op, names, attrs, None, Origin())])
     return tracer.results["out"]
 

@@ -12,8 +12,8 @@ from .cache import Cache
 from .call import Binding, Call, Variant
 from .compiler.graph import check_names
 from .compiler.padding import refusal
-from .compiler.pipeline import SEED, Compiler, Request
-from .compiler.trace import Measure
+from .compiler.pipeline import SEED, Compiler, Fetches
+from .compiler.trace import DataDependentSize
 from .errors import Invalid, TooLarge, path, quoted
 from .feeds import check_inputs, gather_feeds
 from .sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
@@ -36,7 +36,7 @@ class _General:
 
     variant: Variant | None = None
     assumptions: frozenset[Size] = frozenset()
-    measures: tuple[Measure, ...] = ()
+    data_sizes: tuple[DataDependentSize, ...] = ()
     error: tuple[str, str | None] | None = None
 
 
@@ -51,8 +51,8 @@ class CompiledGraph:
         }
         self._general: Cache[_General] = Cache(8 + MAX_COMPUTED_SIZES)
         self._needed: Cache[set[str]] = Cache(8 + MAX_COMPUTED_SIZES)
-        # By request and shapes: a binding, or the measures to add to the key. Weighed in stages, about 1 KB each.
-        self._bindings: Cache[Binding | tuple[Measure, ...]] = Cache(16384)
+        # By fetches and shapes: a binding, or the data-dependent sizes to add to the key. Weighed in 1 KB stages.
+        self._bindings: Cache[Binding | tuple[DataDependentSize, ...]] = Cache(16384)
         self.inputs = {name: spec.model_dump() for name, spec in self._graph.inputs.items()}
         self.outputs: dict[str, dict[str, Any]] = {name: {"dtype": None, "shape": None} for name in self._graph.outputs}
         self.constants = list(self._graph.constants)
@@ -60,7 +60,7 @@ class CompiledGraph:
     def verify(self, replaced: Feeds) -> None:
         """Checks every node as far as named sizes allow, and finds the types of the outputs."""
         with suppress(Undecided), assuming():
-            tracer = self._compiler.trace(None, self._declared(replaced), self._size_names, Measure.symbols)
+            tracer = self._compiler.trace(None, self._declared(replaced), self._size_names, DataDependentSize.symbols)
             for name in self.outputs:
                 value = tracer.value(name)
                 shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
@@ -72,7 +72,7 @@ class CompiledGraph:
 
     def prepare(self) -> bool:
         """Compiles for the usual call, so that the first one is as fast as the rest. Whether names sufficed."""
-        general = self._compile_general(Request(), {})
+        general = self._compile_general(Fetches(), {})
         if general.error:
             raise Invalid(*general.error)
         if self._compiler.padding_mask and not general.variant:
@@ -84,13 +84,13 @@ class CompiledGraph:
 
     def bind(
         self,
-        request: Request,
+        fetches: Fetches,
         feeds: Feeds,
         cached_only: bool = False,
         read: _Reader | None = None,
         or_quick: bool = False,
     ) -> Call:
-        key: Hashable = (request, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
+        key: Hashable = (fetches, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
         found = self._bindings.get(key)
         if isinstance(found, Binding):
             return Call(found, feeds, True)
@@ -98,57 +98,57 @@ class CompiledGraph:
         found = found and self._bindings.get((key, *map(read.pair, found)))
         if isinstance(found, Binding):
             return Call(found, feeds, True)
-        if cached_only and not (or_quick and self._binds_quickly(request, feeds)):
+        if cached_only and not (or_quick and self._binds_quickly(fetches, feeds)):
             raise NotCached
-        binding = self._bind_anew(request, feeds, read, cached_only)
-        if measures := binding.measures:
-            self._bindings.put(key, measures)
-            key = (key, *map(read.pair, measures))
+        binding = self._bind_anew(fetches, feeds, read, cached_only)
+        if data_sizes := binding.data_sizes:
+            self._bindings.put(key, data_sizes)
+            key = (key, *map(read.pair, data_sizes))
         # A binding of its own keeps a whole program alive, which weighs more than a table of sizes.
         weight = (32 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
         self._bindings.put(key, binding, weight)
         return Call(binding, feeds, False)
 
-    def _binds_quickly(self, request: Request, feeds: Feeds) -> bool:
-        general = self._general.get(self._general_key(request, feeds))
+    def _binds_quickly(self, fetches: Fetches, feeds: Feeds) -> bool:
+        general = self._general.get(self._general_key(fetches, feeds))
         return bool(general and general.variant and len(general.variant.program.stages) <= QUICK_STAGES)
 
-    def _general_key(self, request: Request, feeds: Feeds) -> Hashable:
-        return request, *((name, dtype_of(x), x.shape) for name, x in feeds.items() if name not in self._graph.inputs)
+    def _general_key(self, fetches: Fetches, feeds: Feeds) -> Hashable:
+        return fetches, *((name, dtype_of(x), x.shape) for name, x in feeds.items() if name not in self._graph.inputs)
 
-    def _bind_anew(self, request: Request, feeds: Feeds, read: _Reader, cached_only: bool) -> Binding:
-        named = check_inputs(self._graph, feeds, self._inputs_read(request))
+    def _bind_anew(self, fetches: Fetches, feeds: Feeds, read: _Reader, cached_only: bool) -> Binding:
+        named = check_inputs(self._graph, feeds, self._inputs_read(fetches))
         if self._size_names:
-            general = self._compile_general(request, feeds)
+            general = self._compile_general(fetches, feeds)
             sizes = Sizes({Atom(name): size for name, size in named.items()})
             with suppress(Undecided):
-                for measure in general.measures:
-                    sizes.update(zip(measure.atoms(), read(measure), strict=True))
+                for data_size in general.data_sizes:
+                    sizes.update(zip(data_size.atoms(), read(data_size), strict=True))
                 usual = min(sizes.values(), default=0) >= 0 and all(sizes.evaluate(s) >= 0 for s in general.assumptions)
                 if general.variant and usual:
-                    return Binding(general.variant, sizes, general.variant.program.bind(sizes), general.measures)
+                    return Binding(general.variant, sizes, general.variant.program.bind(sizes), general.data_sizes)
         if cached_only:
             raise NotCached
-        measures: dict[Measure, tuple[int, ...]] = {}
+        data_sizes: dict[DataDependentSize, tuple[int, ...]] = {}
         types = {name: (dtype_of(tensor), tuple(tensor.shape)) for name, tensor in feeds.items()}
         tracer = self._compiler.trace(
-            request, types, named, lambda measure: measures.setdefault(measure, read(measure))
+            fetches, types, named, lambda data_size: data_sizes.setdefault(data_size, read(data_size))
         )
-        variant = self._compiler.compile(request, tracer)
-        return Binding(variant, Sizes(), variant.program.bind(Sizes()), tuple(measures))
+        variant = self._compiler.compile(fetches, tracer)
+        return Binding(variant, Sizes(), variant.program.bind(Sizes()), tuple(data_sizes))
 
-    def _compile_general(self, request: Request, feeds: Feeds) -> _General:
-        key = self._general_key(request, feeds)
+    def _compile_general(self, fetches: Fetches, feeds: Feeds) -> _General:
+        key = self._general_key(fetches, feeds)
         if general := self._general.get(key):
             return general
-        measures: dict[Measure, list[Dim]] = {}
+        data_sizes: dict[DataDependentSize, list[Dim]] = {}
         try:
             with assuming() as assumptions:
                 tracer = self._compiler.trace(
-                    request, self._declared(feeds), self._size_names, lambda m: measures.setdefault(m, m.symbols())
+                    fetches, self._declared(feeds), self._size_names, lambda m: data_sizes.setdefault(m, m.symbols())
                 )
                 general = _General(
-                    self._compiler.compile(request, tracer, on_names=True), frozenset(assumptions), tuple(measures)
+                    self._compiler.compile(fetches, tracer, on_names=True), frozenset(assumptions), tuple(data_sizes)
                 )
         except Undecided:
             general = _General()
@@ -166,24 +166,24 @@ class CompiledGraph:
             )
         return types
 
-    def _inputs_read(self, request: Request) -> set[str]:
-        if (names := self._needed.get(request)) is None:
-            self._check(request)
-            names = self._graph.needed_for(self._compiler.roots(request))[1] & self._graph.inputs.keys()
-            self._needed.put(request, names)
+    def _inputs_read(self, fetches: Fetches) -> set[str]:
+        if (names := self._needed.get(fetches)) is None:
+            self._check(fetches)
+            names = self._graph.needed_for(self._compiler.roots(fetches))[1] & self._graph.inputs.keys()
+            self._needed.put(fetches, names)
         return names
 
-    def _check(self, request: Request) -> None:
+    def _check(self, fetches: Fetches) -> None:
         graph, limits = self._graph, self._compiler.limits
-        if request.outputs:
-            check_names(request.outputs, graph.names(), "outputs", limits)
-        if request.of:
+        if fetches.outputs:
+            check_names(fetches.outputs, graph.names(), "outputs", limits)
+        if fetches.of:
             try:
-                check_names([request.of], graph.names(), "grad.of", limits)
+                check_names([fetches.of], graph.names(), "grad.of", limits)
             except Invalid as error:
                 raise Invalid(error.message, "grad.of") from None
-            check_names(request.wrt, [*graph.inputs, *graph.constants], "grad.wrt", limits, "input or constant")
-        elif request.outputs == ():
+            check_names(fetches.wrt, [*graph.inputs, *graph.constants], "grad.wrt", limits, "input or constant")
+        elif fetches.outputs == ():
             raise Invalid("outputs must name at least one value", "outputs")
 
 
@@ -193,31 +193,31 @@ class _Reader:
     def __init__(self, graph: CompiledGraph, feeds: Feeds, cached_only: bool) -> None:
         self._graph, self._cached_only = graph, cached_only
         self._feeds = {name: tensor for name, tensor in feeds.items() if name != SEED}
-        self._numbers: dict[Measure, tuple[int, ...]] = {}
+        self._numbers: dict[DataDependentSize, tuple[int, ...]] = {}
         self._computed = 0
 
-    def __call__(self, measure: Measure) -> tuple[int, ...]:
-        if measure not in self._numbers:
-            self._numbers[measure] = self._read(measure)
-        return self._numbers[measure]
+    def __call__(self, data_size: DataDependentSize) -> tuple[int, ...]:
+        if data_size not in self._numbers:
+            self._numbers[data_size] = self._read(data_size)
+        return self._numbers[data_size]
 
-    def pair(self, measure: Measure) -> tuple[Measure, tuple[int, ...]]:
-        return measure, self(measure)
+    def pair(self, data_size: DataDependentSize) -> tuple[DataDependentSize, tuple[int, ...]]:
+        return data_size, self(data_size)
 
-    def _read(self, measure: Measure) -> tuple[int, ...]:
-        tensor = self._feeds.get(measure.name)
-        if isinstance(tensor, Spec) and measure.kind == "tokens":
+    def _read(self, data_size: DataDependentSize) -> tuple[int, ...]:
+        tensor = self._feeds.get(data_size.name)
+        if isinstance(tensor, Spec) and data_size.kind == "tokens":
             return (math.prod(tensor.shape),)
         if isinstance(tensor, Spec) or (tensor is None and any(isinstance(x, Spec) for x in self._feeds.values())):
-            if measure.optional:
+            if data_size.optional:
                 return (0,)
-            message = f"a shape depends on the values of {quoted(measure.name)}, so its data must be given"
-            raise Invalid(message, path("inputs", measure.name))
+            message = f"a shape depends on the values of {quoted(data_size.name)}, so its data must be given"
+            raise Invalid(message, path("inputs", data_size.name))
         if tensor is None:
             if self._cached_only:
                 raise NotCached
             self._computed += 1
             if self._computed > MAX_COMPUTED_SIZES:
                 raise TooLarge(f"shapes may depend on the data of at most {MAX_COMPUTED_SIZES} computed values")
-            tensor = self._graph.bind(Request((measure.name,)), self._feeds, read=self).run()[measure.name]
-        return measure.read(tensor)
+            tensor = self._graph.bind(Fetches((data_size.name,)), self._feeds, read=self).run()[data_size.name]
+        return data_size.read(tensor)

@@ -12,17 +12,17 @@ from .backends.base import PRECISIONS
 from .backends.cpu import CpuBackend
 from .backends.cuda import open_gpu
 from .cache import Cache
-from .call import Binding, Call, Result
-from .compiled import CompiledGraph, Feeds, NotCached
+from .call import Call, Result
+from .compiled import CompiledGraph, NotCached
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
-from .compiler.pipeline import Compiler, Request
+from .compiler.pipeline import Compiler, Fetches
 from .errors import Invalid, nearest, path, quoted, validate
 from .feeds import op_feeds
 from .ir import SMALL, Origin, small_key
 from .limits import Limits, usable_cpus
 from .tensors import MAX_RANK, Spec, Stored, Tensor, Untyped, as_tensor, dtype_of
 
-_WHOLE = Request()
+_WHOLE = Fetches()
 
 
 class Engine:
@@ -38,7 +38,6 @@ class Engine:
         self._backend = cpu if device == "cpu" else open_gpu(device, cpu.folder, self.limits)
         self.device, self.isa = self._backend.device, cpu.isa
         self._ops: Cache[CompiledGraph] = Cache(1024)
-        self._usual_ops: Cache[Binding] = Cache(1024)
         self._graphs: Cache[CompiledGraph] = Cache(64)
         self._hits = self._misses = 0
 
@@ -125,33 +124,18 @@ class Engine:
     def _bind_op(
         self, name: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, cached_only: bool
     ) -> Call:
-        """Arrays that are laid out as an earlier call's were, and needed no converting then, need no checks."""
-        layouts = [(part, x.dtype, x.shape, x.strides) for part, x in inputs.items() if type(x) is np.ndarray]
-        key = (name, repr(attrs), len(inputs), *layouts)
-        if binding := self._usual_ops.get(key):
-            self._hits += 1
-            return Call(binding, dict(inputs), True)
         names, feeds = op_feeds(find_op(name), inputs, self.limits.outputs)
-        call = self._counted(self._bind_feeds(name, names, feeds, attrs, cached_only))
-        as_given = len(layouts) == len(inputs) and all(feeds.get(part) is x for part, x in inputs.items())
-        if as_given and not call.binding.measures:
-            self._usual_ops.put(key, call.binding, 1 + call.steps // 8)
-        return call
-
-    def _bind_feeds(
-        self, name: str, names: dict[str, Any], feeds: Feeds, attrs: Mapping[str, Any] | None, cached_only: bool
-    ) -> Call:
         key = (name, repr(attrs), *names, *[(feed, x.dtype, x.shape) for feed, x in feeds.items()])
         compiled = self._ops.get(key)
         if compiled:
-            return compiled.bind(_WHOLE, feeds, cached_only)
+            return self._counted(compiled.bind(_WHOLE, feeds, cached_only))
         if cached_only:
             raise NotCached
         node = parse_node(find_op(name), names, attrs or {}, None, Origin(name))
         compiled = self._compiled(Graph({feed: _declared(feed, x) for feed, x in feeds.items()}, {}, [node], []), {})
         call = compiled.bind(_WHOLE, feeds)
         self._ops.put(key, compiled, 1 + call.steps // 8)
-        return call
+        return self._counted(call)
 
     def _bind(
         self,
@@ -168,12 +152,12 @@ class Engine:
             constants = {**inline, **(constants or {})}
         if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
             raise Invalid("outputs must be a list of names", "outputs")
-        request, seed = Request(None if outputs is None else tuple(outputs)), None
+        fetches, seed = Fetches(None if outputs is None else tuple(outputs)), None
         if grad is not None:
             spec = validate(GradSpec, grad, "grad")
-            request, seed = Request(request.outputs, spec.of, tuple(spec.wrt)), spec.seed
+            fetches, seed = Fetches(fetches.outputs, spec.of, tuple(spec.wrt)), spec.seed
         feeds = graph.feeds(inputs, constants, seed)
-        return self._counted(graph.bind(request, feeds, cached_only, or_quick=or_quick))
+        return self._counted(graph.bind(fetches, feeds, cached_only, or_quick=or_quick))
 
     def _cached_graph(self, graph: Mapping[str, Any], cached_only: bool) -> tuple[CompiledGraph, dict[str, Tensor]]:
         """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph

@@ -22,7 +22,7 @@ class Forward {
  public:
   using V = Vec<T>;
 
-  Forward(const Step& step, const Attention& attention, Context& context, Carver& memory)
+  Forward(const Step& step, const Attention& attention, Context& context, BumpAllocator& memory)
       : step_(step), attention_(attention), context_(context) {
     scores_ = memory.take<T>(kKeyBlock * kPanel<T>), spare_ = memory.take<T>(kKeyBlock * kPanel<T>);
     if (step.integer(kRounded)) {
@@ -59,16 +59,16 @@ class Forward {
     }
     const Range seen = head.keys_for(queries);
     const i64 next_key_head = next.head / (attention_.heads / attention_.key_heads);
-    wanted_.items[2] = rows_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
-    wanted_.items[3] = rows_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
-                               next.queries.size(), attention_.depth);
+    prefetches_.items[2] = rows_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
+    prefetches_.items[3] = rows_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
+                                   next.queries.size(), attention_.depth);
     each_block(seen, [&](Range keys) {
       const bool last = keys.end == seen.end;
       const Range coming = last ? Range{0, lesser(kKeyBlock, seen.end)} : seen.within({keys.end, keys.end + kKeyBlock});
       const Matrix<T> k = last ? head_of<T>(attention_.k, next.batch, next_key_head) : head.k;
       const Matrix<T> v = last ? head_of<T>(attention_.v, next.batch, next_key_head) : head.v;
-      wanted_.items[0] = rows_of(k.from(coming.begin), coming.size(), attention_.depth);
-      wanted_.items[1] = rows_of(v.from(coming.begin), coming.size(), attention_.value_depth);
+      prefetches_.items[0] = rows_of(k.from(coming.begin), coming.size(), attention_.depth);
+      prefetches_.items[1] = rows_of(v.from(coming.begin), coming.size(), attention_.value_depth);
       if (keys.begin % (64 * kKeyBlock) == 63 * kKeyBlock) stopped_ = context_.stopped();
       for (int index = 0; index < strips && !stopped_; ++index) absorb<false>(head, states_[index], keys);
     });
@@ -129,14 +129,14 @@ class Forward {
   void absorb(const Head<T>& head, State& state, Range block) {
     const Strip<T>& strip = state.strip;
     const Range keys = block.within(head.keys_for(strip.queries));
-    if (keys.size() <= 0 || !head.score(strip, keys, scores_, spare_, wanted_.next())) return;
+    if (keys.size() <= 0 || !head.score(strip, keys, scores_, spare_, prefetches_.next())) return;
     alignas(kCacheLine) T keep[kPanel<T>];
     weigh<kPanelVectors, Careful>(state, keys.size(), keep);
     const Matrix<T> values = head.v.from(keys.begin).transposed();
     if constexpr (!Careful) {
       Product<T> product = {attention_.value_depth,  strip.width, keys.size(), values, strip.matrix(scores_),
                             strip.matrix(state.sums)};
-      product.keep = state.started ? keep : nullptr, product.ahead = wanted_.next();
+      product.keep = state.started ? keep : nullptr, product.prefetch = prefetches_.next();
       strip.multiply(product);
     } else {
       for (i64 feature = 0; feature < attention_.value_depth; ++feature) {
@@ -227,7 +227,7 @@ class Forward {
   T *scores_, *spare_, *rounding_ = nullptr;
   State states_[kStrips];
   Matrix<T> out_, weights_, statistics_;
-  Wanted wanted_;  // keys, values, the output, queries
+  PrefetchQueue prefetches_;  // keys, values, the output, queries
   bool stopped_ = false;
 };
 
@@ -235,7 +235,7 @@ constexpr int kFirstInput = 3, kSegments = kFirstInput + 7;
 
 template <class T>
 i64 scratch_bytes(const Step& step, const Attention& a, Context& context) {
-  Carver measured;
+  BumpAllocator measured;
   Forward<T>(step, a, context, measured);
   return measured.bytes;
 }
@@ -262,7 +262,7 @@ void attend(const Step& step, const Attention& a, Context& context) {
   const i64 group = ceil_div(kTaskWork, work);
   context.parallel(ceil_div(pieces, group), scratch_bytes<T>(step, a, context), [&](i64 task, char* scratch) {
     [[maybe_unused]] const FlushTinyResults flush;
-    Carver memory(scratch);
+    BumpAllocator memory(scratch);
     Forward<T> forward(step, a, context, memory);
     for (i64 index = task * group; index < lesser(pieces, task * group + group); ++index) {
       forward.run(piece(index), piece(lesser(index + 1, pieces - 1)));
@@ -302,7 +302,7 @@ void attend_segments(const Step& step, const Attention& whole, Context& context)
     [[maybe_unused]] const FlushTinyResults flush;
     const Attention a(cut, kFirstInput);
     const Piece piece = {0, task / parts % a.heads, {first, lesser(length, first + each)}};
-    Carver memory(scratch);
+    BumpAllocator memory(scratch);
     Forward<T>(cut, a, context, memory).run(piece, piece);
   });
 }
@@ -316,7 +316,8 @@ void attention(const Step& step, Context& context) {
   const DType dtype = a.q.dtype;
   if (!a.well_formed || !step[0] || !step[0].fits(dtype, a.batches, a.heads, a.queries, a.value_depth) ||
       !step[1].fits(dtype, a.batches, a.heads, a.queries, a.keys) ||
-      !step[2].fits(dtype, a.batches, a.heads, a.queries, 2) || (step.integer(kRounded) && !context.can_round(dtype))) {
+      !step[2].fits(dtype, a.batches, a.heads, a.queries, 2) ||
+      (step.integer(kRounded) && !context.has_bfloat16(dtype))) {
     return context.malformed();
   }
   with_float_type(dtype, context,

@@ -48,12 +48,12 @@ INLINE void each_block(Range keys, const Body& body) {
 }
 
 // Memory that is needed soon, the most urgent first. Each product fetches one item.
-struct Wanted {
-  Ahead items[4];
+struct PrefetchQueue {
+  Prefetch items[4];
 
-  INLINE Ahead next() {
-    for (Ahead& item : items) {
-      if (const Ahead taken = item; taken.bytes) return item = {}, taken;
+  INLINE Prefetch next() {
+    for (Prefetch& item : items) {
+      if (const Prefetch taken = item; taken.bytes) return item = {}, taken;
     }
     return {};
   }
@@ -114,7 +114,7 @@ class Head {
 
   // Fills `scores` for a block of keys, with -Inf where hidden; false if all are. `spare` is as large as `scores`.
   // `slopes`, if given and there is a softcap, gets its derivative.
-  bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, Ahead ahead = {}, T* slopes = nullptr) const;
+  bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, Prefetch prefetch = {}, T* slopes = nullptr) const;
 
   // Writes one query's row of `out`. `scaled` and `sums` are scratch, for a query and for a value.
   Softmax<T> attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums) const;

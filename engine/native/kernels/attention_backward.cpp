@@ -16,7 +16,7 @@ class Backward {
  public:
   using V = Vec<T>;
 
-  Backward(const Step& step, const Attention& attention, Carver& memory) : step_(step), a_(attention) {
+  Backward(const Step& step, const Attention& attention, BumpAllocator& memory) : step_(step), a_(attention) {
     const i64 group = lesser(kGroupQueries, round_up(a_.queries, kLanes<T>)), width = lesser<i64>(kPanel<T>, group);
     T** const tiles[] = {&scores_, &d_weights_, &slopes_, &spare_};
     for (T** tile : tiles) *tile = memory.take<T>(kKeyBlock * width);
@@ -56,7 +56,7 @@ class Backward {
   };
 
   // Rows an odd number of cache lines apart, so that a column of them spreads over all of L1.
-  static Matrix<T> rows(Carver& memory, i64 count, i64 columns) {
+  static Matrix<T> rows(BumpAllocator& memory, i64 count, i64 columns) {
     constexpr i64 line = kCacheLine / sizeof(T);
     const i64 stride = (ceil_div(columns, line) | 1) * line;
     return {memory.take<T>(count * stride), stride};
@@ -74,10 +74,10 @@ class Backward {
       const i64 count = keys.size();
       const Matrix<T> k =
           keys_are_finite_ ? head.k.from(keys.begin) : without_non_finite(head.k.from(keys.begin), count);
-      wanted_.items[0] = memory_of(d_v_.from(keys.begin), count, a_.value_depth);
-      wanted_.items[1] = memory_of(d_k_.from(keys.begin), count, a_.depth);
-      wanted_.items[2] = memory_of(head.k.from(keys.end), kKeyBlock, a_.depth);
-      wanted_.items[3] = memory_of(head.v.from(keys.end), kKeyBlock, a_.value_depth);
+      prefetches_.items[0] = memory_of(d_v_.from(keys.begin), count, a_.value_depth);
+      prefetches_.items[1] = memory_of(d_k_.from(keys.begin), count, a_.depth);
+      prefetches_.items[2] = memory_of(head.k.from(keys.end), kKeyBlock, a_.depth);
+      prefetches_.items[3] = memory_of(head.v.from(keys.end), kKeyBlock, a_.value_depth);
       for (State* state = states_; state < end; ++state) absorb(head, *state, keys, k);
       multiply<T>({count, a_.value_depth, queries.size(), weights_, grad_rows_, d_v_.from(keys.begin), true});
       multiply<T>({count, a_.depth, queries.size(), d_scores_, query_rows_, d_k_.from(keys.begin), true});
@@ -138,7 +138,7 @@ class Backward {
   void absorb(const Head<T>& head, const State& state, Range block, Matrix<T> k) {
     const Strip<T>& strip = state.strip;
     const Range keys = block.within(head.keys_for(strip.queries));
-    const bool sees = keys.size() > 0 && head.score(strip, keys, scores_, spare_, wanted_.next(), slopes_);
+    const bool sees = keys.size() > 0 && head.score(strip, keys, scores_, spare_, prefetches_.next(), slopes_);
     for (i64 key = block.begin; key < block.end && !(sees && keys.size() == block.size()); ++key) {
       const i64 at = (key - block.begin) * weights_.row_stride + state.place;
       strip.each_vector([&](i64 lane)
@@ -146,7 +146,7 @@ class Backward {
     }
     if (!sees) return;
     const i64 count = keys.size(), width = strip.width, skipped = keys.begin - block.begin;
-    auto on_lanes = [&](Product<T> product) { product.ahead = wanted_.next(), panel_kernel<T>(width)(product); };
+    auto on_lanes = [&](Product<T> product) { product.prefetch = prefetches_.next(), panel_kernel<T>(width)(product); };
     if (grad_weights_.data) strip.load(d_weights_, grad_weights_.from(0, keys.begin), count);
     on_lanes({count, width, a_.value_depth, head.v.from(keys.begin), strip.matrix(state.grad), strip.matrix(d_weights_),
               bool(grad_weights_.data)});
@@ -199,7 +199,7 @@ class Backward {
   T *scores_, *d_weights_, *slopes_, *spare_;  // keys x one strip's lanes
   Matrix<T> weights_, d_scores_;               // keys x the group's queries
   Matrix<T> query_rows_, grad_rows_, finite_keys_, d_k_, d_v_, d_bias_, grad_weights_;
-  Wanted wanted_;
+  PrefetchQueue prefetches_;
   bool keys_are_finite_;
 };
 
@@ -227,12 +227,12 @@ void attention_backward(const Step& step, Context& context) {
   const Attention a(step, kInputs);
   if (!operands_fit(step, a)) return context.malformed();
   with_float_type(a.q.dtype, context, [&]<class T>(T) {
-    Carver measured;
+    BumpAllocator measured;
     Backward<T>(step, a, measured);
     const i64 parts = step[kDk].shape[0];
     context.parallel(a.batches * a.key_heads * parts, measured.bytes, [&](i64 task, char* scratch) {
       [[maybe_unused]] const FlushTinyResults flush;
-      Carver memory(scratch);
+      BumpAllocator memory(scratch);
       Backward<T>(step, a, memory).run(task % parts, task / parts / a.key_heads, task / parts % a.key_heads, context);
     });
   });

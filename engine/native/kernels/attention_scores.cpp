@@ -115,7 +115,7 @@ void Head<T>::pair_addends(const Strip<T>& strip, Range keys, T* rows, T* addend
 }
 
 template <class T>
-bool Head<T>::score(const Strip<T>& strip, Range keys, T* scores, T* spare, Ahead ahead, T* slopes) const {
+bool Head<T>::score(const Strip<T>& strip, Range keys, T* scores, T* spare, Prefetch prefetch, T* slopes) const {
   using V = Vec<T>;
   const Coverage coverage = pair_mask_coverage(strip.queries, keys);
   if (coverage == Coverage::none) return false;
@@ -124,7 +124,7 @@ bool Head<T>::score(const Strip<T>& strip, Range keys, T* scores, T* spare, Ahea
   const i64 width = strip.width;
   Product<T> product = {keys.size(),         width, attention_.depth, k.from(keys.begin), strip.matrix(strip.scaled),
                         strip.matrix(scores)};
-  product.ahead = ahead;
+  product.prefetch = prefetch;
   strip.multiply(product);
 
   const V hidden = splat(-kInfinity<T>);

@@ -66,7 +66,7 @@ class Multiplier {
       const Span rows = {y * tiles / down * kTileRows, lesser(rows_, (y + 1) * tiles / down * kTileRows)};
       const i64 thread = context_.first_taker(task, tasks);
       const bool goes_on = context_.first_taker(task + 1, tasks) == thread;
-      const Ahead next =
+      const Prefetch next =
           packed_ && goes_on ? memory_of_weights(columns_of(task + 1).begin, 0) : next_products_weights(thread);
       batch_.each(first, end, [&](const i64* offsets) {
         block(offsets, rows, columns_of(task), next, reinterpret_cast<T*>(memory));
@@ -89,17 +89,17 @@ class Multiplier {
 
   Matrix<T> weights(i64 column, i64 k) const { return b_.from(words(k), column * words(depth_)); }
 
-  Ahead memory_of_weights(i64 column, i64 k) const {
+  Prefetch memory_of_weights(i64 column, i64 k) const {
     return memory_of(weights(column, k), words(lesser(run_, depth_ - k)), kPanel<T>);
   }
 
   // Where a thread will start in the next product, if that has few rows too.
-  Ahead next_products_weights(i64 thread) const {
+  Prefetch next_products_weights(i64 thread) const {
     const Operand& next = step_[5];
     if (next.rank != 4) return {};
     const i64 first = ceil_div(thread * next.shape[0], context_.threads());
     const Matrix<T> panel = {next.as<T>() + first * next.shape[1] * kPanel<T>, kPanel<T>};
-    return first < next.shape[0] ? memory_of(panel, lesser(kDepth, next.shape[1]), kPanel<T>) : Ahead{};
+    return first < next.shape[0] ? memory_of(panel, lesser(kDepth, next.shape[1]), kPanel<T>) : Prefetch{};
   }
 
   static Loop<4> batch_of(const Step& step, bool packed) {
@@ -141,7 +141,7 @@ class Multiplier {
   }
 
   // `next` is the panel of weights that this thread will most likely need after these.
-  void block(const i64* offsets, Span rows, Span columns, Ahead next, T* scratch) const {
+  void block(const i64* offsets, Span rows, Span columns, Prefetch next, T* scratch) const {
     auto moved = [&](Matrix<T> x, int k) { return x.data += offsets[k], x; };
     const Matrix<T> out = moved(out_, 0), a = moved(a_, 1), b = moved(b_, 2), residual = moved(residual_, 3);
     const T* bias = step_[3].template as<T>();
@@ -165,7 +165,7 @@ class Multiplier {
         band = {band.end, rows.end - band.end < kBandRows * 3 / 2 ? rows.end : band.end + kBandRows};
         Matrix<T> left = a.from(band.begin, k);
         if (packs_a_) left = pack_a(scratch + packs_b_ * block_columns_ * words_, left, band.size(), depth);
-        const Ahead below = memory_of(a.from(band.end, k), lesser(kBandRows, rows.end - band.end), depth);
+        const Prefetch below = memory_of(a.from(band.end, k), lesser(kBandRows, rows.end - band.end), depth);
         const i64 share = below.bytes / count;
         for (i64 index = 0, column = columns.begin; index < count; ++index, column += kPanel<T>) {
           const i64 width = lesser<i64>(kPanel<T>, columns.end - column);
@@ -174,9 +174,9 @@ class Multiplier {
           if (last && bias) product.bias = bias + column;
           if (last && residual.data && !activate_) product.residual = residual.from(band.begin, column);
           // Weights come from main memory when the first band meets them. Later ones share out the next band.
-          product.ahead = packed_ && band.begin == rows.begin ? weights_after(column)
-                          : is_small                          ? next_operand(a, b, index % 2)
-                                                              : Ahead{below.data + index * share, share};
+          product.prefetch = packed_ && band.begin == rows.begin ? weights_after(column)
+                             : is_small                          ? next_operand(a, b, index % 2)
+                                                                 : Prefetch{below.data + index * share, share};
           kernel_for(width)(product);
         }
         if (last && activate_) finish(out, residual, band, columns);
@@ -192,7 +192,7 @@ class Multiplier {
   }
 
   // The a or the b of the batch's next product.
-  Ahead next_operand(Matrix<T> a, Matrix<T> b, bool second) const {
+  Prefetch next_operand(Matrix<T> a, Matrix<T> b, bool second) const {
     const i64* strides = batch_.strides[batch_.rank - 1];
     a.data += strides[1], b.data += strides[2];
     return second ? memory_of(b, depth_, columns_) : memory_of(a, rows_, depth_);
@@ -271,7 +271,7 @@ bool operands_fit(const Step& step) {
 // `next` is the packed b of the next product, which is only fetched.
 void matmul(const Step& step, Context& context) {
   with_float_type(step[0].dtype, context, [&]<class T>(T) {
-    const bool possible = operands_fit<T>(step) && (!step.integer(2) || context.can_round(kDType<T>));
+    const bool possible = operands_fit<T>(step) && (!step.integer(2) || context.has_bfloat16(kDType<T>));
     possible ? Multiplier<T>(step, context).run() : context.malformed();
   });
 }

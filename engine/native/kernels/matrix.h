@@ -26,7 +26,7 @@ template <class T>
 constexpr int kPanel = kPanelVectors * kLanes<T>;
 
 // Memory that is needed next. A product brings it into L2 while it multiplies.
-struct Ahead {
+struct Prefetch {
   const char* data = nullptr;
   i64 bytes = 0;  // of each row
   i64 rows = 1, stride = 0;
@@ -34,7 +34,7 @@ struct Ahead {
 
 // The memory of a matrix, or none if it has wide gaps.
 template <class T>
-INLINE Ahead memory_of(Matrix<T> x, i64 rows, i64 columns) {
+INLINE Prefetch memory_of(Matrix<T> x, i64 rows, i64 columns) {
   const i64 span = (rows - 1) * x.row_stride + (columns - 1) * x.column_stride + 1;
   const bool compact = rows > 0 && x.row_stride >= 0 && x.column_stride >= 0 && span < 2 * rows * columns;
   return {reinterpret_cast<const char*>(x.data), compact ? span * i64(sizeof(T)) : 0};
@@ -42,8 +42,8 @@ INLINE Ahead memory_of(Matrix<T> x, i64 rows, i64 columns) {
 
 // The same, or else its rows one by one, such as those of one head among several.
 template <class T>
-INLINE Ahead rows_of(Matrix<T> x, i64 rows, i64 columns) {
-  const Ahead whole = memory_of(x, rows, columns);
+INLINE Prefetch rows_of(Matrix<T> x, i64 rows, i64 columns) {
+  const Prefetch whole = memory_of(x, rows, columns);
   if (whole.bytes || rows < 2 || x.column_stride != 1 || x.row_stride < 0) return whole;
   return {whole.data, columns * i64(sizeof(T)), rows, x.row_stride * i64(sizeof(T))};
 }
@@ -58,7 +58,7 @@ struct Product {
   const T* keep = nullptr;
   const T* bias = nullptr;
   Matrix<T> residual = {};
-  Ahead ahead = {};
+  Prefetch prefetch = {};
   bool c_is_far = false;  // not in L1, so each tile asks for its part before it multiplies
 };
 

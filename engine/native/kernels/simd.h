@@ -297,9 +297,9 @@ class FlushTinyResults {
 };
 
 // Hands out pieces of a task's scratch memory. With none it only measures.
-class Carver {
+class BumpAllocator {
  public:
-  INLINE explicit Carver(char* memory = nullptr) : memory_(memory) {}
+  INLINE explicit BumpAllocator(char* memory = nullptr) : memory_(memory) {}
   template <class T>
   INLINE T* take(i64 count) {
     T* piece = memory_ ? reinterpret_cast<T*>(memory_ + bytes) : nullptr;

@@ -5,40 +5,40 @@
 
 namespace opserve::ISA {
 
-// Spreads the fetching of an `Ahead` over a product's turns, which are two steps of the depth each. Rows with gaps
+// Spreads the fetching of a `Prefetch` over a product's turns, which are two steps of the depth each. Rows with gaps
 // between them are walked down, one cache line across at a time.
-class Fetcher {
+class Prefetcher {
  public:
-  INLINE Fetcher(const Ahead& ahead, i64 turns) : next(ahead.data), ahead_(ahead) {
-    if (!ahead.bytes || !turns) {
-      next = reinterpret_cast<const char*>(&ahead);
-    } else if (ahead.rows > 1) {
-      step = ahead.stride;
+  INLINE Prefetcher(const Prefetch& prefetch, i64 turns) : next(prefetch.data), prefetch_(prefetch) {
+    if (!prefetch.bytes || !turns) {
+      next = reinterpret_cast<const char*>(&prefetch);
+    } else if (prefetch.rows > 1) {
+      step = prefetch.stride;
     } else {
-      step = lesser<i64>(4 * kCacheLine, float(ahead.bytes) / float(turns) + 0.99f);
-      is_hurried = step > kCacheLine;
+      step = lesser<i64>(4 * kCacheLine, float(prefetch.bytes) / float(turns) + 0.99f);
+      is_memory_bound = step > kCacheLine;
     }
   }
 
   INLINE void after_tile() {
-    if (ahead_.rows == 1 || next < ahead_.data + ahead_.rows * ahead_.stride) return;
+    if (prefetch_.rows == 1 || next < prefetch_.data + prefetch_.rows * prefetch_.stride) return;
     across_ += kCacheLine;
-    next = ahead_.data + across_;
-    if (across_ >= ahead_.bytes) step = 0;
+    next = prefetch_.data + across_;
+    if (across_ >= prefetch_.bytes) step = 0;
   }
 
   const char* next;
-  i64 step = 0;             // in each turn
-  bool is_hurried = false;  // few rows: memory sets the pace
+  i64 step = 0;                  // in each turn
+  bool is_memory_bound = false;  // few rows: memory sets the pace
 
  private:
-  const Ahead& ahead_;
+  const Prefetch& prefetch_;
   i64 across_ = 0;
 };
 
 // `Partial` tiles end within their last vector.
 template <class T, auto MultiplyAdd, int Rows, int Vectors, bool Partial>
-INLINE void tile(const Product<T>& p, i64 row, Fetcher& fetcher) {
+INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
   constexpr int lanes = kLanes<T>;
   const int last = p.columns - (Vectors - 1) * lanes;
   auto get = [&](const T* from, int v) INLINED {
@@ -63,7 +63,7 @@ INLINE void tile(const Product<T>& p, i64 row, Fetcher& fetcher) {
 
   const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
   const T *a = p.a.data + row * a_row, *b = p.b.data;
-  const char* ahead = fetcher.next;
+  const char* ahead = prefetcher.next;
   i64 k = p.depth;
   auto advance = [&]() INLINED {
     Vec<T> right[Vectors];
@@ -75,14 +75,14 @@ INLINE void tile(const Product<T>& p, i64 row, Fetcher& fetcher) {
     a += a_step, b += b_step;
   };
   auto fetch = [&](i64 bytes) INLINED { __builtin_prefetch(ahead, 0, 2), ahead += bytes; };
-  if (fetcher.is_hurried) {
-    const i64 half = (fetcher.step + 1) >> 1;
+  if (prefetcher.is_memory_bound) {
+    const i64 half = (prefetcher.step + 1) >> 1;
     for (; k >= 2; k -= 2) fetch(half), advance(), fetch(half), advance();
   }
-  for (const i64 step = fetcher.step; k >= 2; k -= 2) fetch(step), advance(), advance();
+  for (const i64 step = prefetcher.step; k >= 2; k -= 2) fetch(step), advance(), advance();
   if (k) advance();
-  fetcher.next = ahead;
-  fetcher.after_tile();
+  prefetcher.next = ahead;
+  prefetcher.after_tile();
 
   if (const T* keep = p.keep) {
     each(p.c, [&](Vec<T>& sum, T* c, int v) INLINED { sum = fma(get(c, v), get(keep, v), sum); });
@@ -99,14 +99,14 @@ template <class T, auto MultiplyAdd, int Vectors, bool Partial>
 void panel(const Product<T>& p) {
   // A narrow tile needs more rows to have the 8 independent sums that keep two multipliers busy.
   constexpr int full = Vectors * 2 <= kPanelVectors ? 8 : kTileRows;
-  Fetcher fetcher(p.ahead, ceil_div(p.rows, full) * (p.depth / 2));
+  Prefetcher prefetcher(p.prefetch, ceil_div(p.rows, full) * (p.depth / 2));
   i64 row = 0;
   // Two tiles of 4 rows are faster than one of 6 and one of 2.
   for (; p.rows - row >= full && (full == 8 || p.rows - row != 8); row += full)
-    tile<T, MultiplyAdd, full, Vectors, Partial>(p, row, fetcher);
-  for (; p.rows - row >= 4; row += 4) tile<T, MultiplyAdd, 4, Vectors, Partial>(p, row, fetcher);
-  for (; p.rows - row >= 2; row += 2) tile<T, MultiplyAdd, 2, Vectors, Partial>(p, row, fetcher);
-  if (row < p.rows) tile<T, MultiplyAdd, 1, Vectors, Partial>(p, row, fetcher);
+    tile<T, MultiplyAdd, full, Vectors, Partial>(p, row, prefetcher);
+  for (; p.rows - row >= 4; row += 4) tile<T, MultiplyAdd, 4, Vectors, Partial>(p, row, prefetcher);
+  for (; p.rows - row >= 2; row += 2) tile<T, MultiplyAdd, 2, Vectors, Partial>(p, row, prefetcher);
+  if (row < p.rows) tile<T, MultiplyAdd, 1, Vectors, Partial>(p, row, prefetcher);
 }
 
 template <class T, auto MultiplyAdd, int Vectors = kPanelVectors>

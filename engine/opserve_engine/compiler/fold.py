@@ -14,7 +14,7 @@ GROWTH, SLACK = 4, 1 << 16
 
 
 @dataclass(frozen=True)
-class Folder:
+class ConstantFolder:
     evaluate: Callable[[Sequence[Value]], list[Array]]
     # By key, for as long as some program uses them: so every variant and version of a graph shares its packed weights.
     made: MutableMapping[str, Array]

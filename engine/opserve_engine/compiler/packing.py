@@ -12,7 +12,7 @@ from ..ops.products import MATMUL
 from ..ops.reductions import cum_sum, reduce, top_k
 from ..sizes import Dim, Shape, assumed
 from .padding import Proof
-from .trace import Measure
+from .trace import DataDependentSize
 
 # ATTENTION with a batch of 1, and one more input: [rows, 2], the start and length of each row's stretch. `longest`
 # bounds the lengths.
@@ -26,10 +26,10 @@ _PER_TOKEN = (RESHAPE, TRANSPOSE, EXPAND, CONCAT, GATHER, MATMUL, NORM, SOFTMAX)
 class Packer:
     """Makes each value both ways, padded and packed. Only the forms that the results need are ever run."""
 
-    def __init__(self, proof: Proof, measure: Callable[[Measure], Iterable[Dim]]) -> None:
+    def __init__(self, proof: Proof, read_size: Callable[[DataDependentSize], Iterable[Dim]]) -> None:
         self._proof, self._padding = proof, proof.padding
         mask, (batch, length) = proof.padding.mask, proof.padding.mask.shape
-        [self._count] = measure(Measure(mask.name or "", "tokens", proof.leading))
+        [self._count] = read_size(DataDependentSize(mask.name or "", "tokens", proof.leading))
         kept = convert(or_(convert(mask, "bool"), less(positions(length), sizes_constant(proof.leading))), "int64")
         flat = view_as(kept, (batch * length,))
         self._places = top_k(flat, k=self._count)[1]  # of the kept tokens, in order

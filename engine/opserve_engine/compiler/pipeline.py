@@ -13,20 +13,20 @@ from ..ops.gradients import as_seed, differentiate, require_floating
 from ..ops.record import Operand, flat
 from ..sizes import Dim, Shape
 from ..tensors import Stored, Untyped
-from .fold import Folder
+from .fold import ConstantFolder
 from .graph import Graph
 from .packing import Packer
 from .padding import Proof, zero_at_padding
 from .patterns import recognize
 from .simplify import simplify
-from .trace import Measure, Tracer
+from .trace import DataDependentSize, Tracer
 
 # The feed that holds a gradient's seed. No value of a graph has this name.
 SEED = ""
 
 
-class Request(NamedTuple):
-    """What a call asks for. Each distinct request of a graph is compiled separately."""
+class Fetches(NamedTuple):
+    """The outputs and gradients that a call asks for. A graph is compiled separately for each choice of them."""
 
     outputs: tuple[str, ...] | None = None
     of: str | None = None
@@ -38,43 +38,43 @@ class Compiler:
     graph: Graph
     constants: Mapping[str, Stored | Untyped]
     backend: Backend
-    folder: Folder
+    folder: ConstantFolder
     limits: Limits
     precision: str | None = None
     padding_mask: str | None = None
     by_position: Container[str] = ()  # the values whose shapes start as the padding mask's does
 
-    def outputs(self, request: Request) -> list[str]:
-        return self.graph.outputs if request.outputs is None else list(request.outputs)
+    def outputs(self, fetches: Fetches) -> list[str]:
+        return self.graph.outputs if fetches.outputs is None else list(fetches.outputs)
 
-    def roots(self, request: Request) -> list[str]:
-        """The named values that the request depends on directly."""
-        return [*self.outputs(request), *filter(None, [request.of, self.padding_mask]), *request.wrt]
+    def roots(self, fetches: Fetches) -> list[str]:
+        """The named values that the fetches depend on directly."""
+        return [*self.outputs(fetches), *filter(None, [fetches.of, self.padding_mask]), *fetches.wrt]
 
     def trace(
         self,
-        request: Request | None,
+        fetches: Fetches | None,
         feeds: Mapping[str, tuple[str, Shape]],
         size_names: Mapping[str, Dim],
-        measure: Callable[[Measure], Iterable[Dim]],
+        read_size: Callable[[DataDependentSize], Iterable[Dim]],
     ) -> Tracer:
-        """Traces the nodes that `request` needs, or without one all of them."""
+        """Traces the nodes that `fetches` need, or without any all of them."""
         values = {name: Value(dtype, checked_shape(shape), name=name) for name, (dtype, shape) in feeds.items()}
-        tracer = Tracer(values, size_names, self.constants, measure, request.wrt if request else ())
-        tracer.run(self.graph.needed_for(self.roots(request))[0] if request else self.graph.nodes)
+        tracer = Tracer(values, size_names, self.constants, read_size, fetches.wrt if fetches else ())
+        tracer.run(self.graph.needed_for(self.roots(fetches))[0] if fetches else self.graph.nodes)
         return tracer
 
-    def compile(self, request: Request, tracer: Tracer, on_names: bool = False) -> Variant:
+    def compile(self, fetches: Fetches, tracer: Tracer, on_names: bool = False) -> Variant:
         is_single_op = not self.graph.outputs
         named: Mapping[str, Operand] = (
-            tracer.results if is_single_op else {name: tracer.value(name) for name in self.outputs(request)}
+            tracer.results if is_single_op else {name: tracer.value(name) for name in self.outputs(fetches)}
         )
         results = flat(named.values())
         if len(results) > self.limits.outputs:
             raise TooLarge(f"the call has {len(results):,} outputs, and the limit is {self.limits.outputs:,}")
         count = len(results)
-        if request.of:
-            results.append(tracer.value(request.of))
+        if fetches.of:
+            results.append(tracer.value(fetches.of))
         if not is_single_op:
             results = simplify(self.folder.fold(simplify(results), small_only=True))
             results = recognize(results, skips_padding=bool(self.padding_mask))
@@ -82,29 +82,29 @@ class Compiler:
         if self.padding_mask:
             mask = tracer.value(self.padding_mask)
             # The option speaks of the declared outputs. Other values, and gradients, are computed in full.
-            if on_names and not request.of and set(named) <= set(self.graph.outputs):
+            if on_names and not fetches.of and set(named) <= set(self.graph.outputs):
                 proof = Proof(results, mask)
                 free_length = proof.padding.length
-                results = Packer(proof, tracer.measure).pack(results) if self.backend.skips_padding else results
-            names = [*named, *filter(None, [request.of])]
+                results = Packer(proof, tracer.read_size).pack(results) if self.backend.skips_padding else results
+            names = [*named, *filter(None, [fetches.of])]
             results = [
                 zero_at_padding(x, mask) if name in self.by_position else x
                 for name, x in zip(names, results, strict=True)
             ]
-        if request.of:
-            results += self._gradients(request, tracer, results.pop())
+        if fetches.of:
+            results += self._gradients(fetches, tracer, results.pop())
         results = simplify(results)
-        grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(request.wrt)}
+        grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(fetches.wrt)}
         program = self.backend.compile(results, self.precision, free_length)
         precision, notes = self.backend.precision(self.precision), []
         if self.precision not in (None, precision):
             notes.append(f"{self.precision} is allowed, but {self.backend.device} runs the products in {precision}.")
         return Variant(program, results, _places(named), grads or None, precision, notes)
 
-    def _gradients(self, request: Request, tracer: Tracer, result: Value) -> list[Value]:
-        require_floating(quoted(request.of), result, "grad.of")
-        wrt = [tracer.value(name) for name in request.wrt]
-        for index, (name, value) in enumerate(zip(request.wrt, wrt, strict=True)):
+    def _gradients(self, fetches: Fetches, tracer: Tracer, result: Value) -> list[Value]:
+        require_floating(quoted(fetches.of), result, "grad.of")
+        wrt = [tracer.value(name) for name in fetches.wrt]
+        for index, (name, value) in enumerate(zip(fetches.wrt, wrt, strict=True)):
             require_floating(quoted(name), value, path("grad.wrt", index))
         try:
             seed = as_seed("seed", tracer.values.get(SEED) or scalar(1, result.dtype), result)

@@ -15,7 +15,7 @@ from .graph import GraphNode
 MAX_SIZES = 4096
 
 
-class Measure(NamedTuple):
+class DataDependentSize(NamedTuple):
     """Numbers that shapes depend on, read from a named value when a call is bound."""
 
     name: str
@@ -62,10 +62,10 @@ class Tracer:
         values: dict[str, Value],
         size_names: Mapping[str, Dim],
         constants: Mapping[str, Stored | Untyped],
-        measure: Callable[[Measure], Iterable[Dim]],
+        read_size: Callable[[DataDependentSize], Iterable[Dim]],
         varied: Iterable[str] = (),
     ) -> None:
-        self.values, self._constants, self.measure, self._varied = values, constants, measure, set(varied)
+        self.values, self._constants, self.read_size, self._varied = values, constants, read_size, set(varied)
         self._size_names = size_names
         self._bare: dict[tuple[str, str], Value] = {}
         self.results: dict[str, Operand] = {}  # of the last node
@@ -163,10 +163,14 @@ class Tracer:
             wanted = "a short list of numbers" if is_list else "one number"
             raise Invalid(f"{part} must be {wanted}, but has the shape {show(value.shape)}", part)
         known = value.known
-        sizes = list(self.measure(Measure(name, "elements", count))) if known is None else known.ravel().tolist()
+        sizes = (
+            list(self.read_size(DataDependentSize(name, "elements", count)))
+            if known is None
+            else known.ravel().tolist()
+        )
         return sizes if is_list else sizes[0]
 
     def _largest(self, value: Value, name: str, optional: bool) -> Dim:
-        measure = Measure(name, "largest", optional=optional)
-        [largest] = measure.read(value.known) if value.key and value.known is not None else self.measure(measure)
+        data_size = DataDependentSize(name, "largest", optional=optional)
+        [largest] = data_size.read(value.known) if value.key and value.known is not None else self.read_size(data_size)
         return largest

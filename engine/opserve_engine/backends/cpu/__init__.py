@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 from ... import _native
-from ...compiler.fold import Folder
+from ...compiler.fold import ConstantFolder
 from ...errors import Invalid, quoted
 from ...ir import Value
 from ...limits import Limits
@@ -26,7 +26,7 @@ class CpuBackend:
         self._runtime = _native.Runtime(self.isa, threads)
         self.has_bfloat16 = self._runtime.has_bfloat16
         self._limits = limits
-        self.folder = Folder(self._evaluate, WeakValueDictionary())
+        self.folder = ConstantFolder(self._evaluate, WeakValueDictionary())
 
     def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CpuProgram:
         results = fuse(widen(results))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ...sizes import typical
-from .steps import Step
+from .steps import CpuStep
 from .views import Buffer
 
 
-def plan_memory(steps: Sequence[Step]) -> list[list[Buffer]]:
+def plan_memory(steps: Sequence[CpuStep]) -> list[list[Buffer]]:
     """Groups the scratch buffers into slots. A slot is as large as its largest buffer."""
     touched = [
         dict.fromkeys(view.buffer for view in (*step.outputs, *step.inputs) if view and view.buffer.is_scratch)
@@ -42,7 +42,7 @@ def plan_memory(steps: Sequence[Step]) -> list[list[Buffer]]:
     return slots
 
 
-def _overwritable(step: Step, buffer: Buffer) -> Buffer | None:
+def _overwritable(step: CpuStep, buffer: Buffer) -> Buffer | None:
     """A scratch input that an elementwise step reads only at the very places where it writes `buffer`."""
     out = step.outputs[0]
     if step.kernel != "map" or out is None or out.buffer is not buffer:

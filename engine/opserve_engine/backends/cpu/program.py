@@ -20,7 +20,7 @@ from ..base import Stage
 from .lowering import LOWERINGS
 from .memory import plan_memory
 from .passes import ADD_NORM, FUSED_MATMUL
-from .steps import Step, Steps
+from .steps import CpuStep, Steps
 from .views import Buffer
 
 _DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
@@ -112,7 +112,7 @@ class CpuPlan:
         return [np.ndarray(shape, dtype, block) for (shape, dtype), block in zip(self.types, blocks, strict=True)]
 
 
-def _encode(step: Step, slot_of: Mapping[Buffer, int]) -> list[Dim]:
+def _encode(step: CpuStep, slot_of: Mapping[Buffer, int]) -> list[Dim]:
     words: list[Dim] = [_native.KERNELS.index(step.kernel), len(step.outputs), len(step.inputs), len(step.parameters)]
     for view in (*step.outputs, *step.inputs):
         if view is None:

@@ -13,7 +13,7 @@ from .views import Buffer, View, row_major
 
 
 @dataclass
-class Step:
+class CpuStep:
     """One kernel call. Each kernel's file in native/ says what its operands and parameters are."""
 
     kernel: str
@@ -25,17 +25,17 @@ class Step:
 
 class Steps:
     def __init__(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[CpuStep] = []
         self.views: dict[Value, View] = {}
         self.node: Node  # the one being lowered
-        self._last_with_weights: Step | None = None
+        self._last_with_weights: CpuStep | None = None
         self._uses = count_uses(nodes, results)
         self._transposed = {node.inputs[0]: node.attrs["perm"] for node in nodes if node.primitive is TRANSPOSE}
 
     def call(
         self, kernel: str, outputs: Sequence[View | None], inputs: Sequence[View | None], *parameters: Dim | float
     ) -> None:
-        self.steps.append(Step(kernel, outputs, inputs, parameters, self.node))
+        self.steps.append(CpuStep(kernel, outputs, inputs, parameters, self.node))
 
     def fetch_early(self, weights: View | None) -> None:
         """The latest step's weights come from main memory, so the last one that had any starts on them as it ends."""

@@ -8,7 +8,7 @@ import re
 from subprocess import CalledProcessError
 from typing import TYPE_CHECKING
 
-from ...compiler.fold import Folder
+from ...compiler.fold import ConstantFolder
 from ...errors import Invalid, quoted
 from ...limits import Limits
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .backend import CudaBackend
 
 
-def open_gpu(device: str, folder: Folder, limits: Limits) -> "CudaBackend":
+def open_gpu(device: str, folder: ConstantFolder, limits: Limits) -> "CudaBackend":
     """Raises `Invalid`, with the reason, if there is no such device."""
     from .settings import read_settings
 

@@ -11,17 +11,17 @@ from torch.nn.functional import scaled_dot_product_attention
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from . import fused_attention, plain_attention
 from .fused_attention import MAX_DEPTH, Operands, reachable
-from .steps import Step, lowers
+from .steps import CudaStep, lowers
 
 
-def _is_fused(step: Step) -> bool:
+def _is_fused(step: CudaStep) -> bool:
     """The kernels neither write nor read a tensor as large as the scores, but for a mask and a bias."""
     q, _, v, *_ = step.input_shapes
     by_pair = step.wanted[1] if step.node.primitive is ATTENTION else step.wanted[3] or step.node.inputs[10]
     return not by_pair and step.dtype != torch.float64 and min(q[3], v[3]) > 0 and max(q[3], v[3]) <= MAX_DEPTH
 
 
-def _scratch(step: Step) -> int:
+def _scratch(step: CudaStep) -> int:
     q, k, v, *_ = step.input_shapes
     heads = q[0] * q[1]
     unwanted = sum(
@@ -39,13 +39,13 @@ def _all_reachable(*tensors: Tensor | None) -> bool:
     return all(reachable(tensor) for tensor in tensors if tensor is not None)
 
 
-def _like(x: Tensor, step: Step, output: int) -> Tensor:
+def _like(x: Tensor, step: CudaStep, output: int) -> Tensor:
     """Memory for an output with its axes in the order of `x`'s, so that undoing a transpose of `x` copies nothing."""
     order = sorted(range(4), key=lambda axis: -(x.stride()[axis] or math.inf))
     return torch.empty_permuted(step.shapes[output], order, dtype=step.dtypes[output], device=x.device)
 
 
-def _suits_pytorch(step: Step, given: Operands) -> bool:
+def _suits_pytorch(step: CudaStep, given: Operands) -> bool:
     """With nothing hidden it has our meaning, and with these operands a fused kernel."""
     q, k, v = given.q, given.k, given.v
     plain = not (given.can_hide or given.softcap or any(step.wanted[1:])) and given.factor > 0
@@ -56,13 +56,13 @@ def _suits_pytorch(step: Step, given: Operands) -> bool:
     return plain and halves and alike and aligned
 
 
-def _operands(step: Step, inputs: Sequence[Tensor]) -> Operands:
+def _operands(step: CudaStep, inputs: Sequence[Tensor]) -> Operands:
     q, k, v, mask, key_mask, key_lengths, bias = inputs[:7]
     return Operands(q, k, v, mask, key_mask, key_lengths, bias, **step.attrs)
 
 
 @lowers(ATTENTION, scratch=_scratch)
-def _attention(step: Step, *inputs: Tensor) -> list[Tensor | None]:
+def _attention(step: CudaStep, *inputs: Tensor) -> list[Tensor | None]:
     given = _operands(step, inputs)
     if 0 in given.scores:
         return step.all_zeros()
@@ -78,7 +78,7 @@ def _attention(step: Step, *inputs: Tensor) -> list[Tensor | None]:
 
 
 @lowers(ATTENTION_BACKWARD, scratch=_scratch)
-def _attention_backward(step: Step, *inputs: Tensor) -> list[Tensor | None]:
+def _attention_backward(step: CudaStep, *inputs: Tensor) -> list[Tensor | None]:
     given, (out, statistics, grad, grad_weights, _) = _operands(step, inputs), inputs[7:]
     if 0 in given.scores:
         return step.all_zeros()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...compiler.fold import Folder
+from ...compiler.fold import ConstantFolder
 from ...compiler.matching import either_order
 from ...compiler.patterns import as_row
 from ...compiler.rewrite import Uses, rewrite
@@ -21,7 +21,7 @@ from .program import CudaProgram
 class CudaBackend:
     skips_padding = False
 
-    def __init__(self, gpu: Device, folder: Folder, limits: Limits) -> None:
+    def __init__(self, gpu: Device, folder: ConstantFolder, limits: Limits) -> None:
         self.device, self.gpu, self.folder, self._limits = gpu.name, gpu, folder, limits
 
     def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CudaProgram:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...ops.elementwise import ELEMENTWISE
 from ...tensors import FLOATS
 from .kernels.gelu import gelu
-from .steps import Checked, Step, checked, lowers, wide
+from .steps import Checked, CudaStep, checked, lowers, wide
 
 _SQRT_TWO_OVER_PI, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -49,31 +49,31 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _temporaries(step: Step) -> int:
+def _temporaries(step: CudaStep) -> int:
     return 7 * step.size * (max(step.dtype.itemsize, 4) if step.dtype.is_floating_point else 8)
 
 
-def _unless_floats(step: Step) -> int:
+def _unless_floats(step: CudaStep) -> int:
     return 0 if step.dtype.is_floating_point else _temporaries(step)
 
 
 @lowers(*(ELEMENTWISE[name] for name in _DIRECT))
-def _direct(step: Step, *inputs: Tensor) -> Tensor:
+def _direct(step: CudaStep, *inputs: Tensor) -> Tensor:
     return _DIRECT[step.node.primitive.name](*inputs)
 
 
 @lowers(*(ELEMENTWISE[name] for name in _FORMULAS), scratch=_temporaries)
-def _formula(step: Step, *inputs: Tensor) -> Tensor:
+def _formula(step: CudaStep, *inputs: Tensor) -> Tensor:
     return _FORMULAS[step.node.primitive.name](*map(wide, inputs)).to(step.dtype)
 
 
 @lowers(ELEMENTWISE["gelu"], scratch=lambda step: step.nbytes() * (3 if step.dtype == torch.float64 else 1))
-def _gelu(step: Step, x: Tensor) -> Tensor:
+def _gelu(step: CudaStep, x: Tensor) -> Tensor:
     return x.clamp(min=-64) * _normal_cdf(x) if x.dtype == torch.float64 else gelu(x.contiguous())
 
 
 @lowers(ELEMENTWISE["cast"], scratch=lambda step: _unless_floats(step) if step.node.inputs[0].dtype in FLOATS else 0)
-def _cast(step: Step, x: Tensor) -> Tensor:
+def _cast(step: CudaStep, x: Tensor) -> Tensor:
     if x.is_floating_point() and not step.dtype.is_floating_point and step.dtype != torch.bool:
         # NaN becomes 0, and the rest saturates in int64 and then wraps.
         x = wide(x)
@@ -87,13 +87,13 @@ def _divisor(b: Tensor) -> Tensor:
     return b.masked_fill((b == 0) | (b == -1), 1)
 
 
-def _unless_zero(step: Step, result: Tensor, b: Tensor) -> Tensor | Checked:
+def _unless_zero(step: CudaStep, result: Tensor, b: Tensor) -> Tensor | Checked:
     result = result.to(step.dtype)
     return result if b.is_floating_point() else checked(result, b == 0, "an integer was divided by zero")
 
 
 @lowers(ELEMENTWISE["div"], scratch=_unless_floats)
-def _div(step: Step, a: Tensor, b: Tensor) -> Tensor | Checked:
+def _div(step: CudaStep, a: Tensor, b: Tensor) -> Tensor | Checked:
     if a.is_floating_point():
         return a / b
     a, b = wide(a), wide(b)
@@ -101,7 +101,7 @@ def _div(step: Step, a: Tensor, b: Tensor) -> Tensor | Checked:
 
 
 @lowers(ELEMENTWISE["mod"], ELEMENTWISE["fmod"], scratch=_temporaries)
-def _remainder(step: Step, a: Tensor, b: Tensor) -> Tensor | Checked:
+def _remainder(step: CudaStep, a: Tensor, b: Tensor) -> Tensor | Checked:
     a, b = wide(a), wide(b)
     rest = a.fmod(b if b.is_floating_point() else _divisor(b))
     if step.node.primitive.name == "mod":
@@ -118,11 +118,11 @@ def within(indices: Tensor, size: int) -> Checked:
 
 
 @lowers(ELEMENTWISE["checked_index"], scratch=_temporaries)
-def _checked_index(step: Step, indices: Tensor) -> Checked:
+def _checked_index(step: CudaStep, indices: Tensor) -> Checked:
     return within(indices.long(), step.attrs["size"])
 
 
 @lowers(ELEMENTWISE["checked_mask"], scratch=_temporaries)
-def _checked_mask(step: Step, mask: Tensor) -> Checked:
+def _checked_mask(step: CudaStep, mask: Tensor) -> Checked:
     kept = mask != 0
     return checked(kept, kept & (mask != 1), "mask must hold only 0 and 1, but has another value")

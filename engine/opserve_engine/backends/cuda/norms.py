@@ -8,17 +8,17 @@ from torch import Tensor
 from ...ops.norms import NORM, NORM_BACKWARD
 from ..cpu.passes import ADD_NORM
 from .kernels import norm as kernel
-from .steps import Step, lowers, per_element, wide
+from .steps import CudaStep, lowers, per_element, wide
 
 
-def _is_fused(step: Step) -> bool:
+def _is_fused(step: CudaStep) -> bool:
     epsilon = step.attrs["epsilon"]
     return (
         step.shape[-1] <= kernel.MAX_WIDTH and step.dtype != torch.float64 and (epsilon == 0 or 1e-60 < epsilon < 1e60)
     )
 
 
-def _scratch(step: Step) -> int:
+def _scratch(step: CudaStep) -> int:
     """The kernel copies operands that are not rows."""
     return (
         sum(step.input_bytes(at) for at, x in enumerate(step.node.inputs) if x and x.node)
@@ -45,7 +45,9 @@ def _normalized(x: Tensor, epsilon: float, centered: bool) -> tuple[Tensor, Tens
 
 
 @lowers(NORM, ADD_NORM, scratch=_scratch)
-def _norm(step: Step, x: Tensor, gain: Tensor | None, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+def _norm(
+    step: CudaStep, x: Tensor, gain: Tensor | None, bias: Tensor | None, residual: Tensor | None = None
+) -> Tensor:
     if _is_fused(step):
         return kernel.norm(x, residual, gain, bias, **step.attrs)
     out, _ = _normalized(wide(x if residual is None else x + residual), **step.attrs)
@@ -54,7 +56,7 @@ def _norm(step: Step, x: Tensor, gain: Tensor | None, bias: Tensor | None, resid
 
 
 @lowers(NORM_BACKWARD, scratch=per_element(56))
-def _norm_backward(step: Step, x: Tensor, gain: Tensor | None, grad: Tensor) -> list[Tensor | None]:
+def _norm_backward(step: CudaStep, x: Tensor, gain: Tensor | None, grad: Tensor) -> list[Tensor | None]:
     (y, scale), grad = _normalized(wide(x), **step.attrs), wide(grad)
     scaled = grad if gain is None else grad * gain
     d_x = scaled - y * (scaled * y).mean(-1, keepdim=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .fused_attention import Operands
-from .steps import Step, wide
+from .steps import CudaStep, wide
 
 STRIP_SCORES = 1 << 22
 
@@ -74,7 +74,7 @@ def _strips(given: Operands, k: Tensor) -> Iterator[_Strip]:
         yield _Strip(rows, weights.mul_(factor), hidden, slopes, torch.cat([base, factor], 3))
 
 
-def forward(step: Step, given: Operands) -> list[Tensor | None]:
+def forward(step: CudaStep, given: Operands) -> list[Tensor | None]:
     out, weights, statistics = (step.empty(index) if step.wanted[index] else None for index in range(3))
     v = wide(given.v)
     if given.can_hide:
@@ -93,7 +93,7 @@ def forward(step: Step, given: Operands) -> list[Tensor | None]:
     return [out, weights, statistics]
 
 
-def backward(step: Step, given: Operands, grad: Tensor, grad_weights: Tensor | None) -> list[Tensor | None]:
+def backward(step: CudaStep, given: Operands, grad: Tensor, grad_weights: Tensor | None) -> list[Tensor | None]:
     """d_q, d_k, d_v and d_bias. It works the weights out anew, so that they add up to 1 whatever made the result."""
     k, v = wide(given.k), wide(given.v)
     finite_keys = k.nan_to_num(0, 0, 0) if given.can_hide else k

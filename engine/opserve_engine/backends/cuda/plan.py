@@ -17,7 +17,7 @@ from ...sizes import Sizes
 from ...tensors import DTYPES, Array
 from .device import Device, Transfers
 from .memory import Recording, stop_if_set
-from .steps import LOWERINGS, Checked, Step
+from .steps import LOWERINGS, Checked, CudaStep
 
 # Queued work cannot be cancelled, so a call waits for the device after about this much, and a longer one is no graph.
 STRETCH_FLOPS = 10**11
@@ -28,7 +28,7 @@ _RECORDING_BYTES = 64 << 20
 
 
 class Move(NamedTuple):
-    step: Step
+    step: CudaStep
     last_read: list[Value]
 
 
@@ -54,7 +54,7 @@ class CudaPlan:
             and self._recording_bytes <= device.memory.for_recordings // 4
         )
         self._unrecorded_runs = itertools.count(1)
-        self._rules: dict[int, tuple[Step, str]] = {}  # in the order of their verdicts
+        self._rules: dict[int, tuple[CudaStep, str]] = {}  # in the order of their verdicts
 
     def run(self, feeds: Mapping[str, Array], cancel: Cancel | None, seconds: list[float] | None) -> list[Array]:
         memory = self._device.memory

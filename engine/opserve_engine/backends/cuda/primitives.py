@@ -12,7 +12,7 @@ from ...ops.norms import SOFTMAX
 from ...ops.products import MATMUL, product_flops
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from .elementwise import within
-from .steps import Checked, Step, lowers, per_element, wide
+from .steps import Checked, CudaStep, lowers, per_element, wide
 
 # a·b + bias, for a matrix b and a vector bias. Like MATMUL here, it may give float32 from bfloat16 operands.
 BIASED_MATMUL = Primitive("matmul+bias", flops=product_flops)
@@ -21,21 +21,21 @@ _INDEX_SCRATCH_BYTES = 40
 
 
 @lowers(RESHAPE)
-def _reshape(step: Step, x: Tensor) -> Tensor:
+def _reshape(step: CudaStep, x: Tensor) -> Tensor:
     return x.reshape(step.shape)
 
 
 @lowers(TRANSPOSE)
-def _transpose(step: Step, x: Tensor) -> Tensor:
+def _transpose(step: CudaStep, x: Tensor) -> Tensor:
     return x.permute(step.attrs["perm"])
 
 
 @lowers(EXPAND)
-def _expand(step: Step, x: Tensor) -> Tensor:
+def _expand(step: CudaStep, x: Tensor) -> Tensor:
     return x.expand(step.shape)
 
 
-def _ascending(step: Step, counts: tuple[int, ...]) -> tuple[tuple[slice, ...], list[int]]:
+def _ascending(step: CudaStep, counts: tuple[int, ...]) -> tuple[tuple[slice, ...], list[int]]:
     """A slice with its steps made positive, as PyTorch's strides must be, and the axes that are then backwards."""
     cuts = []
     for start, stride, count in zip(step.attrs["starts"], step.attrs["steps"], counts, strict=True):
@@ -45,13 +45,13 @@ def _ascending(step: Step, counts: tuple[int, ...]) -> tuple[tuple[slice, ...], 
 
 
 @lowers(SLICE)
-def _slice(step: Step, x: Tensor) -> Tensor:
+def _slice(step: CudaStep, x: Tensor) -> Tensor:
     cuts, backwards = _ascending(step, step.shape)
     return x[cuts].flip(backwards) if backwards else x[cuts]
 
 
 @lowers(UNSLICE, scratch=lambda step: step.input_bytes(0))
-def _unslice(step: Step, part: Tensor) -> Tensor:
+def _unslice(step: CudaStep, part: Tensor) -> Tensor:
     out, (cuts, backwards) = step.zeros(), _ascending(step, part.shape)
     if part.numel():
         out[cuts].copy_(part.flip(backwards) if backwards else part)
@@ -59,24 +59,24 @@ def _unslice(step: Step, part: Tensor) -> Tensor:
 
 
 @lowers(CONCAT)
-def _concat(step: Step, *parts: Tensor) -> Tensor:
+def _concat(step: CudaStep, *parts: Tensor) -> Tensor:
     return torch.cat(parts, step.attrs["axis"])
 
 
 @lowers(IOTA)
-def _iota(step: Step) -> Tensor:
+def _iota(step: CudaStep) -> Tensor:
     return torch.arange(step.shape[0], device=step.device.place)
 
 
 @lowers(GATHER, scratch=lambda step: _INDEX_SCRATCH_BYTES * step.count(1))
-def _gather(step: Step, x: Tensor, indices: Tensor) -> Checked:
+def _gather(step: CudaStep, x: Tensor, indices: Tensor) -> Checked:
     axis = step.attrs["axis"]
     safe = within(indices.reshape(-1), x.shape[axis])
     return safe._replace(result=x.index_select(axis, safe.result).reshape(step.shape) if x.numel() else step.zeros())
 
 
 @lowers(SCATTER_ADD, scratch=lambda step: 8 * (step.count(0) + step.size) + _INDEX_SCRATCH_BYTES * step.count(1))
-def _scatter_add(step: Step, updates: Tensor, indices: Tensor) -> Tensor | Checked:
+def _scatter_add(step: CudaStep, updates: Tensor, indices: Tensor) -> Tensor | Checked:
     if not indices.numel():
         return step.zeros()
     axis, shape = step.attrs["axis"], step.shape
@@ -97,7 +97,7 @@ def _extremes(dtype: torch.dtype) -> tuple[float, float]:
 
 
 @lowers(REDUCE, scratch=lambda step: 16 * (step.count(0) + step.size))
-def _reduce(step: Step, x: Tensor) -> Tensor:
+def _reduce(step: CudaStep, x: Tensor) -> Tensor:
     kind, axes = step.attrs["kind"], step.attrs["axes"]
     count = math.prod(x.shape[axis] for axis in axes)
     if kind in ("max", "min"):
@@ -116,7 +116,7 @@ def _reduce(step: Step, x: Tensor) -> Tensor:
 
 
 @lowers(CUM_SUM, scratch=per_element(32))
-def _cum_sum(step: Step, x: Tensor) -> Tensor:
+def _cum_sum(step: CudaStep, x: Tensor) -> Tensor:
     axis, reverse = step.attrs["axis"], step.attrs["reverse"]
     sums = _widest(x.flip(axis) if reverse else x).cumsum(axis).to(x.dtype)
     if step.attrs["exclusive"]:
@@ -126,7 +126,7 @@ def _cum_sum(step: Step, x: Tensor) -> Tensor:
 
 
 @lowers(TOP_K, scratch=per_element(56))
-def _top_k(step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
+def _top_k(step: CudaStep, x: Tensor) -> tuple[Tensor, Tensor]:
     """PyTorch's own top-k leaves the order of equal elements open."""
     # A radix sort would tell apart the two zeros, and NaNs of either sign.
     keys = (x + 0.0).masked_fill_(x.isnan(), math.nan) if x.is_floating_point() else x
@@ -135,7 +135,7 @@ def _top_k(step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @lowers(SOFTMAX, scratch=per_element(32))
-def _softmax(step: Step, x: Tensor) -> Tensor:
+def _softmax(step: CudaStep, x: Tensor) -> Tensor:
     if not step.attrs["log"]:
         return x.softmax(-1)
     # The sum leaves out the largest element's 1, beside which the digits of a log-probability near 0 would be lost.
@@ -145,13 +145,13 @@ def _softmax(step: Step, x: Tensor) -> Tensor:
     return shifted.sub_(others.log1p()).to(x.dtype)
 
 
-def _product_scratch(step: Step) -> int:
+def _product_scratch(step: CudaStep) -> int:
     """cuBLAS needs a copy of an operand with odd strides, which a constant never has."""
     return sum(step.input_bytes(operand) for operand in (0, 1) if step.node.inputs[operand].node)
 
 
 @lowers(MATMUL, BIASED_MATMUL, scratch=_product_scratch)
-def _matmul(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def _matmul(step: CudaStep, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if a.dtype != step.dtype and not a.is_cuda:  # only cuBLAS gives a result wider than its operands
         a, b = a.float(), b.float()
     if b.ndim == 2:

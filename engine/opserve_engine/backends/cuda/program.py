@@ -20,7 +20,7 @@ from .buckets import PaddedPlan, bucket
 from .device import TORCH_DTYPES, Device
 from .memory import allocated
 from .plan import CudaPlan, Move
-from .steps import LOWERINGS, Step
+from .steps import LOWERINGS, CudaStep
 
 # For the small tensors of a step, each of which takes a whole block.
 _SLACK_BYTES = 16 << 10
@@ -73,7 +73,7 @@ class CudaProgram:
 
         moves = []
         for node in self._nodes:
-            step = Step(
+            step = CudaStep(
                 node,
                 {name: real(item) for name, item in node.attrs.items()},
                 [real(value.shape) if value else () for value in node.inputs],

@@ -14,7 +14,7 @@ from .device import Device
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class CudaStep:
     node: Node
     attrs: dict[str, Any]
     input_shapes: list[tuple[int, ...]]  # () for one that is absent
@@ -76,13 +76,15 @@ Function: TypeAlias = Callable[..., Tensor | Checked | Sequence[Tensor | None]]
 
 class Lowering(NamedTuple):
     function: Function
-    scratch: Callable[[Step], int]  # the most bytes that it holds beside its inputs and outputs
+    scratch: Callable[[CudaStep], int]  # the most bytes that it holds beside its inputs and outputs
 
 
 LOWERINGS: dict[Primitive, Lowering] = {}
 
 
-def lowers(*primitives: Primitive, scratch: Callable[[Step], int] = lambda step: 0) -> Callable[[Function], Function]:
+def lowers(
+    *primitives: Primitive, scratch: Callable[[CudaStep], int] = lambda step: 0
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         LOWERINGS.update(dict.fromkeys(primitives, Lowering(function, scratch)))
         return function
@@ -90,7 +92,7 @@ def lowers(*primitives: Primitive, scratch: Callable[[Step], int] = lambda step:
     return register
 
 
-def per_element(nbytes: int) -> Callable[[Step], int]:
+def per_element(nbytes: int) -> Callable[[CudaStep], int]:
     """Scratch of this much for each element of the first input."""
     return lambda step: nbytes * step.count(0)
 
