@@ -1,13 +1,14 @@
 """The wire format, shared by the SDK and the server.
 
 Reading has two steps: `decode` turns a body into plain data, then `tensor` reads a place that must hold a tensor.
-`encode` takes plain data with arrays anywhere in it.
+`encode` takes plain data with arrays anywhere in it. All of them call `checkpoint` between pieces of their work.
 """
 
 from typing import Any
 
 from . import json_body, msgpack_body
 from .buffers import BufferPool
+from .checkpoints import checkpoint
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
@@ -30,6 +31,7 @@ __all__ = [
     "Spec",
     "Template",
     "Tensor",
+    "checkpoint",
     "decode",
     "decode_light",
     "dtype_name",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Invalid, TooLarge
+from .checkpoints import checked, checkpoint, slices
 from .numbers import BadTensor, LongList, show, to_array
 from .pieces import PIECE, Buffer
 from .values import DTYPES, MAX_RANK, Array, Bare, Ref, Spec, Tensor
@@ -23,6 +24,7 @@ _REF = re.compile("sha256:[0-9a-f]{64}")
 
 def tensor(value: Any, where: str, *, specs: bool = False) -> Tensor:
     """Read one tensor. With `specs`, a dtype and shape with no data is one too."""
+    checkpoint.get()()
     try:
         return _from_object(value, specs) if type(value) is dict else Bare(to_array(value))
     except BadTensor as reason:
@@ -41,7 +43,7 @@ def tensor_list(value: Any, where: str, *, specs: bool = False) -> list[Tensor]:
         if isinstance(run, list):
             items += [tensor(item, f"{where}[{i}]", specs=specs) for i, item in enumerate(run, len(items))]
         else:
-            items += [Bare(np.asarray(item)) for item in run]
+            items += [Bare(np.asarray(item)) for item in checked(run)]
     return items
 
 
@@ -141,8 +143,8 @@ def _from_base64(text: Any) -> bytearray:
         raise BadTensor(f'"base64" must be text, but is {show(text)}')
     data, rest = bytearray(), b""
     try:
-        for start in range(0, len(text), PIECE):  # In pieces, because the decoder holds the GIL.
-            letters = rest + text[start : start + PIECE].encode("ascii").translate(None, b" \t\r\n")
+        for piece in slices(len(text), PIECE):  # In pieces, because the decoder holds the GIL.
+            letters = rest + text[piece].encode("ascii").translate(None, b" \t\r\n")
             whole = len(letters) // 4 * 4
             data += binascii.a2b_base64(letters[:whole], strict_mode=True)
             rest = letters[whole:]

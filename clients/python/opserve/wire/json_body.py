@@ -11,12 +11,15 @@ import numpy as np
 import orjson
 
 from ..errors import Invalid, Unreadable
+from .checkpoints import checkpoint, slices
 from .pieces import MARK, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
 from .values import DTYPES, Array, Flat, dtype_name, plain
 
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _SCALAR = re.compile(rb"[-+.\w]{1,400}")
-_PLAIN_LETTERS = re.compile(rb"[^\\\x80-\xff]{6}")  # After six of these, a string is inside no escape or character.
+# Where a string can be cut: before an escape that is not a surrogate pair's second half, before the first byte of a
+# longer character, or after six bytes that begin no escape.
+_BOUNDARY = re.compile(rb"(?=\\[^u]|\\u(?![dD][c-fC-F])..|[\xc0-\xff])|(?<=[^\\\x80-\xff]{6})")
 _IS_MARK = bytes(byte in b'[]{},"' for byte in range(256))
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -41,15 +44,16 @@ def read(body: Buffer, nesting: int) -> Any:
         raise Unreadable(f"the body is not valid JSON: {error}") from None
 
 
-def _without_escapes(text: bytes) -> bytes:
-    return text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
+def _mask_escapes(text: bytes) -> bytes:
+    """The text with each escaped backslash or quote made another escape, so that any that is left has its meaning."""
+    return text.replace(b"\\\\", b"\\_").replace(b'\\"', b"\\_") if b"\\" in text else text
 
 
 def _whole_items(text: bytes) -> int:
     """The length of the whole items at the start of some of a list's or an object's text."""
     if not any(mark in text for mark in b'[]{}"'):
         return max(text.rfind(b","), 0)
-    text = _without_escapes(text)
+    text = _mask_escapes(text)
     places = np.flatnonzero(np.frombuffer(text.translate(_IS_MARK), np.bool_))
     marks = np.frombuffer(text, np.uint8)[places]
     outside = ~np.logical_xor.accumulate(marks == ord('"'))
@@ -71,6 +75,7 @@ class _Reader(PieceReader):
     def _peek(self) -> bytes:
         """Skip white space, and give the next byte."""
         while (space := _SPACE.match(self.body, self.at, self.at + PIECE)) and space.end() > self.at:
+            checkpoint.get()()
             self.at = space.end()
         return bytes(self.body[self.at : self.at + 1])
 
@@ -84,6 +89,7 @@ class _Reader(PieceReader):
         return found
 
     def _take(self, size: int, brackets: bytes) -> Any:
+        checkpoint.get()()
         try:
             value = _parse(brackets[:1] + self.body[self.at : self.at + size] + brackets[1:])
         except json.JSONDecodeError as error:
@@ -130,13 +136,14 @@ class _Reader(PieceReader):
         parts = []
         while True:
             text = bytes(self.body[self.at : self.at + PIECE])
-            if (end := _without_escapes(text).find(b'"')) >= 0:
+            masked = _mask_escapes(text)
+            if (end := masked.find(b'"')) >= 0:
                 parts.append(self._take(end, b'""'))
                 self.at += 1
                 return "".join(parts)
-            cut = _PLAIN_LETTERS.search(text, PIECE - 4096)
+            cut = _BOUNDARY.search(masked, PIECE - 16)
             if not cut:
-                raise ValueError(f"the string at byte {self.at} is cut off or too long")
+                raise ValueError(f"the string at byte {self.at} is cut off or damaged")
             parts.append(self._take(cut.end(), b'""'))
 
 
@@ -178,12 +185,12 @@ def _numbers(array: Array) -> Iterator[bytes]:
     """An array's values with commas between them, each in the shortest form that reads back the same."""
     name = dtype_name(array.dtype)
     dtype = DTYPES["float32" if name in ("float16", "bfloat16") else name]
-    flat, step = array.reshape(-1), PIECE // 4
-    for start in range(0, flat.size, step):
-        piece = flat[start : start + step].astype(dtype)
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    for part in slices(array.size, PIECE // 4):
+        piece = flat[part].astype(dtype)
         text = orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
         if b"n" in text:
             odd = piece[~np.isfinite(piece)]
             words = np.where(np.isnan(odd), b'"NaN"', np.where(odd > 0, b'"Infinity"', b'"-Infinity"'))
             text = text.replace(b"null", b"%b") % tuple(words.tolist())
-        yield b"," + text if start else text
+        yield b"," + text if part.start else text

@@ -1,5 +1,6 @@
 """msgpack bodies. The library copies every bin, so large bodies are walked here and their bins viewed in place."""
 
+import codecs
 import itertools
 import struct
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import msgpack
 import numpy as np
 
 from ..errors import TooLarge, Unreadable
+from .checkpoints import checked, slices
 from .pieces import MARK, MAX_NESTING, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
 from .values import Array, dtype_name, plain, raw_bytes
 
@@ -113,7 +115,9 @@ class _Reader(PieceReader):
     _bin: Callable[..., Any] = _take
 
     def _text(self, data: memoryview) -> str:
-        return str(data, "utf-8")
+        if len(data) <= PIECE:
+            return str(data, "utf-8")
+        return "".join(codecs.iterdecode((bytes(data[part]) for part in slices(len(data), PIECE)), "utf-8"))
 
     def _map(self, count: int, depth: int) -> dict[Any, Any]:
         found: dict[Any, Any] = {}
@@ -222,7 +226,7 @@ def write(document: Any) -> list[bytes | memoryview]:
     *texts, tail = packed.split(_PACKED_MARK)
     chunks: list[bytes | memoryview] = []
     offset = 0
-    for text, array in zip(texts, large, strict=True):
+    for text, array in checked(zip(texts, large, strict=True)):
         head = text + _aligned_head(array, offset + len(text))
         chunks += head, raw_bytes(array)
         offset += len(head) + array.nbytes

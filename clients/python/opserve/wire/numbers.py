@@ -2,15 +2,18 @@
 
 import math
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from .checkpoints import checked, slices
 from .values import MAX_RANK, Array, dtype_name
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_STEP = 1 << 16  # Items looked at between checkpoints.
 
 
 class BadTensor(Exception):
@@ -36,7 +39,7 @@ def show(value: Any) -> str:
 def to_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
     """A number or nested list as an array of `dtype`; by default bool, int64 or float64, as it is written."""
     if type(value) is LongList:
-        return _join([block for run in value.runs for block in _blocks(run, dtype)])
+        return _join([block for run in checked(value.runs) for block in _blocks(run, dtype)])
     array = _as_written(value)
     return array if dtype is None else _convert(array, dtype)
 
@@ -45,7 +48,7 @@ def _blocks(run: Array | list[Any], dtype: np.dtype[Any] | None) -> list[Array]:
     if not isinstance(run, list):
         return [run if dtype is None else _convert(run, dtype)]
     if LongList in map(type, run):
-        return [to_array(item, dtype)[None] for item in run]
+        return [to_array(item, dtype)[None] for item in checked(run)]
     return [to_array(run, dtype)]
 
 
@@ -56,7 +59,12 @@ def _join(blocks: list[Array]) -> Array:
         raise BadTensor(f"the rank must be at most {MAX_RANK}")
     if len({block.dtype.kind == "b" for block in blocks}) > 1:
         raise BadTensor("true and false cannot be mixed with numbers")
-    return np.concatenate(blocks)
+    dtype = np.result_type(*{block.dtype for block in blocks})
+    joined, start = np.empty((sum(map(len, blocks)), *blocks[0].shape[1:]), dtype), 0
+    for block in checked(blocks):
+        joined[start : start + len(block)] = block
+        start += len(block)
+    return joined
 
 
 def _as_written(value: Any) -> Array:
@@ -65,21 +73,18 @@ def _as_written(value: Any) -> Array:
     while list in kinds:
         if len(kinds) > 1:
             raise BadTensor("the list is ragged: it has both lists and single values at one depth")
-        lengths = set(map(len, level))
+        lengths = _distinct(len, level)
         if len(lengths) > 1:
             raise BadTensor(f"the list is ragged: it has rows of {min(lengths)} and of {max(lengths)} items")
         if len(shape) == MAX_RANK:
             raise BadTensor(f"the rank must be at most {MAX_RANK}")
         shape += lengths
-        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
-        kinds = set(map(type, level))
-    if str in kinds:
-        level = [NON_FINITE.get(item, item) if type(item) is str else item for item in level]
-        kinds = set(map(type, level))
-    if not kinds <= {int, float} and kinds != {bool}:
-        for item in level:
-            if type(item) not in (int, float, bool):
-                raise BadTensor(f"the values must be numbers, but one is {show(item)}")
+        level = level[0] if len(level) == 1 else _flatten(level)
+        kinds = _distinct(type, level)
+    if not kinds <= {int, float, bool}:
+        level = list(map(_number, level))
+        kinds = _distinct(type, level)
+    if bool in kinds and len(kinds) > 1:
         raise BadTensor("true and false cannot be mixed with numbers")
     try:
         array = np.fromiter(
@@ -88,6 +93,27 @@ def _as_written(value: Any) -> Array:
     except OverflowError:
         array = np.array(level, np.float64)
     return array.reshape(shape)
+
+
+def _distinct(feature: Callable[[Any], Any], items: list[Any]) -> set[Any]:
+    if len(items) <= _STEP:
+        return set(map(feature, items))
+    return {found for part in slices(len(items), _STEP) for found in set(map(feature, items[part]))}
+
+
+def _flatten(rows: list[list[Any]]) -> list[Any]:
+    flat: list[Any] = []
+    for part in slices(len(rows), _STEP // (len(rows[0]) + 1) + 1):
+        flat += chain.from_iterable(rows[part])
+    return flat
+
+
+def _number(item: Any) -> Any:
+    if type(item) in (int, float, bool):
+        return item
+    if type(item) is str and item in NON_FINITE:
+        return NON_FINITE[item]
+    raise BadTensor(f"the values must be numbers, but one is {show(item)}")
 
 
 def _convert(array: Array, dtype: np.dtype[Any]) -> Array:

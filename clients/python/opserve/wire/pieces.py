@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from ..errors import TooLarge, Unreadable
+from .checkpoints import checked, checkpoint
 from .numbers import BadTensor, LongList, to_array
 from .values import Array
 
@@ -50,6 +51,7 @@ class PieceReader:
         self._values = 0
 
     def count(self, values: int) -> None:
+        checkpoint.get()()
         self._values += values
         if self._values > self.limit:
             raise TooLarge("the body has too many separate values; send large tensors as binary data or base64")
@@ -69,7 +71,7 @@ class PieceReader:
         """Join the runs of a list that began at `start`. Each comes with whether it was parsed as one piece."""
         kept: list[Array | list[Any]] = []
         long = False
-        for run, parsed in runs:
+        for run, parsed in checked(runs):
             if parsed and self.at - start > PIECE // 2:
                 with suppress(BadTensor):  # Left as a list, it fails again where the tensor's name is known.
                     kept.append(to_array(run))
@@ -77,4 +79,4 @@ class PieceReader:
                     continue
             kept.append(self.keep(run, depth) if parsed else run)
             long = long or type(run[0]) is LongList
-        return LongList(kept) if long else [item for run in kept for item in run]
+        return LongList(kept) if long else [item for run in checked(kept) for item in run]
