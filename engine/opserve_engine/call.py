@@ -1,8 +1,10 @@
 """A call that is bound and ready to run, and its result."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._native import Cancel
 from .backends.base import Plan, Program
@@ -12,6 +14,10 @@ from .errors import Invalid, quoted
 from .ir import Value
 from .sizes import Sizes
 from .tensors import Spec
+
+if TYPE_CHECKING:
+    from .compiled import CompiledGraph
+    from .compiler.pipeline import Fetches
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +39,15 @@ class Result(Mapping[str, Any]):
 
 
 @dataclass(frozen=True)
+class Batching:
+    """Stands for a proof that calls may be joined along axis 0. Each input and output has the axes that are padded."""
+
+    fetches: Fetches
+    inputs: dict[str, tuple[int, ...]]
+    outputs: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
 class Variant:
     """A graph compiled for one choice of outputs, gradients and replaced constants."""
 
@@ -42,6 +57,7 @@ class Variant:
     grads: dict[str, int | slice] | None
     precision: str
     notes: list[str]
+    batching: Batching | None
 
 
 @dataclass(frozen=True)
@@ -55,10 +71,10 @@ class Binding:
 class Call:
     """Nothing has been allocated yet, so the caller can still refuse it by its cost."""
 
-    __slots__ = ("_feeds", "binding", "cached", "flops", "peak_bytes")
+    __slots__ = ("binding", "cached", "feeds", "flops", "graph", "peak_bytes")
 
-    def __init__(self, binding: Binding, feeds: Mapping[str, Any], cached: bool) -> None:
-        self.binding, self._feeds, self.cached = binding, feeds, cached
+    def __init__(self, graph: CompiledGraph, binding: Binding, feeds: Mapping[str, Any], cached: bool) -> None:
+        self.graph, self.binding, self.feeds, self.cached = graph, binding, feeds, cached
         self.flops, self.peak_bytes = binding.plan.flops, binding.plan.peak_bytes
 
     @property
@@ -66,12 +82,12 @@ class Call:
         return len(self.binding.variant.program.stages)
 
     def run(self, cancel: Cancel | None = None, profile: bool = False) -> Result:
-        if Spec in map(type, self._feeds.values()):
-            name = next(name for name, tensor in self._feeds.items() if type(tensor) is Spec)
+        if Spec in map(type, self.feeds.values()):
+            name = next(name for name, tensor in self.feeds.items() if type(tensor) is Spec)
             raise Invalid(f"input {quoted(name)} has no data, so the call can only be explained", f"inputs.{name}")
         variant = self.binding.variant
         seconds: list[float] | None = [] if profile else None
-        arrays = self.binding.plan.run(self._feeds, cancel or current_context().cancel, seconds)
+        arrays = self.binding.plan.run(self.feeds, cancel or current_context().cancel, seconds)
         return Result(
             {name: arrays[place] for name, place in variant.outputs.items()},
             None if variant.grads is None else {name: arrays[place] for name, place in variant.grads.items()},

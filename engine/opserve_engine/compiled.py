@@ -93,11 +93,11 @@ class CompiledGraph:
         key: Hashable = (fetches, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
         found = self._bindings.get(key)
         if isinstance(found, Binding):
-            return Call(found, feeds, True)
+            return Call(self, found, feeds, True)
         read = read or _Reader(self, feeds, cached_only)
         found = found and self._bindings.get((key, *map(read.pair, found)))
         if isinstance(found, Binding):
-            return Call(found, feeds, True)
+            return Call(self, found, feeds, True)
         if cached_only and not (or_quick and self._binds_quickly(fetches, feeds)):
             raise NotCached
         binding = self._bind_anew(fetches, feeds, read, cached_only)
@@ -107,7 +107,12 @@ class CompiledGraph:
         # A binding of its own keeps a whole program alive, which weighs more than a table of sizes.
         weight = (32 + len(binding.variant.program.stages)) * (1 if binding.sizes else 4)
         self._bindings.put(key, binding, weight)
-        return Call(binding, feeds, False)
+        return Call(self, binding, feeds, False)
+
+    def bind_general(self, fetches: Fetches, feeds: Feeds) -> Call | None:
+        """None if the sizes break an assumption, so that what was proved on their names does not hold for them."""
+        call = self.bind(fetches, feeds)
+        return call if call.binding.variant.batching else None
 
     def _binds_quickly(self, fetches: Fetches, feeds: Feeds) -> bool:
         general = self._general.get(self._general_key(fetches, feeds))

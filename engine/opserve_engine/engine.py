@@ -85,9 +85,15 @@ class Engine:
             return None
 
     def compile(
-        self, graph: Mapping[str, Any], *, precision: str | None = None, padding_mask: str | None = None
+        self,
+        graph: Mapping[str, Any],
+        *,
+        precision: str | None = None,
+        padding_mask: str | None = None,
+        batch: bool = False,
     ) -> CompiledGraph:
-        """Verifies a graph that will be called often, and folds and packs its constants, which must not change."""
+        """Verifies a graph that will be called often, and folds and packs its constants, which must not change.
+        With `batch`, it also tries to prove that calls may share a run: see `batching.batchable`."""
         if precision not in (None, *PRECISIONS):
             known = f"{', '.join(map(quoted, PRECISIONS[:-1]))} or {quoted(PRECISIONS[-1])}"
             raise Invalid(f"precision must be {known}, but is {quoted(precision)}", "options.precision")
@@ -99,7 +105,7 @@ class Engine:
         own = {
             name: x if isinstance(x, Stored | Untyped) else Stored(uuid.uuid4().hex, x) for name, x in constants.items()
         }
-        compiled = self._compiled(parsed, own, precision=precision, padding_mask=padding_mask)
+        compiled = self._compiled(parsed, own, precision=precision, padding_mask=padding_mask, batch=batch)
         compiled.verify({})
         compiled.prepare()
         return compiled

@@ -31,6 +31,7 @@ class Origin(NamedTuple):
 
 
 _origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039
+current_origin = _origin.get
 
 
 @contextmanager

@@ -49,12 +49,6 @@ class Size:
     def of(atom: Atom) -> Size:
         return Size({(atom,): 1})
 
-    def mentions(self, name: Size) -> bool:
-        """Whether it depends on a size that is just a name."""
-        [(wanted,)] = name.terms
-        atoms = [atom for factors in self.terms for atom in factors]
-        return wanted in atoms or any(isinstance(x, Size) and x.mentions(name) for atom in atoms for x in atom.args)
-
     def __hash__(self) -> int:
         return self._hash
 
@@ -153,6 +147,16 @@ def _floor_quotient(a: Dim, b: Dim) -> Dim:
         at_most(1, b)
     exact = exact_quotient(a, b)
     return _call("floor_div", int.__floordiv__, a, b) if exact is None else exact
+
+
+def mentions(item: object, name: Dim) -> bool:
+    """Whether a size, or any in nested tuples and lists, depends on a size that is just a name."""
+    if isinstance(item, tuple | list):
+        return any(mentions(part, name) for part in item)
+    if not (isinstance(item, Size) and isinstance(name, Size)):
+        return False
+    [(wanted,)] = name.terms
+    return any(atom == wanted or mentions(atom.args, name) for atoms in item.terms for atom in atoms)
 
 
 def never_negative(dim: Dim) -> bool:

@@ -1,12 +1,14 @@
 """Questions that rewrite rules ask about how a value was made."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ..ir import Value
+from ..ir import Node, Value
 from ..ops.elementwise import ELEMENTWISE
-from ..ops.layout import EXPAND
-from ..sizes import Shape
+from ..ops.layout import EXPAND, SLICE
+from ..ops.norms import NORM, SOFTMAX
+from ..ops.reductions import TOP_K
+from ..sizes import Dim, Shape, mentions
 from ..tensors import HALVES
 
 
@@ -26,6 +28,22 @@ def beneath_views(value: Value) -> Value:
     while value.node and value.node.primitive.view:
         value = value.node.inputs[0]
     return value
+
+
+def holds_size(value: Value, name: Dim) -> bool:
+    """Whether it is a constant whose numbers depend on a named size."""
+    return value.known is not None and value.known.dtype == object and mentions(list(value.known.flat), name)
+
+
+def working_axes(node: Node) -> Sequence[int]:
+    """The axes of its first input along which a node picks or combines elements."""
+    x, attrs = node.inputs[0], node.attrs
+    if node.primitive is SLICE:
+        cuts = zip(attrs["starts"], attrs["steps"], node.out.shape, x.shape, strict=True)
+        return [axis for axis, (start, step, count, size) in enumerate(cuts) if (start, step, count) != (0, 1, size)]
+    if node.primitive in (NORM, SOFTMAX, TOP_K):
+        return [x.rank - 1]
+    return attrs["axes"] if "axes" in attrs else [attrs["axis"]] if "axis" in attrs else range(x.rank)
 
 
 def unexpanded(value: Value) -> Value:

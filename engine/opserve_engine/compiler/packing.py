@@ -10,7 +10,7 @@ from ..ops.layout import CONCAT, EXPAND, RESHAPE, TRANSPOSE, broadcast_to, conca
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
 from ..ops.reductions import cum_sum, reduce, top_k
-from ..sizes import Dim, Shape, assumed
+from ..sizes import Dim, Shape
 from .padding import Proof
 from .trace import DataDependentSize
 
@@ -40,8 +40,6 @@ class Packer:
         self._packed: dict[Value, Value] = {}
 
     def pack(self, results: Sequence[Value]) -> list[Value]:
-        if self._has_other_names():
-            return list(results)
         for node in schedule(results):
             with on_behalf_of(node.origin):
                 padded = node.with_inputs([self._padded.get(value, value) for value in node.inputs])
@@ -53,11 +51,6 @@ class Packer:
                     if node.out in self._proof.skipped and node.out not in self._proof.at_padding:
                         self._padded[node.out] = self._unpack(packed, node.out)
         return [self._padded.get(value, value) for value in results]
-
-    def _has_other_names(self) -> bool:
-        """Whether the batch or the length must equal another size, under which shapes no longer show the tokens."""
-        slacks, names = assumed(), self._padding.mask.shape
-        return any(-slack in slacks and self._padding.involves(slack, name) for slack in slacks for name in names)
 
     def _has_tokens(self, value: Value) -> bool:
         """Whether it runs over both rows and positions, in that order."""

@@ -14,11 +14,11 @@ from ..ops.attention import ATTENTION
 from ..ops.elementwise import convert, only
 from ..ops.indexing import GATHER, IOTA
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, view_as
-from ..ops.norms import NORM, SOFTMAX
+from ..ops.norms import NORM
 from ..ops.products import MATMUL
-from ..ops.reductions import CUM_SUM, REDUCE, TOP_K
-from ..sizes import Dim, Size, at_most, product, show
-from .matching import number
+from ..ops.reductions import CUM_SUM, REDUCE
+from ..sizes import Dim, Size, assumed, at_most, mentions, product, show
+from .matching import holds_size, number, working_axes
 
 # A bias this low leaves a key a weight of exactly zero, unless scores differ by thousands.
 HIDING_BIAS = -1e4
@@ -51,8 +51,7 @@ class Padding:
 
     def involves(self, dim: Dim, name: Dim | None = None) -> bool:
         """Whether `dim` depends on the length, or on `name`."""
-        name = self.length if name is None else name
-        return isinstance(dim, Size) and isinstance(name, Size) and dim.mentions(name)
+        return mentions(dim, self.length if name is None else name)
 
     def position_axis(self, value: Value) -> int | None:
         return next((axis for axis, dim in enumerate(value.shape) if self.involves(dim)), None)
@@ -82,6 +81,10 @@ class Proof:
         self.leading = 1  # this many positions of every row are computed, padding or not
         self.skipped: set[Value] = set()  # values that are not worth computing at padding
         self.at_padding: dict[Value, float] = {mask: 0}  # those known to be one number there
+        self.doubt: str | None = None  # why the padding must be computed, in a graph that is accepted all the same
+        slacks = assumed()
+        if any(-slack in slacks and padding.involves(slack, name) for slack in slacks for name in mask.shape):
+            self.doubt = "the mask's sizes must equal other sizes, under which shapes no longer show the positions"
         for node in schedule(results):
             if reason := self._objection(node):
                 raise refusal(f"{node.origin} {reason}")
@@ -93,7 +96,7 @@ class Proof:
                 raise refusal(f"the output {quoted(value.name)} ({shape}) follows the length, but not as the mask does")
 
     def _is_length(self, value: Value) -> bool:
-        return value.known is not None and value.key is None and any(map(self.padding.involves, value.known.flat))
+        return holds_size(value, self.padding.length)
 
     def _objection(self, node: Node) -> str | None:
         padding, primitive = self.padding, node.primitive
@@ -122,7 +125,7 @@ class Proof:
         if primitive is MATMUL:
             contracted = (x.shape[-1], *node.inputs[1].shape[-2:])
             return "multiplies across positions" if any(map(padding.involves, contracted)) else None
-        crossed = [axis for axis in self._working_axes(node) if axis in padding.token_axes(x)]
+        crossed = [axis for axis in working_axes(node) if axis in padding.token_axes(x)]
         if x not in by_position:  # a lookup by position is safe, as are a table's first rows
             from_front = primitive is SLICE and not any(map(padding.involves, node.attrs["starts"]))
             return None if primitive is GATHER or from_front else "depends on the padded length"
@@ -133,17 +136,6 @@ class Proof:
         if [x.shape[axis] for axis in crossed] == [length] and self._reads_safely(node, crossed[0]):
             return None
         return "combines positions without masking the padding"
-
-    def _working_axes(self, node: Node) -> Sequence[int]:
-        x, attrs = node.inputs[0], node.attrs
-        if node.primitive is SLICE:
-            cuts = zip(attrs["starts"], attrs["steps"], node.out.shape, x.shape, strict=True)
-            return [
-                axis for axis, (start, step, count, size) in enumerate(cuts) if (start, step, count) != (0, 1, size)
-            ]
-        if node.primitive in (NORM, SOFTMAX, TOP_K):
-            return [x.rank - 1]
-        return attrs["axes"] if "axes" in attrs else [attrs["axis"]] if "axis" in attrs else range(x.rank)
 
     def _token_strides(self, value: Value) -> set[tuple[Dim, Dim]]:
         """How far apart rows and positions lie in row-major order."""
@@ -183,9 +175,7 @@ class Proof:
         if not hiding:
             return f"does not hide the keys where {quoted(self.padding.mask.name)} is 0"
         if all(self.padding.position_axis(x) != 3 for x in hiding):
-            # Only queries are hidden. A stored graph may be like this and must open, so rather than refuse it, assume
-            # what no call meets: each is then compiled for its own shapes, and computes everything.
-            at_most(self.padding.length, 0)
+            self.doubt = self.doubt or f"{node.origin} hides the padded queries, but not the padded keys"
         return None
 
     def _learn(self, node: Node) -> None:

@@ -1,23 +1,25 @@
 """From a checked graph and what a call asks of it, to a backend's program."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..backends.base import Backend
-from ..call import Variant
+from ..call import Batching, Variant
 from ..errors import Invalid, TooLarge, path, quoted
 from ..ir import Value, checked_shape, scalar
 from ..limits import Limits
 from ..ops.gradients import as_seed, differentiate, require_floating
 from ..ops.record import Operand, flat
-from ..sizes import Dim, Shape
+from ..sizes import Dim, Shape, Size, mentions
 from ..tensors import Stored, Untyped
 from .fold import ConstantFolder
 from .graph import Graph
 from .packing import Packer
 from .padding import Proof, zero_at_padding
 from .patterns import recognize
+from .rows import Unproved, prove_rows_independent
 from .simplify import simplify
 from .trace import DataDependentSize, Tracer
 
@@ -42,6 +44,7 @@ class Compiler:
     limits: Limits
     precision: str | None = None
     padding_mask: str | None = None
+    batch: bool = False
     by_position: Container[str] = ()  # the values whose shapes start as the padding mask's does
 
     def outputs(self, fetches: Fetches) -> list[str]:
@@ -78,14 +81,19 @@ class Compiler:
         if not is_single_op:
             results = simplify(self.folder.fold(simplify(results), small_only=True))
             results = recognize(results, skips_padding=bool(self.padding_mask))
-        free_length = None
+        # The options speak of the declared outputs. Other values, and gradients, are computed in full.
+        provable = on_names and not fetches.of and set(named) <= set(self.graph.outputs)
+        proof = Proof(results, tracer.value(self.padding_mask)) if self.padding_mask and provable else None
+        proof = None if proof and proof.doubt else proof
+        free_length = proof.padding.length if proof else None
+        batching = None
+        if self.batch and provable:
+            with suppress(Unproved):
+                batching = self._batching(fetches, tracer, results, free_length)
+        if proof and self.backend.skips_padding:
+            results = Packer(proof, tracer.read_size).pack(results)
         if self.padding_mask:
             mask = tracer.value(self.padding_mask)
-            # The option speaks of the declared outputs. Other values, and gradients, are computed in full.
-            if on_names and not fetches.of and set(named) <= set(self.graph.outputs):
-                proof = Proof(results, mask)
-                free_length = proof.padding.length
-                results = Packer(proof, tracer.read_size).pack(results) if self.backend.skips_padding else results
             names = [*named, *filter(None, [fetches.of])]
             results = [
                 zero_at_padding(x, mask) if name in self.by_position else x
@@ -99,7 +107,26 @@ class Compiler:
         precision, notes = self.backend.precision(self.precision), []
         if self.precision not in (None, precision):
             notes.append(f"{self.precision} is allowed, but {self.backend.device} runs the products in {precision}.")
-        return Variant(program, results, _places(named), grads or None, precision, notes)
+        return Variant(program, results, _places(named), grads or None, precision, notes, batching)
+
+    def _batching(self, fetches: Fetches, tracer: Tracer, results: list[Value], length: Dim | None) -> Batching:
+        inputs = {name: tracer.values[name] for name in self.graph.inputs}
+        batch = next((dim for value in inputs.values() for dim in value.shape), None)
+        if not isinstance(batch, Size) or any(
+            x.shape[:1] != (batch,) or mentions(x.shape[1:], batch) for x in inputs.values()
+        ):
+            raise Unproved("every input must have one named size on axis 0, and on no other axis")
+        if replaced := [name for name in tracer.fed if name not in inputs]:
+            raise Unproved(f"the call replaces the constant {quoted(replaced[0])}")
+        if tracer.sized_by_data:
+            raise Unproved(f"{tracer.sized_by_data} has a size that depends on the call's data")
+        prove_rows_independent(inputs.values(), results, batch)
+
+        def padded_axes(values: Iterable[tuple[str, Value]]) -> dict[str, tuple[int, ...]]:
+            return {name: tuple(axis for axis, dim in enumerate(x.shape) if dim == length) for name, x in values}
+
+        outputs = zip(self.outputs(fetches), results, strict=True)
+        return Batching(fetches, padded_axes(inputs.items()), padded_axes(outputs))
 
     def _gradients(self, fetches: Fetches, tracer: Tracer, result: Value) -> list[Value]:
         require_floating(quoted(fetches.of), result, "grad.of")

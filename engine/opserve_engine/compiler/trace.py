@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..errors import EngineError, Invalid, nearest, path, quoted
-from ..ir import Value, constant, on_behalf_of
+from ..ir import Origin, Value, constant, current_origin, on_behalf_of
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element
 from ..sizes import Atom, Dim, Size, fixed, show
 from ..tensors import Array, Stored, Untyped
@@ -67,6 +67,8 @@ class Tracer:
     ) -> None:
         self.values, self._constants, self.read_size, self._varied = values, constants, read_size, set(varied)
         self._size_names = size_names
+        self.fed = list(values)
+        self.sized_by_data: Origin | None = None  # the first node that read a data-dependent size
         self._bare: dict[tuple[str, str], Value] = {}
         self.results: dict[str, Operand] = {}  # of the last node
 
@@ -163,14 +165,14 @@ class Tracer:
             wanted = "a short list of numbers" if is_list else "one number"
             raise Invalid(f"{part} must be {wanted}, but has the shape {show(value.shape)}", part)
         known = value.known
-        sizes = (
-            list(self.read_size(DataDependentSize(name, "elements", count)))
-            if known is None
-            else known.ravel().tolist()
-        )
+        sizes = self._read(DataDependentSize(name, "elements", count)) if known is None else known.ravel().tolist()
         return sizes if is_list else sizes[0]
 
     def _largest(self, value: Value, name: str, optional: bool) -> Dim:
         data_size = DataDependentSize(name, "largest", optional=optional)
-        [largest] = data_size.read(value.known) if value.key and value.known is not None else self.read_size(data_size)
+        [largest] = data_size.read(value.known) if value.key and value.known is not None else self._read(data_size)
         return largest
+
+    def _read(self, data_size: DataDependentSize) -> list[Dim]:
+        self.sized_by_data = self.sized_by_data or current_origin()
+        return list(self.read_size(data_size))
