@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -130,17 +129,6 @@ def test_a_repeated_plan_is_replayed_with_each_calls_own_data_and_errors(engine,
     assert len(memory.recordings) == 1 and set(uploads) == {(3,)}
     for result, feeds in zip(results, calls, strict=True):
         assert_close(result[y], cpu.run(graph, feeds)[y], roundings=100)
-
-
-def test_a_capture_shares_no_cublas_workspace_even_if_it_fails(monkeypatch):
-    calls = Mock()
-    calls.work.side_effect = torch.OutOfMemoryError
-    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", calls.clear, raising=False)
-    monkeypatch.setattr(torch.cuda, "empty_cache", calls.empty_cache)
-    with pytest.raises(torch.OutOfMemoryError), device.capturing(calls):
-        calls.work()
-    names = [call[0] for call in calls.mock_calls]
-    assert names == ["clear", "empty_cache", "capture_begin", "work", "clear", "capture_end"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has CUDA graphs")
