@@ -4,7 +4,7 @@
 #include <numeric>
 #include <type_traits>
 
-#include "step.h"
+#include "checkpoint.h"
 
 namespace opserve {
 namespace {
@@ -23,11 +23,13 @@ bool check_indices(const Operand& whole, const Operand& picked, const Operand& i
       !picked.fits_densely(whole.dtype, whole.shape[0], indices.shape[0], whole.shape[2])) {
     return context.malformed(), false;
   }
-  for (i64 at = 0, size = whole.shape[1]; at < indices.shape[0]; ++at) {
-    const i64 index = read(indices.as<i64>() + at);
-    if (index < -size || index >= size) return context.refuse(kIndexOutOfRange, index, size), false;
-  }
-  return true;
+  until_stopped(context, indices.shape[0], kCheckpointElements, [&, size = whole.shape[1]](i64 begin, i64 end) {
+    for (i64 at = begin; at < end; ++at) {
+      const i64 index = read(indices.as<i64>() + at);
+      if (index < -size || index >= size) return context.refuse(kIndexOutOfRange, index, size);
+    }
+  });
+  return !context.stopped();
 }
 
 i64 index_at(const Operand& indices, i64 at, i64 size) {
@@ -41,6 +43,35 @@ bool above(T a, T b) {
   return a > b || (a != a && b == b);
 }
 
+// The standard algorithms can be left only by an exception from their comparison.
+struct Stopped {};
+
+// Fills `best` with the places of the first k elements in the order `beats`, the earlier of equal ones first.
+template <class T, class Beats>
+void select(i64* best, i64 k, const T* x, i64 size, const Beats& beats, Context& context) {
+  i64 comparisons = 0;
+  auto before = [&](i64 a, i64 b) {
+    if (++comparisons % kCheckpointElements == 0 && context.stopped()) throw Stopped();
+    return a < b ? !beats(read(x + b), read(x + a)) : beats(read(x + a), read(x + b));
+  };
+  auto each = [&](i64 begin, i64 end, const auto& body) {
+    each_until_stopped(context, end - begin, 1, [&](i64 at) { body(begin + at); });
+    if (end - begin > kCheckpointElements && context.stopped()) throw Stopped();
+  };
+  // The best k so far, as a heap with the worst of them on top.
+  each(0, k, [&](i64 at) { best[at] = at; });
+  std::make_heap(best, best + k, before);
+  T worst = read(x + best[0]);
+  each(k, size, [&](i64 at) {
+    if (!beats(read(x + at), worst)) return;
+    std::pop_heap(best, best + k, before);
+    best[k - 1] = at;
+    std::push_heap(best, best + k, before);
+    worst = read(x + best[0]);
+  });
+  std::sort(best, best + k, before);
+}
+
 }  // namespace
 
 // out [outer, count, inner] <- x [outer, size, inner], indices [count]
@@ -51,7 +82,13 @@ void gather(const Step& step, Context& context) {
   context.parallel_ranges(x.shape[0] * count, 4 + bytes / 4, [&](i64 begin, i64 end) {
     for (i64 row = begin, outer = begin / count, at = begin % count; row < end; ++row) {
       const char* from = x.data + (outer * size + index_at(indices, at, size)) * bytes;
-      bytes == 4 ? std::memcpy(out.data + row * 4, from, 4) : std::memcpy(out.data + row * bytes, from, bytes);
+      char* to = out.data + row * bytes;
+      if (bytes == 4) {
+        std::memcpy(to, from, 4);
+      } else {
+        until_stopped(context, bytes, 4 * kCheckpointElements,
+                      [&](i64 first, i64 last) { std::memcpy(to + first, from + first, last - first); });
+      }
       if (++at == count) at = 0, ++outer;
     }
   });
@@ -69,11 +106,11 @@ void scatter_add(const Step& step, Context& context) {
     context.parallel_ranges(out.shape[0] * bands, count * lesser(inner, kColumns), [&](i64 begin, i64 end) {
       for (i64 band = begin; band < end; ++band) {
         const i64 outer = band / bands, first = band % bands * kColumns, last = lesser(inner, first + kColumns);
-        for (i64 at = 0; at < count; ++at) {
+        each_until_stopped(context, count, kColumns, [&](i64 at) {
           T* to = out.as<T>() + (outer * size + index_at(indices, at, size)) * inner;
           const T* from = updates.as<T>() + (outer * count + at) * inner;
           for (i64 column = first; column < last; ++column) to[column] += read(from + column);
-        }
+        });
       }
     });
   });
@@ -94,23 +131,13 @@ void top_k(const Step& step, Context& context) {
       for (i64 row = begin; row < end; ++row) {
         const T* from = x.as<T>() + row * size;
         auto beats = [&](T a, T b) { return largest ? above(a, b) : above(b, a); };
-        auto before = [&](i64 a, i64 b) {
-          return a < b ? !beats(read(from + b), read(from + a)) : beats(read(from + a), read(from + b));
-        };
-        // The best k so far, as a heap with the worst of them on top.
         i64* best = indices.as<i64>() + row * k;
-        std::iota(best, best + k, 0);
-        std::make_heap(best, best + k, before);
-        T worst = read(from + best[0]);
-        for (i64 at = k; at < size; ++at) {
-          if (!beats(read(from + at), worst)) continue;
-          std::pop_heap(best, best + k, before);
-          best[k - 1] = at;
-          std::push_heap(best, best + k, before);
-          worst = read(from + best[0]);
+        try {
+          select(best, k, from, size, beats, context);
+        } catch (Stopped) {
+          return;
         }
-        std::sort(best, best + k, before);
-        for (i64 at = 0; at < k; ++at) values.as<T>()[row * k + at] = read(from + best[at]);
+        each_until_stopped(context, k, 1, [&](i64 at) { values.as<T>()[row * k + at] = read(from + best[at]); });
       }
     });
   });
@@ -132,14 +159,14 @@ void cum_sum(const Step& step, Context& context) {
         const i64 first = band % bands * kColumns, columns = lesser(inner - first, kColumns);
         Sum sums[kColumns];
         std::fill_n(sums, columns, 0);
-        for (i64 at = 0; at < size; ++at) {
+        each_until_stopped(context, size, kColumns, [&](i64 at) {
           const i64 start = (band / bands * size + (reverse ? size - 1 - at : at)) * inner + first;
           for (i64 column = 0; column < columns; ++column) {
             const Sum earlier = sums[column];
             sums[column] += Sum(read(x.as<T>() + start + column));
             out.as<T>()[start + column] = T(exclusive ? earlier : sums[column]);
           }
-        }
+        });
       }
     });
   });

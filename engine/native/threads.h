@@ -31,7 +31,7 @@ class Threads {
   void run(i64 tasks, Job job, void* closure);
 
  private:
-  // Each thread starts on its own stretch of the tasks, so it streams through memory and meets its rows again in the
+  // Each thread starts on its own range of the tasks, so it streams through memory and meets its rows again in the
   // next step. Then it helps with the others'.
   struct alignas(128) Share {
     std::atomic<i64> next;

@@ -39,13 +39,13 @@ class Forward {
   // `next` is what this thread will most likely be given after this.
   void run(const Piece& piece, const Piece& next) {
     const auto [batch, head_index, queries] = piece;
-    const Head<T> head(attention_, batch, head_index);
+    const Head<T> head(attention_, batch, head_index, context_);
     out_ = head_of<T>(step_[0], batch, head_index);
     weights_ = head_of<T>(step_[1], batch, head_index), statistics_ = head_of<T>(step_[2], batch, head_index);
     const bool adjacent = head.k.column_stride == 1 && head.v.column_stride == 1;
     if (attention_.queries <= kFewQueries && head.keys_for(queries).size() >= kManyKeys && adjacent && !step_[1]) {
       for (i64 query = queries.begin; query < queries.end; ++query) {
-        const Softmax<T> softmax = head.attend_alone(query, out_, states_[0].strip.scaled, states_[0].sums);
+        const Softmax<T> softmax = head.attend_alone(query, out_, states_[0].strip.scaled, states_[0].sums, context_);
         if (statistics_.data) record(query, softmax);
       }
       return;
@@ -62,17 +62,16 @@ class Forward {
     prefetches_.items[2] = rows_of(out_.from(queries.begin), queries.size(), attention_.value_depth);
     prefetches_.items[3] = rows_of(head_of<T>(attention_.q, next.batch, next.head).from(next.queries.begin),
                                    next.queries.size(), attention_.depth);
-    each_block(seen, [&](Range keys) {
+    each_block(context_, seen, [&](Range keys) {
       const bool last = keys.end == seen.end;
       const Range coming = last ? Range{0, lesser(kKeyBlock, seen.end)} : seen.within({keys.end, keys.end + kKeyBlock});
       const Matrix<T> k = last ? head_of<T>(attention_.k, next.batch, next_key_head) : head.k;
       const Matrix<T> v = last ? head_of<T>(attention_.v, next.batch, next_key_head) : head.v;
       prefetches_.items[0] = rows_of(k.from(coming.begin), coming.size(), attention_.depth);
       prefetches_.items[1] = rows_of(v.from(coming.begin), coming.size(), attention_.value_depth);
-      if (keys.begin % (64 * kKeyBlock) == 63 * kKeyBlock) stopped_ = context_.stopped();
-      for (int index = 0; index < strips && !stopped_; ++index) absorb<false>(head, states_[index], keys);
+      for (int index = 0; index < strips; ++index) absorb<false>(head, states_[index], keys);
     });
-    for (int index = 0; index < strips && !stopped_; ++index) finish(head, states_[index]);
+    for (int index = 0; index < strips; ++index) finish(head, states_[index]);
   }
 
  private:
@@ -187,9 +186,7 @@ class Forward {
     const Strip<T>& strip = state.strip;
     if (!normalize(state) && head.can_hide()) {
       state.reset();
-      each_block(head.keys_for(strip.queries), [&](Range keys) {
-        if (!context_.stopped()) absorb<true>(head, state, keys);
-      });
+      each_block(context_, head.keys_for(strip.queries), [&](Range keys) { absorb<true>(head, state, keys); });
       normalize(state);
     }
     strip.store(out_, state.sums, attention_.value_depth);
@@ -206,7 +203,7 @@ class Forward {
 
   void write_weights(const Head<T>& head, const State& state) const {
     const Strip<T>& strip = state.strip;
-    each_block({0, attention_.keys}, [&](Range block) {
+    each_block(context_, {0, attention_.keys}, [&](Range block) {
       const Range keys = block.within(head.keys_for(strip.queries));
       T* const first = scores_ + (keys.begin - block.begin) * strip.width;
       const bool any = keys.size() > 0 && head.score(strip, keys, first, spare_);
@@ -228,7 +225,6 @@ class Forward {
   State states_[kStrips];
   Matrix<T> out_, weights_, statistics_;
   PrefetchQueue prefetches_;  // keys, values, the output, queries
-  bool stopped_ = false;
 };
 
 constexpr int kFirstInput = 3, kSegments = kFirstInput + 7;
@@ -255,16 +251,11 @@ void attend(const Step& step, const Attention& a, Context& context) {
     const i64 head = index / parts, first = (parts - 1 - index % parts) * each;
     return {head / a.heads, head % a.heads, {first, lesser(a.queries, first + each)}};
   };
-  // Small pieces are grouped, so that a task is worth handing out.
-  constexpr i64 kTaskWork = 1 << 18;
-  const i64 work =
-      round_up(lesser(a.queries, each), kLanes<T>) * (lesser(a.keys, kTaskWork) + 8) * (a.depth + a.value_depth + 8);
-  const i64 group = ceil_div(kTaskWork, work);
-  context.parallel(ceil_div(pieces, group), scratch_bytes<T>(step, a, context), [&](i64 task, char* scratch) {
-    [[maybe_unused]] const FlushTinyResults flush;
+  const i64 work = a.work(lesser(a.queries, each));
+  parallel_pieces(context, pieces, work, scratch_bytes<T>(step, a, context), [&](Range some, char* scratch) {
     BumpAllocator memory(scratch);
     Forward<T> forward(step, a, context, memory);
-    for (i64 index = task * group; index < lesser(pieces, task * group + group); ++index) {
+    for (i64 index = some.begin; index < some.end; ++index) {
       forward.run(piece(index), piece(lesser(index + 1, pieces - 1)));
     }
   });
@@ -281,7 +272,7 @@ void attend_segments(const Step& step, const Attention& whole, Context& context)
   }
   const i64 heads = segments.shape[0] * whole.heads, each = queries_a_task<T>(heads, longest, context);
   const i64 parts = ceil_div(longest, each);
-  context.parallel(heads * parts, scratch_bytes<T>(step, whole, context), [&](i64 task, char* scratch) {
+  auto run = [&](i64 task, char* scratch) {
     const i64* segment = segments.as<i64>() + task / parts / whole.heads * 2;
     const i64 start = read(segment), length = read(segment + 1), first = task % parts * each;
     if (start < 0 || length > longest || start > whole.keys - greater<i64>(length, 0)) return context.malformed();
@@ -299,12 +290,15 @@ void attend_segments(const Step& step, const Attention& whole, Context& context)
       }
       x.shape = shapes[index];
     }
-    [[maybe_unused]] const FlushTinyResults flush;
     const Attention a(cut, kFirstInput);
     const Piece piece = {0, task / parts % a.heads, {first, lesser(length, first + each)}};
     BumpAllocator memory(scratch);
     Forward<T>(cut, a, context, memory).run(piece, piece);
-  });
+  };
+  parallel_pieces(context, heads * parts, whole.work(each), scratch_bytes<T>(step, whole, context),
+                  [&](Range some, char* scratch) {
+                    for (i64 index = some.begin; index < some.end; ++index) run(index, scratch);
+                  });
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "bfloat16.h"
 #include "functions.h"
+#include "loop.h"
 
 namespace opserve::ISA {
 
@@ -24,6 +25,12 @@ INLINE Matrix<T> head_of(const Operand& x, i64 batch, i64 head) {
 struct Attention {
   Attention(const Step& step, int first_input);
 
+  // About how many multiply-adds this many queries take, up to a bound that is ample for choosing tasks.
+  INLINE i64 work(i64 count) const {
+    return round_up(lesser<i64>(count, 1024) + 1, kLanes<float>) * (lesser<i64>(keys, 1024) + 8) *
+           (depth + value_depth + 8);
+  }
+
   const Operand &q, &k, &v, &mask, &key_mask, &key_lengths, &bias;
   bool well_formed;
   i64 batches, heads, key_heads, queries, keys, depth, value_depth;
@@ -39,12 +46,27 @@ struct Range {
   INLINE Range within(Range other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
 };
 
-// Calls body(block) for the part of each key block that lies in `keys`.
+// Calls body(block) for the part of each key block that lies in `keys`, until the run is stopped.
 template <class Body>
-INLINE void each_block(Range keys, const Body& body) {
+INLINE void each_block(Context& context, Range keys, const Body& body) {
   for (i64 start = keys.begin / kKeyBlock * kKeyBlock; start < keys.end && keys.size() > 0; start += kKeyBlock) {
+    if (start > keys.begin + kKeyBlock && context.stopped()) return;
     body(keys.within({start, start + kKeyBlock}));
   }
+}
+
+// Calls body(pieces, scratch) on any thread, for ranges that cover 0..count. Small pieces are grouped, so that a task
+// is worth handing out. So are very many, since even a task that a stopped run skips takes some time.
+template <class Body>
+INLINE void parallel_pieces(Context& context, i64 count, i64 work_of_one, i64 scratch_bytes, const Body& body) {
+  constexpr i64 kTaskWork = 1 << 18, kMostTasks = 1 << 14;
+  const i64 worthwhile = ceil_div(kTaskWork, work_of_one), each = greater(worthwhile, ceil_div(count, kMostTasks));
+  context.parallel(ceil_div(count, each), scratch_bytes, [&](i64 task, char* scratch) {
+    [[maybe_unused]] const FlushTinyResults flush;
+    const i64 first = task * each;
+    until_stopped(context, lesser(each, count - first), worthwhile,
+                  [&](i64 begin, i64 end) { body(Range{first + begin, first + end}, scratch); });
+  });
 }
 
 // Memory that is needed soon, the most urgent first. Each product fetches one item.
@@ -104,7 +126,7 @@ struct Softmax {
 template <class T>
 class Head {
  public:
-  Head(const Attention& attention, i64 batch, i64 head);
+  Head(const Attention& attention, i64 batch, i64 head, Context& context);
 
   Strip<T> strip(Range queries, T* memory) const;
   // The keys that lengths, padding and the window leave to any of these queries.
@@ -117,7 +139,7 @@ class Head {
   bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, Prefetch prefetch = {}, T* slopes = nullptr) const;
 
   // Writes one query's row of `out`. `scaled` and `sums` are scratch, for a query and for a value.
-  Softmax<T> attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums) const;
+  Softmax<T> attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums, Context& context) const;
 
   // Whether scores within `keys_for` can be hidden or biased.
   bool is_masked() const { return by_key_ || by_pair_; }

@@ -16,7 +16,8 @@ class Backward {
  public:
   using V = Vec<T>;
 
-  Backward(const Step& step, const Attention& attention, BumpAllocator& memory) : step_(step), a_(attention) {
+  Backward(const Step& step, const Attention& attention, Context& context, BumpAllocator& memory)
+      : step_(step), a_(attention), context_(context) {
     const i64 group = lesser(kGroupQueries, round_up(a_.queries, kLanes<T>)), width = lesser<i64>(kPanel<T>, group);
     T** const tiles[] = {&scores_, &d_weights_, &slopes_, &spare_};
     for (T** tile : tiles) *tile = memory.take<T>(kKeyBlock * width);
@@ -30,17 +31,20 @@ class Backward {
     finite_keys_ = rows(memory, lesser(kKeyBlock, a_.keys), a_.depth);
   }
 
-  void run(i64 part, i64 batch, i64 key_head, Context& context) {
+  void run(i64 part, i64 batch, i64 key_head) {
     const i64 parts = step_[kDk].shape[0], sharing = a_.heads / a_.key_heads;
     d_k_ = term(kDk, part, batch, key_head), d_v_ = term(kDv, part, batch, key_head);
-    __builtin_memset(d_k_.data, 0, a_.keys * a_.depth * sizeof(T));
-    __builtin_memset(d_v_.data, 0, a_.keys * a_.value_depth * sizeof(T));
-    for (i64 index = key_head * sharing; index < (key_head + 1) * sharing; ++index) {
-      const Head<T> head(a_, batch, index);
+    each_block(context_, {0, a_.keys}, [&](Range keys) {
+      __builtin_memset(d_k_.at(keys.begin), 0, keys.size() * a_.depth * sizeof(T));
+      __builtin_memset(d_v_.at(keys.begin), 0, keys.size() * a_.value_depth * sizeof(T));
+    });
+    for (i64 index = key_head * sharing; index < (key_head + 1) * sharing && !context_.stopped(); ++index) {
+      const Head<T> head(a_, batch, index, context_);
       if (step_[kDbias]) d_bias_ = term(kDbias, step_[kDbias].shape[0] == 1 ? 0 : part, batch, index);
       keys_are_finite_ = !head.can_hide() || all_finite(head.k, head.keys_for({0, a_.queries}));
       // Parts take turns at the groups, which evens out a causal mask.
-      for (i64 first = part * kGroupQueries; first < a_.queries && !context.stopped(); first += parts * kGroupQueries) {
+      for (i64 first = part * kGroupQueries; first < a_.queries && !context_.stopped();
+           first += parts * kGroupQueries) {
         run_group(head, {first, lesser(a_.queries, first + kGroupQueries)}, batch, index);
       }
     }
@@ -70,7 +74,7 @@ class Backward {
       state->strip = head.strip(queries.within({first, first + kPanel<T>}), state->strip.scaled);
       start(head, *state, batch, index);
     }
-    each_block(head.keys_for(queries), [&](Range keys) {
+    each_block(context_, head.keys_for(queries), [&](Range keys) {
       const i64 count = keys.size();
       const Matrix<T> k =
           keys_are_finite_ ? head.k.from(keys.begin) : without_non_finite(head.k.from(keys.begin), count);
@@ -94,7 +98,7 @@ class Backward {
 
   bool all_finite(Matrix<T> k, Range keys) const {
     V poison = {};
-    each_block(keys, [&](Range block) {
+    each_block(context_, keys, [&](Range block) {
       copy_matrix(finite_keys_, k.from(block.begin), block.size(), a_.depth, T(0));
       for (i64 key = 0; key < block.size(); ++key) {
         sweep<T>(a_.depth, [&](auto at) INLINED { poison += at.get(finite_keys_.at(key)); });
@@ -195,6 +199,7 @@ class Backward {
 
   const Step& step_;
   const Attention& a_;
+  Context& context_;
   State states_[kGroupQueries / kPanel<T>];
   T *scores_, *d_weights_, *slopes_, *spare_;  // keys x one strip's lanes
   Matrix<T> weights_, d_scores_;               // keys x the group's queries
@@ -228,12 +233,15 @@ void attention_backward(const Step& step, Context& context) {
   if (!operands_fit(step, a)) return context.malformed();
   with_float_type(a.q.dtype, context, [&]<class T>(T) {
     BumpAllocator measured;
-    Backward<T>(step, a, measured);
+    Backward<T>(step, a, context, measured);
     const i64 parts = step[kDk].shape[0];
-    context.parallel(a.batches * a.key_heads * parts, measured.bytes, [&](i64 task, char* scratch) {
-      [[maybe_unused]] const FlushTinyResults flush;
+    const i64 pieces = a.batches * a.key_heads * parts;
+    parallel_pieces(context, pieces, 3 * a.work(a.queries), measured.bytes, [&](Range some, char* scratch) {
       BumpAllocator memory(scratch);
-      Backward<T>(step, a, memory).run(task % parts, task / parts / a.key_heads, task / parts % a.key_heads, context);
+      Backward<T> backward(step, a, context, memory);
+      for (i64 index = some.begin; index < some.end; ++index) {
+        backward.run(index % parts, index / parts / a.key_heads, index / parts % a.key_heads);
+      }
     });
   });
 }

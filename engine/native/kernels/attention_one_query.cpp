@@ -5,7 +5,7 @@
 namespace opserve::ISA {
 
 template <class T>
-Softmax<T> Head<T>::attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums) const {
+Softmax<T> Head<T>::attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums, Context& context) const {
   constexpr int lanes = kLanes<T>;
   const i64 depth = attention_.depth, features = attention_.value_depth;
   using V = Vec<T>;
@@ -14,6 +14,7 @@ Softmax<T> Head<T>::attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums) c
   __builtin_memset(sums, 0, features * sizeof(T));
   V peak = splat(-kInfinity<T>), total = {};
   for (i64 start = keys.begin; start < keys.end; start += lanes) {
+    if ((start - keys.begin) % 256 == 128 && context.stopped()) break;
     const int count = lesser<i64>(lanes, keys.end - start);
     V products[lanes], addends = lane_numbers<T>() < count ? V{} : splat(-kInfinity<T>);
     for (int lane = 0; lane < lanes; ++lane) {
@@ -45,7 +46,7 @@ Softmax<T> Head<T>::attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums) c
   return {base_of(peak)[0], factor};
 }
 
-template Softmax<float> Head<float>::attend_alone(i64, Matrix<float>, float*, float*) const;
-template Softmax<double> Head<double>::attend_alone(i64, Matrix<double>, double*, double*) const;
+template Softmax<float> Head<float>::attend_alone(i64, Matrix<float>, float*, float*, Context&) const;
+template Softmax<double> Head<double>::attend_alone(i64, Matrix<double>, double*, double*, Context&) const;
 
 }  // namespace opserve::ISA

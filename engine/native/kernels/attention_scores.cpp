@@ -29,7 +29,7 @@ Attention::Attention(const Step& step, int first)
 }
 
 template <class T>
-Head<T>::Head(const Attention& a, i64 batch, i64 head)
+Head<T>::Head(const Attention& a, i64 batch, i64 head, Context& context)
     : q(head_of<T>(a.q, batch, head)),
       k(head_of<T>(a.k, batch, head / (a.heads / a.key_heads))),
       v(head_of<T>(a.v, batch, head / (a.heads / a.key_heads))),
@@ -47,9 +47,11 @@ Head<T>::Head(const Attention& a, i64 batch, i64 head)
   if (a.bottom_right) position_ = length - a.queries;
   visible_ = {0, lesser(length, a.keys)};
   if (!key_masks_[0].data && !key_masks_[1].data && !key_bias_.data) return;
-  while (visible_.size() > 0 && key_addend(visible_.end - 1) == -kInfinity<T>) --visible_.end;
-  while (visible_.size() > 0 && key_addend(visible_.begin) == -kInfinity<T>) ++visible_.begin;
-  for (i64 key = visible_.begin; key < visible_.end && !by_key_; ++key) by_key_ = key_addend(key) != 0;
+  auto goes_on = [&](i64 key) { return key % kCheckpointElements != kCheckpointElements - 1 || !context.stopped(); };
+  auto& [begin, end] = visible_;
+  while (begin < end && key_addend(end - 1) == -kInfinity<T> && goes_on(end)) --end;
+  while (begin < end && key_addend(begin) == -kInfinity<T> && goes_on(begin)) ++begin;
+  for (i64 key = begin; key < end && !by_key_ && goes_on(key); ++key) by_key_ = key_addend(key) != 0;
 }
 
 template <class T>

@@ -1,9 +1,18 @@
-// Walks the axes that several strided operands share.
+// Walks long rows, and the axes that several strided operands share.
 #pragma once
 
+#include "../checkpoint.h"
 #include "simd.h"
 
 namespace opserve::ISA {
+
+// `sweep`, over a row that may be of any length.
+template <class T, class Body>
+INLINE void sweep_until_stopped(Context& context, i64 count, const Body& body) {
+  until_stopped(context, count, kCheckpointElements, [&](i64 begin, i64 end) INLINED {
+    sweep<T>(end - begin, [&](auto at) INLINED { at.at += begin, body(at); });
+  });
+}
 
 template <int Operands>
 struct Loop {

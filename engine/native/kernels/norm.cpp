@@ -1,5 +1,6 @@
 // Layer norm and RMS norm over dense rows, and their gradient.
 #include "functions.h"
+#include "loop.h"
 
 namespace opserve::ISA {
 namespace {
@@ -13,14 +14,15 @@ struct Statistics {
   INLINE Vec<T> normalized(Vec<T> x) const { return (x - shift - mean) * scale; }
 };
 
-// Sums term(position, start of its run) over a row: in four chains to hide the adds' latency, and in runs so that a
+// Takes sum = term(position, sum) over a row: in four chains to hide the adds' latency, and in runs so that a
 // long row's sum does not drift.
 template <class T, class Term>
-INLINE Vec<T> sum_row(i64 size, const Term& term) {
+INLINE Vec<T> sum_row(Context& context, i64 size, const Term& term) {
   constexpr i64 lanes = kLanes<T>, kRun = 256 * lanes;
   Vec<T> total = {};
   i64 at = 0;
   while (at + 4 * lanes <= size) {
+    if (at && at % kCheckpointElements == 0 && context.stopped()) return total;
     Vec<T> sums[4] = {};
     for (const i64 end = lesser(size, at + kRun); at + 4 * lanes <= end; at += 4 * lanes) {
       UNROLL for (int i = 0; i < 4; ++i) sums[i] = term(Position<T, false>{at + i * lanes, lanes}, sums[i]);
@@ -37,7 +39,8 @@ class Normalizer {
   using V = Vec<T>;
   static constexpr int kGroup = kLanes<T>;
 
-  Normalizer(const Step& step, i64 size) : size_(size), epsilon_(step.real(0)), centered_(step.integer(1)) {}
+  Normalizer(const Step& step, i64 size, Context& context)
+      : context_(context), size_(size), epsilon_(step.real(0)), centered_(step.integer(1)) {}
 
   // Rows taken together share their sums across lanes, root and division. They should stay in L1 between passes.
   int group() const { return lesser<i64>(kGroup, greater<i64>(1, 8192 / (size_ * sizeof(T)))); }
@@ -53,12 +56,13 @@ class Normalizer {
     if (centered_) {
       store(means, sum_rows([&](const T* row, int index) INLINED {
               const T shift = shifts[index] = read(row);
-              return sum_row<T>(size_, [&](auto at, V sum) INLINED { return sum + at.trim(at.get(row) - shift); });
+              return sum_row<T>(context_, size_,
+                                [&](auto at, V sum) INLINED { return sum + at.trim(at.get(row) - shift); });
             }));
     }
     const V variance = T(epsilon_) + sum_rows([&](const T* row, int index) INLINED {
                          const T shift = shifts[index], mean = means[index];
-                         return sum_row<T>(size_, [&](auto at, V sum) INLINED {
+                         return sum_row<T>(context_, size_, [&](auto at, V sum) INLINED {
                            const V centered = at.trim(at.get(row) - shift - mean);
                            return fma(centered, centered, sum);
                          });
@@ -74,18 +78,19 @@ class Normalizer {
   __attribute__((noinline)) T normalize_carefully(T* out, const T* x) const {
     // Dividing by the largest magnitude first keeps the squares of a float64 row in range too.
     double unit = 0x1p-1000, mean = 0, variance = 0;
-    for (i64 i = 0; i < size_; ++i) unit = greater(unit, __builtin_fabs(read(x + i)));
+    auto each = [&](const auto& body) { each_until_stopped(context_, size_, 1, body); };
+    each([&](i64 i) { unit = greater(unit, __builtin_fabs(read(x + i))); });
     int exponent;
     __builtin_frexp(unit, &exponent);
     const double factor = __builtin_ldexp(1, -exponent), shift = centered_ ? read(x) * factor : 0;
     auto centered = [&](i64 i) { return read(x + i) * factor - shift - mean; };
     double sum = 0;
-    for (i64 i = 0; centered_ && i < size_; ++i) sum += centered(i);
+    if (centered_) each([&](i64 i) { sum += centered(i); });
     mean = sum / size_;
-    for (i64 i = 0; i < size_; ++i) variance += centered(i) * centered(i);
+    each([&](i64 i) { variance += centered(i) * centered(i); });
     variance = variance / size_ + epsilon_ * factor * factor;
     const double scale = variance == 0 ? 0 : 1 / __builtin_sqrt(variance);
-    for (i64 i = 0; i < size_; ++i) out[i] = centered(i) * scale;
+    each([&](i64 i) { out[i] = centered(i) * scale; });
     return scale * factor;
   }
 
@@ -96,16 +101,17 @@ class Normalizer {
     return variance < kInfinity<T> && variance > T(sizeof(T) == 4 ? 1e-30 : 1e-290);
   }
 
+  Context& context_;
   const i64 size_;
   const double epsilon_;
   const bool centered_;
 };
 
 template <class T>
-void normalize_rows(const Step& step, i64 begin, i64 end) {
+void normalize_rows(const Step& step, i64 begin, i64 end, Context& context) {
   using V = Vec<T>;
   const i64 size = step[1].shape[1];
-  const Normalizer<T> normalizer(step, size);
+  const Normalizer<T> normalizer(step, size, context);
   const T *gain = step[2].as<T>(), *bias = step[3].as<T>(), *residual = step[4].as<T>();
   for (i64 first = begin, group = normalizer.group(); first < end; first += group) {
     const int count = lesser(group, end - first);
@@ -113,7 +119,8 @@ void normalize_rows(const Step& step, i64 begin, i64 end) {
     T* out = step[0].as<T>() + first * size;
     const T* next = x + count * size;
     if (residual) {
-      sweep<T>(count * size, [&](auto at) INLINED { at.put(out, at.get(x) + at.get(residual + first * size)); });
+      sweep_until_stopped<T>(context, count * size,
+                             [&](auto at) INLINED { at.put(out, at.get(x) + at.get(residual + first * size)); });
       x = out;
     }
     Statistics<T> statistics[Normalizer<T>::kGroup];
@@ -123,7 +130,7 @@ void normalize_rows(const Step& step, i64 begin, i64 end) {
       const T* source = x;
       if (own.scale == 0) normalizer.normalize_carefully(out, x), own = {0, 0, 1}, source = out;
       auto write = [&](const auto& finish) INLINED {
-        sweep<T>(size, [&](auto at) INLINED {
+        sweep_until_stopped<T>(context, size, [&](auto at) INLINED {
           __builtin_prefetch(next + at.at, 0, 2);
           __builtin_prefetch(out + count * size + at.at, 0, 2);
           at.put(out, finish(at, own.normalized(at.get(source))));
@@ -140,16 +147,20 @@ void normalize_rows(const Step& step, i64 begin, i64 end) {
 
 // With y the normalised row and g = grad * gain: d_x = (g - mean(g) - y * mean(g * y)) * scale.
 template <class T>
-void backward_rows(const Step& step, i64 part, i64 begin, i64 end) {
+void backward_rows(const Step& step, i64 part, i64 begin, i64 end, Context& context) {
   using V = Vec<T>;
   const i64 size = step[3].shape[1];
-  const Normalizer<T> normalizer(step, size);
+  const Normalizer<T> normalizer(step, size, context);
   const T* gain = step[4].as<T>();
   T* d_gain = step[1] ? step[1].as<T>() + part * size : nullptr;
   T* d_bias = step[2] ? step[2].as<T>() + part * size : nullptr;
-  if (d_gain) __builtin_memset(d_gain, 0, size * sizeof(T));
-  if (d_bias) __builtin_memset(d_bias, 0, size * sizeof(T));
-  for (i64 first = begin, group = normalizer.group(); first < end; first += group) {
+  sweep_until_stopped<T>(context, size, [&](auto at) INLINED {
+    if (d_gain) at.put(d_gain, V{});
+    if (d_bias) at.put(d_bias, V{});
+  });
+  const i64 group = normalizer.group();
+  each_until_stopped(context, ceil_div(end - begin, group), group * size, [&](i64 index) {
+    const i64 first = begin + index * group;
     const int count = lesser(group, end - first);
     Statistics<T> statistics[Normalizer<T>::kGroup];
     normalizer.measure(step[3].as<T>() + first * size, count, statistics);
@@ -160,19 +171,19 @@ void backward_rows(const Step& step, i64 part, i64 begin, i64 end) {
       T scale = own.scale;
       if (scale == 0) scale = normalizer.normalize_carefully(d_x, x), own = {0, 0, 1}, x = d_x;
       auto scaled_grad = [&](auto at) INLINED { return gain ? at.get(grad) * at.get(gain) : at.get(grad); };
-      auto mean = [&](const auto& term) INLINED { return sum_across(sum_row<T>(size, term)) / T(size); };
+      auto mean = [&](const auto& term) INLINED { return sum_across(sum_row<T>(context, size, term)) / T(size); };
       const V offset =
           normalizer.centered() ? mean([&](auto at, V sum) INLINED { return sum + scaled_grad(at); }) : V{};
       const V slope =
           mean([&](auto at, V sum) INLINED { return fma(scaled_grad(at), at.trim(own.normalized(at.get(x))), sum); });
-      sweep<T>(size, [&](auto at) INLINED {
+      sweep_until_stopped<T>(context, size, [&](auto at) INLINED {
         const V y = own.normalized(at.get(x));
         if (d_gain) at.put(d_gain, fma(at.get(grad), y, at.get(d_gain)));
         if (d_bias) at.put(d_bias, at.get(d_bias) + at.get(grad));
         at.put(d_x, fma(-y, slope, scaled_grad(at) - offset) * scale);
       });
     }
-  }
+  });
 }
 
 }  // namespace
@@ -187,7 +198,7 @@ void norm(const Step& step, Context& context) {
     return context.malformed();
   }
   with_float_type(x.dtype, context, [&]<class T>(T) {
-    context.parallel_ranges(rows, size, [&](i64 begin, i64 end) { normalize_rows<T>(step, begin, end); });
+    context.parallel_ranges(rows, size, [&](i64 begin, i64 end) { normalize_rows<T>(step, begin, end, context); });
   });
 }
 
@@ -204,7 +215,7 @@ void norm_backward(const Step& step, Context& context) {
   }
   with_float_type(x.dtype, context, [&]<class T>(T) {
     context.parallel(parts, 0, [&](i64 part, char*) {
-      backward_rows<T>(step, part, part * each, lesser(rows, part * each + each));
+      backward_rows<T>(step, part, part * each, lesser(rows, part * each + each), context);
     });
   });
 }

@@ -1,5 +1,6 @@
 // Reductions and softmax.
 #include "functions.h"
+#include "loop.h"
 #include "rows.h"
 
 namespace opserve::ISA {
@@ -35,11 +36,11 @@ void reduce_in(const Step& step, Context& context) {
       const char* from = x.data + (outer * size * inner + first) * bytes;
       i64 width = last_axis ? lesser(size, kColumns) : columns;
       for (i64 i = 0; size == 0 && i < columns; ++i) totals[i] = of_nothing<W>(kind, x.dtype);
-      for (i64 at = 0; at < length; at += stride) {
-        const i64 count = lesser(width, length - at);
+      each_until_stopped(context, last_axis ? ceil_div(size, kColumns) : size, kColumns, [&](i64 index) {
+        const i64 at = index * stride, count = lesser(width, length - at);
         load_row(at ? row : totals, from + at * bytes, x.dtype, 1, count);
         if (at) combine({totals, {totals, row}, count});
-      }
+      });
       for (i64 half = kColumns / 2; last_axis && half > 0; half /= 2) {
         if (width > half) combine({totals, {totals, totals + half}, width - half}), width = half;
       }
@@ -52,33 +53,36 @@ void reduce_in(const Step& step, Context& context) {
 }
 
 template <class T>
-void softmax_row(T* out, const T* x, i64 size, bool logarithm) {
+void softmax_row(T* out, const T* x, i64 size, bool logarithm, Context& context) {
   using V = Vec<T>;
-  V peak = splat(-kInfinity<T>), total = {};
-  sweep<T>(size, [&](auto at) INLINED { peak = max(at.trim(at.get(x), -kInfinity<T>), peak); });
-  peak = max_across(peak);
-  // In runs, so that a long row's sum does not drift. For a logarithm the peaks' weights of 1 are counted apart: beside
-  // them the sum would lose the small rest, which is all that a likely class's result consists of.
-  V peaks = {};
-  for (i64 start = 0; start < size; start += 1024) {
+  V maximum = splat(-kInfinity<T>), total = {};
+  sweep_until_stopped<T>(context, size,
+                         [&](auto at) INLINED { maximum = max(at.trim(at.get(x), -kInfinity<T>), maximum); });
+  maximum = max_across(maximum);
+  // In runs, so that a long row's sum does not drift. For a logarithm the maxima's weights of 1 are counted apart:
+  // beside them the sum would lose the small rest, which is all that a likely class's result consists of.
+  V ones = {};
+  constexpr i64 kRun = 1024;
+  each_until_stopped(context, ceil_div(size, kRun), kRun, [&](i64 index) INLINED {
+    const i64 start = index * kRun;
     V run = {};
-    sweep<T>(lesser<i64>(1024, size - start), [&](auto at) INLINED {
-      const V below = at.get(x + start) - peak, weight = at.trim(exp_weight(below));
+    sweep<T>(lesser(kRun, size - start), [&](auto at) INLINED {
+      const V below = at.get(x + start) - maximum, weight = at.trim(exp_weight(below));
       if (logarithm) {
-        peaks += below == 0 ? weight : V{}, run += below == 0 ? V{} : weight;
+        ones += below == 0 ? weight : V{}, run += below == 0 ? V{} : weight;
       } else {
         run += weight, at.put(out + start, weight);
       }
     });
     total += run;
-  }
+  });
   total = sum_across(total);
   if (logarithm) {
-    const T shift = __builtin_log1p(sum_across(peaks)[0] - 1 + total[0]);
-    sweep<T>(size, [&](auto at) INLINED { at.put(out, at.get(x) - peak - shift); });
+    const T shift = __builtin_log1p(sum_across(ones)[0] - 1 + total[0]);
+    sweep_until_stopped<T>(context, size, [&](auto at) INLINED { at.put(out, at.get(x) - maximum - shift); });
   } else {
     const V factor = 1 / total;
-    sweep<T>(size, [&](auto at) INLINED { at.put(out, at.get(out) * factor); });
+    sweep_until_stopped<T>(context, size, [&](auto at) INLINED { at.put(out, at.get(out) * factor); });
   }
 }
 
@@ -101,7 +105,7 @@ void softmax(const Step& step, Context& context) {
     context.parallel_ranges(x.shape[0], 2 * size + 32, [&](i64 begin, i64 end) {
       [[maybe_unused]] const FlushTinyResults flush;
       for (i64 row = begin; row < end; ++row)
-        softmax_row(out.as<T>() + row * size, x.as<T>() + row * size, size, step.integer(0));
+        softmax_row(out.as<T>() + row * size, x.as<T>() + row * size, size, step.integer(0), context);
     });
   });
 }
