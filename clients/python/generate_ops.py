@@ -1,12 +1,12 @@
-"""Writes opserve/ops.py, the typed op methods, from the engine's catalogue. Run it after changing an op."""
+"""Writes opserve/_ops.py, the typed op methods, from the engine's catalogue. Run it after changing an op."""
 
 from pathlib import Path
 from typing import Any
 
-from opserve.op_calls import method_name
+from opserve._op_calls import method_name
 from opserve_engine import catalogue
 
-TARGET = Path(__file__).parent / "opserve" / "ops.py"
+TARGET = Path(__file__).parent / "opserve" / "_ops.py"
 
 HEAD = '''\
 """Every op as a typed method. Written by generate_ops.py from the engine's catalogue: do not edit."""
@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
-from .op_calls import OpMethods, Options, Size, Sizes
+from ._op_calls import OpMethods, Options, Size, Sizes
 
 In = TypeVar("In")
 One = TypeVar("One")

@@ -13,7 +13,7 @@ from onnx.backend.test.case import node as node_cases
 from onnx.backend.test.runner import Runner
 
 import opserve
-from opserve.onnx_import.converter import CONVERTERS
+from opserve._onnx.converter import CONVERTERS
 
 # ONNX defines these by other ops, all of which we have.
 INLINED = [

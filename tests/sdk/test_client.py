@@ -1,6 +1,7 @@
 """Op calls, gradients and the store's calls, through both clients, against a real server."""
 
 import asyncio
+import functools
 import importlib.util
 import inspect
 import json
@@ -14,8 +15,8 @@ import pytest
 
 import opserve
 from opserve import wire
-from opserve.op_calls import method_name
-from opserve.ops import Ops
+from opserve._op_calls import method_name
+from opserve._ops import Ops
 
 rng = np.random.default_rng(0)
 
@@ -237,16 +238,15 @@ def test_the_async_client_has_the_same_surface(server):
     assert list(inspect.signature(opserve.Client).parameters) == list(inspect.signature(opserve.AsyncClient).parameters)
 
 
-def test_api_key(start_server, monkeypatch):
-    key = "a-key-that-is-long-enough"
-    url = start_server("--api-key", key).url
+def test_api_key(secure, monkeypatch):
+    connect, key = functools.partial(opserve.Client, secure.url, verify=secure.trust), secure.key
     monkeypatch.delenv("OPSERVE_API_KEY", raising=False)
-    with opserve.Client(url) as client, pytest.raises(opserve.Unauthorized):
+    with connect() as client, pytest.raises(opserve.Unauthorized):
         client.info()
-    with opserve.Client(url, api_key=key) as client:
+    with connect(api_key=key) as client:
         assert client.info()["version"] == opserve.__version__ and key not in repr(client)
     monkeypatch.setenv("OPSERVE_API_KEY", key + "\n")
-    with opserve.Client(url) as client:
+    with connect() as client:
         assert "cpu" in json.dumps(client.info()["devices"])
 
 

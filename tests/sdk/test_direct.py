@@ -73,15 +73,6 @@ def test_a_broken_reply_is_a_cut_connection(reply):
         client.info()
 
 
-def test_the_environments_proxy_is_used(monkeypatch):
-    with scripted([SIZED]) as (url, seen, _):
-        monkeypatch.setenv("http_proxy", url)
-        monkeypatch.setenv("no_proxy", "")
-        with opserve.Client(url, retries=0) as client:
-            client.info()
-    assert seen == [f"GET {url}/v1/info HTTP/1.1"]
-
-
 def test_a_body_that_is_refused_early_gets_its_error(start_server):
     with opserve.Client(start_server("--max-body-bytes", "1MiB").url, retries=0) as client:
         with pytest.raises(opserve.TooLarge):

@@ -1,6 +1,8 @@
 """The graph builder, checked by running what it builds beside NumPy."""
 
+import copy
 import json
+import operator
 
 import numpy as np
 import pytest
@@ -76,6 +78,60 @@ def test_names(client):
     np.testing.assert_allclose(result[taken], -(X @ W @ W.T @ W), 1e-5)
     np.testing.assert_array_equal(result["same"], X)
     np.testing.assert_array_equal(client.run(g, {"x": X}, outputs=["hidden"])["hidden"], result["also"])
+
+
+def affine():
+    g = Graph()
+    g.output("y", g.input("x", "float32", [3, 4, 5]) @ g.constant("w", W.copy()) + g.constant("b", [1, 2, 3, 4]))
+    return g
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda g: operator.setitem(g.constants, "w", -W), X @ -W + [1, 2, 3, 4]),
+        (lambda g: g.constants.update({"w": -W}, b=0), X @ -W),
+        (lambda g: operator.ior(g.constants, {"b": np.float32(7)}), X @ W + 7),
+        (lambda g: operator.setitem(g.constants["b"], 0, 9), X @ W + [9, 2, 3, 4]),
+        (lambda g: g.constants["w"].fill(0), X @ (0 * W) + [1, 2, 3, 4]),
+    ],
+    ids=["assigned", "updated", "merged", "in a list", "in an array"],
+)
+def test_a_changed_constant_is_what_runs_and_is_published(client, change, expected):
+    client.register("sdk-changed", g := affine())
+    change(g)
+    for form in g, g.to_json(), client.register("sdk-changed", g):
+        np.testing.assert_allclose(client.run(form, {"x": X})["y"], expected, 1e-5)
+
+
+def test_changed_inputs_and_outputs_are_what_runs(client):
+    g = affine()
+    g.inputs["x"] = {"dtype": np.float32, "shape": ["rows", 5]}
+    g.inputs.setdefault("z", {"dtype": "float32", "shape": []})
+    g.inputs["z"]["dtype"] = "int8"
+    g.outputs["minus"] = -g["z"]
+    result = client.run(g, {"x": X[0], "z": np.int8(3)})
+    assert (result["y"].shape, result["minus"].tolist()) == ((4, 4), -3)
+    for entries, name, entry in (g.outputs, "y", g["z"]), (g.constants, "x", W), (g.constants, "w", "text"):
+        with pytest.raises(Invalid):
+            entries[name] = entry
+
+
+def test_a_replaced_array_is_a_new_constant_when_used_again(client):
+    g = Graph()
+    first = g.name("w", W) + 0
+    g.constants["w"] = -W
+    g.output("y", first - W)
+    np.testing.assert_array_equal(client.run(g, {})["y"], -2 * W)
+
+
+def test_copies_and_removals_leave_the_graph_alone():
+    g = affine()
+    before = g.to_json()
+    for apart in g.constants.copy(), copy.copy(g.constants), copy.deepcopy(g.constants), g.to_dict()["constants"]:
+        apart["w"] = -W
+    g.constants.pop("b")
+    assert g.to_json() == before and json.loads(json.dumps(g.inputs)) == before["inputs"]
 
 
 def block():

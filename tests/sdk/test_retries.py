@@ -3,11 +3,8 @@
 import asyncio
 import gzip
 import os
-import shutil
 import signal
 import socket
-import ssl
-import subprocess
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -16,7 +13,8 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve import drivers, exchange, wire
+from opserve import wire
+from opserve._transport import drivers, exchange
 from tests.support.calls import ENDLESS
 
 REFUSED, CUT = httpx.ConnectError("refused"), httpx.ReadError("reset")
@@ -144,14 +142,9 @@ def test_a_killed_process_costs_no_call(start_server):
         assert client.ops.add(3, 4) == 7
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_an_untrusted_certificate_is_not_retried(start_server, tmp_path, monkeypatch):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=sdk -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
-    url = start_server("--tls-cert", cert, "--tls-key", key).url
+def test_an_untrusted_certificate_is_not_retried(secure, monkeypatch):
     monkeypatch.setattr(drivers, "time", SimpleNamespace(sleep=lambda seconds: pytest.fail("it was retried")))
-    with opserve.Client(url) as client, pytest.raises(opserve.Unreachable, match="certificate"):
+    with opserve.Client(secure.url) as client, pytest.raises(opserve.Unreachable, match="certificate"):
         client.info()
-    with opserve.Client(url, verify=ssl.create_default_context(cafile=cert)) as client:
+    with opserve.Client(secure.url, api_key=secure.key, verify=secure.trust) as client:
         assert client.ops.neg(np.ones(500_000)).sum() == -500_000

@@ -2,7 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .client import AsyncClient, Client
+from ._client import AsyncClient, Client
+from ._graph import Graph, Value
+from ._remote_graph import RemoteGraph
+from ._result import Result
 from .errors import (
     Busy,
     Deadline,
@@ -18,14 +21,10 @@ from .errors import (
     Unreachable,
     Unreadable,
 )
-from .graph import Graph
-from .remote_graph import RemoteGraph
-from .result import Result
-from .value import Value
 from .wire import Ref, Spec
 
 if TYPE_CHECKING:
-    from .onnx_import import from_onnx as from_onnx
+    from ._onnx import from_onnx as from_onnx
 
 __version__ = "0.1.0"
 
@@ -58,7 +57,7 @@ def __getattr__(name: str) -> Any:
     if name != "from_onnx":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        from .onnx_import import from_onnx
+        from ._onnx import from_onnx
     except ModuleNotFoundError as missing:
         raise ImportError(f'reading ONNX needs the extra "onnx" ({missing}): pip install onnx') from None
     return from_onnx

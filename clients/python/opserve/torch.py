@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from . import wire
-from .client import AnyGraph, Client
-from .graph import Graph
-from .remote_graph import RemoteGraph
+from ._client import AnyGraph, Client
+from ._graph import Graph
+from ._remote_graph import RemoteGraph
 
 __all__ = ["function"]
 

@@ -16,8 +16,8 @@ import safetensors.numpy
 import opserve
 
 from .. import wire
+from .._graph import Graph
 from ..errors import Invalid, OpserveError
-from ..graph import Graph
 
 _SAFETENSORS_DTYPES = dict(zip("F32 F64 F16 BF16 I8 I16 I32 I64 U8 BOOL".split(), wire.DTYPES, strict=True))  # noqa: SIM905
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, safetensors.SafetensorError

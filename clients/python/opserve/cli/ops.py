@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..exchange import Request, path
+from .._transport import ApiRequest, path
 from .terminal import ApiKey, AsJson, Url, connect, print_json, print_table, say
 
 
@@ -26,7 +26,7 @@ def ops(
 ) -> None:
     """List the server's ops, or describe one. `?` marks what is optional, and `[]` a list."""
     with connect(url, api_key) as client:
-        reply = client._driver.call(Request("GET", path("ops", *([op] if op else []))))
+        reply = client._driver.call(ApiRequest("GET", path("ops", *([op] if op else []))))
     if as_json:
         print_json(reply)
     elif op:

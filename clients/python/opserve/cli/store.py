@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
+from .._transport import ApiRequest, path
+from .._uploads import transfer_bar
 from ..errors import Invalid, Unreachable
-from ..exchange import Request, path
-from ..uploads import transfer_bar
 from .files import replacing
 from .terminal import ApiKey, Url, connect, fail, say
 
@@ -25,7 +25,7 @@ Backup = Annotated[Path, typer.Argument(help="The backup, a tar file.", show_def
 
 def _call(url: str | None, api_key: str | None, method: str, action: str, **request: Any) -> dict[str, Any]:
     with connect(url, api_key) as client:
-        return client._driver.call(Request(method, path("store", action), patient=True, **request))
+        return client._driver.call(ApiRequest(method, path("store", action), patient=True, **request))
 
 
 def _report(summary: str, outcome: Mapping[str, Any]) -> None:

@@ -9,7 +9,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from .. import wire
-from ..client import DEFAULT_URL, Client
+from .._client import Client
+from .._transport import DEFAULT_URL
 
 Url = Annotated[str | None, typer.Option(envvar="OPSERVE_URL", help="The server.", show_default=DEFAULT_URL)]
 ApiKey = Annotated[str | None, typer.Option(envvar="OPSERVE_API_KEY", help="The key to send.", show_default=False)]

@@ -10,12 +10,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import graph_json, wire
-from .arrays import TensorLike, as_tensor
-from .errors import Invalid
-from .op_calls import OpCall, Sizes
-from .ops import Ops
-from .value import Operand, Value
+from .. import wire
+from .._arrays import TensorLike, as_tensor
+from .._op_calls import OpCall, Sizes
+from ..errors import Invalid
+from . import json_form
+from .operators import Builder, Operand, Operators
+from .write_through import WriteThrough
+
+
+class Value(Operators):
+    """An input, a constant or a node's result. It has no data: operators add nodes to its graph."""
+
+    __slots__ = ("graph", "name")
+
+    graph: Graph
+
+    def __init__(self, graph: Graph, name: str) -> None:
+        self.graph = graph
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r})"
 
 
 @dataclass
@@ -27,7 +43,7 @@ class _Node:
     name: str | None
 
 
-class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
+class Graph(Builder[Value]):
     """A graph under construction. Each op is a method that adds a node; shapes and dtypes are checked by the server.
 
     An array used as an operand becomes a constant. It is not copied, so a later change to it shows in later calls.
@@ -36,7 +52,7 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
     def __init__(self) -> None:
         self._values: dict[str, Value] = {}
         self._inputs: dict[Value, dict[str, Any]] = {}
-        self._constants: dict[Value, wire.Tensor] = {}
+        self._constants: dict[Value, wire.Tensor | list[Any]] = {}
         self._nodes: list[_Node] = []
         self._outputs: dict[str, Value] = {}
         self._unnamed: set[Value] = set()  # Their names are generated.
@@ -56,31 +72,34 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
 
     @property
     def inputs(self) -> dict[str, dict[str, Any]]:
-        """The dtype and shape of each input."""
-        return {value.name: dict(spec) for value, spec in self._inputs.items()}
+        """The dtype and shape of each input. Assigning to an entry changes the graph."""
+        specs = {value.name: WriteThrough(spec, spec.__setitem__) for value, spec in self._inputs.items()}
+        return WriteThrough(specs, self._assign_input)
 
     @property
     def constants(self) -> dict[str, Any]:
-        """Each constant: an array, a `Ref`, or a Python number or list."""
-        return {
+        """Each constant: an array, a `Ref`, or a Python number or list. Assigning to an entry changes the graph."""
+        held = {
             value.name: tensor.array.tolist() if isinstance(tensor, wire.Bare) else tensor
             for value, tensor in self._constants.items()
         }
+        return WriteThrough(held, self._assign_constant)
 
     @property
     def outputs(self) -> dict[str, Value]:
-        return dict(self._outputs)
+        """The value of each output. Assigning to a new name adds one."""
+        return WriteThrough(self._outputs, self.output)
 
     def input(self, name: str, dtype: DTypeLike, shape: Sizes) -> Value:
         """Declare an input. A size is a number or a name, and equal names must get equal sizes."""
-        named = dtype if isinstance(dtype, str) else wire.dtype_name(np.dtype(dtype), f"inputs.{name}")
+        spec = _input_spec(name, dtype, shape)
         value = self._named(name)
-        self._inputs[value] = {"dtype": named, "shape": [int(n) if isinstance(n, np.integer) else n for n in shape]}
+        self._inputs[value] = spec
         return value
 
     def constant(self, name: str, tensor: TensorLike) -> Value:
         """Add a constant under a name, by which a call can replace it or ask for its gradient."""
-        held = as_tensor(tensor, f"constants.{name}")
+        held = _held(as_tensor(tensor, f"constants.{name}"))
         value = self._named(name)
         self._constants[value] = held
         return value
@@ -188,19 +207,44 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
             }
             for node in self._nodes
         ]
-        outputs = list(self._outputs)
-        return {"format": 1, "inputs": self.inputs, "constants": self.constants, "nodes": nodes, "outputs": outputs}
+        inputs = {name: dict(spec) for name, spec in self.inputs.items()}
+        constants, outputs = dict(self.constants), list(self._outputs)
+        return {"format": 1, "inputs": inputs, "constants": constants, "nodes": nodes, "outputs": outputs}
 
     def to_json(self) -> dict[str, Any]:
         """The graph as data that `json.dump` can write, with its arrays in base64."""
-        return graph_json.spelled(self.to_dict())
+        return json_form.spelled(self.to_dict())
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any] | str | bytes) -> Graph:
         """Read what `to_json` or `to_dict` gives, or JSON text. Every name is kept."""
-        graph = cls()
-        graph_json.read_into(graph, data)
+        form, graph = json_form.read(data), cls()
+        for name, spec in form.get("inputs", {}).items():
+            graph.input(name, **spec)
+        for name, tensor in form.get("constants", {}).items():
+            graph.constant(name, tensor)
+        for node in form.get("nodes", []):
+            inputs = {
+                key: [graph[name] for name in names] if isinstance(names, list) else graph[names]
+                for key, names in node.get("inputs", {}).items()
+            }
+            graph.node(node["op"], inputs, node.get("attrs"), node["outputs"], node.get("name"))
+        for name in form.get("outputs", []):
+            graph.output(name, graph[name])
         return graph
+
+    def _assign_input(self, name: str, spec: Mapping[str, Any]) -> None:
+        if (value := self._values.get(name)) in self._inputs:
+            self._inputs[value] = _input_spec(name, **spec)
+        else:
+            self.input(name, **spec)
+
+    def _assign_constant(self, name: str, tensor: TensorLike) -> None:
+        if (value := self._values.get(name)) in self._constants:
+            self._constants[value] = _held(as_tensor(tensor, f"constants.{name}"))
+            self._operands = {key: pair for key, pair in self._operands.items() if pair[1] is not value}
+        else:
+            self.constant(name, tensor)
 
     def _perform(self, call: OpCall, options: Mapping[str, Any]) -> Any:
         inputs = {
@@ -228,7 +272,7 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
             return self._operands[id(given)][1]
         tensor = as_tensor(given, where)
         value = self._generated("constant")
-        self._constants[value] = tensor
+        self._constants[value] = _held(tensor)
         if not isinstance(tensor, wire.Bare):
             self._operands[id(given)] = given, value
         return value
@@ -283,6 +327,16 @@ class Graph(Ops[Operand, Value, tuple[Value, ...], list[Value]]):
     def _rename(self, value: Value, name: str) -> None:
         self._values[name] = self._values.pop(value.name)
         value.name = name
+
+
+def _input_spec(name: str, dtype: DTypeLike, shape: Sizes) -> dict[str, Any]:
+    named = dtype if isinstance(dtype, str) else wire.dtype_name(np.dtype(dtype), f"inputs.{name}")
+    return {"dtype": named, "shape": [int(n) if isinstance(n, np.integer) else n for n in shape]}
+
+
+def _held(tensor: wire.Tensor) -> wire.Tensor | list[Any]:
+    """Bare numbers are kept as the list that `constants` gives, so that a change to that list shows."""
+    return tensor.array.tolist() if isinstance(tensor, wire.Bare) and tensor.array.ndim else tensor
 
 
 def _items(attr: Any) -> Sequence[Any]:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Graph
-from ..value import Value
+from .._graph import Graph, Value
 from .converter import Site, converts
 from .tensors import Unsupported
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from . import calls
-from .arrays import TensorLike
-from .drivers import D, Driven, remote
+from . import _calls
+from ._arrays import TensorLike
+from ._result import Result
+from ._transport import ApiRequest, D, Driven, Flow, path, remote
 from .errors import Invalid
-from .exchange import Request, Steps, path
-from .result import Result
 
 
 class RemoteGraph(Driven[D]):
@@ -23,8 +22,8 @@ class RemoteGraph(Driven[D]):
         return f"RemoteGraph({self.name!r}, version={self.version})"
 
     @property
-    def _target(self) -> calls.Registered:
-        return calls.Registered(self.name, self.version)
+    def _target(self) -> _calls.Registered:
+        return _calls.Registered(self.name, self.version)
 
     @property
     def _path(self) -> str:
@@ -32,49 +31,49 @@ class RemoteGraph(Driven[D]):
 
     @remote
     def run(
-        self, inputs: calls.Tensors, *, grad: calls.Grad | None = None, **options: Unpack[calls.RunOptions]
-    ) -> Steps[Result]:
+        self, inputs: _calls.Tensors, *, grad: _calls.Grad | None = None, **options: Unpack[_calls.RunOptions]
+    ) -> Flow[Result]:
         """Run the graph, as `Client.run` does."""
-        return calls.run(self._driver, self._target, inputs, grad, options)
+        return _calls.run(self._driver, self._target, inputs, grad, options)
 
     @remote
     def grad(
         self,
-        inputs: calls.Tensors,
+        inputs: _calls.Tensors,
         *,
         of: str,
         wrt: Sequence[str],
         seed: TensorLike | None = None,
-        **options: Unpack[calls.RunOptions],
-    ) -> Steps[Result]:
+        **options: Unpack[_calls.RunOptions],
+    ) -> Flow[Result]:
         """The gradients of `of`, as `Client.grad` gives them."""
-        return calls.gradients(self._driver, self._target, inputs, {"of": of, "wrt": wrt, "seed": seed}, options)
+        return _calls.gradients(self._driver, self._target, inputs, {"of": of, "wrt": wrt, "seed": seed}, options)
 
     @remote
-    def explain(self, inputs: calls.Described, *, device: str | None = None) -> Steps[dict[str, Any]]:
+    def explain(self, inputs: _calls.Described, *, device: str | None = None) -> Flow[dict[str, Any]]:
         """The plan of a call, as `Client.explain` gives it."""
-        return calls.explain(self._driver, self._target, inputs, {"device": device})
+        return _calls.explain(self._driver, self._target, inputs, {"device": device})
 
     @remote
-    def info(self) -> Steps[dict[str, Any]]:
+    def info(self) -> Flow[dict[str, Any]]:
         """The version's number, inputs, outputs, options and definition."""
-        return (yield from self._driver.send(Request("GET", self._path))).document
+        return (yield from self._driver.send(ApiRequest("GET", self._path))).document
 
     @remote
-    def versions(self) -> Steps[list[dict[str, Any]]]:
+    def versions(self) -> Flow[list[dict[str, Any]]]:
         """Every version under this name."""
-        reply = yield from self._driver.send(Request("GET", path("graphs", self.name, "versions")))
+        reply = yield from self._driver.send(ApiRequest("GET", path("graphs", self.name, "versions")))
         return list(reply.document["versions"])
 
     @remote
-    def activate(self, version: int | None = None) -> Steps[None]:
+    def activate(self, version: int | None = None) -> Flow[None]:
         """Make a version current, by default this one: a release, or a rollback."""
         chosen = self.version if version is None else version
         if chosen is None:
             raise Invalid(f"say which version of {self.name!r} to activate", "version")
-        yield from self._driver.send(Request("PUT", path("graphs", self.name, "current"), {"version": chosen}))
+        yield from self._driver.send(ApiRequest("PUT", path("graphs", self.name, "current"), {"version": chosen}))
 
     @remote
-    def delete(self) -> Steps[None]:
+    def delete(self) -> Flow[None]:
         """Delete this version or, where `version` is None, every version."""
-        yield from self._driver.send(Request("DELETE", self._path))
+        yield from self._driver.send(ApiRequest("DELETE", self._path))

@@ -1,48 +1,49 @@
-"""A value of a graph under construction, with Python's operators and NumPy's basic indexing."""
+"""Python's operators and NumPy's basic indexing, as nodes of a graph."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from .arrays import TensorLike
-
-if TYPE_CHECKING:
-    from .graph import Graph
+from .._arrays import TensorLike
+from .._ops import Ops
 
 # Beside the sequences of TensorLike, mypy takes sizes such as ["batch", 64] for a list of objects.
-Operand: TypeAlias = "Value | TensorLike | Sequence[Any]"
+Operand: TypeAlias = "Operators | TensorLike | Sequence[Any]"
+V = TypeVar("V", bound="Operators")
 
 _END = (1 << 63) - 1
 
 
-def _binary(op: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
+class Builder(Ops[Operand, V, tuple[V, ...], list[V]]):
+    """What operators need of a graph."""
+
+    def node(self, op: str, inputs: Mapping[str, Any]) -> list[V]:
+        raise NotImplementedError
+
+
+def _binary(op: str, reflected: bool = False) -> Callable[[V, Operand], V]:
+    def method(self: V, other: Operand) -> V:
         a, b = (other, self) if reflected else (self, other)
         return self.graph.node(op, {"a": a, "b": b})[0]
 
     return method
 
 
-def _unary(op: str) -> Callable[[Value], Value]:
+def _unary(op: str) -> Callable[[V], V]:
     return lambda self: self.graph.node(op, {"x": self})[0]
 
 
-class Value:
-    """An input, a constant or a node's result. It has no data: operators add nodes to its graph."""
+class Operators:
+    """The base of `Value`."""
 
-    __slots__ = ("graph", "name")
+    __slots__ = ()
     __array_ufunc__ = None  # So that `array @ value` comes here.
 
-    def __init__(self, graph: Graph, name: str) -> None:
-        self.graph = graph
-        self.name = name
-
-    def __repr__(self) -> str:
-        return f"Value({self.name!r})"
+    graph: Builder[Self]
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
@@ -59,14 +60,14 @@ class Value:
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("not")
     __hash__ = object.__hash__
 
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __eq__(self, other: Operand) -> Self:  # type: ignore[override]
         return self.graph.equal(self, other)
 
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __ne__(self, other: Operand) -> Self:  # type: ignore[override]
         return ~(self == other)
 
     @property
-    def T(self) -> Value:
+    def T(self) -> Self:
         """The axes in reverse order."""
         return self.graph.transpose(self)
 
@@ -76,7 +77,7 @@ class Value:
     def __iter__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no length until the graph runs; index it, or use `split`")
 
-    def __getitem__(self, key: Any) -> Value:
+    def __getitem__(self, key: Any) -> Self:
         """Integers, slices, None, one `...`, and one tensor of integers."""
         items = list(key) if isinstance(key, tuple) else [key]
         _check_index(items)
@@ -89,7 +90,7 @@ class Value:
             value = value._index(items[i], -1 - sum(item is not None for item in items[i + 1 :]))
         return value
 
-    def _index(self, item: Any, axis: int) -> Value:
+    def _index(self, item: Any, axis: int) -> Self:
         if item is None:
             return self.graph.unsqueeze(self, [axis])
         if not isinstance(item, slice):

@@ -1,21 +1,15 @@
 """A graph's JSON form. Reading checks only what building needs; the server verifies the rest."""
 
-from __future__ import annotations
-
 import base64
 import difflib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import orjson
 
-from . import wire
-from .errors import Invalid
-
-if TYPE_CHECKING:
-    from .graph import Graph
+from .. import wire
+from ..errors import Invalid
 
 _GRAPH = {"format": int, "inputs": Mapping, "constants": Mapping, "nodes": list, "outputs": list}
 _INPUT = {"dtype": str, "shape": list}
@@ -38,45 +32,46 @@ def spelled(graph: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def read_into(graph: Graph, data: Any) -> None:
-    if isinstance(data, str | bytes):
-        data = wire.decode(data.encode() if isinstance(data, str) else data, wire.JSON)
-    _check(data, "graph", _GRAPH)
-    if data.get("format", 1) != 1:
-        raise Invalid(f"the graph has format {data['format']}, but this release reads format 1", "format")
-    for name, spec in data.get("inputs", {}).items():
+def read(data: Any) -> Mapping[str, Any]:
+    """The data of a graph that can be built: its fields have their types, and each name is defined once, before use."""
+    graph: Mapping[str, Any] = (
+        wire.decode(data.encode() if isinstance(data, str) else data, wire.JSON)
+        if isinstance(data, str | bytes)
+        else data
+    )
+    _check(graph, "graph", _GRAPH)
+    if graph.get("format", 1) != 1:
+        raise Invalid(f"the graph has format {graph['format']}, but this release reads format 1", "format")
+    defined: set[str] = set()
+    for name, spec in graph.get("inputs", {}).items():
         _check(spec, f"inputs.{name}", _INPUT, "dtype", "shape")
-        graph.input(name, **spec)
-    for name, tensor in data.get("constants", {}).items():
-        with _at(f"constants.{name}"):
-            graph.constant(name, tensor)
-    for index, node in enumerate(data.get("nodes", [])):
+        _define(defined, [name], f"inputs.{name}")
+    for name in graph.get("constants", {}):
+        _define(defined, [name], f"constants.{name}")
+    for index, node in enumerate(graph.get("nodes", [])):
         where = f"nodes[{index}]"
         _check(node, where, _NODE, "op", "outputs")
-        inputs = {
-            key: [_value(graph, name, f"{where}.inputs.{key}") for name in names]
-            if isinstance(names, list)
-            else _value(graph, names, f"{where}.inputs.{key}")
-            for key, names in node.get("inputs", {}).items()
-        }
-        with _at(f"{where}.outputs"):
-            graph.node(node["op"], inputs, node.get("attrs"), node["outputs"], node.get("name"))
-    for index, name in enumerate(data.get("outputs", [])):
-        graph.output(name, _value(graph, name, f"outputs[{index}]"))
+        for key, names in node.get("inputs", {}).items():
+            _use(defined, names if isinstance(names, list) else [names], f"{where}.inputs.{key}")
+        _define(defined, node["outputs"], f"{where}.outputs")
+    for index, name in enumerate(graph.get("outputs", [])):
+        _use(defined, [name], f"outputs[{index}]")
+    return graph
 
 
-@contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except Invalid as error:
-        raise Invalid(error.message, where) from None
+def _define(defined: set[str], names: Iterable[Any], where: str) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name:
+            raise Invalid(f"a value's name must be text, but is {name!r}", where)
+        if name in defined:
+            raise Invalid(f"the graph already has a value named {name!r}", where)
+        defined.add(name)
 
 
-def _value(graph: Graph, name: Any, where: str) -> Any:
-    if not isinstance(name, str) or name not in graph:
-        raise Invalid(f"{where} must name a value defined before it, but is {name!r}", where)
-    return graph[name]
+def _use(defined: set[str], names: Iterable[Any], where: str) -> None:
+    for name in names:
+        if not isinstance(name, str) or name not in defined:
+            raise Invalid(f"{where} must name a value defined before it, but is {name!r}", where)
 
 
 def _check(data: Any, where: str, fields: Mapping[str, type], *required: str) -> None:

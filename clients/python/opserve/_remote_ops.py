@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import calls
-from .arrays import TensorLike
-from .drivers import Driver
-from .exchange import Request, Steps, path
-from .op_calls import OpCall, Options
-from .ops import Listed, One, Ops, Several
+from . import _calls
+from ._arrays import TensorLike
+from ._op_calls import OpCall, Options
+from ._ops import Listed, One, Ops, Several
+from ._transport import ApiRequest, Driver, Flow, path
 
 
 class RemoteOps(Ops[TensorLike, One, Several, Listed]):
@@ -17,17 +16,17 @@ class RemoteOps(Ops[TensorLike, One, Several, Listed]):
         self._records: dict[str, dict[str, Any]] = {}
 
     def _perform(self, call: OpCall, options: Mapping[str, Any]) -> Any:
-        return self._driver.drive(self._steps(call, options))
+        return self._driver.drive(self._flow(call, options))
 
-    def _steps(self, call: OpCall, options: Mapping[str, Any]) -> Steps[Any]:
+    def _flow(self, call: OpCall, options: Mapping[str, Any]) -> Flow[Any]:
         known = {key: value for key, value in options.items() if key in Options.__annotations__}
         for key in options.keys() - known.keys():  # An attr that a newer server has, or a slip that it will name.
             call.add(key, options[key], "sizes")
-        return call.returned((yield from calls.run_op(self._driver, call, known)))
+        return call.returned((yield from _calls.run_op(self._driver, call, known)))
 
-    def _described_by_server(self, op: str, positional: tuple[Any, ...], named: dict[str, Any]) -> Steps[Any]:
+    def _described_by_server(self, op: str, positional: tuple[Any, ...], named: dict[str, Any]) -> Flow[Any]:
         if op not in self._records:
-            self._records[op] = (yield from self._driver.send(Request("GET", path("ops", op)))).document
+            self._records[op] = (yield from self._driver.send(ApiRequest("GET", path("ops", op)))).document
         record = self._records[op]
         roles = {spec["name"]: "list" if spec["list"] else "input" for spec in record["inputs"]}
         if len(positional) > len(roles):
@@ -37,7 +36,7 @@ class RemoteOps(Ops[TensorLike, One, Several, Listed]):
         for name, value in dict(zip(roles, positional, strict=False), **named).items():
             if name in roles:
                 call.add(name, value, roles[name])
-        return (yield from self._steps(call, {key: value for key, value in named.items() if key not in roles}))
+        return (yield from self._flow(call, {key: value for key, value in named.items() if key not in roles}))
 
     if not TYPE_CHECKING:  # Type checkers should still catch a misspelt op.
 

@@ -6,7 +6,6 @@ straight into the buffer that its arrays will view.
 """
 
 import math
-import os
 import socket
 import time
 from collections.abc import Iterator
@@ -14,9 +13,9 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from .exchange import CONNECT_TIMEOUT, Attempt
+from .endpoint import Endpoint
+from .exchange import CONNECT_TIMEOUT, KEEP_ALIVE, Attempt
 
-KEEP_ALIVE = 30.0  # Seconds.
 _LONGEST_LINE = 1 << 16
 _MOST_HEADERS = 200
 _PIECE = 1 << 18
@@ -40,12 +39,11 @@ class _Connection:
             raise httpx.ConnectError(str(error)) from error
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.reader = self.socket.makefile("rb")
-        self.owner = os.getpid()
         self.last_used = time.monotonic()
 
     def is_usable(self) -> bool:
-        """It is this process's own, not long idle, and the server has neither closed it nor written to it."""
-        if self.owner != os.getpid() or time.monotonic() - self.last_used > KEEP_ALIVE:
+        """It has not long been idle, and the server has neither closed it nor written to it."""
+        if time.monotonic() - self.last_used > KEEP_ALIVE:
             return False
         self.socket.setblocking(False)
         try:
@@ -151,9 +149,10 @@ def _lines(fields: dict[str, str]) -> str:
 class DirectTransport:
     """Connections to one server. Its faults are httpx's, so that they are retried alike."""
 
-    def __init__(self, url: httpx.URL, headers: dict[str, str]) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
+        url = endpoint.url
         self._url, self._prefix = url, url.raw_path.decode().rstrip("/")
-        self._fields = _lines({"host": url.netloc.decode(), **headers})
+        self._fields = _lines({"host": url.netloc.decode(), **endpoint.headers})
         self._idle: list[_Connection] = []  # Threads share it with no lock: `pop` and `append` are atomic.
 
     def _connection(self, seconds: float) -> _Connection:

@@ -1,6 +1,6 @@
 """One HTTP exchange and its retries, with no I/O, so that the blocking and the async client share all of it.
 
-A call is a generator of steps. A client carries each step out, and sends back its result or throws its error in.
+A call is a flow: a generator of effects. A driver carries each out, and sends back its result or throws its error in.
 """
 
 import math
@@ -15,13 +15,15 @@ from urllib.parse import quote
 
 import httpx
 
-from . import wire
-from .errors import BY_STATUS, Busy, Deadline, Invalid, OpserveError, Unavailable, Unreachable, Unreadable
+from .. import wire
+from ..errors import BY_STATUS, Busy, Deadline, Invalid, OpserveError, Unavailable, Unreachable, Unreadable
+from .endpoint import Endpoint
 
 T = TypeVar("T")
 
 SLICE = 1 << 20  # Bytes between checks of the deadline. It also keeps httpx's copy of what it sends in the cache.
 CONNECT_TIMEOUT = 10.0
+KEEP_ALIVE = 30.0  # Seconds for which an idle connection is kept.
 CUT_OFF_RETRIES = 2  # A call that was cut off may itself have crashed the server.
 GRACE = 1.0  # Seconds past `timeout_ms` in which the server's own answer may still arrive.
 
@@ -53,7 +55,7 @@ class _Memory:
 
 
 @dataclass
-class Request:
+class ApiRequest:
     method: str
     path: str
     document: Any = None
@@ -73,7 +75,7 @@ class Reply:
 class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
     """One try at a request: the source of its body, and the keeper of its reply."""
 
-    def __init__(self, request: Request, deadline: float) -> None:
+    def __init__(self, request: ApiRequest, deadline: float) -> None:
         self.request = request
         self._deadline = deadline
         self._chunks: list[wire.Buffer] = []
@@ -129,7 +131,7 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         self.seconds_left()
         self._write(data)
 
-    def reply(self, url: httpx.URL) -> Reply:
+    def reply(self, endpoint: Endpoint) -> Reply:
         """The decoded reply, or the error that it holds."""
         status, fields = self._status, self._fields
         request_id = fields.get("x-request-id")
@@ -145,7 +147,7 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         if not (isinstance(document, dict) and isinstance(document.get("error"), str)):
             cut_off |= status == 500  # What Ray's proxy answers when a replica dies.
             answer = f"{status} {httpx.codes.get_reason_phrase(status)}"
-            document = {"error": f"{_origin(url)} answered {answer}, not as an opserve server does"}
+            document = {"error": f"{endpoint} answered {answer}, not as an opserve server does"}
         kind = Unreachable if cut_off else BY_STATUS.get(status, OpserveError)
         wait = fields.get("retry-after", "")
         retry_after = float(wait) if wait.isdecimal() else None
@@ -154,8 +156,8 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         raise error
 
 
-Step: TypeAlias = Attempt | float | Callable[[], Any]  # An exchange, seconds to wait, or blocking work.
-Steps: TypeAlias = Generator[Step, Any, T]
+Effect: TypeAlias = Attempt | float | Callable[[], Any]  # An exchange, seconds to wait, or blocking work.
+Flow: TypeAlias = Generator[Effect, Any, T]
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -167,17 +169,13 @@ def path(*segments: object) -> str:
     return "/".join(["/v1", *(quote(str(segment), safe=":") for segment in segments)])
 
 
-def _origin(url: httpx.URL) -> str:
-    return f"{url.scheme}://{url.netloc.decode()}"
-
-
 def _causes(error: BaseException | None) -> Iterable[BaseException]:
     while error:
         yield error
         error = error.__cause__ or error.__context__
 
 
-def exchange(request: Request, url: httpx.URL, timeout: float | None, retries: int) -> Steps[Reply]:
+def exchange(request: ApiRequest, endpoint: Endpoint, timeout: float | None, retries: int) -> Flow[Reply]:
     """Try a request until it is answered, its retries are spent, or its time is."""
     if request.timeout_ms is not None:
         if not 0 < request.timeout_ms < math.inf:
@@ -193,15 +191,15 @@ def exchange(request: Request, url: httpx.URL, timeout: float | None, retries: i
         try:
             attempt = Attempt(request, deadline + grace)
             yield attempt
-            return attempt.reply(url)
-        except (httpx.ConnectError, httpx.ConnectTimeout) as fault:
-            error = Unreachable(f"cannot connect to {_origin(url)}: {str(fault) or 'timed out'}")
+            return attempt.reply(endpoint)
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as fault:
+            error = Unreachable(f"cannot connect to {endpoint}: {str(fault) or 'timed out'}")
             if any(type(cause) in (ssl.SSLError, ssl.SSLCertVerificationError) for cause in _causes(fault)):
                 raise error from fault
         except httpx.TimeoutException:
-            raise Deadline(f"{_origin(url)} did not answer within {limit:g} s") from None
+            raise Deadline(f"{endpoint} did not answer within {limit:g} s") from None
         except (httpx.TransportError, Unreachable) as fault:
-            error = Unreachable(f"the connection to {_origin(url)} was cut: {str(fault) or type(fault).__name__}")
+            error = Unreachable(f"the connection to {endpoint} was cut: {str(fault) or type(fault).__name__}")
             cuts += 1
         except (Busy, Unavailable) as refusal:
             error = refusal

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import wire
-from ..value import Value
+from .._graph import Value
 from .converter import CONVERTERS, Converter, Site, converts
 from .tensors import Unsupported, dtype_name
 

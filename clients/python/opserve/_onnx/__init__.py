@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from .._graph import Graph
 from ..errors import Invalid
-from ..graph import Graph
 from .importer import Importer
 
 __all__ = ["from_onnx"]

@@ -11,8 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from onnx import TypeProto
 
 from .. import wire
-from ..graph import Graph
-from ..value import Value
+from .._graph import Graph, Value
 from .tensors import dtype_of, rank_of
 
 

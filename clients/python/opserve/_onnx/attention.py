@@ -6,8 +6,7 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from ..graph import Graph
-from ..value import Value
+from .._graph import Graph, Value
 from .converter import Site, converts
 
 # What the fourth output holds, by `qk_matmul_output_mode`.

@@ -13,9 +13,8 @@ from onnx.defs import OpSchema, SchemaError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from .. import wire
+from .._graph import Graph, Value
 from ..errors import Invalid
-from ..graph import Graph
-from ..value import Value
 from . import attention, einsum, ops  # noqa: F401 (they register converters)
 from .converter import CONVERTERS, Site
 from .functions import bound_nodes, standard_function, with_defaults

@@ -7,8 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
 from . import wire
-from .drivers import Driver
-from .exchange import Request, Steps, path
+from ._transport import ApiRequest, Driver, Flow, path
 
 _SMALLEST_UPLOAD = 1024  # Bytes. A smaller constant costs less inside the graph than a request of its own does.
 
@@ -21,14 +20,14 @@ def transfer_bar(shown: bool | None) -> Progress:
     return Progress(*columns, console=console, disable=not (watched if shown is None else shown))
 
 
-def stored(driver: Driver, constants: dict[str, Any], progress: bool | None) -> Steps[dict[str, Any]]:
+def stored(driver: Driver, constants: dict[str, Any], progress: bool | None) -> Flow[dict[str, Any]]:
     """The constants, with a ref in place of each large array."""
     large = {name: x for name, x in constants.items() if isinstance(x, np.ndarray) and x.nbytes >= _SMALLEST_UPLOAD}
     if not large:
         return constants
     refs: dict[str, str] = yield lambda: {name: wire.ref_of(array) for name, array in large.items()}
     by_ref = {ref: large[name] for name, ref in refs.items()}
-    reply = yield from driver.send(Request("POST", path("tensors", "missing"), {"refs": list(by_ref)}))
+    reply = yield from driver.send(ApiRequest("POST", path("tensors", "missing"), {"refs": list(by_ref)}))
     if missing := [by_ref[ref] for ref in reply.document["missing"]]:
         with transfer_bar(progress) as bar:
             task = bar.add_task(f"Uploading {len(missing)} tensors", total=sum(array.nbytes for array in missing))
@@ -38,7 +37,7 @@ def stored(driver: Driver, constants: dict[str, Any], progress: bool | None) -> 
                 bar.update(task, completed=done + sent)
 
             for array in missing:
-                yield from driver.send(Request("POST", path("tensors") + "?temporary=true", array, on_sent=on_sent))
+                yield from driver.send(ApiRequest("POST", path("tensors") + "?temporary=true", array, on_sent=on_sent))
                 done += array.nbytes
             on_sent(0)
     return constants | {name: wire.Ref(ref) for name, ref in refs.items()}

@@ -7,13 +7,12 @@ from typing import Any, NotRequired, TypeAlias, TypedDict
 import numpy as np
 
 from . import wire
-from .arrays import TensorLike, as_tensor, as_tensors
-from .drivers import Driver
+from ._arrays import TensorLike, as_tensor, as_tensors
+from ._graph import Graph
+from ._op_calls import OpCall, Options
+from ._result import Result
+from ._transport import ApiRequest, Driver, Flow, path
 from .errors import Invalid
-from .exchange import Request, Steps, path
-from .graph import Graph
-from .op_calls import OpCall, Options
-from .result import Result
 
 Tensors: TypeAlias = Mapping[str, TensorLike]
 Described: TypeAlias = Mapping[str, TensorLike | wire.Spec]
@@ -53,13 +52,13 @@ def _definition(graph: Graph | Mapping[str, Any]) -> Mapping[str, Any]:
     return graph.to_dict() if isinstance(graph, Graph) else dict(graph)
 
 
-def _post(driver: Driver, route: str, body: Mapping[str, Any], keyed_by: str = "outputs") -> Steps[Result]:
+def _post(driver: Driver, route: str, body: Mapping[str, Any], keyed_by: str = "outputs") -> Flow[Result]:
     document = {key: value for key, value in body.items() if value is not None}
-    reply = yield from driver.send(Request("POST", route, document, document.pop("timeout_ms", None)))
+    reply = yield from driver.send(ApiRequest("POST", route, document, document.pop("timeout_ms", None)))
     return Result(reply.document, reply.request_id, keyed_by)
 
 
-def run_op(driver: Driver, call: OpCall, options: Mapping[str, Any]) -> Steps[Result]:
+def run_op(driver: Driver, call: OpCall, options: Mapping[str, Any]) -> Flow[Result]:
     inputs: dict[str, Any] = {}
     for name, given in call.inputs.items():
         if name not in call.lists:
@@ -73,7 +72,7 @@ def run_op(driver: Driver, call: OpCall, options: Mapping[str, Any]) -> Steps[Re
 
 def run(
     driver: Driver, graph: Target, inputs: Tensors, grad: Grad | None, options: RunOptions, keyed_by: str = "outputs"
-) -> Steps[Result]:
+) -> Flow[Result]:
     body: dict[str, Any] = {"inputs": as_tensors(inputs, "inputs"), **options}
     if (outputs := options.get("outputs")) is not None:
         body["outputs"] = _names(outputs)
@@ -88,13 +87,13 @@ def run(
     return _post(driver, path("run"), body | {"graph": _definition(graph)}, keyed_by)
 
 
-def gradients(driver: Driver, graph: Target, inputs: Tensors, grad: Grad, options: RunOptions) -> Steps[Result]:
+def gradients(driver: Driver, graph: Target, inputs: Tensors, grad: Grad, options: RunOptions) -> Flow[Result]:
     if options.get("outputs") is None:
         options = options | {"outputs": [grad["of"]]}
     return run(driver, graph, inputs, grad, options, "grads")
 
 
-def explain(driver: Driver, graph: Target, inputs: Described, options: Mapping[str, Any]) -> Steps[dict[str, Any]]:
+def explain(driver: Driver, graph: Target, inputs: Described, options: Mapping[str, Any]) -> Flow[dict[str, Any]]:
     described = as_tensors(inputs, "inputs", specs=True)
     for name, tensor in described.items():
         if isinstance(tensor, np.ndarray) and (tensor.dtype.kind not in "iu" or tensor.size > _LARGEST_SHAPE_INPUT):
@@ -106,4 +105,4 @@ def explain(driver: Driver, graph: Target, inputs: Described, options: Mapping[s
         else {"graph": _definition(graph)}
     )
     document = {key: value for key, value in body.items() if value is not None}
-    return (yield from driver.send(Request("POST", path("explain"), document))).document
+    return (yield from driver.send(ApiRequest("POST", path("explain"), document))).document

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
-from .op_calls import OpMethods, Options, Size, Sizes
+from ._op_calls import OpMethods, Options, Size, Sizes
 
 In = TypeVar("In")
 One = TypeVar("One")

@@ -1,75 +1,46 @@
 """The blocking and the async client. Every method is written once, on their common base."""
 
-import os
 import ssl
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar, Unpack
-from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
-from . import calls, uploads, wire
-from .arrays import TensorLike, as_tensor
-from .direct import DirectTransport
-from .drivers import Awaiting, Blocking, D, Driven, remote
-from .errors import Invalid
-from .exchange import Request, Steps, path
-from .graph import Graph
-from .op_calls import OpCall
-from .remote_graph import RemoteGraph
-from .remote_ops import RemoteOps
-from .result import Result, owned
+from . import _calls, _uploads, wire
+from ._arrays import TensorLike, as_tensor
+from ._graph import Graph
+from ._op_calls import OpCall
+from ._remote_graph import RemoteGraph
+from ._remote_ops import RemoteOps
+from ._result import Result, owned
+from ._transport import ApiRequest, Awaiting, Blocking, D, Driven, Endpoint, Flow, path, remote
 from .wire import Array
 
 T = TypeVar("T")
 Later: TypeAlias = Coroutine[Any, Any, T]
 AnyGraph: TypeAlias = Graph | Mapping[str, Any] | RemoteGraph[Any] | str
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 
-
-def _target(graph: AnyGraph) -> calls.Target:
+def _target(graph: AnyGraph) -> _calls.Target:
     if isinstance(graph, RemoteGraph):
         return graph._target
-    return calls.Registered(graph) if isinstance(graph, str) else graph
-
-
-def _http_settings(url: str | None, api_key: str | None) -> dict[str, Any]:
-    url = url or os.environ.get("OPSERVE_URL") or DEFAULT_URL
-    try:
-        base = httpx.URL(url if "://" in url else f"http://{url}")
-    except httpx.InvalidURL as error:
-        raise Invalid(f"{url!r} is not a URL: {error}") from None
-    if base.scheme not in ("http", "https") or not base.host or not 0 <= (base.port or 0) < 1 << 16:
-        raise Invalid(f"the server's URL must be like {DEFAULT_URL}, but is {url!r}")
-    headers = {"accept": wire.MSGPACK, "accept-encoding": "identity", "user-agent": "opserve"}
-    if key := (os.environ.get("OPSERVE_API_KEY", "") if api_key is None else api_key).strip():
-        if not (key.isascii() and key.isprintable()):
-            raise Invalid("the API key must be printable ASCII")
-        headers["authorization"] = f"Bearer {key}"
-    return {"base_url": base, "headers": headers, "limits": httpx.Limits(max_connections=None, keepalive_expiry=30)}
-
-
-def _is_direct(url: httpx.URL) -> bool:
-    """TLS, proxies and passwords in the URL are left to httpx's own transport."""
-    proxied = getproxies().keys() & {"http", "all"} and not proxy_bypass(url.netloc.decode())
-    return url.scheme == "http" and not url.userinfo and not proxied
+    return _calls.Registered(graph) if isinstance(graph, str) else graph
 
 
 class _Base(Driven[D]):
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({str(self._driver.url.copy_with(userinfo=b''))!r})"
+        return f"{type(self).__name__}({str(self._driver.endpoint.url.copy_with(userinfo=b''))!r})"
 
-    def _get(self, *segments: object) -> Steps[dict[str, Any]]:
-        return (yield from self._driver.send(Request("GET", path(*segments)))).document
+    def _get(self, *segments: object) -> Flow[dict[str, Any]]:
+        return (yield from self._driver.send(ApiRequest("GET", path(*segments)))).document
 
     @remote
-    def info(self) -> Steps[dict[str, Any]]:
+    def info(self) -> Flow[dict[str, Any]]:
         """The server's version, devices, instruction set, threads and limits."""
         return self._get("info")
 
     @remote
-    def catalogue(self) -> Steps[dict[str, dict[str, Any]]]:
+    def catalogue(self) -> Flow[dict[str, dict[str, Any]]]:
         """The server's ops by name, each with its inputs, attrs, outputs and an example."""
         return {record["name"]: record for record in (yield from self._get("ops"))["ops"]}
 
@@ -79,8 +50,8 @@ class _Base(Driven[D]):
         op: str,
         inputs: Mapping[str, Any],
         attrs: Mapping[str, Any] | None = None,
-        **options: Unpack[calls.CallOptions],
-    ) -> Steps[Result]:
+        **options: Unpack[_calls.CallOptions],
+    ) -> Flow[Result]:
         """Run one op by name, and get its outputs by name. A list of arrays is a list of tensors."""
         call = OpCall(op)
         for name, value in inputs.items():
@@ -90,41 +61,41 @@ class _Base(Driven[D]):
             call.add(name, value, "list" if several else "input")
         for name, value in (attrs or {}).items():
             call.add(name, value, "attr")
-        return calls.run_op(self._driver, call, options)
+        return _calls.run_op(self._driver, call, options)
 
     @remote
     def run(
         self,
         graph: AnyGraph,
-        inputs: calls.Tensors,
+        inputs: _calls.Tensors,
         *,
-        grad: calls.Grad | None = None,
-        **options: Unpack[calls.RunOptions],
-    ) -> Steps[Result]:
+        grad: _calls.Grad | None = None,
+        **options: Unpack[_calls.RunOptions],
+    ) -> Flow[Result]:
         """Run a graph, or the registered graph of that name.
 
         `outputs` picks any named values, and `constants` replaces named constants for this call.
         """
-        return calls.run(self._driver, _target(graph), inputs, grad, options)
+        return _calls.run(self._driver, _target(graph), inputs, grad, options)
 
     @remote
     def grad(
         self,
         graph: AnyGraph,
-        inputs: calls.Tensors,
+        inputs: _calls.Tensors,
         *,
         of: str,
         wrt: Sequence[str],
         seed: TensorLike | None = None,
-        **options: Unpack[calls.RunOptions],
-    ) -> Steps[Result]:
+        **options: Unpack[_calls.RunOptions],
+    ) -> Flow[Result]:
         """The gradients of the value `of` at the inputs and constants in `wrt`. Its own value is in `.outputs`."""
-        return calls.gradients(self._driver, _target(graph), inputs, {"of": of, "wrt": wrt, "seed": seed}, options)
+        return _calls.gradients(self._driver, _target(graph), inputs, {"of": of, "wrt": wrt, "seed": seed}, options)
 
     @remote
-    def explain(self, graph: AnyGraph, inputs: calls.Described, *, device: str | None = None) -> Steps[dict[str, Any]]:
+    def explain(self, graph: AnyGraph, inputs: _calls.Described, *, device: str | None = None) -> Flow[dict[str, Any]]:
         """A call's outputs, steps, FLOPs and peak memory, without running it. An input may be just a `Spec`."""
-        return calls.explain(self._driver, _target(graph), inputs, {"device": device})
+        return _calls.explain(self._driver, _target(graph), inputs, {"device": device})
 
     @remote
     def register(
@@ -137,17 +108,17 @@ class _Base(Driven[D]):
         padding_mask: str | None = None,
         activate: bool = True,
         progress: bool | None = None,
-    ) -> Steps[RemoteGraph[D]]:
+    ) -> Flow[RemoteGraph[D]]:
         """Store a graph as the next version of `name`, uploading only the weights that the server lacks.
 
         The result is pinned to that version. `progress` forces the upload bar on or off.
         """
         route = path("graphs", name)
         definition = (graph if isinstance(graph, Graph) else Graph.from_json(graph)).to_dict()
-        definition["constants"] = yield from uploads.stored(self._driver, definition["constants"], progress)
+        definition["constants"] = yield from _uploads.stored(self._driver, definition["constants"], progress)
         options = {"batch": batch, "precision": precision, "padding_mask": padding_mask}
         body = {"graph": definition, "options": {key: on for key, on in options.items() if on}, "activate": activate}
-        reply = yield from self._driver.send(Request("PUT", route, body))
+        reply = yield from self._driver.send(ApiRequest("PUT", route, body))
         return self.graph(name, reply.document["version"])
 
     def graph(self, name: str, version: int | None = None) -> RemoteGraph[D]:
@@ -155,35 +126,35 @@ class _Base(Driven[D]):
         return RemoteGraph(self._driver, name, version)
 
     @remote
-    def graphs(self) -> Steps[list[dict[str, Any]]]:
+    def graphs(self) -> Flow[list[dict[str, Any]]]:
         """Every registered graph, with its versions, inputs and outputs."""
         return list((yield from self._get("graphs"))["graphs"])
 
     @remote
-    def put_tensor(self, tensor: TensorLike) -> Steps[wire.Ref]:
+    def put_tensor(self, tensor: TensorLike) -> Flow[wire.Ref]:
         """Store a tensor until it is deleted. Its ref can stand wherever a tensor can."""
-        reply = yield from self._driver.send(Request("POST", path("tensors"), as_tensor(tensor, "tensor")))
+        reply = yield from self._driver.send(ApiRequest("POST", path("tensors"), as_tensor(tensor, "tensor")))
         return wire.Ref(reply.document["ref"])
 
     @remote
-    def get_tensor(self, ref: wire.Ref | str) -> Steps[Array]:
+    def get_tensor(self, ref: wire.Ref | str) -> Flow[Array]:
         """Fetch a stored tensor."""
         array: Array = owned((yield from self._get("tensors", ref)), "tensor")
         return array
 
     @remote
-    def delete_tensor(self, ref: wire.Ref | str) -> Steps[None]:
+    def delete_tensor(self, ref: wire.Ref | str) -> Flow[None]:
         """Delete a stored tensor that no graph uses."""
-        yield from self._driver.send(Request("DELETE", path("tensors", ref)))
+        yield from self._driver.send(ApiRequest("DELETE", path("tensors", ref)))
 
     @remote
-    def tensors(self) -> Steps[list[dict[str, Any]]]:
+    def tensors(self) -> Flow[list[dict[str, Any]]]:
         """Every stored tensor's ref, dtype, shape and size."""
         return list((yield from self._get("tensors"))["tensors"])
 
 
 class Client(_Base[Blocking]):
-    """A connection pool to one server. Threads may share it.
+    """A connection pool to one server. Threads may share it, and a forked process gets a pool of its own.
 
     `url` and `api_key` default to OPSERVE_URL and OPSERVE_API_KEY. `timeout` is the seconds that a request may take,
     its retries included. `retries` bounds those after connection faults and 503s; a 429 is retried until the timeout,
@@ -200,18 +171,12 @@ class Client(_Base[Blocking]):
         verify: ssl.SSLContext | bool = True,
         transport: httpx.BaseTransport | None = None,
     ) -> None:
-        settings = _http_settings(url, api_key)
-        base = settings["base_url"]
-        http = (
-            DirectTransport(base, settings["headers"])
-            if transport is None and _is_direct(base)
-            else httpx.Client(**settings, verify=verify, transport=transport)
-        )
-        super().__init__(Blocking(base, timeout, retries, http))
+        endpoint = Endpoint.of(url, api_key, use_proxy=transport is None)
+        super().__init__(Blocking(endpoint, timeout, retries, verify, transport))
         self.ops: RemoteOps[Array, tuple[Array, ...], list[Array]] = RemoteOps(self._driver)
 
     def close(self) -> None:
-        self._driver.http.close()
+        self._driver.close()
 
     def __enter__(self) -> Self:
         return self
@@ -233,12 +198,12 @@ class AsyncClient(_Base[Awaiting]):
         verify: ssl.SSLContext | bool = True,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        http = httpx.AsyncClient(**_http_settings(url, api_key), verify=verify, transport=transport)
-        super().__init__(Awaiting(http, timeout, retries))
+        endpoint = Endpoint.of(url, api_key, use_proxy=transport is None)
+        super().__init__(Awaiting(endpoint, timeout, retries, verify, transport))
         self.ops: RemoteOps[Later[Array], Later[tuple[Array, ...]], Later[list[Array]]] = RemoteOps(self._driver)
 
     async def aclose(self) -> None:
-        await self._driver.http.aclose()
+        await self._driver.aclose()
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,0 +1,19 @@
+"""How a request reaches the server: its endpoint, its retries, and the connections that carry it."""
+
+from .drivers import Awaiting, Blocking, D, Driven, Driver, remote
+from .endpoint import DEFAULT_URL, Endpoint
+from .exchange import ApiRequest, Flow, path
+
+__all__ = [
+    "DEFAULT_URL",
+    "ApiRequest",
+    "Awaiting",
+    "Blocking",
+    "D",
+    "Driven",
+    "Driver",
+    "Endpoint",
+    "Flow",
+    "path",
+    "remote",
+]
