@@ -80,6 +80,34 @@ def test_older_opsets_keep_their_meaning(opset, body, expected, run):
     np.testing.assert_allclose(result["y"], expected.astype(np.float32), atol=1e-6, strict=True)
 
 
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize(
+    ("base", "exponent", "expected"),
+    [
+        (np.float16(-1), np.int64(2049), -1),
+        (np.float16(-1), np.int32(70_001), -1),
+        (np.float16(-1), np.float32(2049), -1),
+        (np.float16(2), np.float32(15.003), 2**15.003),
+        (np.float32(-1), np.int64(2**24 + 1), -1),
+        (np.int32(0), np.int64(2**32), 0),
+        (np.int64(9), np.float32(0.5), 3),
+        (np.float16(3), np.int64(2), 9),
+    ],
+)
+def test_pow_keeps_an_exponent_that_its_bases_dtype_cannot_hold(base, exponent, expected, is_constant, run):
+    inputs = {"x": np.array([base]), "e": np.array([exponent])}
+    declared = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), [1]) for n, x in inputs.items()
+    ]
+    constants = [numpy_helper.from_array(inputs.pop("e"), "e")] if is_constant else []
+    graph = helper.make_graph(
+        [helper.make_node("Pow", "xe", "y")], "g", declared, [onnx.ValueInfoProto(name="y")], constants
+    )
+    np.testing.assert_array_equal(
+        run(helper.make_model(graph), **inputs)["y"], np.array([expected], base.dtype), strict=True
+    )
+
+
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [

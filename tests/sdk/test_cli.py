@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -75,14 +76,57 @@ def test_files_hold_bfloat16_scalars_and_any_name(tmp_path, suffix):
     }
 
 
+def listed(cli, name):
+    return next(
+        (block.splitlines() for block in re.split(r"\n(?! )", cli("graphs")) if block.startswith(f"{name}:")), []
+    )
+
+
 def test_push_list_and_activate(cli, tmp_path):
     assert "version 1 is current" in cli("push", "cli-versions", "graph.json", "--batch")
     assert "version 2 is stored" in cli("push", "cli-versions", write_graph(tmp_path / "2.json", -W), "--no-activate")
     cli("activate", "cli-versions", 2)
-    row = next(line for line in cli("graphs").splitlines() if line.startswith("cli-versions"))
-    assert " ".join(row.split()) == "cli-versions 2 1, 2 x float32[batch, 4] y float32[batch, 256]"
+    assert listed(cli, "cli-versions") == [
+        "cli-versions: version 2 is current",
+        "  versions: 1-2",
+        "  options:  none",
+        "  inputs:   x float32[batch, 4]",
+        "  outputs:  y float32[batch, 256]",
+    ]
     assert json.loads(cli("run", "cli-versions", "x.npz"))["y"]["data"][0] == -1536
     assert json.loads(cli("run", "cli-versions", "x.npz", "--version", 1))["y"]["data"][0] == 1536
+
+
+def test_graphs_shows_options_and_fits_the_terminal(cli, client, monkeypatch):
+    g = opserve.Graph()
+    for layer in range(30):
+        g.output(f"present.{layer}.key", -g.input(f"past.{layer}.key", "float32", ["batch", 12, 64]))
+    client.register("cli-wide", g, batch=True, precision="bfloat16")
+    monkeypatch.setenv("COLUMNS", "60")
+    lines = listed(cli, "cli-wide")
+    assert max(map(len, lines)) <= 60 and "".join(lines).count("and 24 more") == 2
+    assert "  options:  --batch --precision bfloat16" in lines
+
+
+def test_delete(cli, tmp_path):
+    for n in range(1, 5):
+        cli("push", "cli-deleted", write_graph(tmp_path / "n.json", n * W))
+    assert cli("delete", "cli-deleted", "--version", 2) == "cli-deleted version 2 is deleted\n"
+    assert "current" in cli("delete", "cli-deleted", "--version", 4, code=1)
+    for slip in ["--version", 0], ["--version", ""], [1]:
+        cli("delete", "cli-deleted", *slip, code=2)
+    assert "  versions: 1, 3-4" in listed(cli, "cli-deleted")
+    assert "all its versions" in cli("delete", "cli-deleted")
+    assert listed(cli, "cli-deleted") == [] and "cli-deleted" in cli("delete", "cli-deleted", code=1)
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"opserve {opserve.__version__}\n"
+
+
+def test_the_server_decides_which_precisions_there_are(cli):
+    assert "int3" in cli("push", "cli-precision", "graph.json", "--precision", "int3", code=1)
+    assert {"bfloat16", "int16", "int8"} <= set(re.findall(r"\w+", cli("push", "--help")))
 
 
 def test_ops(cli):
@@ -93,10 +137,19 @@ def test_ops(cli):
 
 def test_explain(cli, tmp_path):
     table = cli("explain", "cli", "--size", "batch=1000", "--mermaid", "plan.mmd")
-    assert "matmul" in table and "float32[1000, 256]" in table and "2.05M FLOPs" in table
+    _, totals, outputs, *_, step = table.splitlines()
+    assert "2.05M FLOPs" in totals and outputs == "outputs: y float32[1000, 256]" and "matmul" in step
     picture = (tmp_path / "plan.mmd").read_text().split()
     assert picture[:2] == ["flowchart", "TD"] and "i0 --> s1" in " ".join(picture) and picture[-1] == "o0"
     assert json.loads(cli("explain", "cli", "x.npz", "--json"))["flops"] == 2048
+
+
+def test_explain_shows_notes_and_the_precision_of_steps(cli, monkeypatch):
+    plan = json.loads(cli("explain", "cli", "--json"))
+    plan["steps"][0]["precision"], plan["notes"] = "int8", ["padding is not skipped"]
+    monkeypatch.setattr(opserve.RemoteGraph, "explain", lambda *_, **__: plan)
+    *_, note, _, header, step = cli("explain", "cli").splitlines()
+    assert note == "note: padding is not skipped" and header.index("precision") == step.index("int8")
 
 
 def test_names_stay_text(cli, tmp_path):

@@ -107,6 +107,14 @@ def test_python_numbers_take_the_dtype_of_their_use(client):
     assert client.ops.add(np.int8([1, 2]), range(2)).tolist() == [1, 3]
 
 
+def test_a_bare_list_with_a_float_in_it_is_exact_as_int64_or_refused(client, server):
+    zero = {"dtype": "int64", "data": 0}
+    reply = server.http.post("/v1/ops/add", json={"inputs": {"a": [2**53 + 1, 1.0], "b": zero}})
+    assert reply.json()["outputs"]["out"]["data"] == client.ops.add([2**53 + 1, 1.0], zero).tolist() == [2**53 + 1, 1]
+    with pytest.raises(opserve.Invalid, match="cannot hold"):
+        client.ops.add([2**53 + 1, 1.5], zero)
+
+
 def test_lists_of_tensors_and_sizes_as_tensors(client):
     a, b = [normal(2, 3), normal(1, 4)], [normal(3, 2), normal(4, 5)]
     for outs in client.ops.batched_gemm(a, b), client.run_op("batched_gemm", {"a": a, "b": b})["out"]:

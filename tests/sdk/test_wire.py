@@ -101,6 +101,27 @@ def test_bare_values_keep_their_natural_type(media, value, expected):
 
 
 @each_format
+@pytest.mark.parametrize("large", [2**53 + 1, -(2**53) - 1, 2**60 + 1, 2**63 - 1])
+@pytest.mark.parametrize("between", [[], [7] * 150_000], ids=["short", "long"])
+def test_integers_beside_whole_floats_stay_exact(media, large, between):
+    for values in [large, *between, 1.0], [[1.0, *between, large]]:
+        assert read(values, media).array.tolist() == values
+        assert read({"dtype": "int64", "data": values}, media).tolist() == values
+    for other in 0.5, 1e30, np.inf:
+        assert_same(read([large, *between, other], media).array, np.float64([large, *between, other]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("repeats", [1, PIECE // 2], ids=["small", "large"])
+def test_json_is_read_in_the_same_encodings_at_every_size(encoding, repeats):
+    document = {"text": "é😀." * repeats, "x": [1, 2]}
+    body = json.dumps(document, ensure_ascii=False).encode(encoding)
+    assert wire.decode(body, wire.JSON) == document
+    with pytest.raises(Unreadable):
+        wire.decode(body[:-1], wire.JSON)
+
+
+@each_format
 @pytest.mark.parametrize("shape", [(90_000,), (3, 40_000), (30_000, 3), (1, 1, 2, 30_000, 1), (9, 90, 90)])
 def test_long_nested_lists(media, shape):
     array = rng.standard_normal(shape)
@@ -149,7 +170,8 @@ BAD_TENSORS = {
         {"dtype": "int32", "data": LONG},
         {"dtype": "uint8", "data": [-1]},
         {"dtype": "int64", "data": [2**63]},
-        {"dtype": "int64", "data": [2**60 + 1, 1.0]},
+        {"dtype": "int64", "data": [2**60 + 1, 1.5]},
+        {"dtype": "int64", "data": [2.0**60, 1]},
         {"dtype": "int8", "data": ["NaN"]},
         {"dtype": "bool", "data": [2]},
         f32(data=[1e39]),

@@ -74,9 +74,22 @@ def _mean(at: Site, *inputs: Value) -> Value:
 @converts("Pow")
 def _pow(at: Site, base: Value, exponent: Value) -> Value:
     dtype = at.dtype(base)
-    if "float" in dtype or "float" not in at.dtype(exponent):
+    if _holds(dtype, at, exponent):
         return at.graph.pow(base, at.cast(exponent, dtype))
-    return at.graph.cast(at.graph.pow(at.cast(base, "float64"), at.cast(exponent, "float64")), to=dtype)
+    wide = "float64" if "float" in dtype + at.dtype(exponent) else "int64"
+    power = at.graph.pow(at.cast(base, wide), at.cast(exponent, wide))
+    return power if wide == dtype else at.graph.cast(power, to=dtype)
+
+
+def _holds(dtype: str, at: Site, exponent: Value) -> bool:
+    """Whether an exponent is the same in the base's dtype. In float16, for one, 2049 becomes even."""
+    if at.dtype(exponent) == dtype:
+        return True
+    if exponent not in at.constants or ("float" in at.dtype(exponent) and "float" not in dtype):
+        return False
+    known = at.constants[exponent]
+    with np.errstate(all="ignore"):
+        return bool(known.astype(wire.DTYPES[dtype]).tolist() == known.tolist())
 
 
 # `saturate` and `round_mode` concern only 8-bit floats.

@@ -1,13 +1,14 @@
 """The client commands. The server's own command adds `serve` to `app`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from .. import __version__
 from ..errors import OpserveError
 from . import explain, graphs, ops, store
-from .terminal import fail
+from .terminal import fail, say
 
 __all__ = ["app", "main"]
 
@@ -33,9 +34,22 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (graphs.push, graphs.run, explain.explain, ops.ops, graphs.graphs, graphs.activate):
+for command in (graphs.push, graphs.run, explain.explain, ops.ops, graphs.graphs, graphs.activate, graphs.delete):
     app.command()(command)
 app.add_typer(store.app, name="store")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"opserve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

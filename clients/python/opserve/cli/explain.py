@@ -1,6 +1,6 @@
 """The command that shows how a graph would run, as a table or a Mermaid picture."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,10 +19,11 @@ from .terminal import (
     Version,
     connect,
     print_json,
+    print_signature,
     print_table,
+    print_wrapped,
     printable,
     say,
-    signature,
     typed,
 )
 
@@ -96,15 +97,24 @@ def _count(number: float) -> str:
 
 
 def _print_plan(plan: Mapping[str, Any]) -> None:
-    rows = [
-        (i, s["op"], s["node"] or "", ", ".join(map(typed, s["outputs"])), _count(s["flops"]), decimal(s["bytes"]))
-        for i, s in enumerate(plan["steps"], 1)
-    ]
-    print_table(["step", "op", "node", "result", "FLOPs", "memory"], rows, numbers=["step", "FLOPs", "memory"])
-    say(f"outputs: {signature(plan['outputs'])}")
-    say(f"{len(rows)} steps, {_count(plan['flops'])} FLOPs, {decimal(plan['peak_bytes'])} of memory at the peak")
+    steps = plan["steps"]
+    say(f"{len(steps)} steps, {_count(plan['flops'])} FLOPs, {decimal(plan['peak_bytes'])} of memory at the peak")
+    print_signature("outputs: ", plan["outputs"])
     for note in plan.get("notes", ()):
-        say(f"note: {note}")
+        print_wrapped("note: ", note.split(), "")
+    columns: dict[str, Sequence[object]] = {
+        "step": range(1, len(steps) + 1),
+        "op": [step["op"] for step in steps],
+        "node": [step.get("node") or "" for step in steps],
+        "result": [", ".join(map(typed, step["outputs"])) for step in steps],
+        "precision": [step.get("precision") or "" for step in steps],
+        "FLOPs": [_count(step["flops"]) for step in steps],
+        "memory": [decimal(step["bytes"]) for step in steps],
+    }
+    if not any(columns["precision"]):
+        del columns["precision"]
+    say("")
+    print_table(list(columns), zip(*columns.values(), strict=True), numbers=["step", "FLOPs", "memory"])
 
 
 def _label(*lines: str) -> str:

@@ -1,9 +1,11 @@
-"""The commands that register, run, list and release graphs."""
+"""The commands that register, run, list, release and delete graphs."""
 
+import itertools
 import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -18,19 +20,28 @@ from .terminal import (
     Version,
     connect,
     print_json,
+    print_signature,
     print_table,
+    print_wrapped,
     say,
-    signature,
     typed,
 )
+
+_MOST_LISTED = 6  # Inputs or outputs of one graph. A decoder with a cache has two for each layer.
 
 
 def push(
     name: Name,
     file: Annotated[Path, typer.Argument(help="An ONNX file, or a graph in a .json file.", show_default=False)],
-    batch: Annotated[bool, typer.Option("--batch", help="Rows are independent, so calls may be joined.")] = False,
-    precision: Annotated[str | None, typer.Option(help="bfloat16 lets matrix products round their operands.")] = None,
-    padding_mask: Annotated[str | None, typer.Option(help="The 0/1 input whose zeros may be skipped.")] = None,
+    batch: Annotated[
+        bool, typer.Option("--batch", help="Allow dynamic batching: the rows of axis 0 are independent.")
+    ] = False,
+    precision: Annotated[
+        str | None, typer.Option(help="What matrix products may compute in: float32, bfloat16, int16 or int8.")
+    ] = None,
+    padding_mask: Annotated[
+        str | None, typer.Option(help="The 0/1 input whose zeros mark padding, which is then skipped.")
+    ] = None,
     activate: Annotated[bool, typer.Option(help="Make the new version current.")] = True,
     url: Url = None,
     api_key: ApiKey = None,
@@ -42,8 +53,8 @@ def push(
             name, graph, batch=batch, precision=precision, padding_mask=padding_mask, activate=activate
         ).info()
     say(f"{name} version {pushed['version']} is {'current' if activate else 'stored'}")
-    say(f"  inputs:  {signature(pushed['inputs'])}")
-    say(f"  outputs: {signature(pushed['outputs'])}")
+    print_signature("  inputs:  ", pushed["inputs"])
+    print_signature("  outputs: ", pushed["outputs"])
 
 
 def run(
@@ -76,23 +87,35 @@ def run(
 
 
 def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> None:
-    """List the registered graphs."""
+    """List the registered graphs, with the options, inputs and outputs of each current version."""
     with connect(url, api_key) as client:
         listed = client.graphs()
     if as_json:
         print_json({"graphs": listed})
         return
-    rows = [
-        (
-            graph["name"],
-            graph.get("version") or "none",
-            ", ".join(map(str, graph.get("versions", ()))),
-            graph.get("error") or signature(graph.get("inputs", {})),
-            signature(graph.get("outputs", {})),
-        )
-        for graph in listed
+    for graph in listed:
+        current = f"version {graph['version']} is current" if graph.get("version") else "no version is current"
+        say(f"{graph['name']}: {current}")
+        print_wrapped("  versions: ", list(_ranges(graph.get("versions", ()))))
+        if graph.get("error"):
+            print_wrapped("  error:    ", graph["error"].split(), "")
+        elif graph.get("version"):
+            print_wrapped("  options:  ", _flags(graph["options"]), "")
+            print_signature("  inputs:   ", graph["inputs"], _MOST_LISTED)
+            print_signature("  outputs:  ", graph["outputs"], _MOST_LISTED)
+
+
+def _ranges(numbers: Sequence[int]) -> Iterator[str]:
+    for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        yield f"{first}-{rest[-1]}" if rest else str(first)
+
+
+def _flags(options: Mapping[str, Any]) -> list[str]:
+    """Options as `push` takes them."""
+    return [
+        f"--{key.replace('_', '-')}{'' if value is True else f' {value}'}" for key, value in options.items() if value
     ]
-    print_table(["graph", "current", "versions", "inputs", "outputs"], rows)
 
 
 def activate(
@@ -105,3 +128,15 @@ def activate(
     with connect(url, api_key) as client:
         client.graph(name).activate(version)
     say(f"{name} version {version} is current")
+
+
+def delete(
+    name: Name,
+    version: Annotated[int | None, typer.Option(min=1, help="Delete only this version.", show_default=False)] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Delete a graph with all its versions, or one version that is not current."""
+    with connect(url, api_key) as client:
+        client.graph(name, version).delete()
+    say(f"{name} {'and all its versions are' if version is None else f'version {version} is'} deleted")

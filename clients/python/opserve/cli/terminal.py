@@ -1,5 +1,6 @@
 """What the commands share: their options, their client, and how they print."""
 
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, NoReturn
 
@@ -57,8 +58,24 @@ def typed(spec: Mapping[str, Any]) -> str:
     return "?" if spec["shape"] is None else f"{spec['dtype']}[{', '.join(map(str, spec['shape']))}]"
 
 
-def signature(specs: Mapping[str, Mapping[str, Any]]) -> str:
-    return ", ".join(f"{name} {typed(spec)}" for name, spec in specs.items())
+def print_wrapped(label: str, items: Sequence[str], separator: str = ",") -> None:
+    """Items after a label, on as many lines as the terminal's width needs. No item is split."""
+    width = shutil.get_terminal_size().columns
+    first, *rest = [item + separator for item in items[:-1]] + list(items[-1:] or ["none"])
+    line = label + first
+    for item in rest:
+        if len(line) + 1 + len(item) > width:
+            say(line)
+            line = " " * len(label) + item
+        else:
+            line += f" {item}"
+    say(line)
+
+
+def print_signature(label: str, specs: Mapping[str, Mapping[str, Any]], most: int | None = None) -> None:
+    shown = [f"{name} {typed(spec)}" for name, spec in specs.items()][:most]
+    hidden = len(specs) - len(shown)
+    print_wrapped(label, [*shown, f"and {hidden} more"] if hidden else shown)
 
 
 def print_json(document: Any) -> None:

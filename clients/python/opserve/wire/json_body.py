@@ -37,11 +37,25 @@ def read(body: Buffer, nesting: int) -> Any:
     if not len(body):
         raise Unreadable("the body is empty")
     try:
-        return check_nesting(_parse(body), nesting) if len(body) <= PIECE else _Reader(body, nesting).document()
+        if len(body) <= PIECE:
+            return check_nesting(_parse(body), nesting)
+        return _Reader(_in_utf8(body), nesting).document()
     except RecursionError:
         raise too_deep(nesting) from None
     except (ValueError, TypeError) as error:
         raise Unreadable(f"the body is not valid JSON: {error}") from None
+
+
+def _in_utf8(body: Buffer) -> Buffer:
+    """`json` reads a small body in UTF-16 or UTF-32 too, as Windows PowerShell writes it, so a large one may be."""
+    view = memoryview(body)
+    encoding = json.detect_encoding(bytes(view[:4]))
+    if encoding.startswith("utf-8"):
+        return body
+    recoded = bytearray()
+    for text in codecs.iterdecode((bytes(view[part]) for part in slices(len(view), PIECE)), encoding):
+        recoded += text.encode()
+    return recoded
 
 
 def _mask_escapes(text: bytes) -> bytes:

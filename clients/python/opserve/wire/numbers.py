@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from .checkpoints import checked, slices
 from .values import MAX_RANK, Array, dtype_name
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_EXACT = 2**53  # Up to here, a float64 holds every whole number.
 _STEP = 1 << 16  # Items looked at between checkpoints.
 
 
@@ -37,7 +39,10 @@ def show(value: Any) -> str:
 
 
 def to_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
-    """A number or nested list as an array of `dtype`; by default bool, int64 or float64, as it is written."""
+    """A number or nested list as an array of `dtype`; by default bool, int64 or float64, as it is written.
+
+    A mix of integers and floats is float64, unless that would round an integer and int64 holds all of it exactly.
+    """
     if type(value) is LongList:
         return _join([block for run in checked(value.runs) for block in _blocks(run, dtype)])
     array = _as_written(value)
@@ -59,12 +64,25 @@ def _join(blocks: list[Array]) -> Array:
         raise BadTensor(f"the rank must be at most {MAX_RANK}")
     if len({block.dtype.kind == "b" for block in blocks}) > 1:
         raise BadTensor("true and false cannot be mixed with numbers")
-    dtype = np.result_type(*{block.dtype for block in blocks})
+    dtypes = {block.dtype for block in blocks}
+    dtype = np.dtype(np.int64) if len(dtypes) > 1 and _needs_int64(blocks) else np.result_type(*dtypes)
     joined, start = np.empty((sum(map(len, blocks)), *blocks[0].shape[1:]), dtype), 0
     for block in checked(blocks):
         joined[start : start + len(block)] = block
         start += len(block)
     return joined
+
+
+def _needs_int64(blocks: list[Array]) -> bool:
+    """Whether float64 would round one of these int64 blocks, while int64 holds the float64 ones."""
+    is_rounded = False
+    for block in checked(blocks):
+        if block.dtype.kind == "i":
+            large = block[(block > _EXACT) | (block < -_EXACT)]
+            is_rounded = is_rounded or large.astype(np.float64).tolist() != large.tolist()
+        elif not ((block == np.trunc(block)) & (block >= -(2.0**63)) & (block < 2.0**63)).all():
+            return False
+    return is_rounded
 
 
 def _as_written(value: Any) -> Array:
@@ -92,6 +110,10 @@ def _as_written(value: Any) -> Array:
         )
     except OverflowError:
         array = np.array(level, np.float64)
+    if len(kinds) > 1 and np.abs(array).max() >= _EXACT and array.tolist() != level:
+        with suppress(OverflowError, ValueError):  # Past int64, or not finite.
+            if (whole := list(map(int, level))) == level:
+                array = np.array(whole, np.int64)
     return array.reshape(shape)
 
 
@@ -128,7 +150,7 @@ def _convert(array: Array, dtype: np.dtype[Any]) -> Array:
             return converted
         lost = np.isfinite(array) & ~np.isfinite(converted)
     elif array.dtype.kind == "f":
-        lost = (converted != array) | (np.abs(array) > 2**53)  # Past 2^53, parsing has already rounded it.
+        lost = (converted != array) | (np.abs(array) > _EXACT)  # Past 2^53, parsing has already rounded it.
     else:
         lost = converted != array
     if lost.any():
