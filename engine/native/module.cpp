@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
 #define AS_TEXT(name) #name,
   module.attr("KERNELS") = names({VECTOR_KERNELS(AS_TEXT) INDEXING_KERNELS(AS_TEXT)});
   module.attr("MAP_FUNCTIONS") = names({MAP_FUNCTIONS(AS_TEXT)});
+  module.attr("WEIGHT_FORMATS") = names({WEIGHT_FORMATS(AS_TEXT)});
   module.attr("REDUCTIONS") = names({REDUCTIONS(AS_TEXT)});
 
   PyObject* refused = PyErr_NewException("opserve_engine._native.Refused", nullptr, nullptr);

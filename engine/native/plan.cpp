@@ -122,19 +122,26 @@ class Run final : public Context {
   }
 
   void run_tasks(i64 tasks, i64 scratch_bytes, const void* closure, Task task) override {
+    i64 first = 0;
     auto guarded = [&](i64 index) {
       thread_local Block scratch;
       if (stopped()) return;
       try {
         if (i64(scratch.size()) < scratch_bytes) scratch = Block(scratch_bytes);
-        task(closure, index, scratch.data());
+        task(closure, first + index, scratch.data());
       } catch (const std::bad_alloc&) {
         end(State::out_of_memory);
       }
     };
     if (tasks > 1 && (holds_pool_ = holds_pool_ || threads_.try_hold())) {
-      return threads_.run(
-          tasks, [](void* body, i64 index) { (*static_cast<decltype(guarded)*>(body))(index); }, &guarded);
+      // The pool hands out all that it is given, and even skipping a billion tasks takes many seconds.
+      constexpr i64 kTasksAtOnce = 1 << 16;
+      for (; first < tasks && state_ == State::running; first += kTasksAtOnce) {
+        threads_.run(
+            lesser(kTasksAtOnce, tasks - first),
+            [](void* body, i64 index) { (*static_cast<decltype(guarded)*>(body))(index); }, &guarded);
+      }
+      return;
     }
     for (i64 index = 0; index < tasks && state_ == State::running; ++index) guarded(index);
   }

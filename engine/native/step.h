@@ -91,7 +91,7 @@ class Context {
     });
   }
 
-  // Calls body(begin, end) over 0..count, in stretches that are worth a task at about `cost` operations an item.
+  // Calls body(begin, end) over 0..count, in ranges that are worth a task at about `cost` operations an item.
   template <class Body>
   INLINE void parallel_ranges(i64 count, i64 cost, const Body& body) {
     const i64 each = ceil_div(kTaskCost, greater<i64>(cost, 1));
@@ -99,9 +99,9 @@ class Context {
   }
 
   virtual int threads() const = 0;
-  // The thread that a task goes to, unless another runs out of its own first. Each has one stretch of them.
+  // The thread that a task goes to, unless another runs out of its own first. Each has one range of them.
   INLINE i64 first_taker(i64 task, i64 tasks) const { return task * threads() / tasks; }
-  // Whether products of this dtype can be rounded to bfloat16 here.
+  // Whether products of this dtype can run in bfloat16 here.
   virtual bool has_bfloat16(DType dtype) const = 0;
   // Whether the run was cancelled or refused. A task that can be long asks now and then.
   virtual bool stopped() = 0;
@@ -126,6 +126,8 @@ using Kernel = void(const Step& step, Context& context);
   X(map) X(matmul) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) X(attention_backward)
 #define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(top_k) X(cum_sum) X(iota) X(literal)
 #define REDUCTIONS(X) X(sum) X(mean) X(prod) X(max) X(min)
+// How a product's right operand is held: see matmul.cpp.
+#define WEIGHT_FORMATS(X) X(strided) X(strided_to_bfloat16) X(panels) X(bfloat16_pairs)
 // clang-format off
 #define MAP_FUNCTIONS(X)                                                                                      \
   X(cast) X(neg) X(abs) X(sign) X(relu) X(floor) X(ceil) X(round) X(sqrt) X(exp) X(log) X(sin) X(cos) X(erf) \
@@ -136,6 +138,7 @@ using Kernel = void(const Step& step, Context& context);
 
 #define AS_ENUMERATOR(name) name,
 enum class Reduction { REDUCTIONS(AS_ENUMERATOR) };
+enum class WeightFormat { WEIGHT_FORMATS(AS_ENUMERATOR) };
 enum class MapFunction { MAP_FUNCTIONS(AS_ENUMERATOR) };
 
 #define AS_DECLARATION(name) Kernel name;

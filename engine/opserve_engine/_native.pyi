@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 KERNELS: tuple[str, ...]
 MAP_FUNCTIONS: tuple[str, ...]
 REDUCTIONS: tuple[str, ...]
+WEIGHT_FORMATS: tuple[str, ...]
 
 class Refused(Exception): ...
 

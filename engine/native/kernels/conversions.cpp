@@ -1,41 +1,9 @@
 // Rows of any dtype to and from the three that kernels compute in.
+#include "halves.h"
 #include "rows.h"
 
 namespace opserve::ISA {
 namespace {
-
-using u32 = std::uint32_t;
-
-INLINE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
-INLINE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
-
-struct Half {
-  std::uint16_t bits;
-
-  INLINE float value() const {
-    const u32 magnitude = u32(bits & 0x7fff) << 13;
-    // Multiplying by 2^112 corrects the exponent's bias, and normalises a subnormal.
-    const u32 widened = magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : bits_of(float_of(magnitude) * 0x1p112f);
-    return float_of(widened | u32(bits & 0x8000) << 16);
-  }
-  INLINE static Half of(float x) {
-    const u32 magnitude = bits_of(x) & 0x7fffffff;
-    // Beside 0.5, a float's last bit is worth a subnormal half's, so the addition does the rounding.
-    const u32 subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
-    const u32 normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    const u32 finite = magnitude < bits_of(0x1p-14f) ? subnormal : lesser<u32>(normal, 0x7c00);
-    return {std::uint16_t((magnitude > 0x7f800000 ? 0x7e00 : finite) | (bits_of(x) >> 16 & 0x8000))};
-  }
-};
-
-struct BrainFloat {
-  std::uint16_t bits;
-
-  INLINE float value() const { return float_of(u32(bits) << 16); }
-  INLINE static BrainFloat of(float x) {
-    return {std::uint16_t(x != x ? 0x7fc0 : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16)};
-  }
-};
 
 // A caller's byte may be anything, which C++'s bool does not allow.
 struct Flag {
@@ -81,10 +49,11 @@ void convert_row(To* __restrict to, i64 to_stride, const From* __restrict from, 
   if (to_stride == 1 && from_stride == 0) {
     for (const To value = convert<To>(read(from)); i < count; ++i) to[i] = value;
   } else if (to_stride == 1 && from_stride == 1) {
-#ifdef __F16C__
     if constexpr (std::is_same_v<To, float> && std::is_same_v<From, Half>) {
-      for (; i + 8 <= count; i += 8) widen_eight_halves(from + i, to + i);
-    } else if constexpr (std::is_same_v<To, Half> && std::is_same_v<From, float>) {
+      for (; i + kLanes<float> <= count; i += kLanes<float>) store(to + i, widen(from + i));
+    }
+#ifdef __F16C__
+    if constexpr (std::is_same_v<To, Half> && std::is_same_v<From, float>) {
       for (; i + 8 <= count; i += 8) narrow_eight_floats(from + i, to + i);
     }
 #endif

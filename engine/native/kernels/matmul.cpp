@@ -1,7 +1,9 @@
 // Batched matrix products, cut into blocks that stay in cache.
 #include "bfloat16.h"
+#include "halves.h"
 #include "loop.h"
 #include "rows.h"
+#include "weights.h"
 
 namespace opserve::ISA {
 namespace {
@@ -17,34 +19,35 @@ constexpr i64 kSmallOperands = 1 << 15;
 // Multiply-adds that are worth a task.
 constexpr i64 kTaskWork = 1 << 18;
 
+bool is_packed(WeightFormat format) { return format >= WeightFormat::panels; }
+bool is_bfloat16(WeightFormat format) {
+  return format == WeightFormat::strided_to_bfloat16 || format == WeightFormat::bfloat16_pairs;
+}
+
 template <class T>
 class Multiplier {
  public:
   Multiplier(const Step& step, Context& context)
-      : step_(step),
-        context_(context),
-        packed_(step.integer(1)),
-        rounded_(step.integer(2)),
-        batch_(batch_of(step, packed_)) {
+      : step_(step), context_(context), format_(WeightFormat(step.integer(1))), batch_(batch_of(step)) {
     const int last = step[0].rank - 1;
     rows_ = step[0].shape[last - 1], columns_ = step[0].shape[last], depth_ = step[1].shape[last];
     auto matrix = [&](const Operand& x) {
       return x ? Matrix<T>{x.as<T>(), x.strides[x.rank - 2], x.strides[x.rank - 1]} : Matrix<T>{};
     };
     out_ = matrix(step[0]), a_ = matrix(step[1]), b_ = matrix(step[2]), residual_ = matrix(step[4]);
-    if (packed_) b_.row_stride = kPanel<T>;
-    if (packed_ || columns_ == 1) b_.column_stride = 1;
+    if (columns_ == 1) b_.column_stride = 1;
     if (const auto activation = MapFunction(step.integer(0)); activation != MapFunction::cast) {
       activate_ = row_function<T>(activation);
     }
-    run_ = kDepth << rounded_, words_ = words(lesser(depth_, run_));
+    run_ = kDepth << is_bfloat16(format_), words_ = words(lesser(depth_, run_));
     join_rows();
     const i64 panel_bytes = greater<i64>(128, words_) * kPanel<T> * sizeof(T);
     block_columns_ = greater<i64>(1, kBlockBytes / panel_bytes) * kPanel<T>;
     // b is read where it lies if it is small enough to stay in L1, or if too few rows use it to repay a copy.
     const bool compact = b_.row_stride * words_ * i64(sizeof(T)) <= 16384 && b_.row_stride >= 0;
-    packs_b_ = !packed_ && (rounded_ || b_.column_stride != 1 || (!compact && rows_ > 2 * kTileRows));
-    packs_a_ = rounded_ || (a_.column_stride != 1 && columns_ > kPanel<T> && depth_ > 64);
+    const bool converts = is_bfloat16(format_) || holds_halves();
+    packs_b_ = !is_packed(format_) && (converts || b_.column_stride != 1 || (!compact && rows_ > 2 * kTileRows));
+    packs_a_ = is_bfloat16(format_) || (a_.column_stride != 1 && columns_ > kPanel<T> && depth_ > 64);
   }
 
   void run() const {
@@ -66,8 +69,8 @@ class Multiplier {
       const Span rows = {y * tiles / down * kTileRows, lesser(rows_, (y + 1) * tiles / down * kTileRows)};
       const i64 thread = context_.first_taker(task, tasks);
       const bool goes_on = context_.first_taker(task + 1, tasks) == thread;
-      const Prefetch next =
-          packed_ && goes_on ? memory_of_weights(columns_of(task + 1).begin, 0) : next_products_weights(thread);
+      const Prefetch next = is_packed(format_) && goes_on ? memory_of_weights(columns_of(task + 1).begin, 0)
+                                                          : first_panel_of(step_[5], thread, context_.threads());
       batch_.each(first, end, [&](const i64* offsets) {
         block(offsets, rows, columns_of(task), next, reinterpret_cast<T*>(memory));
       });
@@ -85,35 +88,36 @@ class Multiplier {
   };
 
   // How many T's hold this much depth.
-  i64 words(i64 depth) const { return rounded_ ? ceil_div(depth, 2) : depth; }
+  i64 words(i64 depth) const { return is_bfloat16(format_) ? ceil_div(depth, 2) : depth; }
 
-  Matrix<T> weights(i64 column, i64 k) const { return b_.from(words(k), column * words(depth_)); }
+  bool holds_halves() const { return step_[2].dtype != kDType<T>; }
+
+  // A packed panel, from this depth on.
+  Matrix<T> weights(i64 column, i64 k) const {
+    const Operand& b = step_[2];
+    const i64 elements = column / kPanel<T> * b.strides[0] + k * kPanel<T>;
+    return {reinterpret_cast<T*>(b.data + elements * size_of(b.dtype)), kPanel<T>};
+  }
 
   Prefetch memory_of_weights(i64 column, i64 k) const {
-    return memory_of(weights(column, k), words(lesser(run_, depth_ - k)), kPanel<T>);
+    const i64 bytes = lesser(run_, depth_ - k) * kPanel<T> * size_of(step_[2].dtype);
+    return {reinterpret_cast<const char*>(weights(column, k).data), bytes};
   }
 
-  // Where a thread will start in the next product, if that has few rows too.
-  Prefetch next_products_weights(i64 thread) const {
-    const Operand& next = step_[5];
-    if (next.rank != 4) return {};
-    const i64 first = ceil_div(thread * next.shape[0], context_.threads());
-    const Matrix<T> panel = {next.as<T>() + first * next.shape[1] * kPanel<T>, kPanel<T>};
-    return first < next.shape[0] ? memory_of(panel, lesser(kDepth, next.shape[1]), kPanel<T>) : Prefetch{};
+  static Loop<4> batch_of(const Step& step) {
+    const bool shared = is_packed(WeightFormat(step.integer(1)));
+    return {{&step[0], &step[1], &step[shared ? kMaxOperands - 1 : 2], &step[4]}, step[0].rank - 2};
   }
 
-  static Loop<4> batch_of(const Step& step, bool packed) {
-    return {{&step[0], &step[1], &step[packed ? kMaxOperands - 1 : 2], &step[4]}, step[0].rank - 2};
-  }
-
-  // Into how many stretches of rows and of columns to cut each product. Blocks are as large as the cache allows, unless
+  // Into how many ranges of rows and of columns to cut each product. Blocks are as large as the cache allows, unless
   // that leaves too few tasks to share out evenly.
   Cuts cut(i64 matrices, i64 work) const {
     const i64 threads = context_.threads(), panels = ceil_div(columns_, kPanel<T>);
     const i64 wanted = threads == 1 ? 1 : lesser(ceil_div(4 * threads, matrices), ceil_div(work, kTaskWork));
     i64 down = ceil_div(rows_, kTaskRows), across = ceil_div(columns_, block_columns_);
     // Cutting rows makes several tasks read or pack the same b, so columns go first unless the rows are plenty.
-    if (!packed_ || rows_ < wanted * kBandRows) across = greater(across, lesser(panels, ceil_div(wanted, down)));
+    if (!is_packed(format_) || rows_ < wanted * kBandRows)
+      across = greater(across, lesser(panels, ceil_div(wanted, down)));
     const i64 worthwhile = greater(rows_ / kBandRows, lesser(ceil_div(threads, across), ceil_div(rows_, kTileRows)));
     down = greater(down, lesser(worthwhile, ceil_div(wanted, across)));
     const bool uneven = matrices * down * across % threads && wanted > 1 && matrices * down * across < 8 * threads;
@@ -131,8 +135,9 @@ class Multiplier {
   }
 
   void small_matrices(i64 begin, i64 end) const {
-    const PanelKernel<T> kernel = panel_kernel<T>(columns_);
-    Product<T> product = {rows_, columns_, depth_, a_, b_, out_, false, nullptr, step_[3].template as<T>(), residual_};
+    const PanelKernel<T> kernel = kernel_for(columns_);
+    const Matrix<T> b = is_packed(format_) ? weights(0, 0) : b_;
+    Product<T> product = {rows_, columns_, depth_, a_, b, out_, false, nullptr, step_[3].template as<T>(), residual_};
     batch_.each(begin, end, [&](const i64* offsets) INLINED {
       product.c.data = out_.data + offsets[0], product.a.data = a_.data + offsets[1];
       product.b.data = b_.data + offsets[2], product.residual.data = residual_.data + offsets[3];
@@ -143,22 +148,28 @@ class Multiplier {
   // `next` is the panel of weights that this thread will most likely need after these.
   void block(const i64* offsets, Span rows, Span columns, Prefetch next, T* scratch) const {
     auto moved = [&](Matrix<T> x, int k) { return x.data += offsets[k], x; };
-    const Matrix<T> out = moved(out_, 0), a = moved(a_, 1), b = moved(b_, 2), residual = moved(residual_, 3);
+    const Matrix<T> out = moved(out_, 0), a = moved(a_, 1), residual = moved(residual_, 3);
+    const Matrix<T> b = holds_halves() ? Matrix<T>{} : moved(b_, 2);
     const T* bias = step_[3].template as<T>();
-    const bool is_small = !packed_ && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands;
+    const bool is_small =
+        !is_packed(format_) && !holds_halves() && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands;
     const i64 count = ceil_div(columns.size(), kPanel<T>);
     for (i64 k = 0; k == 0 || (k < depth_ && !context_.stopped()); k += run_) {
       const i64 depth = lesser(run_, depth_ - k);
       const bool last = k + depth == depth_;
       auto panel_at = [&](i64 column) -> Matrix<T> {
         if (packs_b_) return {scratch + (column - columns.begin) * words(depth), kPanel<T>};
-        return packed_ ? weights(column, k) : b.from(k, column);
+        return is_packed(format_) ? weights(column, k) : b.from(k, column);
       };
       auto weights_after = [&](i64 column) {
         if (column + kPanel<T> < columns.end) return memory_of_weights(column + kPanel<T>, k);
         return last ? next : memory_of_weights(columns.begin, k + depth);
       };
-      if (packs_b_) pack_b(scratch, b.from(k, columns.begin), depth, columns.size());
+      if (packs_b_ && holds_halves()) {
+        widen_b(scratch, offsets[2] + k * b_.row_stride + columns.begin * b_.column_stride, depth, columns.size());
+      } else if (packs_b_) {
+        pack_b(scratch, b.from(k, columns.begin), depth, columns.size());
+      }
 
       for (Span band = {rows.begin, rows.begin}; band.end < rows.end;) {
         // A last band that is little more than a full one is not worth a pass of its own.
@@ -174,9 +185,9 @@ class Multiplier {
           if (last && bias) product.bias = bias + column;
           if (last && residual.data && !activate_) product.residual = residual.from(band.begin, column);
           // Weights come from main memory when the first band meets them. Later ones share out the next band.
-          product.prefetch = packed_ && band.begin == rows.begin ? weights_after(column)
-                             : is_small                          ? next_operand(a, b, index % 2)
-                                                                 : Prefetch{below.data + index * share, share};
+          product.prefetch = is_packed(format_) && band.begin == rows.begin ? weights_after(column)
+                             : is_small ? next_operand(a, b, index % 2)
+                                        : Prefetch{below.data + index * share, share};
           kernel_for(width)(product);
         }
         if (last && activate_) finish(out, residual, band, columns);
@@ -186,7 +197,8 @@ class Multiplier {
 
   PanelKernel<T> kernel_for(i64 columns) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (rounded_) return paired_panel_kernel(columns);
+      if (is_bfloat16(format_)) return paired_panel_kernel(columns);
+      if (is_packed(format_) && holds_halves()) return widening_panel_kernel(step_[2].dtype, columns);
     }
     return panel_kernel<T>(columns);
   }
@@ -198,10 +210,10 @@ class Multiplier {
     return second ? memory_of(b, depth_, columns_) : memory_of(a, rows_, depth_);
   }
 
-  // Copies some rows of the depth, as pairs if they are to be rounded.
+  // Copies some rows of the depth, as pairs if the product is in bfloat16.
   void copy_words(Matrix<T> to, Matrix<T> from, i64 depth, i64 columns) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (rounded_) return pair_rows(to, from, depth, columns);
+      if (is_bfloat16(format_)) return pair_rows(to, from, depth, columns);
     }
     copy_matrix(to, from, depth, columns);
   }
@@ -224,6 +236,30 @@ class Multiplier {
     }
   }
 
+  // `pack_b` for the halves that start at this element of b. Each square is widened as it lies, and then copied.
+  void widen_b(T* panels, i64 start, i64 depth, i64 columns) const {
+    constexpr i64 kSide = 64;
+    alignas(kCacheLine) T memory[kSide * kSide];
+    const Operand& b = step_[2];
+    const bool by_rows = b_.column_stride == 1;
+    const Matrix<T> square = by_rows ? Matrix<T>{memory, kSide} : Matrix<T>{memory, 1, kSide};
+    const i64 along = by_rows ? 1 : b_.row_stride, between = by_rows ? b_.row_stride : b_.column_stride;
+    for (i64 k = 0; k < depth; k += kSide) {
+      for (i64 column = 0; column < columns; column += kSide) {
+        const i64 height = lesser(kSide, depth - k), width = lesser(kSide, columns - column);
+        const i64 corner = start + k * b_.row_stride + column * b_.column_stride;
+        for (i64 line = 0; line < (by_rows ? height : width); ++line) {
+          const char* from = b.data + (corner + line * between) * size_of(b.dtype);
+          load_row(memory + line * kSide, from, b.dtype, along, by_rows ? width : height);
+        }
+        for (i64 part = 0; part < width; part += kPanel<T>) {
+          const Matrix<T> panel = {panels + (column + part) * words(depth), kPanel<T>};
+          copy_words(panel.from(words(k)), square.from(0, part), height, lesser<i64>(kPanel<T>, width - part));
+        }
+      }
+    }
+  }
+
   // The activation, and the residual that follows it, while the band is still in cache.
   void finish(Matrix<T> out, Matrix<T> residual, Span rows, Span columns) const {
     for (i64 row = rows.begin; row < rows.end; ++row) {
@@ -236,7 +272,7 @@ class Multiplier {
 
   const Step& step_;
   Context& context_;
-  const bool packed_, rounded_;
+  const WeightFormat format_;
   Loop<4> batch_;  // out, a, b, residual
   i64 rows_, columns_, depth_, block_columns_;
   i64 run_, words_;  // the depth of a run, and the most T's that one takes
@@ -246,32 +282,48 @@ class Multiplier {
 };
 
 template <class T>
+bool weights_fit(const Step& step, i64 depth, i64 columns) {
+  const Operand &out = step[0], &b = step[2];
+  const i64 last = out.rank - 1, panels = ceil_div(columns, kPanel<T>);
+  const bool widens = out.dtype == DType::f32 && (b.dtype == DType::f16 || b.dtype == DType::bf16);
+  if (b.dtype != out.dtype && !widens) return false;
+  switch (WeightFormat(step.integer(1))) {
+    case WeightFormat::strided:
+    case WeightFormat::strided_to_bfloat16:
+      return shares_axes(b, out, last - 1) && b.shape[last - 1] == depth && b.shape[last] == columns;
+    case WeightFormat::panels: return b.fits_densely(b.dtype, panels, depth, kPanel<T>, 1);
+    case WeightFormat::bfloat16_pairs: return b.fits_densely(DType::bf16, panels, ceil_div(depth, 2), kPanel<T>, 2);
+    default: return false;
+  }
+}
+
+template <class T>
 bool operands_fit(const Step& step) {
   const Operand &out = step[0], &a = step[1], &b = step[2], &bias = step[3], &residual = step[4];
   const int last = out.rank - 1;
   if (last < 1 || !a || !b || !out.is_dense() || !shares_axes(a, out, last) || !shares_axes(residual, out, out.rank))
     return false;
   const i64 columns = out.shape[last], depth = a.shape[last];
-  const bool packed = step.integer(1), rounded = step.integer(2);
-  const i64 panels = ceil_div(columns, kPanel<T>);
-  const bool b_fits = !packed   ? b.dtype == out.dtype && shares_axes(b, out, last - 1) && b.shape[last - 1] == depth &&
-                                      b.shape[last] == columns
-                      : rounded ? b.fits_densely(DType::bf16, panels, ceil_div(depth, 2), kPanel<T>, 2)
-                                : b.fits_densely(out.dtype, panels, depth, kPanel<T>, 1);
   const bool residual_fits =
       !residual || (residual.dtype == out.dtype && (residual.strides[last] == 1 || columns == 1));
-  return b_fits && residual_fits && a.dtype == out.dtype && bias.fits_densely(out.dtype, columns) &&
-         step.integer(0) < i64(MapFunction::checked_index);
+  return weights_fit<T>(step, depth, columns) && residual_fits && a.dtype == out.dtype &&
+         bias.fits_densely(out.dtype, columns) && step.integer(0) < i64(MapFunction::checked_index);
 }
 
 }  // namespace
 
-// out [..., M, N] <- a [..., M, K], b [..., K, N], bias? [N], residual? [..., M, N], next?; activation, packed, rounded
-// A packed b is [panels, K, kPanel, 1], or if rounded [panels, K / 2, kPanel, 2], and is shared by the whole batch.
-// `next` is the packed b of the next product, which is only fetched.
+// out [..., M, N] <- a [..., M, K], b, bias? [N], residual? [..., M, N], next?; activation, format of b
+//
+//   strided              [..., K, N]
+//   strided_to_bfloat16  the same, for a product that rounds both operands to bfloat16
+//   panels               [panels, K, kPanel, 1], shared by the whole batch
+//   bfloat16_pairs       [panels, K / 2, kPanel, 2] likewise, for a product that rounds a to bfloat16 too
+//
+// In a float32 product b may hold halves. `next` is the packed b of the next product, which is only fetched.
 void matmul(const Step& step, Context& context) {
   with_float_type(step[0].dtype, context, [&]<class T>(T) {
-    const bool possible = operands_fit<T>(step) && (!step.integer(2) || context.has_bfloat16(kDType<T>));
+    const bool rounds = is_bfloat16(WeightFormat(step.integer(1)));
+    const bool possible = operands_fit<T>(step) && (!rounds || context.has_bfloat16(kDType<T>));
     possible ? Multiplier<T>(step, context).run() : context.malformed();
   });
 }

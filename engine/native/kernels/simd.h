@@ -274,10 +274,32 @@ INLINE F32 exp2(F32 x) {
 #endif
 }
 
-#ifdef __F16C__
-INLINE void widen_eight_halves(const void* from, float* to) {
-  _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i_u*>(from))));
+// A lane for each 16-bit word at `from`.
+INLINE Vec<std::uint32_t> load_zero_extended(const void* from) {
+  const auto words = read(static_cast<const Vec<std::uint16_t, kVectorBytes / 2>*>(from));
+#if defined(__AVX512F__)
+  return Vec<std::uint32_t>(_mm512_maskz_cvtepu16_epi32(-1, __m256i(words)));
+#elif defined(__AVX2__)
+  return Vec<std::uint32_t>(_mm256_cvtepu16_epi32(__m128i(words)));
+#else
+  return __builtin_convertvector(words, Vec<std::uint32_t>);
+#endif
 }
+
+#if defined(__F16C__) || defined(__aarch64__)
+INLINE F32 load_float16(const void* from) {
+  const auto words = read(static_cast<const Vec<std::uint16_t, kVectorBytes / 2>*>(from));
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(-1, __m256i(words));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(words));
+#else
+  return vcvt_f32_f16(float16x4_t(words));
+#endif
+}
+#endif
+
+#ifdef __F16C__
 INLINE void narrow_eight_floats(const float* from, void* to) {
   _mm_storeu_si128(static_cast<__m128i_u*>(to), _mm256_cvtps_ph(_mm256_loadu_ps(from), _MM_FROUND_TO_NEAREST_INT));
 }

@@ -36,8 +36,8 @@ class Prefetcher {
   i64 across_ = 0;
 };
 
-// `Partial` tiles end within their last vector.
-template <class T, auto MultiplyAdd, int Rows, int Vectors, bool Partial>
+// `Partial` tiles end within their last vector. b's elements are really of type B, which may be a half.
+template <class T, auto MultiplyAdd, int Rows, int Vectors, bool Partial, class B = T>
 INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
   constexpr int lanes = kLanes<T>;
   const int last = p.columns - (Vectors - 1) * lanes;
@@ -62,12 +62,19 @@ INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
   }
 
   const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
-  const T *a = p.a.data + row * a_row, *b = p.b.data;
+  const T* a = p.a.data + row * a_row;
+  const B* b = reinterpret_cast<const B*>(p.b.data);
   const char* ahead = prefetcher.next;
   i64 k = p.depth;
   auto advance = [&]() INLINED {
     Vec<T> right[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) right[v] = get(b, v);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      if constexpr (std::is_same_v<B, T>) {
+        right[v] = get(b, v);
+      } else {
+        right[v] = widen(b + v * lanes);
+      }
+    }
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec<T> left = splat(read(a + r * a_row));
       UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = MultiplyAdd(left, right[v], sums[r][v]);
@@ -95,7 +102,7 @@ INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
                 INLINED { Partial&& v == Vectors - 1 ? store(c + v * lanes, sum, last) : store(c + v * lanes, sum); });
 }
 
-template <class T, auto MultiplyAdd, int Vectors, bool Partial>
+template <class T, auto MultiplyAdd, int Vectors, bool Partial, class B>
 void panel(const Product<T>& p) {
   // A narrow tile needs more rows to have the 8 independent sums that keep two multipliers busy.
   constexpr int full = Vectors * 2 <= kPanelVectors ? 8 : kTileRows;
@@ -103,18 +110,19 @@ void panel(const Product<T>& p) {
   i64 row = 0;
   // Two tiles of 4 rows are faster than one of 6 and one of 2.
   for (; p.rows - row >= full && (full == 8 || p.rows - row != 8); row += full)
-    tile<T, MultiplyAdd, full, Vectors, Partial>(p, row, prefetcher);
-  for (; p.rows - row >= 4; row += 4) tile<T, MultiplyAdd, 4, Vectors, Partial>(p, row, prefetcher);
-  for (; p.rows - row >= 2; row += 2) tile<T, MultiplyAdd, 2, Vectors, Partial>(p, row, prefetcher);
-  if (row < p.rows) tile<T, MultiplyAdd, 1, Vectors, Partial>(p, row, prefetcher);
+    tile<T, MultiplyAdd, full, Vectors, Partial, B>(p, row, prefetcher);
+  for (; p.rows - row >= 4; row += 4) tile<T, MultiplyAdd, 4, Vectors, Partial, B>(p, row, prefetcher);
+  for (; p.rows - row >= 2; row += 2) tile<T, MultiplyAdd, 2, Vectors, Partial, B>(p, row, prefetcher);
+  if (row < p.rows) tile<T, MultiplyAdd, 1, Vectors, Partial, B>(p, row, prefetcher);
 }
 
-template <class T, auto MultiplyAdd, int Vectors = kPanelVectors>
+template <class T, auto MultiplyAdd, int Vectors = kPanelVectors, class B = T>
 INLINE PanelKernel<T> choose_panel(i64 columns) {
   if constexpr (Vectors > 1) {
-    if (columns <= (Vectors - 1) * kLanes<T>) return choose_panel<T, MultiplyAdd, Vectors - 1>(columns);
+    if (columns <= (Vectors - 1) * kLanes<T>) return choose_panel<T, MultiplyAdd, Vectors - 1, B>(columns);
   }
-  return columns == Vectors * kLanes<T> ? panel<T, MultiplyAdd, Vectors, false> : panel<T, MultiplyAdd, Vectors, true>;
+  return columns == Vectors * kLanes<T> ? panel<T, MultiplyAdd, Vectors, false, B>
+                                        : panel<T, MultiplyAdd, Vectors, true, B>;
 }
 
 }  // namespace opserve::ISA

@@ -10,7 +10,9 @@ from ...ir import Value
 from ...limits import Limits
 from ...sizes import Dim, Sizes
 from ...tensors import Array
-from .passes import fuse, pack_weights, round_products, widen
+from .dtypes import round_in_place, widen
+from .passes import fuse
+from .precisions import choose_formats
 from .program import CpuProgram
 
 
@@ -29,14 +31,12 @@ class CpuBackend:
         self.folder = ConstantFolder(self._evaluate, WeakValueDictionary())
 
     def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CpuProgram:
-        results = fuse(widen(results))
-        if self.precision(precision) == "bfloat16":
-            results = round_products(results)
-        results = pack_weights(results, self._runtime.panel_bytes)
-        return CpuProgram(self.folder.fold(results), self._runtime, self._limits)
+        results = choose_formats(fuse(widen(results)), self.precision(precision), self._runtime.panel_bytes)
+        return CpuProgram(round_in_place(self.folder.fold(results)), self._runtime, self._limits)
 
     def precision(self, wanted: str | None) -> str:
         return "bfloat16" if wanted == "bfloat16" and self.has_bfloat16 else "float32"
 
     def _evaluate(self, values: Sequence[Value]) -> list[Array]:
-        return CpuProgram(fuse(widen(values)), self._runtime, self._limits).bind(Sizes()).run({}, None, None)
+        program = CpuProgram(round_in_place(fuse(widen(values))), self._runtime, self._limits)
+        return program.bind(Sizes()).run({}, None, None)

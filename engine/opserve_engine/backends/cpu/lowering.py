@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..._native import MAP_FUNCTIONS, REDUCTIONS
+from ..._native import MAP_FUNCTIONS, REDUCTIONS, WEIGHT_FORMATS
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...ir import Node, Primitive, Value
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
@@ -15,6 +15,7 @@ from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...sizes import Dim, Shape, larger, product, smaller
 from .passes import ADD_NORM, FUSED_MATMUL
+from .precisions import FORMATS
 from .steps import Steps
 from .views import View
 
@@ -111,7 +112,7 @@ def _combine(steps: Steps, kind: str, x: View, out: Value) -> None:
 @_lowers(REDUCE)
 def _reduce(steps: Steps, node: Node) -> None:
     x, axes = steps.view(node.inputs[0]), node.attrs["axes"]
-    # Kept axes that lie between reduced ones move to the front, so that the reduced ones are one stretch.
+    # Kept axes that lie between reduced ones move to the front, so that the reduced ones are adjacent.
     order = sorted(range(len(x.shape)), key=lambda axis: 1 if axis in axes else 0 if axis < axes[-1] else 2)
     moved = x.permuted(order)
     shape = _around(moved.shape, order.index(axes[0]), order.index(axes[-1]))
@@ -134,7 +135,7 @@ def _top_k(steps: Steps, node: Node) -> None:
 @_lowers(FUSED_MATMUL)
 def _matmul(steps: Steps, node: Node) -> None:
     a, b, bias, residual = node.inputs
-    shape, attrs, packed = node.out.shape, node.attrs, node.attrs["packed"]
+    shape, attrs, packed = node.out.shape, node.attrs, FORMATS[node.attrs["format"]].is_packed
     added = steps.optional(residual, shape)
     inputs = [
         steps.view(a),
@@ -143,7 +144,7 @@ def _matmul(steps: Steps, node: Node) -> None:
         added and (added if added.strides[-1] == 1 else steps.dense(added)),
     ]
     activation = MAP_FUNCTIONS.index(attrs["activation"] or "cast")
-    steps.call("matmul", [steps.allocate(node.out)], inputs, activation, packed, "rounded" in attrs)
+    steps.call("matmul", [steps.allocate(node.out)], inputs, activation, WEIGHT_FORMATS.index(attrs["format"]))
     if packed:
         steps.fetch_early(inputs[1])
 
@@ -201,7 +202,7 @@ def _attention(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
     out, *extras = node.outputs
     outputs = [steps.allocate_for_reader(value) if steps.used(value) else None for value in extras]
-    steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters, "rounded" in node.attrs)
+    steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters, "bfloat16" in node.attrs)
 
 
 @_lowers(SEGMENTED_ATTENTION)
@@ -209,7 +210,7 @@ def _segmented_attention(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
     inputs.append(steps.dense(node.inputs[7]))
     outputs = [steps.allocate_for_reader(node.out), None, None]
-    steps.call("attention", outputs, inputs, *parameters, "rounded" in node.attrs, node.attrs["longest"])
+    steps.call("attention", outputs, inputs, *parameters, "bfloat16" in node.attrs, node.attrs["longest"])
 
 
 @_lowers(ATTENTION_BACKWARD)

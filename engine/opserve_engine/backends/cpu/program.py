@@ -20,6 +20,7 @@ from ..base import Stage
 from .lowering import LOWERINGS
 from .memory import plan_memory
 from .passes import ADD_NORM, FUSED_MATMUL
+from .precisions import precision_of
 from .steps import CpuStep, Steps
 from .views import Buffer
 
@@ -41,7 +42,8 @@ class CpuProgram:
 
         stage_of = {node: index for index, node in enumerate(dict.fromkeys(step.node for step in self.steps))}
         self.stages = [
-            Stage(_describe(node), node, [out for out in node.outputs if out in builder.views]) for node in stage_of
+            Stage(_describe(node), node, [out for out in node.outputs if out in builder.views], precision_of(node))
+            for node in stage_of
         ]
         self.stage_of_step = [stage_of[step.node] for step in self.steps]
         self._flops = Counter(node.primitive.flops(node) for node in stage_of)

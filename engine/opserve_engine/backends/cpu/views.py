@@ -39,7 +39,7 @@ class View:
     offset: Dim = 0
 
     def _runs(self) -> list[tuple[Dim, Dim]]:
-        """The (length, stride) of each stretch of axes that could be one axis, innermost first."""
+        """The (length, stride) of each run of axes that could be one axis, innermost first."""
         runs: list[tuple[Dim, Dim]] = []
         for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
             if size == 1:
