@@ -8,7 +8,7 @@ from .compiler.graph import GradSpec, GraphSpec
 from .context import Context
 from .engine import Engine
 from .errors import Cancelled, EngineError, Invalid, TooLarge, UnknownOp, nearest, validate
-from .limits import Limits, usable_cpus
+from .limits import Limits, usable_cpus, usable_memory
 from .tensors import MAX_RANK, Spec, Stored, Untyped
 
 __all__ = [
@@ -33,5 +33,6 @@ __all__ = [
     "catalogue",
     "nearest",
     "usable_cpus",
+    "usable_memory",
     "validate",
 ]

@@ -27,6 +27,18 @@ class Cache(Generic[Item]):
         except KeyError:
             return None
 
+    def values(self) -> list[Item]:
+        return [item for item, _ in list(self._items.values())]
+
+    def discard(self, key: Hashable) -> None:
+        with self._lock, suppress(KeyError):
+            self._room += self._items.pop(key)[1]
+
+    def clear(self) -> None:
+        with self._lock:
+            while self._items:
+                self._room += self._items.popitem()[1][1]
+
     def put(self, key: Hashable, item: Item, weight: int = 1) -> Item:
         with self._lock:
             with suppress(KeyError):

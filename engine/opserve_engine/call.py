@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ._native import Cancel
@@ -11,7 +12,7 @@ from .backends.base import Plan, Program
 from .compiler.trace import DataDependentSize
 from .context import current_context
 from .errors import Invalid, quoted
-from .ir import Value
+from .ir import Value, schedule
 from .sizes import Sizes
 from .tensors import Spec
 
@@ -47,7 +48,7 @@ class Batching:
     outputs: dict[str, tuple[int, ...]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     """A graph compiled for one choice of outputs, gradients and replaced constants."""
 
@@ -58,6 +59,17 @@ class Variant:
     precision: str
     notes: list[str]
     batching: Batching | None
+
+    @cached_property
+    def weights(self) -> dict[str, int]:
+        """The bytes of each constant that the program reads, in the form in which it is held, by its key."""
+        read = [value for stage in self.program.stages for value in stage.node.inputs if value]
+        read += [value for node in schedule(read) for value in node.inputs if value]
+        return {value.key: value.known.nbytes for value in read if value.key and value.known is not None}
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(self.weights.values())
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,10 @@ class Call:
     @property
     def steps(self) -> int:
         return len(self.binding.variant.program.stages)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.binding.variant.weight_bytes
 
     def run(self, cancel: Cancel | None = None, profile: bool = False) -> Result:
         if Spec in map(type, self.feeds.values()):

@@ -14,6 +14,7 @@ from .compiler.graph import check_names
 from .compiler.padding import refusal
 from .compiler.pipeline import SEED, Compiler, Fetches
 from .compiler.trace import DataDependentSize
+from .context import reserving
 from .errors import Invalid, TooLarge, path, quoted
 from .feeds import check_inputs, gather_feeds
 from .sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
@@ -79,6 +80,21 @@ class CompiledGraph:
             raise refusal("its shapes cannot be worked out from the names of its sizes")
         return general.variant is not None
 
+    def weights(self) -> dict[str, int]:
+        """The bytes of each array that its plans hold, by a key that is equal where graphs share one."""
+        return {key: size for variant in self._variants() for key, size in variant.weights.items()}
+
+    def _variants(self) -> set[Variant]:
+        cached = [*self._general.values(), *self._bindings.values()]
+        return {item.variant for item in cached if isinstance(item, _General | Binding) and item.variant}
+
+    def _bound_weights(self) -> None:
+        """Each choice of outputs or sizes may fold constants of its own, and callers can make any number of them."""
+        largest = max((variant.weight_bytes for variant in self._variants()), default=0)
+        if sum(self.weights().values()) > largest + max(2 * largest, self._compiler.limits.memory_bytes):
+            self._general.clear()
+            self._bindings.clear()
+
     def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
         return gather_feeds(self._graph, self._compiler.constants, inputs, constants, seed)
 
@@ -100,6 +116,8 @@ class CompiledGraph:
             return Call(self, found, feeds, True)
         if cached_only and not (or_quick and self._binds_quickly(fetches, feeds)):
             raise NotCached
+        if not cached_only:
+            self._bound_weights()
         binding = self._bind_anew(fetches, feeds, read, cached_only)
         if data_sizes := binding.data_sizes:
             self._bindings.put(key, data_sizes)
@@ -224,5 +242,7 @@ class _Reader:
             self._computed += 1
             if self._computed > MAX_COMPUTED_SIZES:
                 raise TooLarge(f"shapes may depend on the data of at most {MAX_COMPUTED_SIZES} computed values")
-            tensor = self._graph.bind(Fetches((data_size.name,)), self._feeds, read=self).run()[data_size.name]
+            call = self._graph.bind(Fetches((data_size.name,)), self._feeds, read=self)
+            with reserving(call.peak_bytes, call.flops):
+                tensor = call.run()[data_size.name]
         return data_size.read(tensor)

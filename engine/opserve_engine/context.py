@@ -1,5 +1,7 @@
 """How a request's work is stopped and its memory counted, in every stage from parsing to the kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Self
@@ -44,3 +46,14 @@ current_context = _current.get
 def checkpoint() -> None:
     """Raises `Cancelled` if nobody wants the work any more. Every loop whose length a caller decides calls this."""
     _current.get().check()
+
+
+@contextmanager
+def reserving(nbytes: int, flops: int = 0) -> Iterator[None]:
+    """Counts something that compiling runs or holds against the current context."""
+    context = _current.get()
+    context.reserve(nbytes, flops)
+    try:
+        yield
+    finally:
+        context.release(nbytes, flops)

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from .backends.cuda import open_gpu
 from .cache import Cache
 from .call import Call, Result
 from .compiled import CompiledGraph, NotCached
+from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
 from .compiler.pipeline import Compiler, Fetches
+from .context import Context, current_context
 from .errors import Invalid, nearest, path, quoted, validate
 from .feeds import op_feeds
 from .ir import SMALL, Origin, small_key
@@ -23,22 +25,40 @@ from .limits import Limits, usable_cpus
 from .tensors import MAX_RANK, Spec, Stored, Tensor, Untyped, as_tensor, dtype_of
 
 _WHOLE = Fetches()
+_MOST_SENT_GRAPHS = 64
+_BYTES_A_CHARACTER = 100  # roughly what a compiled graph takes for each character of its text
+
+
+class _SentGraph(NamedTuple):
+    """A graph that came with a call."""
+
+    key: Hashable
+    compiled: CompiledGraph
+    nbytes: int  # what it holds before any constant is folded
 
 
 class Engine:
     """Runs ops and graphs on one device. Any number of threads may share it."""
 
     def __init__(
-        self, device: str = "cpu", threads: int | None = None, *, isa: str | None = None, limits: Limits | None = None
+        self,
+        device: str = "cpu",
+        threads: int | None = None,
+        *,
+        isa: str | None = None,
+        limits: Limits | None = None,
+        weight_cache: WeightCache | None = None,
     ) -> None:
         if threads is not None and not 1 <= threads <= 1024:
             raise Invalid(f"threads must be from 1 to 1024, but is {threads}", "threads")
         self.threads, self.limits = threads or usable_cpus(), limits or Limits()
         cpu = CpuBackend(self.threads, isa or os.environ.get("OPSERVE_ISA"), self.limits)
+        cpu.folder.cache = weight_cache
         self._backend = cpu if device == "cpu" else open_gpu(device, cpu.folder, self.limits)
         self.device, self.isa = self._backend.device, cpu.isa
         self._ops: Cache[CompiledGraph] = Cache(1024)
-        self._graphs: Cache[CompiledGraph] = Cache(64)
+        # Graphs that came with calls are weighed in bytes, and together hold no more than one call may.
+        self._graphs: Cache[_SentGraph] = Cache(self.limits.memory_bytes)
         self._hits = self._misses = 0
 
     def run_op(self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -106,8 +126,9 @@ class Engine:
             name: x if isinstance(x, Stored | Untyped) else Stored(uuid.uuid4().hex, x) for name, x in constants.items()
         }
         compiled = self._compiled(parsed, own, precision=precision, padding_mask=padding_mask, batch=batch)
-        compiled.verify({})
-        compiled.prepare()
+        with Context(current_context().cancel):  # weights have a budget of their own, so nothing is reserved
+            compiled.verify({})
+            compiled.prepare()
         return compiled
 
     def stats(self) -> dict[str, int]:
@@ -153,9 +174,10 @@ class Engine:
         cached_only: bool,
         or_quick: bool = False,
     ) -> Call:
+        sent = None
         if not isinstance(graph, CompiledGraph):
-            graph, inline = self._cached_graph(graph, cached_only)
-            constants = {**inline, **(constants or {})}
+            sent, inline = self._cached_graph(graph, cached_only)
+            graph, constants = sent.compiled, {**inline, **(constants or {})}
         if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
             raise Invalid("outputs must be a list of names", "outputs")
         fetches, seed = Fetches(None if outputs is None else tuple(outputs)), None
@@ -163,9 +185,17 @@ class Engine:
             spec = validate(GradSpec, grad, "grad")
             fetches, seed = Fetches(fetches.outputs, spec.of, tuple(spec.wrt)), spec.seed
         feeds = graph.feeds(inputs, constants, seed)
-        return self._counted(graph.bind(fetches, feeds, cached_only, or_quick=or_quick))
+        try:
+            return self._counted(graph.bind(fetches, feeds, cached_only, or_quick=or_quick))
+        finally:
+            if sent and not cached_only:  # binding may have folded constants, even if it then failed
+                self._keep(sent)
 
-    def _cached_graph(self, graph: Mapping[str, Any], cached_only: bool) -> tuple[CompiledGraph, dict[str, Tensor]]:
+    def _keep(self, sent: _SentGraph) -> _SentGraph:
+        nbytes = sent.nbytes + sum(sent.compiled.weights().values())
+        return self._graphs.put(sent.key, sent, max(nbytes, self.limits.memory_bytes // _MOST_SENT_GRAPHS))
+
+    def _cached_graph(self, graph: Mapping[str, Any], cached_only: bool) -> tuple[_SentGraph, dict[str, Tensor]]:
         """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph
         would cost more than packing them saves."""
         given = graph.get("constants", {}) if isinstance(graph, Mapping) else None
@@ -185,16 +215,18 @@ class Engine:
         specs = {name: Spec(dtype_of(x), x.shape) for name, x in inline.items()}
         structure = repr([item for item in graph.items() if item[0] != "constants"])
         key: Hashable = (structure, *specs.items(), *[(name, x.key) for name, x in own.items()])
-        if compiled := self._graphs.get(key):
-            return compiled, inline
+        if sent := self._graphs.get(key):
+            return sent, inline
         if cached_only:
             raise NotCached
         # The cache must neither keep a request's memory alive nor see it change.
         own = {name: _detached(x) for name, x in own.items()}
         compiled = self._compiled(parse_graph({**graph, "constants": own | specs}, self.limits), own)
         compiled.verify(specs)
-        weight = 1 + len(structure) // 65536 + sum(x.array.nbytes for x in own.values()) // (32 << 20)
-        return self._graphs.put(key, compiled, weight), inline
+        nbytes = _BYTES_A_CHARACTER * len(structure) + sum(
+            x.array.nbytes for x in own.values() if isinstance(x, Untyped)
+        )
+        return self._keep(_SentGraph(key, compiled, nbytes)), inline
 
 
 def _constant(name: str, given: Any) -> Stored | Untyped | np.ndarray[Any, Any]:

@@ -1,12 +1,15 @@
 """What the engine raises, and the wording that its messages share."""
 
 import difflib
+from bisect import bisect
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 Model = TypeVar("Model", bound=BaseModel)
+
+_MOST_COMPARED, _NEIGHBOURS = 256, 8
 
 
 class EngineError(Exception):
@@ -40,9 +43,24 @@ def quoted(name: object) -> str:
     return f'"{text}"' if len(text) <= 200 else f'"{text[:200]}..."'
 
 
+def similar(name: object, known: Iterable[str]) -> list[str]:
+    """A few known names that are close to `name`, the closest first."""
+    text, words = str(name)[:100], [word for word in known if len(word) <= 200]
+    if len(words) > _MOST_COMPARED:  # Comparing is slow, and a misspelt name still starts or ends as it should.
+        backwards = _neighbours(text[::-1], [word[::-1] for word in words])
+        words = [*{*_neighbours(text, words), *(word[::-1] for word in backwards)}]
+    return difflib.get_close_matches(text, words, n=5, cutoff=0.5)
+
+
+def _neighbours(text: str, words: list[str]) -> list[str]:
+    words = sorted(words)
+    place = bisect(words, text)
+    return words[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
+
+
 def nearest(name: object, known: Iterable[str]) -> str:
     """A sentence that suggests the known name closest to `name`, if any is close."""
-    matches = difflib.get_close_matches(str(name)[:100], [word for word in known if len(word) <= 200], n=1, cutoff=0.5)
+    matches = similar(name, known)
     return f" Did you mean {quoted(matches[0])}?" if matches else ""
 
 

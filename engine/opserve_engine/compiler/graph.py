@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from ..errors import EngineError, Invalid, TooLarge, UnknownOp, nearest, path, quoted, validate
 from ..ir import Origin
@@ -12,42 +12,39 @@ from ..limits import Limits
 from ..ops import OPS
 from ..ops.record import Op, SizeSchema, flat
 from ..tensors import MAX_RANK, DTypeName
+from ..validation import Schema
 
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class InputSpec(_Strict):
+class InputSpec(Schema):
     """A size is a number or a name, and equal names must get equal sizes."""
 
     dtype: DTypeName
     shape: Annotated[list[Annotated[int | str, SizeSchema]], Field(max_length=MAX_RANK)]
 
 
-class NodeSpec(_Strict):
+class NodeSpec(Schema):
     """One op, reading values that are defined before it. `outputs` names its results in the op's order."""
 
     op: str
     inputs: dict[str, Any] = Field(default={}, description="A value's name for each input, or a list of names")
-    attrs: dict[str, Any] = {}
+    attrs: dict[str, Any] = Field(default={})
     outputs: Annotated[list[Name], Field(min_length=1)]
     name: Name | None = Field(default=None, description="What errors call the node; by default its first output")
 
 
-class GraphSpec(_Strict):
+class GraphSpec(Schema):
     """Ops on named values."""
 
     format: Literal[1] = 1
-    inputs: dict[Name, InputSpec] = {}
-    constants: dict[Name, Any] = {}
-    nodes: list[NodeSpec] = []
+    inputs: dict[Name, InputSpec] = Field(default={})
+    constants: dict[Name, Any] = Field(default={})
+    nodes: list[NodeSpec] = Field(default=[])
     outputs: Annotated[list[Name], Field(min_length=1)]
 
 
-class GradSpec(_Strict):
+class GradSpec(Schema):
     """The gradient of the value `of` at the inputs or constants in `wrt`. The seed is all ones by default."""
 
     of: Name

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, create_model
+from pydantic import BaseModel, Field, GetPydanticSchema, create_model
 from pydantic_core import core_schema
 
 from ..ir import Value
 from ..sizes import Dim
 from ..tensors import DTYPES, FLOATS, INTEGERS
+from ..validation import Schema
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Op:
     @cached_property
     def attrs_model(self) -> type[BaseModel]:
         fields: dict[str, Any] = {name: (attr.annotation, attr.default) for name, attr in self.attrs.items()}
-        return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+        return create_model(self.name, __base__=Schema, **fields)
 
     def __call__(self, inputs: Mapping[str, Operand], attrs: Mapping[str, Any]) -> dict[str, Operand]:
         """The op's results by name, for arguments whose names and dtypes have been checked."""

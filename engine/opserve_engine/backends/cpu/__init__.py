@@ -1,7 +1,6 @@
 """The CPU backend: lowers a graph to steps that the native module runs."""
 
 from collections.abc import Sequence
-from weakref import WeakValueDictionary
 
 from ... import _native
 from ...compiler.fold import ConstantFolder
@@ -9,11 +8,10 @@ from ...errors import Invalid, quoted
 from ...ir import Value
 from ...limits import Limits
 from ...sizes import Dim, Sizes
-from ...tensors import Array
 from .dtypes import round_in_place, widen
 from .passes import fuse
 from .precisions import choose_formats
-from .program import CpuProgram
+from .program import CpuPlan, CpuProgram
 
 
 class CpuBackend:
@@ -28,7 +26,7 @@ class CpuBackend:
         self._runtime = _native.Runtime(self.isa, threads)
         self.has_bfloat16 = self._runtime.has_bfloat16
         self._limits = limits
-        self.folder = ConstantFolder(self._evaluate, WeakValueDictionary())
+        self.folder = ConstantFolder(self._plan_folding, limits)
 
     def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CpuProgram:
         results = choose_formats(fuse(widen(results)), self.precision(precision), self._runtime.panel_bytes)
@@ -37,6 +35,5 @@ class CpuBackend:
     def precision(self, wanted: str | None) -> str:
         return "bfloat16" if wanted == "bfloat16" and self.has_bfloat16 else "float32"
 
-    def _evaluate(self, values: Sequence[Value]) -> list[Array]:
-        program = CpuProgram(round_in_place(fuse(widen(values))), self._runtime, self._limits)
-        return program.bind(Sizes()).run({}, None, None)
+    def _plan_folding(self, values: Sequence[Value], limits: Limits) -> CpuPlan:
+        return CpuProgram(round_in_place(fuse(widen(values))), self._runtime, limits).bind(Sizes())
