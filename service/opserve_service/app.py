@@ -5,16 +5,13 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
-from . import v2
-from .api import compute, openapi, status
-from .gateway import Gateway
-from .metrics import MetricTable
-from .routing import Router
+from .api import ROUTES, openapi
+from .api.errors import as_api_error
+from .http.gateway import Gateway
 from .service import Service
 from .settings import Settings
-from .store import routes as store
 
-ROUTES = [*compute.routes, *store.routes, *v2.routes, *status.routes, *openapi.routes]
+__all__ = ["ROUTES", "App", "create_app"]
 
 
 class App(FastAPI):
@@ -23,7 +20,7 @@ class App(FastAPI):
     def __init__(self, service: Service) -> None:
         super().__init__(openapi_url=None, redirect_slashes=False, lifespan=lambda _: service.running())
         self.service = service
-        self.router.default = self._gateway = Gateway(service, Router(ROUTES))
+        self.router.default = self._gateway = Gateway(service, ROUTES, as_api_error)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Until a host adds routes or middleware, FastAPI's stack has nothing to do, and a small call is spared it.
@@ -41,4 +38,4 @@ class App(FastAPI):
 
 def create_app(settings: Settings | None = None) -> App:
     """An app for one process, set up from `OPSERVE_*` variables by default. Its host must run its lifespan."""
-    return App(Service(settings or Settings(), MetricTable(1), 0))
+    return App(Service(settings or Settings()))

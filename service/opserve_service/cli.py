@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from opserve.cli import app
 from opserve.errors import OpserveError
 
-from .ray_settings import ClusterSettings
+from .hosting.ray_settings import ClusterSettings
 from .settings import Settings
 
 
@@ -71,7 +71,7 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 
 def serve(**flags: Any) -> None:
     """Run the server. Every flag is also a variable: --data-dir is OPSERVE_DATA_DIR. Sizes take units, as in 512MiB."""
-    from .supervisor import Supervisor  # the client commands start quicker without the server's imports
+    from .hosting.supervisor import Supervisor  # the client commands start quicker without these imports
 
     with _refusing_bad_settings(flags):
         supervisor = Supervisor(Settings(**_given(flags)))

@@ -18,12 +18,12 @@ from opserve.errors import Forbidden
 from opserve_engine import usable_cpus
 
 from .app import App
-from .auth import Keys
-from .metrics import MetricTable
-from .ray_settings import ClusterSettings
-from .replies import error_reply, send_reply
+from .hosting.ray_settings import ClusterSettings
+from .http.auth import Keys
+from .http.replies import error_reply, send_reply
 from .service import Service
 from .settings import is_loopback
+from .telemetry.metrics import MetricTable
 
 __all__ = ["build"]
 
@@ -91,7 +91,7 @@ class _Replica:
         if "memory_budget_bytes" not in settings.model_fields_set:  # the node's, shared out as its CPUs are
             share = min(1, settings.threads_of(0) / usable_cpus())
             settings.memory_budget_bytes = ByteSize(settings.memory_budget_bytes * share)
-        self._service = Service(settings, _Table(), 0)
+        self._service = Service(settings, _Table())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return _BehindProxy(self._service)
@@ -101,9 +101,10 @@ class _Replica:
         while self._service.state == "starting":
             await asyncio.sleep(0.05)
         if self._service.state == "failed":
-            raise RuntimeError("the replica's device has failed")
+            raise RuntimeError("the replica's device has failed, or its work is stuck")
 
     async def metrics(self) -> list[Metric]:
+        self._service.sample()
         metrics = await asyncio.to_thread(list, self._service.metrics.table.collect())
         replica = {"replica": _this_replica()}
         for metric in metrics:

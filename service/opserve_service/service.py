@@ -1,59 +1,58 @@
-"""The state of one serving process, and its life from start to drain."""
+"""The parts of one serving process, and its life from start to drain."""
 
 import asyncio
 import logging
 import os
-import secrets
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from opserve.errors import Invalid
 from opserve.wire import BufferPool
 from opserve_engine import Engine
 
-from .admission import Budget
-from .auth import Keys, Sites
-from .logs import Log
-from .metrics import Metrics, MetricTable
-from .repeats import Repeats
+from .http.auth import Keys, Sites
+from .scheduler import Scheduler
 from .settings import Settings
-from .store import Store
-from .worker import Worker
+from .store import Store, WeightCache
+from .telemetry.logs import Log
+from .telemetry.metrics import Metrics, MetricTable
+from .telemetry.roster import Roster
 
-# Parsing and planning hold the GIL, so more threads would add no speed. A few keep one slow job from blocking the rest.
-_HELPER_THREADS = 4
+log = logging.getLogger("opserve")
+
 _MAX_IDLE_BUFFERS = 256 << 20
+_TICK_SECONDS = 0.1
+_NAMES_LOGGED = 20
 
 
 class Service:
-    def __init__(self, settings: Settings, table: MetricTable, process: int) -> None:
+    def __init__(
+        self, settings: Settings, table: MetricTable | None = None, process: int = 0, roster: Roster | None = None
+    ) -> None:
+        """A process among several is given the metrics and the roster that they share, and its own place in them."""
         self.settings = settings
         self.log = Log(settings.log_level)
-        self.metrics = Metrics(table, process)
+        self.metrics = Metrics(table or MetricTable(1), process)
+        self.roster, self._process = roster or Roster(1), process
         self.keys = Keys(settings)
         self.sites = Sites(settings)
-        self.budget = Budget(settings, self.metrics)
         self.buffers = BufferPool(min(_MAX_IDLE_BUFFERS, settings.process_memory // 8))
-        self.repeats = Repeats()
-        self.helpers = ThreadPoolExecutor(_HELPER_THREADS, "opserve-helper")
-        self.id_prefix = secrets.token_hex(6)
+        cache = WeightCache(settings.cache_dir or settings.data_dir / "cache")
         limits, threads = settings.engine_limits(), settings.threads_of(process)
-        engines = [Engine(device, threads, limits=limits) for device in settings.devices]
-        self.workers = [Worker(engine, self.budget, settings.max_batch_rows, self._fail) for engine in engines]
-        self.store = Store(settings.data_dir, settings.store_quota, engines)
+        self.engines = [Engine(device, threads, limits=limits, weight_cache=cache) for device in settings.devices]
+        self.scheduler = Scheduler(settings, self.engines)
+        self.store = Store(settings.data_dir, settings.store_quota, self.engines, cache)
         self.state = "starting"
         """Then "ready", and at last "draining" or "failed"."""
 
     @property
     def ready(self) -> bool:
         """Whether every process is: a probe reaches just one of them, and speaks for all."""
-        return bool(self.metrics.table.column("processes_ready").all())
+        return bool(self.roster.ready.all())
 
     def _become(self, state: str) -> None:
         self.state = state
-        self.metrics.cells("processes_ready")[0] = state == "ready"
+        self.roster.ready[self._process] = self.metrics.cells("processes_ready")[0] = state == "ready"
 
     def drain(self) -> None:
         if self.state != "failed":
@@ -61,58 +60,60 @@ class Service:
 
     def _fail(self) -> None:
         self._become("failed")
-
-    def worker_for(self, device: str | None) -> Worker:
-        """The least busy worker on this device, or of this kind, which is by default the kind listed first."""
-        if device is None and len(self.workers) == 1:
-            return self.workers[0]
-        wanted = _kind(self.workers[0]) if device is None else device
-        matching = [worker for worker in self.workers if wanted in (worker.engine.device, _kind(worker))]
-        if not matching:
-            present = ", ".join(worker.engine.device for worker in self.workers)
-            raise Invalid(f"this server has no device {wanted[:40]!r}; it has {present}", "device")
-        return min(matching, key=lambda worker: (worker.failed, worker.load))
+        for worker in self.scheduler.workers:
+            worker.fail()
 
     def sample(self) -> None:
-        """Bring up to date the gauges that no request moves."""
-        pooled = sum(worker.engine.stats()["pooled_bytes"] for worker in self.workers)
-        self.metrics.cells("memory_pooled_bytes")[0] = pooled + self.buffers.idle_bytes
+        """Copies into the metrics what the other parts count for themselves."""
+        scheduler, budget, cells = self.scheduler, self.scheduler.budget, self.metrics.cells
+        gauges = {
+            "requests_in_flight": budget.requests,
+            "calls_in_flight": sum(len(worker.jobs) for worker in scheduler.workers),
+            "flops_in_flight": budget.flops,
+            "memory_reserved_bytes": budget.bytes,
+            "memory_budget_bytes": budget.max_bytes,
+            "memory_weights_bytes": self.store.weight_bytes,
+            "memory_pooled_bytes": self.engines[0].stats()["pooled_bytes"] + self.buffers.idle_bytes,
+        }
         with suppress(OSError):
             pages = int(Path("/proc/self/statm").read_bytes().split()[1])
-            self.metrics.cells("memory_resident_bytes")[0] = pages * os.sysconf("SC_PAGE_SIZE")
+            gauges["memory_resident_bytes"] = pages * os.sysconf("SC_PAGE_SIZE")
+        for name, value in gauges.items():
+            cells(name)[0] = value
+        cells("plan_cache_hits_total")[0] += scheduler.plan_hits
+        cells("plan_cache_misses_total")[0] += scheduler.plan_misses
+        scheduler.plan_hits = scheduler.plan_misses = 0
 
     async def _warm(self) -> None:
         try:
-            await asyncio.to_thread(self.store.warm)
+            served = await asyncio.to_thread(self.store.warm)
         except Exception:
-            logging.getLogger("opserve").exception("the store cannot be read, so this process is not ready")
+            log.exception("the store cannot be read, so this process is not ready")
             return
         if self.state == "starting":
             self._become("ready")
-            logging.getLogger("opserve").info("ready")
+            fields = {"graphs": served[:_NAMES_LOGGED], "graph_count": len(served), "isa": self.engines[0].isa}
+            log.info("ready", extra={"fields": fields})
 
-    async def _keep_sampling(self) -> None:
+    async def _keep_ticking(self) -> None:
         while True:
+            self.roster.heartbeats[self._process] += 1
             self.sample()
-            await asyncio.sleep(1)
+            if self.state != "failed" and self.scheduler.watchdog.finds_stuck_work():
+                log.error("cancelled work has not stopped after %g s", self.settings.stuck_seconds)
+                self._fail()
+            await asyncio.sleep(_TICK_SECONDS)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.log.buffer(shared=self.settings.processes > 1)
-        for worker in self.workers:
-            worker.start()
-        chores = [asyncio.create_task(self._warm()), asyncio.create_task(self._keep_sampling())]
+        self.scheduler.start(self._fail)
+        chores = [asyncio.create_task(self._warm()), asyncio.create_task(self._keep_ticking())]
         try:
             yield
         finally:
             self.drain()
             for chore in chores:
                 chore.cancel()
-            for worker in self.workers:
-                worker.stop()
-            self.helpers.shutdown(wait=False, cancel_futures=True)
+            self.scheduler.stop()
             self.log.unbuffer()
-
-
-def _kind(worker: Worker) -> str:
-    return worker.engine.device.partition(":")[0]

@@ -1,9 +1,7 @@
 """Every setting of the server. Each field is a flag of `opserve serve` and an `OPSERVE_*` variable."""
 
 import ipaddress
-import os
 import re
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +10,7 @@ from platformdirs import user_data_path
 from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from opserve_engine import MAX_RANK, Limits, usable_cpus
+from opserve_engine import MAX_RANK, Limits, usable_cpus, usable_memory
 
 GiB = 1 << 30
 
@@ -25,15 +23,6 @@ Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-def usable_memory() -> int:
-    """The machine's memory in bytes, or the container's limit where that is lower."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # no such cgroup, or "max"
-            sizes.append(int(Path(file).read_text()))
-    return min(sizes)
 
 
 @lru_cache(maxsize=64)
@@ -64,6 +53,8 @@ class Settings(BaseSettings):
     """Server processes, on one port and one store."""
     data_dir: Path = Field(default_factory=lambda: user_data_path("opserve"))
     """The store's folder. By default, in the user's data folder."""
+    cache_dir: Path | None = None
+    """Where packed weights are kept for all processes to share. By default, `cache` in the store's folder."""
     store_quota: Size = ByteSize(64 * GiB)
     """The most that the store may hold."""
 
@@ -100,13 +91,19 @@ class Settings(BaseSettings):
     """Requests in flight in each process, past which the next gets 429."""
     memory_budget_bytes: Size = Field(default_factory=lambda: ByteSize(usable_memory() // 2))
     """Memory for all requests in flight, shared out among the processes. By default, half of the usable memory."""
+    weight_budget_bytes: Size | None = None
+    """Memory for the weights of registered graphs. By default, half of the usable memory."""
     flops_budget: Amount = 2 * Limits().flops
     """Arithmetic of all calls in flight in each process."""
     max_batch_rows: Count = 32
-    """The most rows that batching joins into one run."""
+    """The most rows that dynamic batching puts into one run."""
+    max_batch_flops: Amount | None = None
+    """The most arithmetic in one batch; a larger call runs in slices. The default suits the device."""
 
     stall_seconds: Amount = 30
     """How long an upload or a download may make no progress."""
+    stuck_seconds: Amount = 60
+    """How long cancelled work may go on, or a process not respond, before that process is replaced."""
     keep_alive_seconds: Amount = 620
     """How long an idle connection stays open. Keep it above your proxy's."""
     drain_delay_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
@@ -162,4 +159,5 @@ class Settings(BaseSettings):
             flops=int(min(self.max_flops, self.flops_budget)),
             nodes=self.max_nodes,
             outputs=self.max_outputs,
+            weight_bytes=self.weight_budget_bytes or max(usable_memory() // 2, self.memory_budget_bytes),
         )

@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from opserve_service.cli import flag
-from opserve_service.ray_settings import ClusterSettings
+from opserve_service.hosting.ray_settings import ClusterSettings
 from opserve_service.settings import Settings
 from tests.deploy.support import ROOT
 

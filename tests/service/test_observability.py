@@ -10,8 +10,8 @@ import pytest
 
 from opserve.errors import BY_STATUS
 from opserve_service.cli import flag, shown_default
-from opserve_service.metrics import FAMILIES, Metrics, MetricTable
 from opserve_service.settings import Settings
+from opserve_service.telemetry.metrics import FAMILIES, Metrics, MetricTable
 from tests.support import Server, wait_until
 from tests.support.calls import ADD, RawConnection, call, node, request_bytes
 from tests.support.server import SERVE, clean_env

@@ -34,10 +34,10 @@ def locked(tmp_path_factory):
         yield server
 
 
-def test_everything_but_health_needs_a_key(locked):
+def test_everything_but_health_and_the_docs_page_needs_a_key(locked):
     with httpx.Client(base_url=locked.url, trust_env=False) as anonymous:
         answered = {route.path for route in ROUTES if anonymous.request(route.method, route.path).status_code != 401}
-        assert answered == {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
+        assert answered == {"/docs", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
         reply = anonymous.get("/no/such/route")
     error_of(reply, 401, "unauthorized")
     assert reply.headers["www-authenticate"] == "Bearer"

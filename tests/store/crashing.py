@@ -12,8 +12,7 @@ import sys
 from pathlib import Path
 
 from opserve_engine import Engine
-from opserve_service.store import Store, upkeep
-from opserve_service.store.schemas import Options
+from opserve_service.store import Options, Store, upkeep
 from tests.store.helpers import ref_of, scaling, weights
 
 CHANGES = [

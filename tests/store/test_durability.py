@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 
 from opserve_engine import Engine
-from opserve_service.store import Store, listing, upkeep
-from opserve_service.store.schemas import Options
+from opserve_service.store import Options, Store, listing, upkeep
 from tests.store.helpers import Api, contents, ref_of, scaling, serve_after_mount, typed, weights
 from tests.support import wait_until
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from opserve_engine import Engine, Limits
-from opserve_service.store import Store
-from opserve_service.store.schemas import Options
+from opserve_service.store import Options, Store
 from tests.store.helpers import Api, contents, ref_of, scaling, to_array, typed, weights
 
 BINARY_ATTR = {"op": "layer_norm", "inputs": {"x": "x"}, "attrs": {"epsilon": b"0.1"}, "outputs": ["y"]}
@@ -190,10 +189,10 @@ def test_each_role_sees_what_it_may(start_server, tmp_path):
 
 
 def test_compiled_versions_are_shared_by_callers_and_bounded_by_their_weights(tmp_path):
-    engines = [Engine(threads=1, limits=Limits(memory_bytes=3 << 20))]
+    engines = [Engine(threads=1, limits=Limits(weight_bytes=5 << 19))]
     writer, store = Store(tmp_path, 1 << 30, engines), Store(tmp_path, 1 << 30, engines)
     for factor in (1, 2, 3):
-        writer.put_graph("g", scaling(weights(factor, 512)), Options(), activate=True)  # Just over 1 MiB each.
+        writer.put_graph("g", scaling(weights(factor, 512)), Options(), activate=True)  # 1 MiB each.
 
     async def models(*versions):
         return await asyncio.gather(*(store.model("g", version) for version in versions))

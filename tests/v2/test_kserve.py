@@ -4,7 +4,7 @@ import httpx
 import numpy as np
 import pytest
 
-from opserve_service.v2.protocol import DATATYPES
+from opserve_service.api.v2.protocol import DATATYPES
 
 kserve = pytest.importorskip("kserve")
 

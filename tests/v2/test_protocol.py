@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from opserve import wire
 from opserve.errors import OpserveError
-from opserve_service.v2 import protocol
+from opserve_service.api.v2 import protocol
 from tests.store.helpers import Api, file_of, flip_bit, weights
 from tests.support.calls import occupied, wait_for_calls
 

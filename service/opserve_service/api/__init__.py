@@ -1,1 +1,5 @@
-"""The routes that compute and that report on the server, and the OpenAPI document of all routes."""
+"""Every route, with its schemas."""
+
+from . import compute, openapi, status, store, v2
+
+ROUTES = [*compute.routes, *store.routes, *v2.routes, *status.routes, *openapi.routes]

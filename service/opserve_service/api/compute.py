@@ -1,23 +1,22 @@
 """The routes that run or explain an op or a graph."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
-from opserve import wire
-from opserve.errors import Invalid, NotFound, Unreadable
+from opserve.errors import Invalid, NotFound
 from opserve_engine import Call, Engine, Result, catalogue, nearest, validate
 
-from .. import calls
-from ..auth import Role
-from ..model import Model
-from ..replies import Reply
-from ..request import Request
-from ..routing import Routes
-from ..tensors import TensorReader, WouldBlock
+from ..http.auth import Role
+from ..http.replies import Reply
+from ..http.request import Request
+from ..http.routing import Routes
+from ..scheduler import Binder
+from ..service import Service
+from ..store import Model
+from .codec import decode, encode
+from .models import find_model, graph_binder, use_model
 from .schemas import (
-    CallOptions,
     CallReply,
     ExplainCall,
     Explanation,
@@ -28,11 +27,11 @@ from .schemas import (
     OpList,
     OpRecord,
 )
+from .tensors import TensorReader, shapes_of
 
-B = TypeVar("B", bound=CallOptions)
-C = TypeVar("C", OpCall, ModelCall)
+B = TypeVar("B", bound=OpCall | GraphOptions)
 
-routes = Routes("Compute")
+routes = Routes[Service]("Compute")
 OPS = catalogue()
 
 
@@ -50,103 +49,87 @@ def _list_inputs(op: str) -> frozenset[str]:
 
 
 @routes.add("GET", "/v1/ops", Role.COMPUTE, reply=OpList)
-async def list_ops(request: Request) -> Reply:
+async def list_ops(service: Service, request: Request) -> Reply:
     """Every op's inputs, attrs with their defaults, outputs, and an example call."""
-    return await request.reply({"ops": list(OPS.values())})
+    return await encode(request, {"ops": list(OPS.values())})
 
 
 @routes.add("GET", "/v1/ops/{op}", Role.COMPUTE, reply=OpRecord)
-async def describe_op(request: Request) -> Reply:
+async def describe_op(service: Service, request: Request) -> Reply:
     """One op's inputs, attrs with their defaults, outputs, and an example call."""
-    return await request.reply(_op_record(request))
+    return await encode(request, _op_record(request))
 
 
 @routes.add("POST", "/v1/ops/{op}", Role.COMPUTE, body=OpCall, reply=CallReply)
-async def run_op(request: Request) -> Reply:
+async def run_op(service: Service, request: Request) -> Reply:
     """Run one op."""
     op = _op_record(request)["name"]
-    body, inputs = await _read_call(request, OpCall, _read_op_tensors)
+    body = await _read(service, request, OpCall, _read_op_tensors)
 
     def bind(engine: Engine, cached_only: bool) -> Call | None:
-        return engine.bind_op(op, inputs, body.attrs, cached_only=cached_only)
+        return engine.bind_op(op, body.inputs, body.attrs, cached_only=cached_only)
 
-    worker = request.service.worker_for(body.device)
-    return await _reply(request, await calls.run(request, worker, bind, inputs, profile=body.profile))
+    return await _reply(request, await service.scheduler.run(request.context, bind, body.device, body.profile))
 
 
 @routes.add("POST", "/v1/run", Role.COMPUTE, body=GraphCall, reply=CallReply)
-async def run_graph(request: Request) -> Reply:
+async def run_graph(service: Service, request: Request) -> Reply:
     """Run a graph that is sent with the call, with gradients if `grad` asks for them."""
-    body = await _read(request, GraphCall, _read_graph_tensors)
+    body = await _read(service, request, GraphCall, _read_graph_tensors)
     if isinstance(body.graph, str):
         raise Invalid("graph must be an object; to run a registered one, post to /v1/graphs/{name}/run", "graph")
-    return await _reply(request, await _run(request, body.graph, body, body.inputs))
+    bind = _binder(body.graph, body)
+    return await _reply(request, await service.scheduler.run(request.context, bind, body.device, body.profile))
 
 
 @routes.add("POST", "/v1/graphs/{name}/run", Role.INFER, body=ModelCall, reply=CallReply)
-async def run_registered_graph(request: Request) -> Reply:
+async def run_registered_graph(service: Service, request: Request) -> Reply:
     """Run the current version of a registered graph, or the one given."""
-    body, inputs = await _read_call(request, ModelCall, _read_graph_tensors)
-    model = await calls.find_model(request, request.params["name"], body.version)
-    if body.constants or body.grad is not None or body.profile:
-        calls.use_model(request, model, body.outputs)
-        outcome = await _run(request, model, body, inputs)
-    else:
-        outcome = Result(await calls.run_model(request, model, inputs, body.outputs, device=body.device))
-    return await _reply(request, outcome, version=model.version)
+    body = await _read(service, request, ModelCall, _read_graph_tensors)
+    model = await find_model(service, request, request.params["name"], body.version)
+    use_model(request, model, body.outputs)
+    profile = body.profile and request.allows(Role.COMPUTE)  # it would show the graph's ops and nodes
+    result = await service.scheduler.run(request.context, _binder(model, body), body.device, profile)
+    return await _reply(request, result, version=model.version)
 
 
 @routes.add("POST", "/v1/explain", Role.COMPUTE, body=ExplainCall, reply=Explanation)
-async def explain(request: Request) -> Reply:
+async def explain(service: Service, request: Request) -> Reply:
     """The output shapes, steps, FLOPs and memory of a call. Nothing runs: an input may be just a dtype and shape."""
-    body = await _read(request, ExplainCall, _read_graph_tensors, specs=True)
+    body = await _read(service, request, ExplainCall, _read_graph_tensors, specs=True)
     graph, more = body.graph, {}
     if isinstance(graph, str):
-        graph = await calls.find_model(request, graph, body.version)
-        calls.use_model(request, graph, body.outputs)
+        graph = await find_model(service, request, graph, body.version)
+        use_model(request, graph, body.outputs)
         more["version"] = graph.version
     elif body.version is not None:
         raise Invalid("version goes with the name of a registered graph", "version")
-    call = await calls.plan(request, request.service.worker_for(body.device), _binder(graph, body, body.inputs))
-    return await request.reply(await request.offload(call.explain) | more)
-
-
-async def _read_call(
-    request: Request, schema: type[C], read_tensors: Callable[[C, TensorReader], None]
-) -> tuple[C, dict[str, Any]]:
-    """As `_read`, with the inputs apart. The rest may be shared with other calls, and must not change."""
-    raw, repeats = await request.body(), request.service.repeats
-    key = request.record.op, request.media, len(raw)
-    if found := repeats.find(key, raw):
-        (_, body, request.record.shapes), inputs = found
-        request.limit_time(body.timeout_ms)
-        return body, inputs
-    body = await _read(request, schema, read_tensors)
-    inputs, body.inputs = body.inputs, None
-    # Constants and gradients need a role, and may name stored tensors.
-    if request.media == wire.MSGPACK and not body.model_fields_set & {"constants", "grad"}:
-        repeats.learn(key, raw, body, inputs)
-    return body, inputs
+    scheduler = service.scheduler
+    call = await scheduler.plan(request.context, scheduler.worker_for(body.device), _binder(graph, body))
+    return await encode(request, await request.context.offload(call.explain) | more)
 
 
 async def _read(
-    request: Request, schema: type[B], read_tensors: Callable[[B, TensorReader], None], specs: bool = False
+    service: Service,
+    request: Request,
+    schema: type[B],
+    read_tensors: Callable[[B, TensorReader], None],
+    specs: bool = False,
 ) -> B:
     """The checked body, with its tensors in the engine's forms."""
-    if not await request.body():
-        raise Unreadable("the body is empty")
-    document = await request.decode()
+    document, context, reader = await decode(request, required=True), request.context, TensorReader(request, specs)
 
-    def read(may_block: bool) -> B:
+    def read() -> B:
         body = validate(schema, document)
-        request.limit_time(body.timeout_ms)
-        read_tensors(body, TensorReader(request, may_block=may_block, specs=specs))
+        context.limit_time(body.timeout_ms)
+        read_tensors(body, reader)
         return body
 
-    if request.light:
-        with suppress(WouldBlock):
-            return read(may_block=False)
-    return await request.offload(read, True)
+    body = read() if context.is_light else await context.offload(read)
+    if reader.refs:
+        await context.offload(reader.load_refs, service.store, threads=service.store.threads)
+    request.record.shapes = shapes_of(body.inputs)
+    return body
 
 
 def _read_op_tensors(body: OpCall, reader: TensorReader) -> None:
@@ -161,7 +144,7 @@ def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
     if body.grad is not None:
         reader.request.require(Role.COMPUTE, "a gradient", "grad")
         if isinstance(body.grad, dict) and body.grad.get("seed") is not None:
-            body.grad = body.grad | {"seed": reader.one(body.grad["seed"], "grad.seed")}
+            reader.in_place(body.grad, "seed", "grad.seed")
     if isinstance(body, GraphCall | ExplainCall) and not isinstance(body.graph, str):
         if not isinstance(body.graph, dict):
             raise Invalid("graph must be an object with inputs, nodes and outputs", "graph")
@@ -169,19 +152,14 @@ def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
             body.graph = body.graph | {"constants": reader.by_name(body.graph["constants"], "graph.constants")}
 
 
-def _binder(graph: Any, body: GraphOptions, inputs: dict[str, Any]) -> calls.Binder:
-    return calls.graph_binder(graph, inputs, outputs=body.outputs, constants=body.constants, grad=body.grad)
+def _binder(graph: Model | dict[str, Any], body: GraphOptions) -> Binder:
+    return graph_binder(graph, body.inputs, outputs=body.outputs, constants=body.constants, grad=body.grad)
 
 
-async def _run(request: Request, graph: Model | dict[str, Any], body: GraphOptions, inputs: dict[str, Any]) -> Result:
-    worker = request.service.worker_for(body.device)
-    return await calls.run(request, worker, _binder(graph, body, inputs), inputs, profile=body.profile)
-
-
-async def _reply(request: Request, outcome: Result, **more: Any) -> Reply:
-    document = {"outputs": outcome.outputs, **more}
-    if outcome.grads is not None:
-        document["grads"] = outcome.grads
-    if outcome.profile is not None:
-        document["profile"] = outcome.profile
-    return await request.reply(document)
+async def _reply(request: Request, result: Result, **more: Any) -> Reply:
+    document = {"outputs": result.outputs, **more}
+    if result.grads is not None:
+        document["grads"] = result.grads
+    if result.profile is not None:
+        document["profile"] = result.profile
+    return await encode(request, document)

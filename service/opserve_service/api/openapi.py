@@ -11,31 +11,49 @@ from pydantic.json_schema import models_json_schema
 
 from opserve import __version__, wire
 
-from ..auth import Role
-from ..replies import Reply, json_reply
-from ..request import Request
-from ..routing import Route, Routes
+from ..http.auth import Role
+from ..http.replies import Reply, json_reply
+from ..http.request import Request
+from ..http.routing import Route, Routes
+from ..service import Service
 from .compute import OPS
 from .schemas import Error, OpCall
 
 Schema = dict[str, Any]
 
-routes = Routes("Server")
+routes = Routes[Service]("Server")
+
+# A browser cannot send a key for a page itself, so the page is open to all and asks for the key at its first 401.
+_ASK_FOR_KEY = b"""<script>
+const plainFetch = window.fetch.bind(window);
+let key = null;
+window.fetch = async (url, options = {}) => {
+  if (new URL(url, location).origin !== location.origin) return plainFetch(url, options);
+  const send = () => {
+    const headers = new Headers(options.headers);
+    if (key && !headers.has("authorization")) headers.set("authorization", `Bearer ${key}`);
+    return plainFetch(url, {...options, headers});
+  };
+  const reply = await send();
+  return reply.status === 401 && (key = prompt("This server needs an API key:")) ? send() : reply;
+};
+</script>"""
 
 
 @routes.add("GET", "/openapi.json", Role.INFER, raw=[wire.JSON])
-async def openapi_document(request: Request) -> Reply:
+async def openapi_document(service: Service, request: Request) -> Reply:
     """This document."""
-    return json_reply(await request.offload(request.scope["app"].openapi))
+    return json_reply(await request.context.offload(request.scope["app"].openapi))
 
 
-@routes.add("GET", "/docs", Role.INFER, raw=["text/html"])
-async def openapi_page(request: Request) -> Reply:
-    """This document as a page."""
-    return Reply([get_swagger_ui_html(openapi_url="openapi.json", title="opserve").body], "text/html; charset=utf-8")
+@routes.add("GET", "/docs", Role.ANYONE, raw=["text/html"])
+async def openapi_page(service: Service, request: Request) -> Reply:
+    """This document as a page, which asks for a key if the server needs one."""
+    page = bytes(get_swagger_ui_html(openapi_url="openapi.json", title="opserve").body)
+    return Reply([page.replace(b"<body>", b"<body>" + _ASK_FOR_KEY, 1)], "text/html; charset=utf-8")
 
 
-def document(table: Sequence[Route]) -> Schema:
+def document(table: Sequence[Route[Service]]) -> Schema:
     models: list[type[BaseModel]] = [Error, *(model for route in table for model in (route.body, route.reply) if model)]
     refs, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
@@ -54,6 +72,7 @@ def document(table: Sequence[Route]) -> Schema:
     return {
         "openapi": "3.1.0",
         "info": {"title": "opserve", "version": __version__, "description": "Tensor ops and op graphs over HTTP."},
+        "servers": [{"url": "."}],  # wherever this document was found, so behind any path prefix
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
@@ -68,7 +87,7 @@ def _content(schema: Schema | None, raw: Sequence[str] = (), packed: bool = True
     return {media: {} for media in raw} | {media: {"schema": schema} for media in formats}
 
 
-def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
+def _operation(route: Route[Service], schemas: dict[Any, Schema]) -> Schema:
     packed = route.path.startswith("/v1/")
     names = re.findall(r"{(\w+)", route.path)
     reads = route.method in ("GET", "HEAD")

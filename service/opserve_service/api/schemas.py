@@ -7,14 +7,15 @@ from typing_extensions import TypeAliasType
 
 from opserve import wire
 from opserve_engine import GradSpec, GraphSpec
+from opserve_engine.validation import Schema
 
 
 def described_as(kind: Any) -> GetPydanticSchema:
     return GetPydanticSchema(lambda _, handler: handler.generate_schema(Annotated[kind, SkipValidation]))
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+class Body(Schema):
+    model_config = ConfigDict(strict=True, use_attribute_docstrings=True)
 
 
 Dtype = Annotated[str, Field(json_schema_extra={"enum": list(wire.DTYPES)})]
@@ -57,7 +58,7 @@ class CallOptions(Body):
     timeout_ms: float | None = Field(None, gt=0)
     """Counted from the request's arrival."""
     profile: bool = False
-    """Report the time of each step."""
+    """Report the time of each step. An infer key gets no such report."""
 
 
 class OpCall(CallOptions):
@@ -117,28 +118,30 @@ class CallReply(BaseModel):
     version: int | None = Field(None, description="Of the registered graph that ran.")
 
 
-class Value(BaseModel):
+class StepOutput(BaseModel):
     name: str
     dtype: Dtype
     shape: list[int]
 
 
-class Step(BaseModel):
+class PlanStep(BaseModel):
     op: str
     node: str | None
     inputs: list[str]
-    outputs: list[Value]
+    outputs: list[StepOutput]
     flops: int
     bytes: int
+    precision: str | None = Field(None, description="What a product or an attention multiplies in.")
 
 
 class Explanation(BaseModel):
     outputs: dict[str, TensorSpec]
     grads: dict[str, TensorSpec] | None = None
-    steps: list[Step]
+    steps: list[PlanStep]
     flops: int
     peak_bytes: int
     precision: str = Field(description="What the operands of products are rounded to.")
+    notes: list[str] = Field(description="Where the plan differs from what the graph's options allow, and why.")
     version: int | None = None
 
 

@@ -1,5 +1,7 @@
 """Tensors and versions of graphs, kept in a folder that any number of processes may share."""
 
+from .model import Model, Options
 from .store import Store
+from .weight_cache import WeightCache
 
-__all__ = ["Store"]
+__all__ = ["Model", "Options", "Store", "WeightCache"]

@@ -10,7 +10,7 @@ from opserve import wire
 from . import documents, tensor_file
 from .faults import Fault, unreadable
 from .files import map_file
-from .folder import MANIFEST, MANIFEST_TEXT, Folder
+from .folder import MANIFEST, MANIFEST_TEXT, DataFolder
 from .graphs import all_graphs
 from .tensors import Tensors, mark_of
 from .upkeep import sound_versions
@@ -27,7 +27,7 @@ _END = bytes(2 * tarfile.BLOCKSIZE)
 class Snapshot:
     """Every file, mapped under the lock. That takes no disk space, and writers wait for no download."""
 
-    def __init__(self, folder: Folder, tensors: Tensors) -> None:
+    def __init__(self, folder: DataFolder, tensors: Tensors) -> None:
         self._time = int(time.time())
         self._faults: list[Fault] = []
         self._files: dict[str, memoryview] = {MANIFEST: memoryview(MANIFEST_TEXT)}
@@ -46,7 +46,7 @@ class Snapshot:
         sizes = {file: len(data) for file, data in self._files.items()} | {REPORT: _REPORT_BYTES}
         self.size = len(_END) + sum(len(self._head(*file)) + file[1] + _padding(file[1]) for file in sizes.items())
 
-    def _add(self, folder: Folder, file: str) -> wire.Array | None:
+    def _add(self, folder: DataFolder, file: str) -> wire.Array | None:
         try:
             data, _ = map_file(folder.path(file))
         except FileNotFoundError:  # If anything needs it, that is among the faults already.

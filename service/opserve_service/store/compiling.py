@@ -7,9 +7,8 @@ from opserve import wire
 from opserve.errors import Invalid, NotFound
 from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
-from ..model import Model
+from .model import Model, Options
 from .registry import Compiled
-from .schemas import Options
 from .tensors import Mapped
 
 _MOST_INLINE = 256  # Bare constants with more values than this are too slow as JSON.
@@ -66,17 +65,14 @@ def compile_stored(
             raise NotFound(error.message, f"graph.constants.{constant}") from None
         constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
     source = graph | {"constants": constants}
-    compiled = {
-        engine.device: engine.compile(source, precision=options.precision, padding_mask=options.padding_mask)
-        for engine in engines
-    }
+    compiled = {engine.device: engine.compile(source, **dict(options)) for engine in engines}
     if options.batch:
         _check_rows(compiled[engines[0].device])
-    return Compiled(Model(name, 0, compiled, options.batch, options.padding_mask), files)
+    return Compiled(Model(name, 0, compiled, options), files)
 
 
 def _check_rows(graph: CompiledGraph) -> None:
-    """As far as shapes can show that calls may be joined. That the rows are independent is the owner's word."""
+    """What the option asks of the declared shapes. Whether calls really are batched is for the engine to prove."""
     rows = None
     for name, signature in (graph.inputs | graph.outputs).items():
         if (shape := signature["shape"]) is None:

@@ -1,6 +1,7 @@
 """Reading, mapping and durably writing single files."""
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
@@ -73,6 +74,17 @@ def write_file(path: str, pieces: Iterable[Buffer] = ()) -> None:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
+
+
+def publish(draft: str, path: str) -> None:
+    """Gives a complete file its name, or raises FileExistsError. A rename would replace a file that this machine
+    cannot see yet, as on NFS, which remembers that a name was absent."""
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
+        os.replace(draft, path)  # the file system has no links
 
 
 def sync_folder(path: str) -> None:

@@ -1,6 +1,6 @@
 """The data folder as a whole: its format, its lock, its quota, and where files wait until they are complete.
 
-Every change holds the folder's lock and becomes visible by one rename. Readers take no lock.
+Every change holds the folder's lock and becomes visible by one rename or link. Readers take no lock.
 """
 
 import errno
@@ -17,7 +17,7 @@ from opserve.errors import StoreFull, Unavailable
 
 from . import documents
 from .faults import Fault, TooNew, unreadable
-from .files import make_folder, read_file, sync_folder, write_file
+from .files import make_folder, publish, read_file, sync_folder, write_file
 
 MANIFEST = "store.json"
 MANIFEST_TEXT = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
@@ -28,7 +28,7 @@ _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _PASSING = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOLCK, errno.ESTALE}
 
 
-class Folder:
+class DataFolder:
     """Files are named relative to the folder. It need not exist, or be writable, until something is written."""
 
     def __init__(self, root: Path | str, quota: int = 0) -> None:
@@ -112,10 +112,22 @@ class Folder:
 
     def replace(self, file: str, text: bytes) -> None:
         """Put a small file in place, whole or not at all."""
+        self._put(file, text, os.replace)
+
+    def create(self, file: str, text: bytes) -> None:
+        """As `replace`, for a file that must not exist yet."""
+        try:
+            self._put(file, text, publish)
+        except FileExistsError:
+            message = f"another server has written {file}, which this one cannot see yet; nothing was changed"
+            raise Unavailable(f"{message}. On NFS, mount the store with lookupcache=positive") from None
+
+    def _put(self, file: str, text: bytes, move: Callable[[str, str], None]) -> None:
         draft = self.path(f"{INCOMING}/draft")
+        self.remove(f"{INCOMING}/draft")  # a crash may have left it as a second name of a published file
         try:
             write_file(draft, [text])
-            os.replace(draft, self.path(file))
+            move(draft, self.path(file))
         finally:
             self.remove(f"{INCOMING}/draft")
         self.sync(os.path.dirname(file))

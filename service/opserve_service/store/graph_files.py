@@ -29,6 +29,7 @@ def folder_of(name: str) -> str:
     return f"{name.lower()}+{sum(1 << at for at, letter in enumerate(name) if letter.isupper()):x}"
 
 
+@lru_cache(maxsize=1 << 14)
 def name_of(folder: str) -> str | None:
     """None for a folder that is not a graph's."""
     if not (match := _FOLDER.fullmatch(folder)):
@@ -53,11 +54,6 @@ class Index(_File):
     current: int | None
     last: int  # The highest number ever given.
     versions: tuple[int, ...]
-
-    def choose(self, version: int | None) -> int | None:
-        """This version, or else the current one, if it exists."""
-        number = self.current if version is None else version
-        return number if number in self.versions else None
 
 
 class Summary(_File):

@@ -1,19 +1,22 @@
 """One graph's folder: `index.json`, a file for each version, and an empty tombstone for each deleted one."""
 
+import os
 import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from opserve.errors import InUse, NotFound
 from opserve_engine import nearest
+from opserve_engine.errors import similar
 
 from .faults import Damaged, Fault, unreadable
 from .files import Stamp, make_folder, read_file, stamp
-from .folder import GRAPHS, Folder
+from .folder import GRAPHS, DataFolder
 from .graph_files import Index, Summary, Version, folder_of, name_of, parse, parse_index
 
 _VERSION = re.compile(r"([1-9][0-9]{0,17})\.json")
@@ -21,7 +24,7 @@ _TOMBSTONE = re.compile(r"([1-9][0-9]{0,17})\.deleted-([0-9a-f]{32}|unknown)")
 _REF = re.compile(rb"sha256:[0-9a-f]{64}")
 
 
-def all_graphs(folder: Folder) -> list["GraphFolder"]:
+def all_graphs(folder: DataFolder) -> list["GraphFolder"]:
     """Deleted graphs too: their folders stay, to remember the numbers that were given."""
     return [GraphFolder(folder, name) for name in map(name_of, folder.entries(GRAPHS)) if name]
 
@@ -34,7 +37,7 @@ def is_graph_file(file: str) -> bool:
 
 
 class GraphFolder:
-    def __init__(self, folder: Folder, name: str) -> None:
+    def __init__(self, folder: DataFolder, name: str) -> None:
         self.folder, self.name = folder, name
         self.place = f"{GRAPHS}/{folder_of(name)}"
         self.index_file = f"{self.place}/index.json"
@@ -97,7 +100,8 @@ class GraphFolder:
 
     def require(self, index: Index) -> Index:
         if not index.versions:
-            known = [graph.name for graph in all_graphs(self.folder) if graph.exists()]
+            names = similar(self.name, filter(None, map(name_of, self.folder.entries(GRAPHS))))
+            known = islice((name for name in names if GraphFolder(self.folder, name).exists()), 1)
             raise NotFound(f'there is no graph "{self.name}".{nearest(self.name, known)}')
         return index
 
@@ -143,22 +147,30 @@ class GraphFolder:
             with suppress(Damaged):
                 yield file, {ref.decode() for ref in _REF.findall(self.read(file))}
 
-    # The rest are for the holder of `Folder.changing`.
+    # The rest are for the holder of `DataFolder.changing`.
 
     def add(self, index: Index, versions: Mapping[int, bytes], current: int | None, deleted: Mapping[int, str]) -> None:
         """Write the files of versions and the tombstones of `deleted`, then the index that makes them count."""
+        make_folder(self.folder.path(self.place))
+        if not index.last and not self._has_blank_or_damaged_index():
+            # Now a version with no index beside it means damage, and never a crash.
+            self.folder.create(self.index_file, index.dump())
+        self.sweep()
         try:
-            make_folder(self.folder.path(self.place))
-            if not index.last:  # Now a version with no index beside it means damage, and never a crash.
-                self._commit(index)
             for number, text in versions.items():
-                self.folder.replace(self.file_of(number), text)
+                (self.folder.create if number > index.last else self.folder.replace)(self.file_of(number), text)
             self._bury(deleted)
             numbers = tuple(sorted({*index.versions, *versions}))
             self._commit(index, current=current, versions=numbers, last=max([index.last, *numbers, *deleted]))
         finally:
             self.sweep()
         self.folder.keep_reserve()
+
+    def _has_blank_or_damaged_index(self) -> bool:
+        with suppress(Damaged):
+            index = self.written_index()
+            return index is not None and not index.last
+        return True
 
     def release(self, number: int) -> Summary:
         index = self.mended_index()
@@ -195,10 +207,11 @@ class GraphFolder:
                     self.folder.remove(self.tombstone_of(number, fingerprint))
 
     def _commit(self, index: Index, **changes: Any) -> None:
-        self.folder.replace(self.index_file, index.model_copy(update=changes).dump())
+        write = self.folder.replace if os.path.exists(self.folder.path(self.index_file)) else self.folder.create
+        write(self.index_file, index.model_copy(update=changes).dump())
 
 
 @lru_cache(maxsize=4096)
-def _summary(folder: Folder, name: str, number: int, _: Stamp) -> Summary:
+def _summary(folder: DataFolder, name: str, number: int, _: Stamp) -> Summary:
     version = GraphFolder(folder, name).version(number)
     return Summary.model_validate({field: getattr(version, field) for field in Summary.model_fields})

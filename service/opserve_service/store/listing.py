@@ -7,7 +7,7 @@ from opserve.errors import NotFound
 
 from .compiling import to_sent
 from .faults import Fault
-from .folder import Folder
+from .folder import DataFolder
 from .graph_files import Index, Summary
 from .graphs import GraphFolder, all_graphs
 from .tensors import Tensors
@@ -28,7 +28,7 @@ def list_tensors(tensors: Tensors) -> list[dict[str, Any]]:
     return entries
 
 
-def list_graphs(folder: Folder) -> list[dict[str, Any]]:
+def list_graphs(folder: DataFolder) -> list[dict[str, Any]]:
     entries: list[dict[str, Any]] = []
     for graph in all_graphs(folder):
         try:
@@ -47,7 +47,7 @@ def list_versions(graph: GraphFolder) -> dict[str, Any]:
     return _versions(graph, graph.require(graph.index()))
 
 
-def list_all_versions(folder: Folder) -> list[dict[str, Any]]:
+def list_all_versions(folder: DataFolder) -> list[dict[str, Any]]:
     entries: list[dict[str, Any]] = []
     for graph in all_graphs(folder):
         try:

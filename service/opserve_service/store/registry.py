@@ -1,6 +1,5 @@
 """The versions that this process has compiled. The index on disk, read on every call, says which one to use."""
 
-import asyncio
 import gc
 import threading
 import time
@@ -13,11 +12,11 @@ from typing import TypeAlias
 
 from opserve.errors import OpserveError
 
-from ..model import Model
 from .files import Stamp
-from .folder import Folder
+from .folder import DataFolder
 from .graph_files import Index
 from .graphs import GraphFolder
+from .model import Model
 from .tensors import Tensors
 
 MOST_MODELS = 256
@@ -34,8 +33,9 @@ class Compiled:
     used: float = field(default_factory=time.monotonic)
 
     @property
-    def size(self) -> int:
-        return sum(size for _, size, _ in self.files.values())
+    def weights(self) -> dict[str, int]:
+        """The bytes of each array that its plans read, by a key that is equal where versions share one."""
+        return {key: size for graph in self.model.compiled.values() for key, size in graph.weights().items()}
 
     def numbered(self, version: int) -> "Compiled":
         return replace(self, model=replace(self.model, version=version))
@@ -44,8 +44,10 @@ class Compiled:
 class Registry:
     """Bounded in count and in bytes of weights. The least recently called go first, to be compiled on demand."""
 
-    def __init__(self, most_bytes: int, compile_version: Callable[[GraphFolder, int], Compiled]) -> None:
+    def __init__(self, most_bytes: int | None, compile_version: Callable[[GraphFolder, int], Compiled]) -> None:
         self._most_bytes, self._compile_version = most_bytes, compile_version
+        self.weight_bytes = 0
+        self._has_evicted = False
         self._compiled: dict[_Key, Compiled] = {}
         self._compiling: dict[_Key, Future[Model]] = {}
         self._lock = threading.Lock()
@@ -66,10 +68,6 @@ class Registry:
                 self._compiling[key] = self._threads.submit(self._compile, graph, index, number)
             return self._compiling[key]
 
-    async def get(self, graph: GraphFolder, index: Index, number: int) -> Model:
-        # Shielded: one caller's hanging up must not cancel the others' wait.
-        return self.find(index, number) or await asyncio.shield(asyncio.wrap_future(self.start(graph, index, number)))
-
     def _compile(self, graph: GraphFolder, index: Index, number: int) -> Model:
         try:
             return self.find(index, number) or self.keep(index, self._compile_version(graph, number))
@@ -85,19 +83,23 @@ class Registry:
                 return known.model
             self._compiled[key] = compiled
             weakref.finalize(compiled.model, self._dropped.append, key)
-            while len(self._compiled) > 1 and self._is_overfull():
-                del self._compiled[min(self._compiled.keys() - {key}, key=lambda old: self._compiled[old].used)]
+            self._evict(key)
         return compiled.model
 
     def has_room(self) -> bool:
-        with self._lock:
-            return not self._is_overfull(spare=1)
+        return len(self._compiled) < MOST_MODELS and not self._has_evicted
 
-    def _is_overfull(self, spare: int = 0) -> bool:
-        size = sum(compiled.size for compiled in self._compiled.values())
-        return len(self._compiled) + spare > MOST_MODELS or size > self._most_bytes
+    def _evict(self, kept: _Key | None = None) -> None:
+        while True:
+            weights = {key: size for compiled in self._compiled.values() for key, size in compiled.weights.items()}
+            self.weight_bytes = sum(weights.values())
+            is_over_budget = self._most_bytes is not None and self.weight_bytes > self._most_bytes
+            if len(self._compiled) <= 1 or not (is_over_budget or len(self._compiled) > MOST_MODELS):
+                return
+            del self._compiled[min(self._compiled.keys() - {kept}, key=lambda old: self._compiled[old].used)]
+            self._has_evicted = True
 
-    def drop_stale(self, folder: Folder, tensors: Tensors) -> None:
+    def drop_stale(self, folder: DataFolder, tensors: Tensors) -> None:
         """Forget versions that are deleted, or idle and not current, or whose tensors' files changed."""
         for key, compiled in self._compiled.copy().items():
             name, index_id, number = key
@@ -110,6 +112,8 @@ class Registry:
             with self._lock:
                 if self._compiled.get(key) is compiled:
                     del self._compiled[key]
+        with self._lock:
+            self._evict()  # A version's weights grow when a call needs them in a new form, as a gradient does.
 
     def free_dropped(self) -> None:
         """A model leaves cycles that hold its weights, and an idle process would never collect them."""

@@ -13,7 +13,7 @@ from . import documents
 from .backup import MOST_PROBLEMS, REPORT
 from .faults import Damaged, Fault, TooNew
 from .files import read_file, write_file
-from .folder import MANIFEST, TEMPORARY, TENSORS, Folder
+from .folder import MANIFEST, TEMPORARY, TENSORS, DataFolder
 from .graph_files import Index
 from .graphs import GraphFolder, all_graphs, is_graph_file
 from .tensor_file import file_of
@@ -24,11 +24,11 @@ _PIECE = 1 << 20
 _TENSOR_FILE = re.compile(rf"{TENSORS}/[0-9a-f]{{64}}\.safetensors|{TEMPORARY}/[0-9a-f]{{64}}")
 
 
-def restore(folder: Folder, tensors: Tensors, archive: IO[bytes]) -> dict[str, Any]:
+def restore(folder: DataFolder, tensors: Tensors, archive: IO[bytes]) -> dict[str, Any]:
     """Add what the store lacks, mend what is damaged, and remove nothing. Importing again is harmless."""
     with folder.staging() as staging:
         faults = _unpack(archive, staging, folder.quota)
-        source = Folder(staging)
+        source = DataFolder(staging)
         theirs = Tensors(source)
         for ref in theirs.refs():
             try:
@@ -61,7 +61,7 @@ class _Merge:
     deleted: dict[int, str] = field(default_factory=dict)
 
 
-def _plan(source: GraphFolder, sound: list[int], folder: Folder, faults: list[Fault]) -> _Merge | None:
+def _plan(source: GraphFolder, sound: list[int], folder: DataFolder, faults: list[Fault]) -> _Merge | None:
     """What to write for one graph. Raises, before anything is written, if a number would change its meaning."""
     graph = GraphFolder(folder, source.name)
     try:

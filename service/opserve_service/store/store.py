@@ -5,9 +5,9 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,36 +16,42 @@ from opserve import wire
 from opserve.errors import NotFound, OpserveError, StoreFull
 from opserve_engine import Engine, EngineError, Stored, validate
 
-from ..model import Model
 from . import upkeep
 from .compiling import compile_stored, normalised, to_stored
 from .faults import Damaged, Fault
-from .folder import Folder
+from .folder import DataFolder
 from .graph_files import Index, Summary, Version, fingerprint
 from .graphs import GraphFolder, all_graphs
+from .model import Model, Options
 from .registry import Compiled, Registry
-from .schemas import Options
 from .tensor_file import file_of
 from .tensors import Mapped, Tensors, Upload
+from .weight_cache import WeightCache
 
 T = TypeVar("T")
+Waiter = Callable[[asyncio.Future[Any]], Awaitable[Any]]
 
-_TIDY_SECONDS = 5
+_TIDY_SECONDS = 2
 
 log = logging.getLogger("opserve")
 
 
 class Store:
-    def __init__(self, data_dir: Path, quota: int, engines: Sequence[Engine]) -> None:
-        self.folder = Folder(data_dir, quota)
+    def __init__(self, data_dir: Path, quota: int, engines: Sequence[Engine], cache: WeightCache | None = None) -> None:
+        self.folder = DataFolder(data_dir, quota)
         self.tensors = Tensors(self.folder)
-        self._engines = engines
-        self._registry = Registry(engines[0].limits.memory_bytes, self._compile_version)
+        self._engines, self._cache = engines, cache
+        self._registry = Registry(engines[0].limits.weight_bytes, self._compile_version)
         # Threads of its own, so that a slow disk holds up no call that does not need it.
-        self._threads = ThreadPoolExecutor(16, "opserve-store")
+        self.threads = ThreadPoolExecutor(16, "opserve-store")
+        self._index_readers = ThreadPoolExecutor(4, "opserve-index")  # These never wait for a writer.
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._registry.weight_bytes
 
     async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.wrap_future(self._threads.submit(function, *args))
+        return await asyncio.wrap_future(self.threads.submit(function, *args))
 
     def graph(self, name: str) -> GraphFolder:
         return GraphFolder(self.folder, name)
@@ -53,28 +59,26 @@ class Store:
     def tensor(self, ref: str) -> Stored:
         return Stored(ref, self.tensors.load(ref).array)
 
-    async def model(self, name: str, version: int | None = None, seconds: float | None = None) -> Model:
+    async def model(self, name: str, version: int | None = None, wait: Waiter = lambda future: future) -> Model:
         """A version, by default the current one, as of this moment in any process. Usually one small read.
 
-        Raises TimeoutError if it takes more than `seconds` to find and compile.
+        Everything is awaited through `wait`, which may give up. A compilation then goes on for the next caller.
         """
-        graph = self.graph(name)
-        index = graph.written_index()
-        number = index and index.choose(version)
-        if index and number and (model := self._registry.find(index, number)):
-            return model
-        async with asyncio.timeout(seconds):
-            while True:
-                number = index and index.choose(version)
-                if not (index and number):  # Saying why not may take a look around.
-                    index = await self.off_loop(graph.index)
-                    number = await self.off_loop(graph.resolve, index, version)
-                try:
-                    return await self._registry.get(graph, index, number)
-                except Fault:
-                    stale, index = index, graph.written_index()
-                    if index == stale:  # Otherwise the version may have been deleted while it was being read.
-                        raise
+        graph, failed = self.graph(name), None
+        while True:
+            found: Model | Future[Model]
+            index, found = await wait(asyncio.wrap_future(self._index_readers.submit(self._find, graph, version)))
+            try:
+                return found if isinstance(found, Model) else await wait(_shared(found))
+            except Fault:
+                if index == failed:  # Otherwise the version may have been deleted while it was being read.
+                    raise
+                failed = index
+
+    def _find(self, graph: GraphFolder, version: int | None) -> tuple[Index, Model | Future[Model]]:
+        index = graph.index()
+        number = graph.resolve(index, version)
+        return index, self._registry.find(index, number) or self._registry.start(graph, index, number)
 
     def put_tensor(self, array: wire.Array, temporary: bool) -> str:
         ref = wire.ref_of(array)
@@ -130,7 +134,7 @@ class Store:
         if index.versions and folder.fingerprint(index.versions[-1]) == identity:
             version, texts = folder.summary(index.versions[-1]), {}
         else:
-            signature = next(iter(compiled.model.compiled.values()))
+            signature = compiled.model.signature
             version = Version(
                 name=folder.name,
                 version=index.last + 1,
@@ -170,7 +174,7 @@ class Store:
             with self.folder.changing():
                 return graph.release(number)
 
-        await self._registry.get(graph, await self.off_loop(look), number)
+        await _shared(self._registry.start(graph, await self.off_loop(look), number))
         return await self.off_loop(commit)
 
     def delete_graph(self, name: str, number: int | None = None) -> None:
@@ -195,31 +199,51 @@ class Store:
         except EngineError as error:  # It compiled for whoever wrote it: a newer release, or one with higher limits.
             raise Fault(file, f"holds a graph that this server cannot compile: {error.message}") from None
 
-    def warm(self) -> None:
-        """Compile the current versions, and from now on keep memory in step with the folder. A fault is only logged."""
+    def warm(self) -> list[str]:
+        """Compile the current versions, and from now on keep memory in step with the folder. A fault is only logged.
+
+        Returns the names of the graphs that have a current version.
+        """
         try:
             with self.folder.changing():
                 self.folder.sweep()
         except OpserveError as error:
             log.warning("the store cannot be changed", extra={"fields": {"error": error.message}})
+        current: list[tuple[GraphFolder, Index]] = []
         with suppress(Fault):
             for graph in all_graphs(self.folder):
-                self._warm(graph)
-        threading.Thread(target=_keep_tidy, args=[weakref.ref(self)], name="opserve-tidy", daemon=True).start()
-
-    def _warm(self, graph: GraphFolder) -> None:
-        try:
-            index = graph.index()
+                with _logging_faults(graph):
+                    if (index := graph.index()).current:
+                        current.append((graph, index))
+        for place, (graph, index) in enumerate(current, 1):
             if index.current and self._registry.has_room():
-                self._registry.start(graph, index, index.current).result()
-        except Exception as error:
-            log.error("a stored graph cannot be served", extra={"fields": {"graph": graph.name, "error": str(error)}})
+                fields = {"graph": graph.name, "version": index.current}
+                log.info("loading graph %d of %d", place, len(current), extra={"fields": fields})
+                with _logging_faults(graph):
+                    self._registry.start(graph, index, index.current).result()
+        if self._cache:
+            self._cache.sweep()
+        threading.Thread(target=_keep_tidy, args=[weakref.ref(self)], name="opserve-tidy", daemon=True).start()
+        return [graph.name for graph, _ in current]
 
     def tidy(self) -> None:
         """Free the memory and mappings of what any process has deleted, and of files that have changed."""
         self._registry.drop_stale(self.folder, self.tensors)
-        self.tensors.unmap_changed()
+        self.tensors.unmap_unused()
         self._registry.free_dropped()
+
+
+def _shared(compiling: Future[Model]) -> asyncio.Future[Model]:
+    """One caller's hanging up must not cancel the others' wait."""
+    return asyncio.shield(asyncio.wrap_future(compiling))
+
+
+@contextmanager
+def _logging_faults(graph: GraphFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.error("a stored graph cannot be served", extra={"fields": {"graph": graph.name, "error": str(error)}})
 
 
 def _keep_tidy(reference: "weakref.ref[Store]") -> None:

@@ -2,24 +2,24 @@
 
 import os
 import re
-import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from opserve import wire
 from opserve.errors import NotFound
+from opserve_engine.cache import Cache
 
 from . import tensor_file
 from .faults import Fault, unreadable
 from .files import Stamp, map_file, stamp, write_file
-from .folder import TEMPORARY, TENSORS, Folder
+from .folder import TEMPORARY, TENSORS, DataFolder
 from .tensor_file import digest_of, file_of
 
-_MOST_MAPPED = 4096
+_MOST_CHECKED, _MOST_RECENT = 1 << 16, 4096
 _FILE_NAME = re.compile(r"([0-9a-f]{64})\.safetensors")
 
 
@@ -33,10 +33,11 @@ def mark_of(ref: str) -> str:
 
 
 class Tensors:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: DataFolder) -> None:
         self._folder = folder
-        self._mapped: OrderedDict[str, Mapped] = OrderedDict()  # Those that matched their refs, last used last.
-        self._mapped_lock = threading.Lock()
+        self._checked: Cache[Stamp] = Cache(_MOST_CHECKED)  # The files that matched their refs.
+        self._in_use: WeakValueDictionary[tuple[str, Stamp], wire.Array] = WeakValueDictionary()
+        self._recent: Cache[wire.Array] = Cache(_MOST_RECENT)  # So that calls with the same refs map them once.
 
     def refs(self) -> list[str]:
         matches = map(_FILE_NAME.fullmatch, self._folder.entries(TENSORS))
@@ -50,30 +51,31 @@ class Tensors:
 
     def load(self, ref: str) -> Mapped:
         """A tensor, mapped. Its contents are checked when it is first used, and again if its file changes."""
-        with self._mapped_lock:
-            if known := self._mapped.get(ref):
-                self._mapped.move_to_end(ref)
-        if known and known.stamp == self.stamp(ref):
-            return known
-        return self.remember(ref, self.check(ref))
+        file_stamp = self.stamp(ref)
+        if file_stamp is None or file_stamp != self._checked.get(ref):
+            return self.remember(ref, self.check(ref))
+        array = self._in_use.get((ref, file_stamp))
+        return self.remember(ref, self._map(ref, file_stamp) if array is None else Mapped(array, file_stamp))
 
     def remember(self, ref: str, mapped: Mapped) -> Mapped:
-        """Keep a mapping that is known to match its ref."""
-        with self._mapped_lock:
-            self._mapped[ref] = mapped
-            if len(self._mapped) > _MOST_MAPPED:
-                self._mapped.popitem(last=False)
+        """Note a mapping that is known to match its ref."""
+        self._checked.put(ref, mapped.stamp)
+        self._in_use[ref, mapped.stamp] = self._recent.put(ref, mapped.array)
         return mapped
 
     def check(self, ref: str) -> Mapped:
         """A tensor, read and hashed afresh."""
         try:
-            with self._reading(ref) as path:
-                data, file_stamp = map_file(path)
-            return Mapped(tensor_file.checked_view(ref, data), file_stamp)
+            return self._map(ref, None)
         except (NotFound, Fault):
-            self._forget(ref)
+            self._checked.discard(ref)
             raise
+
+    def _map(self, ref: str, checked: Stamp | None) -> Mapped:
+        with self._reading(ref) as path:
+            data, file_stamp = map_file(path)
+        view = tensor_file.view if file_stamp == checked else tensor_file.checked_view
+        return Mapped(view(ref, data), file_stamp)
 
     def is_sound(self, ref: str, *, afresh: bool = False) -> bool:
         with suppress(NotFound, Fault):
@@ -99,17 +101,9 @@ class Tensors:
         refs = filter(tensor_file.REF.fullmatch, (f"sha256:{entry}" for entry in self._folder.entries(TEMPORARY)))
         return {ref: max(0, time.time() - os.path.getmtime(self._folder.path(mark_of(ref)))) for ref in refs}
 
-    def unmap_changed(self) -> None:
-        """Let go of deleted files: the disk frees them only then."""
-        with self._mapped_lock:
-            known = list(self._mapped.items())
-        for ref, mapped in known:
-            if mapped.stamp != self.stamp(ref):
-                self._forget(ref)
-
-    def _forget(self, ref: str) -> None:
-        with self._mapped_lock:
-            self._mapped.pop(ref, None)
+    def unmap_unused(self) -> None:
+        """From now on a file stays mapped only while a graph or a call holds it. The disk frees it only after that."""
+        self._recent = Cache(_MOST_RECENT)
 
     @contextmanager
     def _reading(self, ref: str) -> Iterator[str]:
@@ -120,7 +114,7 @@ class Tensors:
         except OSError as error:
             raise unreadable(file_of(ref), error) from None
 
-    # The rest are for the holder of `Folder.changing`.
+    # The rest are for the holder of `DataFolder.changing`.
 
     def adopt(self, ref: str, draft: str | None, temporary: bool) -> None:
         """Move a complete file into place or, with no draft, keep the one that is there. Follow with `sync`."""
@@ -137,7 +131,7 @@ class Tensors:
         """Follow with `sync`."""
         self._folder.remove(file_of(ref))
         self._folder.remove(mark_of(ref))
-        self._forget(ref)
+        self._recent.discard(ref)
 
     def sync(self) -> None:
         self._folder.sync(TEMPORARY)
@@ -151,7 +145,7 @@ class Tensors:
 class Upload:
     """Arrays by ref, written to a staging folder and usable from there, that join the store together or not at all."""
 
-    def __init__(self, folder: Folder, tensors: Tensors, staging: str, arrays: Mapping[str, wire.Array]) -> None:
+    def __init__(self, folder: DataFolder, tensors: Tensors, staging: str, arrays: Mapping[str, wire.Array]) -> None:
         self._tensors, self._staging = tensors, staging
         self._drafts: dict[str, str] = {}
         self.mapped: dict[str, Mapped] = {}
@@ -169,7 +163,7 @@ class Upload:
         data, file_stamp = map_file(draft)
         self.mapped[ref] = Mapped(tensor_file.view(ref, data), file_stamp)
 
-    # The rest are for the holder of `Folder.changing`, in this order.
+    # The rest are for the holder of `DataFolder.changing`, in this order.
 
     def growth(self) -> int:
         for ref in self.mapped.keys() - self._drafts.keys():

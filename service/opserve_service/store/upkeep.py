@@ -6,7 +6,7 @@ from typing import Any
 from opserve.errors import InUse, NotFound
 
 from .faults import Damaged, Fault
-from .folder import Folder
+from .folder import DataFolder
 from .graphs import GraphFolder, all_graphs
 from .tensor_file import file_of
 from .tensors import Tensors
@@ -14,7 +14,7 @@ from .tensors import Tensors
 DAY = 24 * 60 * 60
 
 
-def delete_tensor(folder: Folder, tensors: Tensors, ref: str) -> None:
+def delete_tensor(folder: DataFolder, tensors: Tensors, ref: str) -> None:
     if tensors.stamp(ref) is None:
         raise NotFound(f"there is no tensor {ref}")
     with folder.changing():
@@ -26,7 +26,7 @@ def delete_tensor(folder: Folder, tensors: Tensors, ref: str) -> None:
         tensors.sync()
 
 
-def collect(folder: Folder, tensors: Tensors, min_age_seconds: float = DAY) -> dict[str, Any]:
+def collect(folder: DataFolder, tensors: Tensors, min_age_seconds: float = DAY) -> dict[str, Any]:
     """Remove the temporary tensors that no version uses, and whatever interrupted writes left."""
     with folder.changing():
         folder.sweep()
@@ -42,7 +42,7 @@ def collect(folder: Folder, tensors: Tensors, min_age_seconds: float = DAY) -> d
     return {"removed": list(sizes), "bytes": sum(sizes.values())}
 
 
-def verify(folder: Folder, tensors: Tensors) -> dict[str, Any]:
+def verify(folder: DataFolder, tensors: Tensors) -> dict[str, Any]:
     """Read every file, and report each one that cannot be used."""
     faults: list[Fault] = []
     try:

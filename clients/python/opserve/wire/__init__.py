@@ -12,7 +12,6 @@ from .checkpoints import checkpoint
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
-from .template import Template
 from .values import DTYPES, MAX_RANK, Array, Bare, Flat, Ref, Spec, Tensor, dtype_name, raw_bytes, ref_of
 
 __all__ = [
@@ -29,7 +28,6 @@ __all__ = [
     "Flat",
     "Ref",
     "Spec",
-    "Template",
     "Tensor",
     "checkpoint",
     "decode",

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import TooLarge, Unreadable
 from .checkpoints import checked, slices
-from .pieces import MARK, MAX_NESTING, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
+from .pieces import MARK, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
 from .values import Array, dtype_name, plain, raw_bytes
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
@@ -100,7 +100,7 @@ class _Reader(PieceReader):
         if kind == "number":
             return number
         if kind == "bin":
-            return self._bin(number)
+            return self._take(number)
         if kind == "str":
             return self._text(self._take(number))
         return self._list(number, depth + 1) if kind == "list" else self._map(number, depth + 1)
@@ -111,8 +111,6 @@ class _Reader(PieceReader):
         if self.at > len(self.body):
             raise IndexError
         return self.body[start : self.at]
-
-    _bin: Callable[..., Any] = _take
 
     def _text(self, data: memoryview) -> str:
         if len(data) <= PIECE:
@@ -187,23 +185,6 @@ class _LightReader(_Reader):
         return [self.value(depth) for _ in range(count)]
 
     def _piece(self, count: int, width: int) -> tuple[Any, int]:
-        return None, 0
-
-
-class _Outliner(_LightReader):
-    bins = 0
-
-    def _bin(self, size: int) -> slice:
-        self.bins += 1
-        return slice(self.at, self.at + len(self._take(size)))
-
-
-def outline(body: Buffer) -> tuple[Any, int]:
-    """A body with each bin as the slice where it lies, and the count of those: none if the body is not light."""
-    reader = _Outliner(body, MAX_NESTING)
-    try:
-        return _whole(reader), reader.bins
-    except (TooLarge, Unreadable):
         return None, 0
 
 

@@ -1,0 +1,133 @@
+"""The bodies and replies of the store's routes. The replies' models only document them."""
+
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
+
+from opserve_engine import GraphSpec
+from opserve_engine.validation import Schema
+
+from ...store import Options
+from ...store.tensor_file import REF
+from ...store.upkeep import DAY
+
+Ref = Annotated[StrictStr, Field(pattern=f"^{REF.pattern}$")]
+
+
+class _Body(Schema):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Registration(_Body):
+    # Each is validated by itself, so that a misspelt field gets a suggestion from its own model.
+    graph: SkipValidation[GraphSpec]
+    options: SkipValidation[Options | None] = None
+    activate: StrictBool = True
+    """Whether the version becomes the current one."""
+
+
+class Release(_Body):
+    version: StrictInt
+
+
+class Refs(_Body):
+    refs: list[Ref] = Field(max_length=1 << 16)
+
+
+class Collection(_Body):
+    min_age_seconds: float = Field(DAY, ge=0, strict=True)
+    """Younger tensors stay, because a graph that uses them may be on its way."""
+
+
+class StoredTensor(_Body):
+    dtype: str
+    shape: list[int]
+    data: list[Any]
+
+
+class NewTensor(_Body):
+    ref: Ref
+
+
+class Missing(_Body):
+    missing: list[Ref]
+
+
+class TensorEntry(_Body):
+    ref: Ref
+    dtype: str | None = None
+    shape: list[int] | None = None
+    bytes: int | None = None
+    temporary: bool | None = None
+    error: str | None = None
+    """Why the file cannot be used, in place of the other fields."""
+
+
+class TensorList(_Body):
+    tensors: list[TensorEntry]
+
+
+class Signature(_Body):
+    dtype: str | None
+    shape: list[int | str] | None
+
+
+class Registered(_Body):
+    name: str
+    version: int
+    inputs: dict[str, Signature]
+    outputs: dict[str, Signature]
+
+
+class GraphVersion(Registered):
+    options: Options
+    created: str
+    graph: GraphSpec | None = None
+    """Left out for an infer key."""
+
+
+class VersionEntry(_Body):
+    version: int | None
+    inputs: dict[str, Signature] | None = None
+    outputs: dict[str, Signature] | None = None
+    options: Options | None = None
+    created: str | None = None
+    error: str | None = None
+    """Why the version cannot be used, in place of the other fields."""
+
+
+class GraphEntry(VersionEntry):
+    """A graph, with the fields of its current version if it has one."""
+
+    name: str
+    versions: list[int]
+
+
+class GraphList(_Body):
+    graphs: list[GraphEntry]
+
+
+class VersionList(_Body):
+    name: str
+    current: int | None
+    versions: list[VersionEntry]
+
+
+class Deleted(_Body):
+    deleted: str | int
+
+
+class Problem(_Body):
+    file: str
+    error: str
+
+
+class Report(_Body):
+    tensors: int
+    versions: int
+    problems: list[Problem]
+
+
+class Collected(_Body):
+    removed: list[Ref]
+    bytes: int

@@ -1,0 +1,84 @@
+"""Tensors from the wire's forms to the engine's."""
+
+from collections.abc import Container, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from opserve import wire
+from opserve.errors import Invalid, NotFound
+from opserve_engine import Spec, Untyped
+
+from ..http.auth import Role
+from ..http.request import Request
+from ..store import Store
+
+_LOGGED_INPUTS = 16
+
+
+class TensorReader:
+    """Reads a request's tensors, as far as its key and the server's limits allow.
+
+    It never waits for the disk: a stored tensor is left as its ref until `load_refs` puts it in place.
+    """
+
+    __slots__ = ("_max_rank", "_specs", "refs", "request")
+
+    def __init__(self, request: Request, specs: bool = False) -> None:
+        self.request, self._specs, self._max_rank = request, specs, request.settings.max_rank
+        self.refs: list[tuple[Any, Any, str]] = []
+        """The list or dict that holds each ref, its place there, and its path in the request."""
+
+    def by_name(self, values: Any, where: str, lists: Container[str] = ()) -> dict[str, Any]:
+        tensors = wire.tensors(values, where, lists=lists, specs=self._specs)
+        for name, tensor in tensors.items():
+            if type(tensor) is not np.ndarray or tensor.ndim > self._max_rank:
+                self._convert(tensors, name, f"{where}.{name}")
+        return tensors
+
+    def in_place(self, fields: dict[str, Any], name: str, where: str) -> None:
+        fields[name] = wire.tensor(fields[name], where, specs=self._specs)
+        self._convert(fields, name, where)
+
+    def load_refs(self, store: Store) -> None:
+        for holder, place, where in self.refs:
+            self.request.context.check()
+            try:
+                holder[place] = self._within_rank(store.tensor(holder[place].ref), where)
+            except NotFound as error:
+                raise NotFound(error.message, where) from None
+
+    def _convert(self, holder: Any, place: Any, where: str) -> None:
+        match tensor := holder[place]:
+            case list():
+                for index in range(len(tensor)):
+                    self._convert(tensor, index, f"{where}[{index}]")
+            case wire.Ref():
+                # A graph that echoes its input would give the stored weights away.
+                self.request.require(Role.COMPUTE, "a stored tensor as an input", where)
+                self.refs.append((holder, place, where))
+            case wire.Bare():
+                holder[place] = self._within_rank(Untyped(tensor.array), where)
+            case wire.Spec():
+                holder[place] = self._within_rank(Spec(tensor.dtype, tensor.shape), where)
+            case _:
+                self._within_rank(tensor, where)
+
+    def _within_rank(self, tensor: Any, where: str) -> Any:
+        if (rank := len(_shape_of(tensor))) > self._max_rank:
+            raise Invalid(f"{where}: the rank must be at most {self._max_rank}, but is {rank}", where)
+        return tensor
+
+
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] = getattr(tensor, "array", tensor).shape
+    return shape
+
+
+def shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """For the log."""
+    return {
+        name[:64]: list(map(_shape_of, value[:_LOGGED_INPUTS])) if type(value) is list else _shape_of(value)
+        for name, value in islice(inputs.items(), _LOGGED_INPUTS)
+    }

@@ -1,0 +1,1 @@
+"""HTTP: connections, keys, routing, bodies and replies. It knows nothing of tensors."""

@@ -1,0 +1,87 @@
+"""What every request goes through: site rules, key, route, handler, errors, metrics and the log line.
+
+It is plain ASGI, because middleware and dependency injection would each cost more than a small op does.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Generic, TypeVar
+
+from starlette.types import Receive, Scope, Send
+
+from opserve.errors import NotFound, OpserveError
+
+from ..scheduler import HungUp
+from .auth import Role
+from .replies import Reply, WrongMethod, error_reply, send_reply
+from .request import Request, RequestIds, Server
+from .routing import Route, Router
+
+S = TypeVar("S", bound=Server)
+
+_INFO, _WARNING, _ERROR = ("info", logging.INFO), ("warning", logging.WARNING), ("error", logging.ERROR)
+_ANYONE = Role.ANYONE
+_PROBES = (Role.ANYONE, Role.METRICS)
+
+
+class Gateway(Generic[S]):
+    def __init__(
+        self, server: S, routes: Iterable[Route[S]], translate: Callable[[Exception, Request], OpserveError]
+    ) -> None:
+        """`translate` says what the caller is told of an exception that a handler raises."""
+        self._server, self._router, self._translate = server, Router(routes), translate
+        self._ids = RequestIds()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        server = self._server
+        request = Request(server, self._ids, scope, receive)
+        record, context, is_probe = request.record, request.context, False
+        try:
+            reply: Reply | None = None
+            try:
+                route = self._authorise(request)
+                is_probe = route.role in _PROBES
+                reply = await route.handler(server, request)
+            except HungUp:
+                pass
+            except Exception as error:
+                reply = self._failed(error, request)
+            if reply:
+                record.status = reply.status
+            server.metrics.count_request(record, perf_counter() - context.arrived)
+            if reply:
+                await send_reply(reply, record.headers(), send, request.direct, context.has_hung_up)
+        finally:
+            request.close()
+            name, level = _INFO if record.status < 400 else _ERROR if record.status == 500 else _WARNING
+            if level >= server.log.level and (record.failure or not is_probe):
+                server.log.write_lazily(name, "request", record.log_fields, perf_counter() - context.arrived)
+
+    def _authorise(self, request: Request) -> Route[S]:
+        scope, headers, sites = request.scope, request.headers, self._server.sites
+        path, method = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
+        by_method = self._router.match(path)
+        route, request.params = by_method.get(method) or (None, {})
+        host = headers.get(b"host", b"")
+        if route is not None:
+            request.record.route = route.path
+        if b"origin" in headers:
+            sites.check_origin(headers[b"origin"], host)
+        if route is not None and route.role is _ANYONE:  # a probe calls the server by an address that nobody listed
+            return route
+        sites.check_host(host)
+        request.caller = self._server.keys.identify(headers.get(b"authorization", b""))
+        request.record.key_name = request.caller.name
+        if route is not None:
+            request.require(route.role, "this route")
+            return route
+        if by_method:
+            raise WrongMethod(method, sorted(by_method))
+        raise NotFound(f"there is no route {path[:200]!r}; /docs lists them")
+
+    def _failed(self, exception: Exception, request: Request) -> Reply:
+        error = self._translate(exception, request)
+        # The log gets no message: that may quote a value of a tensor.
+        request.record.failure = {"code": error.code, "where": error.where and error.where[:200]}
+        return error_reply(error)

@@ -1,0 +1,106 @@
+"""A request as its handler sees it."""
+
+import itertools
+import re
+import secrets
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Protocol
+from urllib.parse import parse_qsl
+
+from starlette.types import Receive, Scope
+
+from opserve.errors import Forbidden
+from opserve.wire import BufferPool
+
+from ..scheduler import Scheduler
+from ..settings import Settings
+from ..telemetry.logs import Log
+from ..telemetry.metrics import Metrics
+from ..telemetry.record import Record
+from .auth import Caller, Keys, Role, Sites
+from .body import BodyReader, check_size
+from .connection import DIRECT_IO, Exchange
+
+_SANE_ID = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
+
+
+class Server(Protocol):
+    """What this layer needs of the process that it serves for."""
+
+    settings: Settings
+    keys: Keys
+    sites: Sites
+    buffers: BufferPool
+    scheduler: Scheduler
+    metrics: Metrics
+    log: Log
+
+
+class RequestIds:
+    def __init__(self) -> None:
+        self._prefix, self._counter = secrets.token_hex(6), itertools.count(1)
+
+    def choose(self, given: bytes | None) -> str:
+        return given.decode() if given and _SANE_ID(given) else f"{self._prefix}-{next(self._counter):x}"
+
+
+class Request:
+    params: dict[str, str]
+    caller: Caller | None = None
+    _body: memoryview | None = None
+
+    def __init__(self, server: Server, ids: RequestIds, scope: Scope, receive: Receive) -> None:
+        self.scope = scope
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.context = server.scheduler.new_context(partial(_until_hang_up, receive))
+        name = ids.choose(self.headers.get(b"x-request-id"))
+        self.record = Record(name, scope["method"][:20], scope["path"][:200], self.context.timings)
+        self.direct: Exchange | None = (scope.get("extensions") or {}).get(DIRECT_IO)
+        self.settings = server.settings
+        self._buffers, self._receive = server.buffers, receive
+
+    def header(self, name: str) -> str:
+        return self.headers.get(name.encode(), b"").decode("latin-1")
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+
+    def allows(self, role: Role) -> bool:
+        return self.caller is not None and self.caller.allows(role)
+
+    def require(self, role: Role, what: str, where: str | None = None) -> None:
+        if not self.allows(role):
+            held = self.caller.role if self.caller else "none"
+            raise Forbidden(f"{what} needs a key with the role {role.value}, but this one's is {held}", where)
+
+    async def body(self) -> memoryview:
+        """The whole body, inflated. Its memory is reused only once every view of it is gone."""
+        if self._body is not None:
+            return self._body
+        if self.direct and not self.direct.more_body and b"content-encoding" not in self.headers:
+            body = memoryview(self.direct.take())  # it came with the head
+            check_size(len(body), self.settings)
+            self.context.reservation.add(len(body))
+        else:
+            body = await self._reader().read(self.headers, self._buffers)
+        self._body = body
+        return body
+
+    def stream(self) -> AsyncIterator[bytes]:
+        """The body as it arrives, with no limit on its size."""
+        return self._reader().chunks()
+
+    def _reader(self) -> BodyReader:
+        return BodyReader(self._receive, self.direct, self.context.reservation, self.settings)
+
+    def close(self) -> None:
+        self.context.close()
+        self._body = None
+
+
+async def _until_hang_up(receive: Receive) -> None:
+    """It discards whatever is left of the body, so a handler reads that before it waits for anything."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

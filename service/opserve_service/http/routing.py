@@ -1,0 +1,73 @@
+"""The table of routes. Each names the role that it needs, so a path is authorised exactly as it is dispatched."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel
+from starlette.routing import compile_path
+
+from .auth import Role
+from .replies import Reply
+from .request import Request
+
+S = TypeVar("S")
+Handler = Callable[[S, Request], Awaitable[Reply]]
+"""Takes the server's state and a request."""
+
+
+@dataclass(frozen=True)
+class Route(Generic[S]):
+    method: str
+    path: str
+    role: Role
+    handler: Handler[S]
+    # The rest is only for the OpenAPI document.
+    tag: str
+    body: type[BaseModel] | None
+    reply: type[BaseModel] | None
+    query: Mapping[str, Any]
+    """The JSON Schema of each query parameter."""
+    raw: Sequence[str]
+    """Media types that the route takes as a body or, for a GET, gives as a reply."""
+
+
+class Routes(list[Route[S]]):
+    """Routes on one topic."""
+
+    def __init__(self, tag: str) -> None:
+        self.tag = tag
+
+    def add(
+        self,
+        method: str,
+        path: str,
+        role: Role,
+        *,
+        body: type[BaseModel] | None = None,
+        reply: type[BaseModel] | None = None,
+        query: Mapping[str, Any] | None = None,
+        raw: Sequence[str] = (),
+    ) -> Callable[[Handler[S]], Handler[S]]:
+        def register(handler: Handler[S]) -> Handler[S]:
+            self.append(Route(method, path, role, handler, self.tag, body, reply, query or {}, raw))
+            return handler
+
+        return register
+
+
+class Router(Generic[S]):
+    def __init__(self, routes: Iterable[Route[S]]) -> None:
+        self._patterns = [(compile_path(route.path)[0], route) for route in routes]
+        self.match = lru_cache(maxsize=512)(self._match)
+
+    def _match(self, path: str) -> dict[str, tuple[Route[S], dict[str, str]]]:
+        """By method, the first route for this path, with the path's parameters."""
+        found: dict[str, tuple[Route[S], dict[str, str]]] = {}
+        for pattern, route in self._patterns:
+            if match := pattern.fullmatch(path):
+                found.setdefault(route.method, (route, match.groupdict()))
+        if "GET" in found:
+            found.setdefault("HEAD", found["GET"])
+        return found

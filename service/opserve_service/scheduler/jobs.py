@@ -1,0 +1,60 @@
+"""A job is a call that waits for a worker. A run is what a worker does at once: a job, a batch of them, or a slice."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from opserve import wire
+from opserve_engine import Call, Cancel, Result
+from opserve_engine.batching import Batchable
+
+_FLOPS_A_BYTE = 16  # about what a core computes in the time that it moves a byte
+
+
+def cost_of(call: Call) -> int:
+    """In FLOPs, with the call's memory counted as arithmetic. Never 0."""
+    return 1 + call.flops + _FLOPS_A_BYTE * call.peak_bytes
+
+
+class Job:
+    run: Run | None = None
+    is_abandoned = False
+    finish_tag = 0.0
+    """Its place in the fair queue."""
+    rows_done = 0
+    outputs: dict[str, wire.Array] | None = None
+    """Those of a job in slices, which are filled as the slices end."""
+    compile_seconds = compute_seconds = 0.0
+    batch = 1
+
+    def __init__(self, call: Call, profile: bool, batchable: Batchable | None, max_batch_cost: float) -> None:
+        self.call, self.profile, self.batchable, self.max_batch_cost = call, profile, batchable, max_batch_cost
+        self.cost = cost_of(call)
+        self.queued = perf_counter()
+        self.runs: list[tuple[int, int]] = []
+        self.done: asyncio.Future[Result] | None = asyncio.get_running_loop().create_future()
+        self.slice_rows = 0
+        """The rows of each slice, or 0 if the job runs whole."""
+        if batchable and batchable.rows > 1 and self.cost > max_batch_cost:
+            most_rows = max(1, int(batchable.rows * max_batch_cost / self.cost))
+            self.slice_rows = math.ceil(batchable.rows / math.ceil(batchable.rows / most_rows))  # as even as may be
+
+    @property
+    def step_cost(self) -> float:
+        """The cost of its part in its next run."""
+        return self.cost * self.slice_rows / self.batchable.rows if self.batchable and self.slice_rows else self.cost
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """It is cancelled once all its jobs are abandoned."""
+
+    jobs: list[Job]
+    cost: float
+    started: float = field(default_factory=perf_counter)
+    cancel: Cancel = field(default_factory=Cancel)
+    ended: Future[None] = field(default_factory=Future)

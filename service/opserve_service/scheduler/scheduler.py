@@ -1,0 +1,128 @@
+"""A call's way to a worker and back: choose the device, plan, admit, run."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from typing import Any
+
+from opserve.errors import Invalid
+from opserve_engine import Call, Cancel, Engine, EngineError, Result
+from opserve_engine.batching import Batchable, batchable
+
+from ..settings import Settings
+from .admission import Budget, Reservation
+from .batching import default_max_cost
+from .context import RequestContext
+from .jobs import Job
+from .run_times import QUICK_SECONDS
+from .watchdog import Watchdog
+from .worker import Worker
+
+Binder = Callable[[Engine, bool], Call | None]
+"""Plans a call on an engine. Told to use only what is cached, it may give None."""
+
+# Parsing and planning hold the GIL, so more threads would add no speed. A few keep one slow job from blocking the rest.
+_HELPER_THREADS = 4
+# The event loop takes calls one by one, so those that it runs are never batched.
+_QUICK_SECONDS_IF_BATCHABLE = QUICK_SECONDS / 10
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, engines: Sequence[Engine]) -> None:
+        self.budget = Budget(settings)
+        self.watchdog = Watchdog(settings.stuck_seconds)
+        self.workers = [Worker(engine, self.budget, self.watchdog, settings.max_batch_rows) for engine in engines]
+        self.plan_hits = self.plan_misses = 0
+        self._max_seconds, self._max_batch_flops = settings.max_seconds, settings.max_batch_flops
+        self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "opserve-helper")
+
+    def start(self, on_failure: Callable[[], None]) -> None:
+        for worker in self.workers:
+            worker.start(on_failure)
+
+    def stop(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+        self._helpers.shutdown(wait=False, cancel_futures=True)
+
+    def new_context(self, until_hang_up: Callable[[], Coroutine[Any, Any, None]]) -> RequestContext:
+        """For a request that has just arrived. Whatever becomes of it, the context must be closed."""
+        return RequestContext(self._max_seconds, Reservation(self.budget), self._helpers, self.watchdog, until_hang_up)
+
+    def worker_for(self, device: str | None) -> Worker:
+        """The least busy worker on this device, or of this kind, which is by default the kind listed first."""
+        if device is None and len(self.workers) == 1:
+            return self.workers[0]
+        wanted = _kind(self.workers[0]) if device is None else device
+        matching = [worker for worker in self.workers if wanted in (worker.engine.device, _kind(worker))]
+        if not matching:
+            present = ", ".join(worker.engine.device for worker in self.workers)
+            raise Invalid(f"this server has no device {wanted[:40]!r}; it has {present}", "device")
+        return min(matching, key=lambda worker: worker.load)
+
+    async def plan(self, context: RequestContext, worker: Worker, bind: Binder) -> Call:
+        """Looks the plan up or, if there is none, has a thread compile it."""
+        start = perf_counter()
+        try:
+            call = bind(worker.engine, True) if context.is_light else None
+            call = call or await context.offload(bind, worker.engine, False)
+        finally:
+            context.timings.compile += perf_counter() - start
+        assert call is not None
+        return call
+
+    async def run(self, context: RequestContext, bind: Binder, device: str | None, profile: bool = False) -> Result:
+        worker = self.worker_for(device)
+        context.timings.device = worker.engine.device
+        call = await self.plan(context, worker, bind)
+        self.plan_hits += call.cached
+        self.plan_misses += not call.cached
+        context.reservation.add(call.peak_bytes, call.flops)
+        context.timings.batch = 1
+        if worker.has_failed:
+            raise worker.unavailable()
+        if (seconds_left := context.seconds_left) <= 0:
+            raise context.why_stopped()
+        rows = None if profile else batchable(call)
+        quick = _QUICK_SECONDS_IF_BATCHABLE if rows else QUICK_SECONDS
+        # On a GPU, a run may compile a kernel, which nothing can stop.
+        if not worker.jobs and worker.engine.device == "cpu" and worker.run_times.best(call) < quick:
+            return _run_on_loop(context, worker, call, Cancel(seconds_left), profile, rows)
+        job = Job(call, profile, rows, self._max_batch_flops or default_max_cost(worker.engine, call))
+        return await _run_on_worker(context, worker, job)
+
+
+def _run_on_loop(
+    context: RequestContext, worker: Worker, call: Call, cancel: Cancel, profile: bool, rows: Batchable | None
+) -> Result:
+    """The hop to a thread and back would be much of such a call's time."""
+    start = perf_counter()
+    try:
+        result = call.run(cancel, profile)
+    except (EngineError, MemoryError):
+        raise
+    except Exception as error:
+        raise worker.diagnose(error) from None
+    finally:
+        context.timings.compute = seconds = perf_counter() - start
+        if seconds > 2 * QUICK_SECONDS:
+            worker.run_times.forget(call)
+    context.timings.runs = ((1, rows.rows if rows else 0),)
+    return result
+
+
+async def _run_on_worker(context: RequestContext, worker: Worker, job: Job) -> Result:
+    assert job.done is not None
+    worker.submit(job)
+    try:
+        return await context.wait(job.done)
+    finally:
+        timings, unfinished = context.timings, worker.retire(job)
+        timings.compile += job.compile_seconds
+        timings.compute = job.compute_seconds + unfinished
+        timings.queue = max(0, perf_counter() - job.queued - job.compile_seconds - timings.compute)
+        timings.batch, timings.runs = job.batch, job.runs.copy()
+
+
+def _kind(worker: Worker) -> str:
+    return worker.engine.device.partition(":")[0]

@@ -1,0 +1,163 @@
+"""Prometheus metrics, kept in memory that all the server's processes share.
+
+Each process writes only its own rows, so counting takes no lock, and whichever is scraped adds up all of them.
+A replacement takes over the dead process's rows, so counters never go back.
+"""
+
+import mmap
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from .record import Record
+
+Subject = tuple[str, str, str, str]
+"""What a request was for: its route, op, graph and version, each empty where it does not apply."""
+
+_SUBJECT = ("route", "op", "graph", "version")
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Family:
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: tuple[str, ...] = ()
+    buckets: tuple[float, ...] = ()
+
+
+FAMILIES = {
+    "requests_total": Family("counter", "Requests that have ended; 499 is a hang-up.", (*_SUBJECT, "status")),
+    "request_seconds": Family("histogram", "From a request's head to the start of its reply.", _SUBJECT, _SECONDS),
+    "queue_seconds": Family("histogram", "Time that a call waited for its worker.", _SUBJECT, _SECONDS),
+    "compile_seconds": Family("histogram", "Time spent compiling and planning a call.", _SUBJECT, _SECONDS),
+    "compute_seconds": Family("histogram", "Time of the run that a call was in.", _SUBJECT, _SECONDS),
+    "batch_requests": Family("histogram", "Requests in each run.", _SUBJECT, _COUNTS),
+    "batch_rows": Family("histogram", "Rows in each run of a graph registered with batch.", _SUBJECT, _COUNTS),
+    "requests_in_flight": Family("gauge", "Requests admitted and not yet answered."),
+    "calls_in_flight": Family("gauge", "Calls that a worker is running or has queued."),
+    "memory_reserved_bytes": Family("gauge", "Memory set aside for requests in flight."),
+    "memory_budget_bytes": Family("gauge", "The most memory that may be set aside."),
+    "memory_resident_bytes": Family("gauge", "Resident memory of the serving processes, on Linux."),
+    "memory_pooled_bytes": Family("gauge", "Idle buffers kept for reuse."),
+    "memory_weights_bytes": Family("gauge", "Weights of compiled graphs as they are held, counted in each process."),
+    "flops_in_flight": Family("gauge", "Arithmetic of the calls in flight."),
+    "plan_cache_hits_total": Family("counter", "Calls whose plan was cached."),
+    "plan_cache_misses_total": Family("counter", "Calls that had to be planned."),
+    "processes_ready": Family("gauge", "Serving processes that are ready."),
+    "process_restarts_total": Family("counter", "Serving processes that were replaced."),
+}
+
+# These have the first rows of every process.
+_UNLABELLED = {name: row for row, name in enumerate(name for name in FAMILIES if not FAMILIES[name].labels)}
+_CELLS = len(_SECONDS) + 2  # a histogram's buckets, its overflow, and its sum in the last cell
+_ROW = np.dtype([("key", "S320"), ("cells", np.float64, _CELLS)])
+_ROWS = 8192
+# Routes, ops and statuses are fixed sets that fit in the other half.
+_GRAPH_ROWS = _ROWS // 2
+
+
+class MetricTable(Collector):
+    """The rows of every process. Make it before they are forked."""
+
+    def __init__(self, processes: int) -> None:
+        self.rows = np.frombuffer(mmap.mmap(-1, processes * _ROWS * _ROW.itemsize), _ROW).reshape(processes, _ROWS)
+        self.rows["key"][:, : len(_UNLABELLED)] = list(_UNLABELLED)
+
+    def used(self, process: int) -> Iterator[tuple[tuple[str, ...], np.ndarray[Any, Any]]]:
+        for key, cells in zip(self.rows[process]["key"], self.rows[process]["cells"], strict=True):
+            if not key:
+                return
+            yield tuple(key.decode().split("\t")), cells
+
+    def replace(self, process: int) -> None:
+        """Note that a process has died: what it held is gone."""
+        values = self.rows["cells"][process, :, 0]
+        values[[row for name, row in _UNLABELLED.items() if FAMILIES[name].kind == "gauge"]] = 0
+        values[_UNLABELLED["process_restarts_total"]] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        totals: dict[str, dict[tuple[str, ...], Any]] = {name: {} for name in FAMILIES}
+        for process in range(len(self.rows)):
+            for key, cells in self.used(process):
+                if cells.any() or key[0] in _UNLABELLED:  # a row still at zero may have half of its key
+                    totals[key[0]][key[1:]] = totals[key[0]].get(key[1:], 0) + cells
+        for name, family in FAMILIES.items():
+            metric = _metric(f"opserve_{name}", family, totals[name])
+            metric.samples = [
+                sample._replace(labels={label: text for label, text in sample.labels.items() if text})
+                for sample in metric.samples
+            ]
+            yield metric
+
+    def exposition(self) -> bytes:
+        return generate_latest(self)
+
+
+def _metric(name: str, family: Family, series: dict[tuple[str, ...], Any]) -> Metric:
+    if family.kind == "histogram":
+        histogram = HistogramMetricFamily(name, family.help, labels=family.labels)
+        bounds = [*map(str, map(float, family.buckets)), "+Inf"]
+        for labels, cells in series.items():
+            histogram.add_metric(labels, list(zip(bounds, np.cumsum(cells), strict=False)), cells[-1])
+        return histogram
+    kind = CounterMetricFamily if family.kind == "counter" else GaugeMetricFamily
+    metric = kind(name, family.help, labels=family.labels)
+    for labels, cells in series.items():
+        metric.add_metric(labels, cells[0])
+    return metric
+
+
+class Metrics:
+    """One process's rows. Only its event loop writes them."""
+
+    def __init__(self, table: MetricTable, process: int) -> None:
+        self.table = table
+        self._rows = table.rows[process]
+        self._cells: dict[tuple[str, tuple[str, ...]], Any] = {
+            (key[0], key[1:]): cells.data for key, cells in table.used(process)
+        }
+        self._series = lru_cache(1024)(self._find_series)
+
+    def cells(self, name: str, labels: tuple[str, ...] = ()) -> Any:
+        """A series as a view of floats. A counter or a gauge is its first."""
+        cells = self._cells.get((name, labels))
+        if cells is not None:
+            return cells
+        index = len(self._cells)
+        if index >= _GRAPH_ROWS and labels[3]:
+            return self.cells(name, (*labels[:2], "(other)", "", *labels[4:]))
+        self._rows["key"][index] = "\t".join((name, *labels))
+        cells = self._cells[name, labels] = self._rows["cells"][index].data
+        return cells
+
+    def count_request(self, record: Record, seconds: float) -> None:
+        subject, timings = (record.route, record.op, record.graph, record.version), record.timings
+        was_planned = timings.batch is not None
+        count, *histograms = self._series(subject, record.status, was_planned + bool(timings.compute))
+        count[0] += 1
+        for cells, value in zip(histograms, (seconds, timings.queue, timings.compile, timings.compute)):  # noqa: B905
+            cells[bisect_left(_SECONDS, value)] += 1
+            cells[-1] += value
+        for requests, rows in timings.runs:
+            self._observe_count("batch_requests", subject, requests)
+            if rows:
+                self._observe_count("batch_rows", subject, rows)
+
+    def _find_series(self, subject: Subject, status: int, reached: int) -> list[Any]:
+        """The counter, and the histograms of the stages that the request reached: none, the queue, or a run."""
+        names = ("request_seconds", "queue_seconds", "compile_seconds", "compute_seconds")[: (1, 3, 4)[reached]]
+        return [self.cells("requests_total", (*subject, str(status))), *(self.cells(name, subject) for name in names)]
+
+    def _observe_count(self, name: str, subject: Subject, count: int) -> None:
+        cells = self.cells(name, subject)
+        cells[bisect_left(_COUNTS, count)] += 1
+        cells[-1] += count

@@ -1,0 +1,60 @@
+"""What is learnt about a request on its way, for the log, the metrics and the reply's headers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+HUNG_UP = 499
+
+
+class Timings:
+    """Where a call's seconds went."""
+
+    queue = compile = compute = 0.0
+    device: str | None = None
+    batch: int | None = None
+    """How many requests its run had."""
+    runs: Sequence[tuple[int, int]] = ()
+    """The requests and rows of each finished run in which it came first, so that every run is counted once."""
+
+
+class Record:
+    """It waits in the log's backlog, so it holds nothing large."""
+
+    route = op = graph = version = ""
+    key_name: str | None = None
+    shapes: dict[str, Any] | None = None
+    status = HUNG_UP
+    failure: dict[str, Any] | None = None
+
+    def __init__(self, request_id: str, method: str, path: str, timings: Timings) -> None:
+        self.id, self.method, self.path, self.timings = request_id, method, path, timings
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        headers, timings = [(b"x-request-id", self.id.encode())], self.timings
+        if timings.compile:
+            milliseconds = timings.queue * 1e3, timings.compile * 1e3, timings.compute * 1e3
+            headers.append((b"server-timing", b"queue;dur=%.3f, compile;dur=%.3f, compute;dur=%.3f" % milliseconds))
+        return headers
+
+    def log_fields(self, seconds: float) -> dict[str, Any]:
+        timings = self.timings
+        fields: dict[str, Any] = {
+            "request_id": self.id,
+            "method": self.method,
+            "path": self.path,
+            "status": self.status,
+            "key": self.key_name,
+            "total_ms": _ms(seconds),
+        }
+        if self.graph:
+            fields["graph"], fields["version"] = self.graph, int(self.version)
+        if timings.device is not None:
+            fields["device"], fields["shapes"], fields["batch"] = timings.device, self.shapes, timings.batch
+        if timings.compile:
+            fields["queue_ms"], fields["compile_ms"] = _ms(timings.queue), _ms(timings.compile)
+            fields["compute_ms"] = _ms(timings.compute)
+        return fields | self.failure if self.failure else fields
+
+
+def _ms(seconds: float) -> float:
+    return int(seconds * 1e6) / 1000
