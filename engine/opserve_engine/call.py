@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from ._native import Cancel
 from .backends.base import Plan, Program
+from .blame import Excess, with_excess, with_sources
 from .compiler.trace import DataDependentSize
-from .context import current_context
+from .context import checkpoint, current_context
 from .errors import Invalid, quoted
 from .ir import Value, schedule
 from .sizes import Sizes
@@ -78,6 +79,7 @@ class Binding:
     sizes: Sizes
     plan: Plan
     data_sizes: tuple[DataDependentSize, ...]  # what was read from the call's data to decide its shapes
+    excesses: tuple[Excess, ...] = ()  # which are no error themselves, but may explain one
 
 
 class Call:
@@ -103,7 +105,11 @@ class Call:
             raise Invalid(f"input {quoted(name)} has no data, so the call can only be explained", f"inputs.{name}")
         variant = self.binding.variant
         seconds: list[float] | None = [] if profile else None
-        arrays = self.binding.plan.run(self.feeds, cancel or current_context().cancel, seconds)
+        try:
+            arrays = self.binding.plan.run(self.feeds, cancel or current_context().cancel, seconds)
+        except Invalid as error:
+            about = error, self.graph.parsed, self.feeds
+            raise with_excess(*about, self.binding.excesses) or with_sources(*about) from None
         return Result(
             {name: arrays[place] for name, place in variant.outputs.items()},
             None if variant.grads is None else {name: arrays[place] for name, place in variant.grads.items()},
@@ -123,9 +129,14 @@ class Call:
         names = {value: name or f"%{index}" for index, (value, name) in enumerate(made.items())}
 
         def name_of(value: Value) -> str:
+            checkpoint()
+            views = []
             while value not in names and value.node and value.node.primitive.view:
+                views.append(value)
                 value = value.node.inputs[0]
-            return names.get(value) or value.name or "constant"
+            name = names.get(value) or value.name or "constant"
+            names.update(dict.fromkeys(views, name))
+            return name
 
         def typed(value: Any) -> Any:
             if isinstance(value, list):

@@ -5,48 +5,60 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
+from .blame import excesses, with_excess
 from .cache import Cache
 from .call import Binding, Call, Variant
 from .compiler.graph import check_names
 from .compiler.padding import refusal
 from .compiler.pipeline import SEED, Compiler, Fetches
 from .compiler.trace import DataDependentSize
-from .context import reserving
+from .context import checkpoint, reserving
 from .errors import Invalid, TooLarge, path, quoted
 from .feeds import check_inputs, gather_feeds
+from .ir import Origin, current_origin
 from .sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
 from .tensors import Spec, Tensor, dtype_of
 
 # Each computed value that decides a shape is a run of its own before the call's.
 MAX_COMPUTED_SIZES = 24
-# Binding new sizes to a program of up to this many stages takes about as long as handing it to a thread.
+# Binding new sizes to this many stages and assumptions takes about as long as handing the work to a thread.
 QUICK_STAGES = 400
 Feeds = Mapping[str, Tensor]
 
 
+class Effort(Enum):
+    """How much a caller lets binding do."""
+
+    CACHED = auto()  # only find a binding
+    QUICK = auto()  # also fill new sizes into a small program
+    ANY = auto()  # also compile, and compute values that shapes depend on
+
+
 class NotCached(Exception):
-    """Binding would have to compile or compute."""
+    """Binding would take more effort than was allowed."""
 
 
 @dataclass(frozen=True)
 class _General:
     """A variant for every call that meets its assumptions. None if only real sizes can decide the graph."""
 
-    variant: Variant | None = None
-    assumptions: frozenset[Size] = frozenset()
+    variant: Variant | None
+    assumptions: Mapping[Size, Origin] = field(default_factory=dict)
     data_sizes: tuple[DataDependentSize, ...] = ()
+    obstacle: str = ""  # why there is no variant
     error: tuple[str, str | None] | None = None
 
 
 class CompiledGraph:
     def __init__(self, compiler: Compiler) -> None:
-        self._compiler, self._graph = compiler, compiler.graph
+        self._compiler, self.parsed = compiler, compiler.graph
         self._size_names = {
             size: Size.of(Atom(size))
-            for spec in self._graph.inputs.values()
+            for spec in self.parsed.inputs.values()
             for size in spec.shape
             if isinstance(size, str)
         }
@@ -54,13 +66,13 @@ class CompiledGraph:
         self._needed: Cache[set[str]] = Cache(8 + MAX_COMPUTED_SIZES)
         # By fetches and shapes: a binding, or the data-dependent sizes to add to the key. Weighed in 1 KB stages.
         self._bindings: Cache[Binding | tuple[DataDependentSize, ...]] = Cache(16384)
-        self.inputs = {name: spec.model_dump() for name, spec in self._graph.inputs.items()}
-        self.outputs: dict[str, dict[str, Any]] = {name: {"dtype": None, "shape": None} for name in self._graph.outputs}
-        self.constants = list(self._graph.constants)
+        self.inputs = {name: spec.model_dump() for name, spec in self.parsed.inputs.items()}
+        self.outputs: dict[str, dict[str, Any]] = {name: {"dtype": None, "shape": None} for name in self.parsed.outputs}
+        self.constants = list(self.parsed.constants)
 
     def verify(self, replaced: Feeds) -> None:
         """Checks every node as far as named sizes allow, and finds the types of the outputs."""
-        with suppress(Undecided), assuming():
+        with suppress(Undecided), assuming(current_origin):
             tracer = self._compiler.trace(None, self._declared(replaced), self._size_names, DataDependentSize.symbols)
             for name in self.outputs:
                 value = tracer.value(name)
@@ -77,7 +89,7 @@ class CompiledGraph:
         if general.error:
             raise Invalid(*general.error)
         if self._compiler.padding_mask and not general.variant:
-            raise refusal("its shapes cannot be worked out from the names of its sizes")
+            raise refusal(f"its shapes cannot be worked out from the names of its sizes, as {general.obstacle}")
         return general.variant is not None
 
     def weights(self) -> dict[str, int]:
@@ -96,29 +108,22 @@ class CompiledGraph:
             self._bindings.clear()
 
     def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
-        return gather_feeds(self._graph, self._compiler.constants, inputs, constants, seed)
+        return gather_feeds(self.parsed, self._compiler.constants, inputs, constants, seed)
 
-    def bind(
-        self,
-        fetches: Fetches,
-        feeds: Feeds,
-        cached_only: bool = False,
-        read: _Reader | None = None,
-        or_quick: bool = False,
-    ) -> Call:
+    def bind(self, fetches: Fetches, feeds: Feeds, effort: Effort = Effort.ANY, read: _Reader | None = None) -> Call:
         key: Hashable = (fetches, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
         found = self._bindings.get(key)
         if isinstance(found, Binding):
             return Call(self, found, feeds, True)
-        read = read or _Reader(self, feeds, cached_only)
+        read = read or _Reader(self, feeds, effort)
         found = found and self._bindings.get((key, *map(read.pair, found)))
         if isinstance(found, Binding):
             return Call(self, found, feeds, True)
-        if cached_only and not (or_quick and self._binds_quickly(fetches, feeds)):
+        if effort is Effort.CACHED or (effort is Effort.QUICK and not self._binds_quickly(fetches, feeds)):
             raise NotCached
-        if not cached_only:
+        if effort is Effort.ANY:
             self._bound_weights()
-        binding = self._bind_anew(fetches, feeds, read, cached_only)
+        binding = self._bind_anew(fetches, feeds, read, effort)
         if data_sizes := binding.data_sizes:
             self._bindings.put(key, data_sizes)
             key = (key, *map(read.pair, data_sizes))
@@ -134,55 +139,70 @@ class CompiledGraph:
 
     def _binds_quickly(self, fetches: Fetches, feeds: Feeds) -> bool:
         general = self._general.get(self._general_key(fetches, feeds))
-        return bool(general and general.variant and len(general.variant.program.stages) <= QUICK_STAGES)
+        if not (general and general.variant):
+            return False
+        return len(general.variant.program.stages) + len(general.assumptions) <= QUICK_STAGES
 
     def _general_key(self, fetches: Fetches, feeds: Feeds) -> Hashable:
-        return fetches, *((name, dtype_of(x), x.shape) for name, x in feeds.items() if name not in self._graph.inputs)
+        return fetches, *((name, dtype_of(x), x.shape) for name, x in feeds.items() if name not in self.parsed.inputs)
 
-    def _bind_anew(self, fetches: Fetches, feeds: Feeds, read: _Reader, cached_only: bool) -> Binding:
-        named = check_inputs(self._graph, feeds, self._inputs_read(fetches))
+    def _bind_anew(self, fetches: Fetches, feeds: Feeds, read: _Reader, effort: Effort) -> Binding:
+        named = check_inputs(self.parsed, feeds, self._inputs_read(fetches))
+        broken: list[tuple[Size, Origin]] = []
+        obstacle = "the graph's inputs have no named size"
         if self._size_names:
             general = self._compile_general(fetches, feeds)
             sizes = Sizes({Atom(name): size for name, size in named.items()})
-            with suppress(Undecided):
-                for data_size in general.data_sizes:
-                    sizes.update(zip(data_size.atoms(), read(data_size), strict=True))
-                usual = min(sizes.values(), default=0) >= 0 and all(sizes.evaluate(s) >= 0 for s in general.assumptions)
-                if general.variant and usual:
+            for data_size in general.data_sizes:
+                sizes.update(zip(data_size.atoms(), read(data_size), strict=True))
+            for slack, node in general.assumptions.items():
+                checkpoint()
+                broken += [] if sizes.meet(slack) else [(slack, node)]
+            if general.variant and not broken and min(sizes.values(), default=0) >= 0:
+                with suppress(Undecided):
                     return Binding(general.variant, sizes, general.variant.program.bind(sizes), general.data_sizes)
-        if cached_only:
+            unusual = f"its sizes are not those that {broken[0][1] if broken else 'the graph'} was compiled for"
+            obstacle = general.obstacle or unusual
+        if effort is not Effort.ANY:
             raise NotCached
+        too_large = tuple(excesses(broken))
+        try:
+            variant, data_sizes = self._compile_exact(fetches, feeds, named, read, obstacle)
+        except Invalid as error:
+            raise with_excess(error, self.parsed, feeds, too_large) or error from None
+        return Binding(variant, Sizes(), variant.program.bind(Sizes()), data_sizes, too_large)
+
+    def _compile_exact(
+        self, fetches: Fetches, feeds: Feeds, named: Mapping[str, int], read: _Reader, obstacle: str
+    ) -> tuple[Variant, tuple[DataDependentSize, ...]]:
         data_sizes: dict[DataDependentSize, tuple[int, ...]] = {}
         types = {name: (dtype_of(tensor), tuple(tensor.shape)) for name, tensor in feeds.items()}
-        tracer = self._compiler.trace(
-            fetches, types, named, lambda data_size: data_sizes.setdefault(data_size, read(data_size))
-        )
-        variant = self._compiler.compile(fetches, tracer)
-        return Binding(variant, Sizes(), variant.program.bind(Sizes()), tuple(data_sizes))
+        tracer = self._compiler.trace(fetches, types, named, lambda size: data_sizes.setdefault(size, read(size)))
+        return self._compiler.compile(fetches, tracer, obstacle), tuple(data_sizes)
 
     def _compile_general(self, fetches: Fetches, feeds: Feeds) -> _General:
         key = self._general_key(fetches, feeds)
         if general := self._general.get(key):
             return general
         data_sizes: dict[DataDependentSize, list[Dim]] = {}
+
+        def symbols(size: DataDependentSize) -> list[Dim]:
+            return data_sizes[size] if size in data_sizes else data_sizes.setdefault(size, size.symbols())
+
         try:
-            with assuming() as assumptions:
-                tracer = self._compiler.trace(
-                    fetches, self._declared(feeds), self._size_names, lambda m: data_sizes.setdefault(m, m.symbols())
-                )
-                general = _General(
-                    self._compiler.compile(fetches, tracer, on_names=True), frozenset(assumptions), tuple(data_sizes)
-                )
-        except Undecided:
-            general = _General()
+            with assuming(current_origin) as assumptions:
+                tracer = self._compiler.trace(fetches, self._declared(feeds), self._size_names, symbols)
+                general = _General(self._compiler.compile(fetches, tracer), assumptions.slacks, tuple(data_sizes))
+        except Undecided as error:
+            general = _General(None, assumptions.slacks, obstacle=str(error) or "compiling it needs real sizes")
         except Invalid as error:  # it may rest on an assumption, so each call's real sizes get to decide
-            general = _General(error=(error.message, error.where))
+            general = _General(None, obstacle=error.message, error=(error.message, error.where))
         return self._general.put(key, general)
 
     def _declared(self, feeds: Feeds) -> dict[str, tuple[str, Shape]]:
         """The inputs with their named sizes, and the other feeds as they are."""
         types: dict[str, tuple[str, Shape]] = {name: (dtype_of(x), tuple(x.shape)) for name, x in feeds.items()}
-        for name, spec in self._graph.inputs.items():
+        for name, spec in self.parsed.inputs.items():
             types[name] = (
                 spec.dtype,
                 tuple(self._size_names[size] if isinstance(size, str) else size for size in spec.shape),
@@ -192,12 +212,12 @@ class CompiledGraph:
     def _inputs_read(self, fetches: Fetches) -> set[str]:
         if (names := self._needed.get(fetches)) is None:
             self._check(fetches)
-            names = self._graph.needed_for(self._compiler.roots(fetches))[1] & self._graph.inputs.keys()
+            names = self.parsed.needed_for(self._compiler.roots(fetches))[1] & self.parsed.inputs.keys()
             self._needed.put(fetches, names)
         return names
 
     def _check(self, fetches: Fetches) -> None:
-        graph, limits = self._graph, self._compiler.limits
+        graph, limits = self.parsed, self._compiler.limits
         if fetches.outputs:
             check_names(fetches.outputs, graph.names(), "outputs", limits)
         if fetches.of:
@@ -213,8 +233,8 @@ class CompiledGraph:
 class _Reader:
     """Reads from one call's data the numbers that its shapes depend on, each once."""
 
-    def __init__(self, graph: CompiledGraph, feeds: Feeds, cached_only: bool) -> None:
-        self._graph, self._cached_only = graph, cached_only
+    def __init__(self, graph: CompiledGraph, feeds: Feeds, effort: Effort) -> None:
+        self._graph, self._effort = graph, effort
         self._feeds = {name: tensor for name, tensor in feeds.items() if name != SEED}
         self._numbers: dict[DataDependentSize, tuple[int, ...]] = {}
         self._computed = 0
@@ -237,7 +257,7 @@ class _Reader:
             message = f"a shape depends on the values of {quoted(data_size.name)}, so its data must be given"
             raise Invalid(message, path("inputs", data_size.name))
         if tensor is None:
-            if self._cached_only:
+            if self._effort is not Effort.ANY:
                 raise NotCached
             self._computed += 1
             if self._computed > MAX_COMPUTED_SIZES:

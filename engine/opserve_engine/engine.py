@@ -13,11 +13,11 @@ from .backends.cpu import CpuBackend
 from .backends.cuda import open_gpu
 from .cache import Cache
 from .call import Call, Result
-from .compiled import CompiledGraph, NotCached
+from .compiled import CompiledGraph, Effort, NotCached
 from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
 from .compiler.pipeline import Compiler, Fetches
-from .context import Context, current_context
+from .context import Context, checkpoint, current_context
 from .errors import Invalid, nearest, path, quoted, validate
 from .feeds import op_feeds
 from .ir import SMALL, Origin, small_key
@@ -63,7 +63,7 @@ class Engine:
 
     def run_op(self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The op's outputs by name."""
-        return self._bind_op(op, inputs, attrs, False).run().outputs
+        return self._bind_op(op, inputs, attrs, Effort.ANY).run().outputs
 
     def run(
         self,
@@ -75,14 +75,14 @@ class Engine:
         grad: Mapping[str, Any] | None = None,
     ) -> Result:
         """Runs a graph. `outputs` picks any named values, and `constants` replaces constants for this call."""
-        return self._bind(graph, inputs, outputs, constants, grad, False).run()
+        return self._bind(graph, inputs, outputs, constants, grad, Effort.ANY).run()
 
     def bind_op(
         self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None, *, cached_only: bool = False
     ) -> Call | None:
         """Like `bind`, for one op."""
         try:
-            return self._bind_op(op, inputs, attrs, cached_only)
+            return self._bind_op(op, inputs, attrs, Effort.CACHED if cached_only else Effort.ANY)
         except NotCached:
             return None
 
@@ -99,8 +99,9 @@ class Engine:
     ) -> Call | None:
         """Checks and plans a call without running it. With `cached_only`, gives None rather than take any time;
         `or_quick` then allows the fraction of a millisecond that new sizes cost a small graph that is compiled."""
+        effort = Effort.ANY if not cached_only else Effort.QUICK if or_quick else Effort.CACHED
         try:
-            return self._bind(graph, inputs, outputs, constants, grad, cached_only, or_quick)
+            return self._bind(graph, inputs, outputs, constants, grad, effort)
         except NotCached:
             return None
 
@@ -148,15 +149,13 @@ class Engine:
         self._misses += not call.cached
         return call
 
-    def _bind_op(
-        self, name: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, cached_only: bool
-    ) -> Call:
+    def _bind_op(self, name: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, effort: Effort) -> Call:
         names, feeds = op_feeds(find_op(name), inputs, self.limits.outputs)
         key = (name, repr(attrs), *names, *[(feed, x.dtype, x.shape) for feed, x in feeds.items()])
         compiled = self._ops.get(key)
         if compiled:
-            return self._counted(compiled.bind(_WHOLE, feeds, cached_only))
-        if cached_only:
+            return self._counted(compiled.bind(_WHOLE, feeds, effort))
+        if effort is not Effort.ANY:
             raise NotCached
         node = parse_node(find_op(name), names, attrs or {}, None, Origin(name))
         compiled = self._compiled(Graph({feed: _declared(feed, x) for feed, x in feeds.items()}, {}, [node], []), {})
@@ -171,12 +170,11 @@ class Engine:
         outputs: list[str] | None,
         constants: Mapping[str, Any] | None,
         grad: Mapping[str, Any] | None,
-        cached_only: bool,
-        or_quick: bool = False,
+        effort: Effort,
     ) -> Call:
         sent = None
         if not isinstance(graph, CompiledGraph):
-            sent, inline = self._cached_graph(graph, cached_only)
+            sent, inline = self._cached_graph(graph, effort)
             graph, constants = sent.compiled, {**inline, **(constants or {})}
         if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
             raise Invalid("outputs must be a list of names", "outputs")
@@ -186,16 +184,16 @@ class Engine:
             fetches, seed = Fetches(fetches.outputs, spec.of, tuple(spec.wrt)), spec.seed
         feeds = graph.feeds(inputs, constants, seed)
         try:
-            return self._counted(graph.bind(fetches, feeds, cached_only, or_quick=or_quick))
+            return self._counted(graph.bind(fetches, feeds, effort))
         finally:
-            if sent and not cached_only:  # binding may have folded constants, even if it then failed
+            if sent and effort is Effort.ANY:  # binding may have folded constants, even if it then failed
                 self._keep(sent)
 
     def _keep(self, sent: _SentGraph) -> _SentGraph:
         nbytes = sent.nbytes + sum(sent.compiled.weights().values())
         return self._graphs.put(sent.key, sent, max(nbytes, self.limits.memory_bytes // _MOST_SENT_GRAPHS))
 
-    def _cached_graph(self, graph: Mapping[str, Any], cached_only: bool) -> tuple[_SentGraph, dict[str, Tensor]]:
+    def _cached_graph(self, graph: Mapping[str, Any], effort: Effort) -> tuple[_SentGraph, dict[str, Tensor]]:
         """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph
         would cost more than packing them saves."""
         given = graph.get("constants", {}) if isinstance(graph, Mapping) else None
@@ -217,7 +215,7 @@ class Engine:
         key: Hashable = (structure, *specs.items(), *[(name, x.key) for name, x in own.items()])
         if sent := self._graphs.get(key):
             return sent, inline
-        if cached_only:
+        if effort is not Effort.ANY:
             raise NotCached
         # The cache must neither keep a request's memory alive nor see it change.
         own = {name: _detached(x) for name, x in own.items()}
@@ -230,6 +228,7 @@ class Engine:
 
 
 def _constant(name: str, given: Any) -> Stored | Untyped | np.ndarray[Any, Any]:
+    checkpoint()
     where = path("constants", str(name))
     tensor = as_tensor(given, where)
     if isinstance(tensor, Spec):

@@ -3,9 +3,10 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from .compiler.graph import Graph
+from .compiler.graph import Graph, not_given
 from .compiler.pipeline import SEED
 from .compiler.trace import bare_dtypes
+from .context import checkpoint
 from .errors import Invalid, TooLarge, nearest, path, quoted
 from .ops.record import FREE, INDEX, Op
 from .sizes import show
@@ -26,14 +27,15 @@ def gather_feeds(
             hint = (
                 " It is a constant: replace it under constants."
                 if name in graph.constants
-                else nearest(name, graph.inputs)
+                else nearest(name, not_given(graph.inputs, inputs))
             )
             raise Invalid(f"the graph has no input {quoted(name)}.{hint}", path("inputs", str(name)))
         feeds[name] = _typed(given, graph.inputs[name].dtype, f"inputs.{name}")
     for name, given in (constants or {}).items():
         where = path("constants", str(name))
         if name not in graph.constants:
-            raise Invalid(f"the graph has no constant {quoted(name)}.{nearest(name, graph.constants)}", where)
+            hint = nearest(name, not_given(graph.constants, constants or ()))
+            raise Invalid(f"the graph has no constant {quoted(name)}.{hint}", where)
         own = own_constants.get(name)
         original = own.array if isinstance(own, Stored) else None if own else graph.constants[name]
         feeds[name] = _typed(given, "float32" if original is None else dtype_of(original), where)
@@ -43,6 +45,7 @@ def gather_feeds(
 
 
 def _typed(given: Any, dtype: str, where: str) -> Tensor:
+    checkpoint()
     tensor = as_tensor(given, where)
     return tensor.typed(dtype, where) if isinstance(tensor, Untyped) else tensor
 
@@ -91,6 +94,7 @@ def check_inputs(graph: Graph, feeds: Mapping[str, Tensor], needed: Container[st
     sizes: dict[str, int] = {}
     first_seen: dict[str, str] = {}
     for name, spec in graph.inputs.items():
+        checkpoint()
         where = path("inputs", name)
         if name not in feeds:
             if name in needed:

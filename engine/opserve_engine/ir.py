@@ -12,7 +12,7 @@ import numpy as np
 
 from .context import checkpoint
 from .errors import Invalid, TooLarge
-from .sizes import Dim, Shape, Size, Undecided, product, show
+from .sizes import Dim, Shape, Size, Undecided, at_most, product, show
 from .tensors import DTYPE_NAMES, DTYPES, FLOATS, MAX_RANK, Array
 
 # Constants of up to this many elements are known by their contents, and take part in size arithmetic.
@@ -158,6 +158,10 @@ def sizes_constant(dims: Any, dtype: str = "int64") -> Value:
     if not any(isinstance(dim, Size) for dim in array.flat):
         return constant(array.astype(DTYPES[dtype], order="C"))
     if dtype not in ("int32", "int64"):
+        raise Undecided
+    # Sizes do not wrap around as integers do, so they stand for integers only within the dtype's range.
+    limits = np.iinfo(dtype)
+    if not all(at_most(limits.min, dim) and at_most(dim, limits.max) for dim in array.flat):
         raise Undecided
     return Value(dtype, array.shape, known=array)
 

@@ -9,18 +9,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from .ir import Origin
 
 # Size arithmetic in real models stays far below these; past them, compiling for plain numbers is cheaper.
 MAX_TERMS, MAX_DEGREE, MAX_TEXT = 32, 16, 2000
 
 
 class Undecided(Exception):
-    """Only real sizes can settle this."""
+    """Only real sizes can settle this. Tracing adds a message that names the node."""
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -29,6 +32,8 @@ class Atom:
 
     text: str
     kind: str = "name"
+    # A name may look like any expression, so a call is told apart by a spelling in which the names are quoted.
+    spelling: str = ""
     function: Callable[[int, int], int] | None = field(default=None, compare=False)
     args: tuple[Dim, ...] = field(default=(), compare=False)
 
@@ -94,11 +99,7 @@ class Size:
         raise Undecided
 
     def __repr__(self) -> str:
-        products = (
-            "*".join([*([] if factor == 1 and atoms else [str(factor)]), *(atom.text for atom in atoms)])
-            for atoms, factor in sorted(self.terms.items(), key=lambda term: (not term[0], term[0]))
-        )
-        return " + ".join(products).replace("+ -", "- ")
+        return _spelt(self, lambda atom: atom.text)
 
 
 Dim: TypeAlias = int | Size
@@ -118,11 +119,23 @@ def _dim(terms: Terms) -> Dim:
     return Size(terms)
 
 
+def _spelt(dim: Dim, spell: Callable[[Atom], str]) -> str:
+    parts: list[str] = []
+    for atoms, factor in sorted(_terms(dim).items(), key=lambda term: (not term[0], term[0])):
+        sign, factor = ((" - " if factor < 0 else " + "), abs(factor)) if parts else ("", factor)
+        parts.append(sign + "*".join([*([] if factor == 1 and atoms else [str(factor)]), *map(spell, atoms)]))
+    return "".join(parts)
+
+
 def _call(name: str, function: Callable[[int, int], int], a: Dim, b: Dim) -> Size:
-    text = f"{name}({a}, {b})"
-    if len(text) > MAX_TEXT:
+    if sum(len(atom.text) + 1 for dim in (a, b) for atoms in _terms(dim) for atom in atoms) > MAX_TEXT:
         raise Undecided
-    return Size.of(Atom(text, "call", function, (a, b)))
+    exact = (_spelt(dim, lambda atom: atom.spelling or f"{atom.kind}{atom.text!r}") for dim in (a, b))
+    size = Size.of(Atom(f"{name}({a}, {b})", "call", f"{name}({', '.join(exact)})", function, (a, b)))
+    # Atoms are taken never to be negative. Each call must show that, even if nothing else evaluates this one.
+    if not (any if function is max else all)(map(never_negative, (a, b))):
+        _assumptions.get().add(size)
+    return size
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -171,6 +184,15 @@ def smaller(a: Dim, b: Dim) -> Dim:
     return b if never_negative(a - b) else a if never_negative(b - a) else _call("min", min, a, b)
 
 
+def upper_bound(slack: Size) -> tuple[str, int] | None:
+    """The name and the limit, if `slack` is zero or more just while one named size stays within a positive limit."""
+    room = slack.terms.get((), 0)
+    match [(*atoms, factor) for atoms, factor in slack.terms.items() if atoms]:
+        case [(Atom(text=name, kind="name"), int(factor))] if room >= -factor > 0:
+            return name, room // -factor
+    return None
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 
@@ -186,13 +208,26 @@ def show(shape: Iterable[Dim]) -> str:
     return str(list(shape))
 
 
-_assumptions: ContextVar[set[Size]] = ContextVar("assumptions")
+@dataclass
+class Assumptions:
+    """What compiling on names has taken for granted."""
+
+    current_node: Callable[[], Origin]
+    slacks: dict[Size, Origin] = field(default_factory=dict)  # sizes taken to be zero or more, and for which node
+    # Nodes whose answer for the usual sizes could make a graph look wrong that is right for some others.
+    guessed: set[Origin] = field(default_factory=set)
+
+    def add(self, slack: Size) -> None:
+        self.slacks.setdefault(slack, self.current_node())
+
+
+_assumptions: ContextVar[Assumptions] = ContextVar("assumptions")
 
 
 @contextmanager
-def assuming() -> Iterator[set[Size]]:
-    """Collects the sizes that the code inside takes to be zero or more."""
-    token = _assumptions.set(set())
+def assuming(current_node: Callable[[], Origin]) -> Iterator[Assumptions]:
+    """Collects the assumptions of the code inside."""
+    token = _assumptions.set(Assumptions(current_node))
     try:
         yield _assumptions.get()
     finally:
@@ -200,13 +235,27 @@ def assuming() -> Iterator[set[Size]]:
 
 
 def assumed() -> frozenset[Size]:
-    """What `assuming` has collected so far."""
-    return frozenset(_assumptions.get())
+    """The sizes that `assuming` has collected so far."""
+    return frozenset(_assumptions.get().slacks)
+
+
+def guessed() -> Set[Origin]:
+    assumptions = _assumptions.get(None)
+    return assumptions.guessed if assumptions else frozenset()
+
+
+def note_guess(*dims: Dim) -> None:
+    """The current node has settled something for the usual values of `dims`, if any of them is named."""
+    if any(isinstance(dim, Size) for dim in dims):
+        assumptions = _assumptions.get()
+        assumptions.guessed.add(assumptions.current_node())
 
 
 def at_most(a: Dim, b: Dim) -> bool:
     slack = b - a
     if isinstance(slack, int):
+        if slack < 0:
+            note_guess(a, b)  # n − 2 is not n, but may be 1 and broadcast to it
         return slack >= 0
     if not never_negative(slack):
         _assumptions.get().add(slack)
@@ -243,6 +292,13 @@ class Sizes(dict[Atom, int]):
                 factor *= self[atom]
             total += factor
         return total
+
+    def meet(self, slack: Size) -> bool:
+        """Whether they meet the assumption that `slack` is zero or more."""
+        try:
+            return self.evaluate(slack) >= 0
+        except Undecided:
+            return False
 
 
 def typical(dim: Dim) -> int:

@@ -135,7 +135,7 @@ GRAPH = {
         ({"nodes": [relu_node(outputs=["y", "z"])]}, "nodes[0].outputs", "2 outputs"),
         ({"nodes": [relu_node(), relu_node()]}, "nodes[1].outputs[0]", "twice"),
         ({"constants": {"x": X}}, "constants.x", "twice"),
-        ({"outputs": ["y", "yy"]}, "outputs[1]", '"y"'),
+        ({"outputs": ["x", "yy"]}, "outputs[1]", '"y"'),
         ({"outputs": ["y", "y"]}, "outputs[1]", "twice"),
         ({"inputs": {"x": {"dtype": "float", "shape": []}}}, "inputs.x.dtype", "float32"),
         ({"inputs": {"x": {"dtype": "float32", "shape": [-1, 3]}}}, "inputs.x.shape", "name"),

@@ -1,6 +1,7 @@
 """Whatever the compiler does to a graph, it gives what the ops give one by one. RANDOM_GRAPHS=1000 tries more."""
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from opserve_engine import Invalid
 
 from .checks import about, assert_close, assert_derivative, assert_same_bits, pairs
 from .graphs import normal
-from .random_graphs import USUAL, RandomGraph, feeds_for, run_unplanned
+from .random_graphs import USUAL, RandomGraph, SizedGraph, feeds_for, run_unplanned, with_fixed_sizes
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 12)))
 SIZES = [USUAL, {"b": 1, "t": 1}, {"b": 0, "t": 3}, {"b": 2, "t": 0}, {"b": 1, "t": 8}, {"b": 3, "t": 2}]
@@ -30,6 +31,28 @@ def test_planned_equals_unplanned(default_engine, seed):
         for name, actual in default_engine.run(compiled, feeds).items():
             with about((sizes, name)):
                 assert_close(actual, expected[name], "float64", roundings=10_000)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_named_sizes_behave_as_fixed_ones(default_engine, seed):
+    """The graph is made to fit sizes of 0 and 1 and sizes that coincide, and so may fit no others."""
+    rng = np.random.default_rng(seed)
+    calls = [dict(zip("bt", rng.choice([0, 1, 1, 2, 3, 3, 4, 8], 2).tolist(), strict=True)) for _ in range(4)]
+    graph = SizedGraph(default_engine, seed, "float64", steps=5, sizes=calls[0]).graph
+    compiled = default_engine.compile(graph)
+    for sizes in calls:
+        feeds = feeds_for(sizes, "float64")
+        with about(sizes):
+            try:
+                expected = default_engine.run(with_fixed_sizes(graph, sizes), feeds)
+            except Invalid as error:
+                assert sizes != calls[0]
+                # Of two faults, a size that divides by zero may be found first.
+                with pytest.raises(Invalid, match=re.escape(error.message) + "$|divided by zero"):
+                    default_engine.run(compiled, feeds)
+                continue
+            for actual, fixed in pairs(default_engine.run(compiled, feeds).outputs, expected.outputs):
+                assert_close(actual, fixed, "float64", roundings=10_000)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,11 +1,12 @@
 """A graph as callers write it, and the checks of its names and attrs. Shapes and dtypes are checked by tracing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ..context import checkpoint
 from ..errors import EngineError, Invalid, TooLarge, UnknownOp, nearest, path, quoted, validate
 from ..ir import Origin
 from ..limits import Limits
@@ -88,6 +89,11 @@ class Graph:
         return nodes[::-1], wanted
 
 
+def not_given(known: Iterable[str], given: Container[str]) -> list[str]:
+    """The names that a misspelt one may have meant."""
+    return [name for name in known if name not in given]
+
+
 def find_op(name: str, where: str | None = None) -> Op:
     if name not in OPS:
         raise (Invalid if where else UnknownOp)(f"there is no op {quoted(name)}.{nearest(name, OPS)}", where)
@@ -114,6 +120,7 @@ def parse_graph(data: Any, limits: Limits) -> Graph:
         define(name, path("constants", name))
     parsed, reads = [], 0
     for index, node in enumerate(spec.nodes):
+        checkpoint()
         where = path("nodes", index)
         origin = Origin(node.op, node.name or node.outputs[0], where)
         parsed.append(parse_node(find_op(node.op, f"{where}.op"), node.inputs, node.attrs, node.outputs, origin))
@@ -141,7 +148,7 @@ def parse_node(
     sizes = [name for name, attr in op.attrs.items() if attr.as_input]
     for name, operand in given.items():
         if name not in op.inputs and name not in sizes:
-            hint = " It is an attr." if name in op.attrs else nearest(name, [*op.inputs, *sizes])
+            hint = " It is an attr." if name in op.attrs else nearest(name, not_given([*op.inputs, *sizes], given))
             takes = f" The inputs are {', '.join([*op.inputs, *sizes])}."
             raise refuse(f"there is no input {quoted(name)}.{hint or takes}", "inputs", name)
         if name in sizes and attrs.get(name) is not None:
@@ -170,7 +177,8 @@ def check_names(names: Any, known: Iterable[str], where: str, limits: Limits, ki
     known, seen = set(known), set()
     for index, name in enumerate(names):
         if not isinstance(name, str) or name not in known:
-            raise Invalid(f"the graph has no {kind} {quoted(name)}.{nearest(name, known)}", path(where, index))
+            hint = nearest(name, not_given(known, set(names)))
+            raise Invalid(f"the graph has no {kind} {quoted(name)}.{hint}", path(where, index))
         if name in seen:
             raise Invalid(f"{where} names {quoted(name)} twice", path(where, index))
         seen.add(name)

@@ -11,6 +11,9 @@ from ..ops.reductions import TOP_K
 from ..sizes import Dim, Shape, mentions
 from ..tensors import HALVES
 
+# A rule follows a chain of nodes only this far, or many readers of one long chain would take quadratic time.
+MAX_CHAIN = 32
+
 
 def operands(value: Value, name: str) -> tuple[Value, ...]:
     """The inputs of the elementwise op `name` if it made `value`, else nothing."""
@@ -25,7 +28,9 @@ def either_order(value: Value, name: str) -> Iterator[tuple[Value, Value]]:
 
 
 def beneath_views(value: Value) -> Value:
-    while value.node and value.node.primitive.view:
+    for _ in range(MAX_CHAIN):
+        if not (value.node and value.node.primitive.view):
+            break
         value = value.node.inputs[0]
     return value
 

@@ -1,10 +1,10 @@
-"""Skips padding: the real tokens of all rows are packed into one sequence, and attention runs on each row's stretch."""
+"""Skips padding: the real tokens of all rows are packed into one sequence, and attention runs on each row's segment."""
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ..ir import Node, Primitive, Value, on_behalf_of, scalar, schedule, sizes_constant
+from ..ir import Node, Primitive, Value, on_behalf_of, scalar, schedule
 from ..ops.attention import ATTENTION
-from ..ops.elementwise import convert, less, or_, sub
+from ..ops.elementwise import convert, sub
 from ..ops.indexing import GATHER, gather, positions
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, TRANSPOSE, broadcast_to, concat, inverse, narrow, permute, view_as
 from ..ops.norms import NORM, SOFTMAX
@@ -14,7 +14,7 @@ from ..sizes import Dim, Shape
 from .padding import Proof
 from .trace import DataDependentSize
 
-# ATTENTION with a batch of 1, and one more input: [rows, 2], the start and length of each row's stretch. `longest`
+# ATTENTION with a batch of 1, and one more input: [rows, 2], the start and length of each row's segment. `longest`
 # bounds the lengths.
 SEGMENTED_ATTENTION = Primitive(
     "attention",
@@ -30,7 +30,7 @@ class Packer:
         self._proof, self._padding = proof, proof.padding
         mask, (batch, length) = proof.padding.mask, proof.padding.mask.shape
         [self._count] = read_size(DataDependentSize(mask.name or "", "tokens", proof.leading))
-        kept = convert(or_(convert(mask, "bool"), less(positions(length), sizes_constant(proof.leading))), "int64")
+        kept = convert(proof.kept, "int64")
         flat = view_as(kept, (batch * length,))
         self._places = top_k(flat, k=self._count)[1]  # of the kept tokens, in order
         # Where each position is in the packed sequence. Padding points at the token before it.
@@ -42,8 +42,7 @@ class Packer:
     def pack(self, results: Sequence[Value]) -> list[Value]:
         for node in schedule(results):
             with on_behalf_of(node.origin):
-                padded = node.with_inputs([self._padded.get(value, value) for value in node.inputs])
-                self._padded.update(zip(node.outputs, padded.outputs, strict=True))
+                self._padded.update(zip(node.outputs, self._proof.sealed(node, self._padded), strict=True))
                 if self._runs_packed(node):
                     packed = self._packed[node.out] = self._packed_node(node)
                     packed.name = node.out.name

@@ -2,22 +2,27 @@
 
 The mask's length is a named size, so a value's shape shows which axis holds positions. Every node must keep positions
 apart, but for attention that hides padded keys, sums of what is zero at padding, and reads of the first positions.
+Those are then sealed against what arithmetic alone would let through, such as a NaN times a mask's zero.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from ..context import checkpoint
 from ..errors import Invalid, quoted
-from ..ir import Node, Value, schedule
+from ..ir import Node, Value, on_behalf_of, scalar, schedule, sizes_constant
 from ..ops.attention import ATTENTION
-from ..ops.elementwise import convert, only
-from ..ops.indexing import GATHER, IOTA
-from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, view_as
+from ..ops.elementwise import add, and_, convert, less, only, or_
+from ..ops.indexing import GATHER, IOTA, positions
+from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, swap, view_as
 from ..ops.norms import NORM
 from ..ops.products import MATMUL
 from ..ops.reductions import CUM_SUM, REDUCE
 from ..sizes import Dim, Size, assumed, at_most, mentions, product, show
+from ..tensors import DTYPES, FLOATS
 from .matching import holds_size, number, working_axes
 
 # A bias this low leaves a key a weight of exactly zero, unless scores differ by thousands.
@@ -60,17 +65,28 @@ class Padding:
         """The axes that run over rows or positions."""
         return [axis for axis, dim in enumerate(value.shape) if self.involves(dim) or self.involves(dim, self.batch)]
 
+    def laid_like(self, tokens: Value, like: Value) -> Value:
+        """A [batch, length] value with its axes where `like` has its rows and positions, so that the two broadcast."""
+        axes = self.token_axes(like)
+        in_order = swap(tokens) if like.shape[axes[-1]] == self.batch else tokens
+        return view_as(in_order, [dim if axis in axes else 1 for axis, dim in enumerate(like.shape)])
+
 
 def zero_at_padding(value: Value, mask: Value) -> Value:
     return only(view_as(convert(mask, "bool"), mask.shape + (1,) * (value.rank - 2)), value)
 
 
 def refusal(reason: str) -> Invalid:
-    return Invalid(f"padding cannot be skipped in this graph: {reason}", "options.padding_mask")
+    advice = "The model can be pushed or compiled without padding_mask, and then computes its padding too"
+    return Invalid(f"padding cannot be skipped in this graph: {reason}. {advice}", "options.padding_mask")
 
 
 class Proof:
-    """Raises `Invalid`, with the reason, unless skipping padding leaves `results` as they are at real positions."""
+    """Raises `Invalid`, with the reason, unless skipping padding leaves `results` as they are at real positions.
+
+    Some graphs that fall short are accepted all the same, since stored ones must open. They have a `doubt`, and their
+    padding must be computed.
+    """
 
     def __init__(self, results: Sequence[Value], mask: Value) -> None:
         self.padding = padding = Padding(mask)
@@ -81,19 +97,65 @@ class Proof:
         self.leading = 1  # this many positions of every row are computed, padding or not
         self.skipped: set[Value] = set()  # values that are not worth computing at padding
         self.at_padding: dict[Value, float] = {mask: 0}  # those known to be one number there
-        self.doubt: str | None = None  # why the padding must be computed, in a graph that is accepted all the same
+        self.doubt: str | None = None
+        self._unsure: set[Value] = set()  # in `at_padding`, but their dtype may round or wrap that number
+        self._relies_on: dict[Node, Value] = {}  # the operand that keeps the padding out of a sum or an attention
         slacks = assumed()
         if any(-slack in slacks and padding.involves(slack, name) for slack in slacks for name in mask.shape):
             self.doubt = "the mask's sizes must equal other sizes, under which shapes no longer show the positions"
         for node in schedule(results):
+            checkpoint()
             if reason := self._objection(node):
                 raise refusal(f"{node.origin} {reason}")
+            if not self.doubt and (reason := self._doubt(node)):
+                self.doubt = f"{node.origin} {reason}"
             self._learn(node)
         at_most(self.leading, padding.length)  # or a longer length would stand in for the real one without an error
+        self.kept = or_(convert(mask, "bool"), less(positions(padding.length), sizes_constant(self.leading)))
         for value in results:
             if self._is_length(value) or (padding.position_axis(value) is not None and value.shape[:2] != mask.shape):
                 shape = show(value.shape)
                 raise refusal(f"the output {quoted(value.name)} ({shape}) follows the length, but not as the mask does")
+
+    def seal(self, results: Sequence[Value]) -> list[Value]:
+        """The same results, on which the padding has no effect even where it is computed."""
+        new: dict[Value, Value] = {}
+        for node in schedule(results):
+            with on_behalf_of(node.origin):
+                new.update(zip(node.outputs, self.sealed(node, new), strict=True))
+        return [new.get(value, value) for value in results]
+
+    def sealed(self, node: Node, new: Mapping[Value, Value]) -> Sequence[Value]:
+        """The node's results, from the `new` forms of its inputs."""
+        inputs, padding = [new.get(value, value) for value in node.inputs], self.padding
+        operand = self._relies_on.get(node)
+        if operand and node.primitive is ATTENTION:
+            kept = padding.laid_like(self.kept, operand)
+            slot = 4 if kept.shape[1:3] == (1, 1) else 3  # key_mask if it fits, else mask
+            inputs[slot] = and_(inputs[slot], kept) if inputs[slot] else kept
+        elif operand:
+            inputs[0] = only(padding.laid_like(convert(padding.mask, "bool"), operand), inputs[0])
+        outputs = node.with_inputs(inputs).outputs
+        if operand and node.primitive is REDUCE and operand.dtype in FLOATS:
+            return [add(outputs[0], scalar(0, operand.dtype))]  # a sum of −0 would be +0 only beside padding
+        return outputs
+
+    def _doubt(self, node: Node) -> str | None:
+        padding, operand = self.padding, self._relies_on.get(node)
+        if mentions(tuple(node.attrs.values()), padding.length):
+            return "computes with the padded length"
+        if operand in self._unsure:
+            return "relies on a number at the padding that rounding or overflow may change"
+        if all(padding.position_axis(value) is None for value in node.inputs if value):
+            return None
+        if node.primitive is MATMUL and mentions(node.inputs[0].shape[-1], padding.batch):
+            return "multiplies across rows"
+        if node.primitive is ATTENTION:
+            if mentions([x.shape[2:] for x in node.inputs[1:3]], padding.batch):
+                return "attends across rows"
+            if padding.involves(node.inputs[1].shape[2]) and not operand:
+                return "hides the padded queries, but not the padded keys"
+        return None
 
     def _is_length(self, value: Value) -> bool:
         return holds_size(value, self.padding.length)
@@ -149,10 +211,11 @@ class Proof:
     def _reads_safely(self, node: Node, axis: int) -> bool:
         """Whether a node that works along the positions is safe all the same."""
         x, attrs = node.inputs[0], node.attrs
-        if node.primitive is REDUCE:
-            return attrs["kind"] == "sum" and self.at_padding.get(x) == 0
-        if node.primitive is CUM_SUM:
-            return self.at_padding.get(x) == 0 or not (attrs["reverse"] or x in self.skipped)
+        if node.primitive is CUM_SUM and not (attrs["reverse"] or x in self.skipped):
+            return True
+        if node.primitive in (REDUCE, CUM_SUM):
+            self._relies_on[node] = x
+            return attrs.get("kind", "sum") == "sum" and self.at_padding.get(x) == 0
         read: list[Dim] = [-1]
         if node.primitive is SLICE:
             read = [attrs["starts"][axis], attrs["starts"][axis] + attrs["steps"][axis] * (node.out.shape[axis] - 1)]
@@ -174,8 +237,8 @@ class Proof:
         hiding += [bias] if self.at_padding.get(bias, 0) <= HIDING_BIAS else []
         if not hiding:
             return f"does not hide the keys where {quoted(self.padding.mask.name)} is 0"
-        if all(self.padding.position_axis(x) != 3 for x in hiding):
-            self.doubt = self.doubt or f"{node.origin} hides the padded queries, but not the padded keys"
+        if by_key := [x for x in hiding if self.padding.position_axis(x) == 3]:
+            self._relies_on[node] = by_key[0]
         return None
 
     def _learn(self, node: Node) -> None:
@@ -195,3 +258,11 @@ class Proof:
             found = _ARITHMETIC[name](*known)
         if found is not None:
             self.at_padding[node.out] = found
+            has_rows = self.padding.batch == 1 or mentions(node.out.shape, self.padding.batch)
+            if not (has_rows and _holds(node.out.dtype, found) and self._unsure.isdisjoint(node.inputs)):
+                self._unsure.add(node.out)
+
+
+def _holds(dtype: str, number: float) -> bool:
+    with np.errstate(all="ignore"):
+        return float(np.array(number, float).astype(DTYPES[dtype])) == number

@@ -17,7 +17,7 @@ from ..ops.reductions import REDUCE, reduce
 from ..ops.rules import broadcast_shape
 from ..sizes import Shape
 from ..tensors import FLOATS
-from .matching import either_order, factors, near, number, operands, scaled, unexpanded
+from .matching import MAX_CHAIN, either_order, factors, near, number, operands, scaled, unexpanded
 from .rewrite import Uses, rewrite
 
 # No real score moves a number below this, so such a number has no weight beside any that is above it.
@@ -182,7 +182,7 @@ def _holds_product(value: Value, depth: int = 3) -> bool:
 def _without_masks(scores: Value, only_lowers: bool = False) -> tuple[Value, Value | None, Value | None, Value | None]:
     """The bare scores, the mask and the bias that were applied to them, and where no faint number took their place."""
     mask = bias = kept = None
-    while True:
+    for _ in range(MAX_CHAIN):
         keep = None
         if added := next((pair for pair in either_order(scores, "add") if _holds_product(pair[0])), None):
             scores, term = added[0], unexpanded(added[1])
@@ -191,7 +191,7 @@ def _without_masks(scores: Value, only_lowers: bool = False) -> tuple[Value, Val
             term = where(keep, scalar(0, scores.dtype), scalar(choice[2], scores.dtype))
             keep = None if only_lowers else keep
         else:
-            return scores, mask, bias, kept
+            break
         # The last step comes first here, so a term counts only where the steps after it have `kept` the score.
         if (choice := _choice(term)) and number(choice[1]) == 0 and choice[2] == -math.inf:
             shown = or_(choice[0], not_(kept)) if kept else choice[0]
@@ -200,6 +200,7 @@ def _without_masks(scores: Value, only_lowers: bool = False) -> tuple[Value, Val
             term = only(kept, term) if kept else term
             bias = add(bias, term) if bias else term
             kept = and_(kept, keep) if kept and keep else kept or keep
+    return scores, mask, bias, kept
 
 
 def _choice(value: Value) -> tuple[Value, Value, float] | None:

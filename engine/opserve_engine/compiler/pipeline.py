@@ -1,7 +1,6 @@
 """From a checked graph and what a call asks of it, to a backend's program."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from .graph import Graph
 from .packing import Packer
 from .padding import Proof, zero_at_padding
 from .patterns import recognize
-from .rows import Unproved, prove_rows_independent
+from .rows import Unproved, fix_order_of_sums, prove_rows_independent
 from .simplify import simplify
 from .trace import DataDependentSize, Tracer
 
@@ -67,7 +66,8 @@ class Compiler:
         tracer.run(self.graph.needed_for(self.roots(fetches))[0] if fetches else self.graph.nodes)
         return tracer
 
-    def compile(self, fetches: Fetches, tracer: Tracer, on_names: bool = False) -> Variant:
+    def compile(self, fetches: Fetches, tracer: Tracer, obstacle: str | None = None) -> Variant:
+        """`obstacle` says why the graph was traced on real sizes, where nothing can be proved, and not on names."""
         is_single_op = not self.graph.outputs
         named: Mapping[str, Operand] = (
             tracer.results if is_single_op else {name: tracer.value(name) for name in self.outputs(fetches)}
@@ -81,17 +81,25 @@ class Compiler:
         if not is_single_op:
             results = simplify(self.folder.fold(simplify(results), small_only=True))
             results = recognize(results, skips_padding=bool(self.padding_mask))
-        # The options speak of the declared outputs. Other values, and gradients, are computed in full.
-        provable = on_names and not fetches.of and set(named) <= set(self.graph.outputs)
-        proof = Proof(results, tracer.value(self.padding_mask)) if self.padding_mask and provable else None
-        proof = None if proof and proof.doubt else proof
-        free_length = proof.padding.length if proof else None
-        batching = None
-        if self.batch and provable:
-            with suppress(Unproved):
-                batching = self._batching(fetches, tracer, results, free_length)
-        if proof and self.backend.skips_padding:
-            results = Packer(proof, tracer.read_size).pack(results)
+        obstacle = _beyond_options(fetches, self.graph) or obstacle
+        proof = Proof(results, tracer.value(self.padding_mask)) if self.padding_mask and not obstacle else None
+        notes, length, batching = [], None, None
+        if proof and not proof.doubt:
+            length = proof.padding.length
+        elif self.padding_mask:
+            apart = ", and only calls of equal length share a batch" if proof and self.batch else ""
+            notes.append(f"Padding is not skipped{apart}: {proof.doubt if proof else obstacle}.")
+        if self.batch:
+            try:
+                batching = self._batching(fetches, tracer, results, length, obstacle)
+            except Unproved as reason:
+                notes.append(f"The call is not batched: {reason}.")
+        if proof and not proof.doubt:
+            results = (
+                Packer(proof, tracer.read_size).pack(results) if self.backend.skips_padding else proof.seal(results)
+            )
+        if batching:
+            results = fix_order_of_sums(results, length)
         if self.padding_mask:
             mask = tracer.value(self.padding_mask)
             names = [*named, *filter(None, [fetches.of])]
@@ -103,13 +111,18 @@ class Compiler:
             results += self._gradients(fetches, tracer, results.pop())
         results = simplify(results)
         grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(fetches.wrt)}
-        program = self.backend.compile(results, self.precision, free_length)
-        precision, notes = self.backend.precision(self.precision), []
+        program = self.backend.compile(results, self.precision, length)
+        precision = self.backend.precision(self.precision)
         if self.precision not in (None, precision):
             notes.append(f"{self.precision} is allowed, but {self.backend.device} runs the products in {precision}.")
         return Variant(program, results, _places(named), grads or None, precision, notes, batching)
 
-    def _batching(self, fetches: Fetches, tracer: Tracer, results: list[Value], length: Dim | None) -> Batching:
+    def _batching(
+        self, fetches: Fetches, tracer: Tracer, results: list[Value], length: Dim | None, obstacle: str | None
+    ) -> Batching:
+        """Raises `Unproved` unless calls may share a run, padded along `length` if there is one."""
+        if obstacle:
+            raise Unproved(obstacle)
         inputs = {name: tracer.values[name] for name in self.graph.inputs}
         batch = next((dim for value in inputs.values() for dim in value.shape), None)
         if not isinstance(batch, Size) or any(
@@ -138,6 +151,15 @@ class Compiler:
         except Invalid as error:
             raise Invalid(error.message, "grad.seed") from None
         return differentiate([(result, seed)], wrt)
+
+
+def _beyond_options(fetches: Fetches, graph: Graph) -> str | None:
+    """`batch` and `padding_mask` speak of the declared outputs alone."""
+    if fetches.of:
+        return "the call asks for gradients"
+    if not set(fetches.outputs or ()) <= set(graph.outputs):
+        return "the call asks for values that are not among the graph's outputs"
+    return None
 
 
 def _places(named: Mapping[str, Operand]) -> dict[str, int | slice]:

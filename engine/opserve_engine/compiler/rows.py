@@ -7,17 +7,19 @@ its inputs to its results without working along it. A value that has no such axi
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ..context import checkpoint
 from ..errors import quoted
 from ..ir import Node, Value, schedule
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import ELEMENTWISE
 from ..ops.indexing import GATHER, IOTA
-from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, inverse
+from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, inverse, permute, view_as
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
-from ..ops.reductions import CUM_SUM, REDUCE, TOP_K
+from ..ops.reductions import CUM_SUM, REDUCE, TOP_K, reduce
 from ..sizes import Dim, Size, exact_quotient, mentions, never_negative, product, show
 from .matching import holds_size, working_axes
+from .rewrite import Uses, rewrite
 
 # For each axis of an input, the axis of the result that it becomes, or None if the node works along it.
 AxisMap: TypeAlias = Sequence[int | None]
@@ -47,11 +49,31 @@ def prove_rows_independent(inputs: Iterable[Value], results: Sequence[Value], ba
     """Raises `Unproved` unless they are. The inputs have `batch` on axis 0 and on no other."""
     proof = _Proof(inputs, batch)
     for node in schedule(results):
+        checkpoint()
         if reason := proof.objection(node):
             raise Unproved(f"{node.origin} {reason}")
     for value in results:
         if proof.rows.get(value) != Rows(0) or value.shape[0] != batch or proof.numbers_rows(value):
             raise Unproved(f"the output {quoted(value.name)} ({show(value.shape)}) is not made row by row")
+
+
+def fix_order_of_sums(results: Sequence[Value], length: Dim | None) -> list[Value]:
+    """Rearranges the reductions whose order, and so whose rounding, would follow the batch's size or its length."""
+
+    def rule(node: Node, uses: Uses) -> Value | None:
+        if node.primitive is not REDUCE:
+            return None
+        [x], axes = node.inputs, node.attrs["axes"]
+        # Padding must come after every real term, not between them.
+        reduced = sorted(axes, key=lambda axis: x.shape[axis] != length)
+        # The kernel sums a last axis in another order, and an axis is last when those after it have size 1.
+        after = [dim for dim in x.shape[axes[-1] + 1 :] if dim != 1]
+        if tuple(reduced) == axes and not (after and all(isinstance(dim, Size) for dim in after)):
+            return None
+        kept = [axis for axis in range(x.rank) if axis not in axes]
+        return view_as(reduce(node.attrs["kind"], permute(x, kept + reduced), range(len(kept), x.rank)), node.out.shape)
+
+    return rewrite(results, rule)
 
 
 class _Proof:

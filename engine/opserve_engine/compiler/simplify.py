@@ -1,15 +1,16 @@
 """Rewrites that make a graph smaller on any backend, and bring it to the forms that `patterns` looks for."""
 
 from collections.abc import Hashable, Sequence
-from typing import cast
+from functools import cache
 
+from ..context import checkpoint
 from ..ir import Node, Value
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import ELEMENTWISE, convert, mul
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, broadcast_to, permute, swap, view_as, with_rank
 from ..ops.norms import SOFTMAX
 from ..ops.rules import common_shape, replaced
-from ..sizes import Dim
+from ..sizes import Dim, Shape
 from .matching import long_axes, number, operands, unexpanded
 from .ramps import ramp_rule
 from .rewrite import Rule, Uses, rewrite
@@ -19,10 +20,10 @@ MAX_PASSES = 6
 
 
 def simplify(results: Sequence[Value]) -> list[Value]:
-    rules = (_join_views, _part_of_concat, _broadcast_last, _plain_arithmetic, _softmax_in_place, _compact_masks)
+    rules = (_join_views, _broadcast_last, _plain_arithmetic, _softmax_in_place, _compact_masks)
     simpler = list(results)
     for _ in range(MAX_PASSES):
-        before, simpler = simpler, rewrite(simpler, *rules, ramp_rule(), _repeats())
+        before, simpler = simpler, rewrite(simpler, *rules, _parts_of_concats(), ramp_rule(), _common_subexpressions())
         if simpler == before:
             break
     return simpler
@@ -71,18 +72,27 @@ def _reshape_first(x: Value, out: Value) -> Value | None:
     return None
 
 
-def _part_of_concat(node: Node, uses: Uses) -> Value | None:
-    """A slice that is exactly one of the joined parts, as when coordinates are stacked and then taken apart."""
-    joined = node.inputs[0].made_by(CONCAT) if node.primitive is SLICE else None
-    if not joined or set(node.attrs["steps"]) != {1}:
-        return None
-    axis = joined.attrs["axis"]
-    start: Dim = 0
-    for part in joined.inputs:
-        if part.shape == node.out.shape and node.attrs["starts"] == replaced((0,) * part.rank, axis, start):
-            return cast(Value, part)
-        start += part.shape[axis]
-    return None
+def _parts_of_concats() -> Rule:
+    """A rule for one pass: a slice may be exactly one of the joined parts, as when coordinates are stacked and then
+    taken apart."""
+
+    @cache
+    def parts_by_place(joined: Node) -> dict[tuple[Shape, Shape], Value]:
+        axis, parts = joined.attrs["axis"], {}
+        start: Dim = 0
+        for part in joined.inputs:
+            checkpoint()
+            parts[replaced((0,) * part.rank, axis, start), part.shape] = part
+            start += part.shape[axis]
+        return parts
+
+    def rule(node: Node, uses: Uses) -> Value | None:
+        joined = node.inputs[0].made_by(CONCAT) if node.primitive is SLICE else None
+        if not joined or set(node.attrs["steps"]) != {1}:
+            return None
+        return parts_by_place(joined).get((node.attrs["starts"], node.out.shape))
+
+    return rule
 
 
 def _softmax_in_place(node: Node, uses: Uses) -> Value | None:
@@ -124,8 +134,8 @@ def _plain_arithmetic(node: Node, uses: Uses) -> Value | None:
     return None
 
 
-def _repeats() -> Rule:
-    """A rule that computes equal nodes once."""
+def _common_subexpressions() -> Rule:
+    """Common-subexpression elimination: a rule for one pass, which computes equal nodes once."""
     seen: dict[Hashable, Node] = {}
 
     def rule(node: Node, uses: Uses) -> Sequence[Value] | None:

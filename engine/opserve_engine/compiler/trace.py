@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import EngineError, Invalid, nearest, path, quoted
 from ..ir import Origin, Value, constant, current_origin, on_behalf_of
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element
-from ..sizes import Atom, Dim, Size, fixed, show
+from ..sizes import Atom, Dim, Size, Undecided, fixed, guessed, show
 from ..tensors import Array, Stored, Untyped
 from .graph import GraphNode
 
@@ -69,6 +69,7 @@ class Tracer:
         self._size_names = size_names
         self.fed = list(values)
         self.sized_by_data: Origin | None = None  # the first node that read a data-dependent size
+        self._from_guesses: set[str] = set()
         self._bare: dict[tuple[str, str], Value] = {}
         self.results: dict[str, Operand] = {}  # of the last node
 
@@ -97,10 +98,18 @@ class Tracer:
             try:
                 with on_behalf_of(node.origin):
                     self._apply(node)
+            except Undecided as error:
+                raise Undecided(f"{node.origin}{error.args[0] if error.args else ' needs real sizes'}") from None
             except EngineError as error:
-                if error.where and "." in error.where:  # about a constant or an input, not about this node
+                # About a constant, an input or an earlier node whose value a shape needs, and not about this node.
+                if error.where and ("." in error.where or error.where.startswith("nodes[")):
                     raise
                 raise node.explain(error) from None
+            if self._rests_on_guess(node):
+                self._from_guesses.update(node.outputs or ())
+
+    def _rests_on_guess(self, node: GraphNode) -> bool:
+        return node.origin in guessed() or not self._from_guesses.isdisjoint(flat(node.inputs.values()))
 
     def _apply(self, node: GraphNode) -> None:
         inputs = self._inputs(node)
@@ -115,6 +124,10 @@ class Tracer:
         token = largest_element.set(lambda value, optional: self._largest(value, names[value], optional))
         try:
             self.results = node.op(inputs, attrs)
+        except Invalid as error:
+            if self._rests_on_guess(node):
+                raise Undecided(f" fails for the usual sizes: {error.message}") from None
+            raise
         finally:
             largest_element.reset(token)
         results = flat(self.results.values())

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ..errors import Invalid
 from ..ir import Node, Primitive, Value, scalar
-from ..sizes import Dim, Size, at_most, fixed, larger, product, same, same_shape, show, smaller
+from ..sizes import Dim, Size, at_most, fixed, larger, note_guess, product, same, same_shape, show, smaller
 from .record import Counts, Data, op
 from .rules import axis_index, axis_indices, common_shape, mismatch, replaced, require_sizes
 
@@ -133,6 +133,7 @@ def flatten(x: Data, *, axis: int = 1) -> Value:
 def squeeze(x: Data, *, axes: Counts | None = None) -> Value:
     """Removes axes of size 1: those in `axes`, or else all of them."""
     if axes is None:
+        note_guess(*x.shape)
         axes = [axis for axis, dim in enumerate(x.shape) if dim != 0 and not at_most(2, dim)]
     dropped = axis_indices(axes, x.rank)
     if not all(same(x.shape[axis], 1) for axis in dropped):
@@ -214,6 +215,8 @@ def slice_(x: Data, *, starts: Counts, ends: Counts, axes: Counts | None = None,
         stop = _clamped(end, size, 0 if step > 0 else -1, last)
         span = stop - first if step > 0 else first - stop
         count = (span + abs(step) - 1) // abs(step) if at_most(0, span) else 0
+        if isinstance(count, int):
+            note_guess(size, start, end)
         x = narrow(x, axis, first, count, 1 if count in (0, 1) else step)
     return x
 
@@ -265,7 +268,7 @@ def pad(x: Data, constant_value: Data | None = None, *, pads: Counts, axes: Coun
     picked = axis_indices(range(x.rank) if axes is None else axes, x.rank)
     if len(pads) != 2 * len(picked):
         raise Invalid(f"pads needs two counts for each of {len(picked)} axes, but is {show(pads)}", "pads")
-    if constant_value and constant_value.count != 1:
+    if constant_value and not same(constant_value.count, 1):
         raise mismatch("constant_value must be one number", constant_value=constant_value)
     filler = view_as(constant_value, ()) if constant_value else scalar(0, x.dtype)
     for axis, *counts in zip(picked, pads, pads[len(picked) :], strict=False):
