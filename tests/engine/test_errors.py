@@ -208,3 +208,40 @@ def test_folding_constants_counts_against_the_limits():
     g = Builder()
     total = g.reduce_sum(g.mul(normal(1000, 1), normal(1, 1000)))
     refusal(TooLarge, Engine(limits=Limits(memory_bytes=1 << 20)).compile, g.graph(total))
+
+
+POSITIONS = {
+    "sliced": lambda g: g.slice(normal(512, 2), starts=[0], ends=["time"]),
+    "looked up": lambda g: g.gather(normal(512, 2), g.range(limit="time")),
+}
+
+
+@pytest.mark.parametrize("spelling", POSITIONS)
+def test_an_input_that_is_too_long_for_the_model_is_named(default_engine, spelling):
+    g = Builder()
+    words = g.gather(normal(9, 2), g.input("ids", np.ones((1, 512), int), ["batch", "time"]))
+    compiled = default_engine.compile(g.graph(g.add(words, POSITIONS[spelling](g))))
+    assert default_engine.run(compiled, g.feeds)
+    error = refusal(Invalid, default_engine.run, compiled, {"ids": np.ones((1, 600), int)})
+    assert error.where == "inputs.ids"
+    assert error.message.startswith('input "ids" is too large: its size "time" is 600, and ')
+    assert "has room for 512" in error.message
+
+
+def test_bad_data_is_traced_to_its_input_and_not_blamed_on_a_size(default_engine):
+    g = Builder()
+    words = g.gather(normal(9, 2), g.input("ids", np.full((1, 600), 9), ["batch", "time"]))
+    error = refusal(Invalid, default_engine.run, g.graph(words, POSITIONS["sliced"](g)), g.feeds)
+    assert error.where == "nodes[0]" and error.message.endswith('computes from the input "ids" [1, 600]')
+
+
+def test_a_suggestion_does_not_name_what_was_given(default_engine):
+    graph = {"inputs": dict.fromkeys(["input_ids", "attention_mask"], GRAPH["inputs"]["x"]), "outputs": ["input_ids"]}
+    for function, *arguments in [
+        (default_engine.run, graph, {"input_ids": X, "token_ids": X}),
+        (default_engine.run, GRAPH | {"constants": {"w1": X}}, {"x": X}, {"constants": {"w1": X, "w2": X}}),
+        (default_engine.run, GRAPH, {"x": X}, {"outputs": ["y", "yy"]}),
+        (default_engine.run_op, "layer_norm", {"x": X, "gain": X, "gain2": X}),
+    ]:
+        options = arguments.pop() if len(arguments) > 2 else {}
+        assert "Did you mean" not in refusal(Invalid, function, *arguments, **options).message

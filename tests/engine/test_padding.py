@@ -157,6 +157,17 @@ def test_a_graph_that_depends_on_its_padding_is_refused(default_engine, options,
     with pytest.raises(Invalid, match=reason) as caught:
         default_engine.compile(g.graph(head(g, hidden) if head else hidden), padding_mask="mask")
     assert caught.value.where == "options.padding_mask"
+    assert "can be pushed or compiled without padding_mask" in caught.value.message
+
+
+@pytest.mark.parametrize("order", [{}, {"window": [70, 70]}], ids=["skipped", "computed"])
+def test_a_row_of_nothing_but_padding_is_read_as_its_first_position_alone(default_engine, order):
+    """A bias of −10,000 on every key hides none in the plain graph, whose result then depends on the length."""
+    g, hidden, _ = encoder(np.zeros((1, LENGTH)), "bias", **order)
+    first = g.gather(hidden, np.int64(0), axis=1)
+    skipping = default_engine.run(default_engine.compile(g.graph(first), padding_mask="mask"), g.feeds)[first]
+    plain = default_engine.run(g.graph(first), {name: x[:, :1] for name, x in g.feeds.items()})[first]
+    assert_close(skipping, plain, roundings=4)
 
 
 def test_explain_says_when_bfloat16_runs_as_float32(default_engine):

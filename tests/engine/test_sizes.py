@@ -105,3 +105,57 @@ def test_a_compiled_graph_states_its_types_by_name(default_engine):
         y: {"dtype": "float32", "shape": ["batch", "time", 3]},
         best: {"dtype": "int64", "shape": ["batch", 8]},
     }
+
+
+def test_a_name_is_never_taken_for_an_expression(default_engine):
+    g = Builder()
+    joined = g.concat([g.input("p", normal(1), ["a"]), g.input("q", normal(2), ["b"])], axis=0)
+    first, second = (g.slice(x, starts=[0], ends=[5]) for x in (joined, g.input("r", normal(9), ["a + b"])))
+    result = default_engine.run(default_engine.compile(g.graph(first, second)), g.feeds)
+    assert result[first].shape == (3,)
+    assert_close(result[second], normal(9)[:5])
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("int32", 2**30), ("int64", 2**62)])
+def test_arithmetic_on_a_named_size_wraps_around(default_engine, dtype, factor):
+    g = Builder()
+    large = g.mul(g.cast(g.shape(g.input("x", normal(3), ["n"])), to=dtype), np.array([factor], dtype))
+    outputs = large, g.less(large, np.zeros(1, dtype)), g.div(large, np.array([factor], dtype))
+    compiled = default_engine.compile(g.graph(*outputs))
+    for n, expected in [(1, [factor, False, 1]), (3, [-factor, True, -1]), (4, [0, False, 0])]:
+        assert [x.item() for x in default_engine.run(compiled, {"x": normal(n)}).values()] == expected
+
+
+def test_the_smaller_of_two_sizes_may_be_negative(default_engine):
+    g = Builder()
+    least = g.min(g.sub(g.shape(g.input("x", normal(3), ["n"])), np.int64(5)), np.int64(3))
+    y = g.less(least, np.int64(0))
+    compiled = default_engine.compile(g.graph(y))
+    assert [default_engine.run(compiled, {"x": normal(n)})[y].item() for n in (3, 9)] == [True, False]
+
+
+ONLY_FOR_SOME = {
+    "inner": (lambda g: g.mul("x", g.slice("x", starts=[1], ends=[-1])), [1, 2, 3], [2, 4, 6]),
+    "short": (lambda g: g.mul(g.slice("x", starts=[0], ends=[3]), np.float32([5, 7])), [1, 2], [5, 14]),
+    "squeezed": (lambda g: g.transpose(g.squeeze("x"), perm=[]), [4], 4),
+    "filler": (lambda g: g.pad(np.float32([1]), "x", pads=[1, 0]), [4], [4, 1]),
+}
+
+
+@pytest.mark.parametrize("name", ONLY_FOR_SOME)
+def test_a_graph_may_fit_only_unusual_sizes(default_engine, name):
+    build, x, expected = ONLY_FOR_SOME[name]
+    g = Builder()
+    g.input("x", np.float32(x), ["n"])
+    y = build(g)
+    for graph in (g.graph(y), default_engine.compile(g.graph(y))):
+        assert default_engine.run(graph, g.feeds)[y].tolist() == expected
+        with pytest.raises(Invalid, match=y):
+            default_engine.run(graph, {"x": normal(6)})
+
+
+def test_a_graph_that_fits_no_sizes_is_refused_when_it_is_compiled(default_engine):
+    g = Builder()
+    x = g.add(g.input("x", normal(2, 5, 3), ["b", "t", 3]), g.slice(normal(9, 3), starts=[0], ends=["t"]))
+    with pytest.raises(Invalid, match=r"a is \[b, t, 3\] and b is \[4, 2\]"):
+        default_engine.compile(g.graph(g.matmul(x, normal(4, 2))))
