@@ -7,7 +7,8 @@ WHEEL ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Only errors are shown.
+INSTALL := $(BIN)/pip install --quiet --quiet --disable-pip-version-check --constraint constraints.txt
 PROJECT := $(if $(WHEEL),$(WHEEL),--config-settings build-dir=build --editable .)
 
 .PHONY: serve test test-models lint docs bench soak
@@ -15,8 +16,9 @@ PROJECT := $(if $(WHEEL),$(WHEEL),--config-settings build-dir=build --editable .
 serve: $(VENV)/.project
 	$(BIN)/opserve serve $(ARGS)
 
+# One process for each core. `make test ARGS="-n 0"` runs in one, as a debugger needs.
 test: $(VENV)/.test
-	$(BIN)/pytest -m "not model" $(ARGS)
+	$(BIN)/pytest -m "not model" --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The tests that download a model, or need PyTorch or matplotlib.
 test-models: $(VENV)/.test $(VENV)/.models
@@ -44,17 +46,18 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.soak $(ARGS)
 
 $(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) --upgrade "pip>=25.1"
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) --upgrade "pip>=25.1"
 
 $(VENV)/.project: pyproject.toml constraints.txt $(wildcard engine/native/*.* engine/native/kernels/*) | $(BIN)/pip
 	@echo "Installing opserve. Compiling its kernels takes a minute or two."
-	$(INSTALL) $(PROJECT)
+	@$(INSTALL) $(PROJECT)
 	@touch $@
 
 # A dependency group of pyproject.toml.
 $(VENV)/.%: $(VENV)/.project
-	$(INSTALL) --group $*
+	@echo "Installing the dependency group $*."
+	@$(INSTALL) --group $*
 	@touch $@
 
 include $(wildcard make/*.mk)

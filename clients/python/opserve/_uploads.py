@@ -16,8 +16,9 @@ def transfer_bar(shown: bool | None) -> Progress:
     """A bar on standard error; by default only where someone is watching."""
     console = Console(stderr=True)
     watched = console.is_terminal or console.is_jupyter
+    console.quiet = not (watched if shown is None else shown)  # Older versions of rich end a hidden bar with a newline.
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
-    return Progress(*columns, console=console, disable=not (watched if shown is None else shown))
+    return Progress(*columns, console=console, disable=console.quiet)
 
 
 def stored(driver: Driver, constants: dict[str, Any], progress: bool | None) -> Flow[dict[str, Any]]:
