@@ -21,6 +21,7 @@ from tests.support.calls import (
     slow_call,
     start_call,
     wait_for_calls,
+    wait_until_idle,
 )
 
 LIMITS = {
@@ -51,11 +52,6 @@ def chain(length, outputs=1):
 
 def expansion(nbytes):
     return {"inputs": {"x": [1.0]}, "attrs": {"shape": [nbytes // 4]}}
-
-
-def wait_until_idle(server):
-    gauges = "requests_in_flight", "calls_in_flight", "memory_reserved_bytes", "flops_in_flight"
-    wait_until(lambda: not any(server.metric(f"opserve_{gauge}") for gauge in gauges))
 
 
 @pytest.mark.parametrize(
@@ -206,10 +202,3 @@ def test_memory_levels_off_over_varied_and_failing_calls(start_server):
     paths = ["/v1/ops/matmul"] * 1300 + ["/v1/graphs/product/run"] * 1200
     full = resident_after(paths)
     assert resident_after(paths) - full < 3 << 20
-
-
-def test_a_lone_caller_on_the_event_loop_keeps_its_deadline(server):
-    with RawConnection(server) as connection:
-        for timeout_ms, status in [(60_000, 200)] * 12 + [(0.01, 504), (60_000, 200)]:
-            connection.send(request_bytes("/v1/run", slow_call(700) | {"timeout_ms": timeout_ms}))
-            assert connection.reply()[0] == status

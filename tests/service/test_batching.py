@@ -1,11 +1,12 @@
-"""Joining calls of a registered graph. The worker is kept busy while they queue, so each batch is known."""
+"""Dynamic batching and slices. The worker is kept busy while calls queue, so each batch is known."""
 
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
-from tests.support import Server
+from opserve_engine import Engine, Invalid
+from tests.support import Server, wait_until
 from tests.support.calls import call, node, occupied, start_call, wait_for_calls
 
 rng = np.random.default_rng(0)
@@ -30,7 +31,7 @@ OPTIONS = {"plain": {}, "rows": {"batch": True}, "padded": {"batch": True, "padd
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(data_dir=tmp_path_factory.mktemp("store")) as running:
+    with Server("--max-batch-flops", 1e8, data_dir=tmp_path_factory.mktemp("store")) as running:
         for name, options in OPTIONS.items():
             call(running, f"/v1/graphs/{name}", {"graph": ENCODER, "options": options}, "PUT")
         yield running
@@ -66,7 +67,7 @@ def assert_as_if_alone(server, name, bodies, results):
             assert reply["outputs"][output].tobytes() == array.tobytes()
 
 
-def test_waiting_calls_are_joined_and_keep_their_bits(server):
+def test_waiting_calls_are_batched_and_keep_their_bits(server):
     bodies = [sentences(rows, 9) for rows in (10, 2, 10, 1)]
     bodies[1]["inputs"] = {name: array.tolist() for name, array in reversed(bodies[1]["inputs"].items())}
     results, runs = run_together(server, "rows", bodies)
@@ -81,7 +82,7 @@ def test_waiting_calls_are_joined_and_keep_their_bits(server):
 
 
 @pytest.mark.parametrize(("name", "expected_runs"), [("padded", 1), ("rows", 5), ("plain", 6)])
-def test_different_lengths_are_joined_only_with_a_padding_mask(server, name, expected_runs):
+def test_different_lengths_are_batched_only_with_a_padding_mask(server, name, expected_runs):
     bodies = [sentences(rows, length) for rows, length in [(1, 70), (2, 130), (1, 70), (1, 3), (3, 65), (1, 17)]]
     bodies[1]["inputs"]["mask"][1, 100:] = 0
     results, runs = run_together(server, name, bodies)
@@ -121,7 +122,7 @@ def test_a_caller_that_leaves_takes_nothing_from_the_rest(server):
     [{"constants": {"w": 2 * W}}, {"grad": {"of": "first", "wrt": ["w"]}}, {"outputs": ["w"]}, {"profile": True}],
     ids=["constants", "grad", "outputs", "profile"],
 )
-def test_calls_that_ask_for_more_are_never_joined(server, extra):
+def test_calls_that_ask_for_more_are_never_batched(server, extra):
     bodies = [sentences(1, 8) | extra for _ in range(3)]
     results, runs = run_together(server, "rows", bodies)
     assert runs == 3
@@ -133,3 +134,48 @@ def test_calls_for_different_outputs_are_kept_apart(server):
     results, runs = run_together(server, "padded", bodies)
     assert runs == 2
     assert_as_if_alone(server, "padded", bodies, results)
+
+
+def test_a_large_call_runs_in_slices_and_keeps_its_bits(server):
+    body = sentences(7, 400)
+    body["inputs"]["mask"][3, 100:] = 0
+    results, runs = run_together(server, "padded", [body])
+    assert 2 <= runs <= 7
+    engine = Engine()
+    whole = engine.run(engine.compile(ENCODER, padding_mask="mask"), body["inputs"])
+    assert {name: x.tobytes() for name, x in results[0][1]["outputs"].items()} == {
+        name: x.tobytes() for name, x in whole.items()
+    }
+    body["inputs"]["ids"][6, 0] = 50
+    with pytest.raises(Invalid) as unsliced:
+        engine.run(engine.compile(ENCODER, padding_mask="mask"), body["inputs"])
+    assert run_together(server, "padded", [body])[0][0][1]["error"] == unsliced.value.message
+
+
+def test_a_query_is_answered_before_the_bulk_calls_that_came_first(server):
+    bodies = [*(sentences(8, 500) for _ in range(4)), sentences(1, 16)]
+    seen = len(wait_until(server.logs))
+    results, _ = run_together(server, "padded", bodies)
+
+    def answered():
+        lines = [line for line in server.logs()[seen:] if line.get("shapes", {}).get("ids") in ([8, 500], [1, 16])]
+        return len(lines) == 5 and lines
+
+    first = wait_until(answered)[0]
+    assert (first["shapes"]["ids"], first["batch"]) == ([1, 16], 1)
+    assert_as_if_alone(server, "padded", bodies, results)
+
+
+def test_calls_that_padding_would_change_are_not_padded(server):
+    inputs = {name: {"dtype": "float32", "shape": ["batch", "time"]} for name in ("x", "mask")}
+    nodes = [
+        node("log", {"x": "x"}, "logs"),
+        node("mul", {"a": "logs", "b": "mask"}, "kept"),
+        node("reduce_sum", {"x": "kept"}, "y", axes=[1]),
+    ]
+    graph = {"inputs": inputs, "nodes": nodes, "outputs": ["y"]}
+    call(server, "/v1/graphs/logs", {"graph": graph, "options": OPTIONS["padded"]}, "PUT")
+    bodies = [{"inputs": {"x": [x], "mask": [[1] * len(x)]}} for x in ([0.5, 0.25], [1, 2, 3])]
+    results, _ = run_together(server, "logs", bodies)
+    assert results[0][1]["outputs"]["y"].item() == pytest.approx(np.log(0.125))
+    assert_as_if_alone(server, "logs", bodies, results)

@@ -158,6 +158,44 @@ def test_a_connection_closes_when_asked_to(server, ending):
         assert connection.is_closed()
 
 
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("step", [1, 3, 10_000])
+def test_a_stray_line_break_before_a_request_is_ignored(server, chunked, step):
+    request = head("/v1/ops/add", len(BODY)) + BODY
+    if chunked:
+        start = b"POST /v1/ops/add HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        request = start + b"%x\r\n%b\r\n4\r\n\r\n\r\n\r\n0\r\n\r\n" % (len(BODY), BODY)
+    data = 2 * (b"\r\n" + request) + b"\r\n"
+    with RawConnection(server) as connection:
+        connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for _ in range(2):
+            for at in range(0, len(data), step):
+                connection.send(data[at : at + step])
+            assert [connection.result()[1]["outputs"]["out"]["data"] for _ in range(2)] == [[4, 6], [4, 6]]
+
+
+@pytest.mark.parametrize(
+    ("url", "status"),
+    [
+        ("http://localhost:1/v1/info?a=b", 200),
+        ("HTTPS://127.0.0.1/v1/info", 200),
+        ("http://localhost", 404),
+        ("http://other.example/v1/info", 403),
+    ],
+)
+def test_the_request_line_may_hold_a_whole_url(server, url, status):
+    with RawConnection(server, head(url, 0, method="GET")) as connection:
+        assert connection.reply()[0] == status
+
+
+def test_http_1_0_gets_no_continue(server):
+    start = b"POST /v1/ops/add HTTP/1.0\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(BODY)
+    with RawConnection(server, start) as connection:
+        wait_until(lambda: server.metric("opserve_memory_reserved_bytes") == len(BODY))
+        connection.send(BODY)
+        assert connection.reply()[0] == 200
+
+
 def test_head_gives_the_length_without_the_body(server):
     assert server.http.head("/v1/ops").headers["content-length"] == str(len(server.http.get("/v1/ops").content))
 

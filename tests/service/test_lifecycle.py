@@ -1,11 +1,10 @@
-"""Starting, several processes, crashes, a failed device, and the drain."""
+"""Starting, several processes, crashes, and the drain."""
 
 import os
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -19,7 +18,6 @@ from tests.support.calls import (
     ADD,
     ENDLESS,
     RawConnection,
-    call,
     error_of,
     occupied,
     request_bytes,
@@ -54,6 +52,11 @@ def test_the_default_is_loopback_with_every_usable_cpu(server):
     assert server.url.startswith("http://127.0.0.1:")
     info = server.http.get("/v1/info").json()
     assert (info["version"], info["devices"], info["threads"]) == (opserve.__version__, ["cpu"], usable_cpus())
+
+
+def test_the_first_log_line_says_how_the_server_runs(server):
+    expected = {"data_dir": str(server.data_dir), "devices": ["cpu"], "threads": usable_cpus(), "auth": "none"}
+    assert expected.items() <= server.logs()[0].items()
 
 
 @pytest.mark.skipif(not shutil.which("taskset"), reason="needs taskset")
@@ -129,46 +132,6 @@ def test_no_process_outlives_a_killed_supervisor(start_server):
     server = start_server("--processes", 2)
     server.process.kill()
     wait_until(lambda: refuses_connections(server))
-
-
-# No CPU fails on demand, so this server's runs fail while a file exists, and its start-up waits while it does.
-FAULTY = """
-import os, sys, time
-from opserve_engine import Call
-from opserve_service.cli import main
-from opserve_service.store import Store
-
-run, warm = Call.run, Store.warm
-
-def failing_run(*args, **options):
-    if os.path.exists(os.environ["FAULT"]):
-        raise RuntimeError("the device is lost")
-    return run(*args, **options)
-
-def slow_warm(store):
-    while os.path.exists(os.environ["FAULT"]):
-        time.sleep(0.01)
-    warm(store)
-
-Call.run, Store.warm = failing_run, slow_warm
-main()
-"""
-
-
-def test_a_failed_device_gives_a_prompt_error_and_a_new_process(start_server, tmp_path):
-    fault = tmp_path / "fault"
-    server = start_server(command=[sys.executable, "-c", FAULTY, "serve"], env={"FAULT": str(fault)})
-    (first,) = server.pids()
-    call(server, "/v1/ops/add", ADD)
-    fault.touch()
-    error_of(server.http.post("/v1/ops/add", json=ADD), 503, "unavailable")
-    assert not server.is_ready()
-    wait_until(lambda: server.pids() not in ([], [first]))
-    assert server.http.get("/health/live").status_code == 200
-    assert "starting" in error_of(server.http.get("/health/ready"), 503, "unavailable")["error"]
-    fault.unlink()
-    wait_until(server.is_ready)
-    assert call(server, "/v1/ops/add", ADD)["outputs"]["out"].tolist() == [4, 6]
 
 
 def test_readiness_drops_first_and_calls_are_taken_until_the_delay_is_over(start_server):

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from urllib.parse import urljoin
 
 import httpx
 import numpy as np
@@ -100,6 +101,22 @@ def test_an_infer_key_cannot_feed_stored_weights_through_a_graph(locked):
     error_of(locked.http.post("/v1/graphs/scale/run", json=body, headers=bearer("key-of-infer")), 403, "forbidden")
 
 
+def test_an_infer_key_gets_no_profile(locked):
+    replies = {
+        role: locked.http.post("/v1/graphs/scale/run", json=X | {"profile": True}, headers=bearer(f"key-of-{role}"))
+        for role in ("compute", "infer")
+    }
+    assert "tanh" in replies["compute"].text
+    assert replies["infer"].json().keys() == {"outputs", "version"}
+
+
+def test_the_docs_page_opens_with_no_key_and_under_any_prefix(locked):
+    page = locked.http.get("/docs", headers={"authorization": ""})
+    assert (page.status_code, "needs an API key" in page.text) == (200, True)
+    (server,) = locked.http.get("/openapi.json").json()["servers"]
+    assert urljoin("https://ops.example/team/openapi.json", server["url"]) == "https://ops.example/team/"
+
+
 def test_keys_rotate_without_a_restart(start_server, tmp_path):
     keys = tmp_path / "keys"
     keys.write_bytes("\ufeff# name role key\r\n\r\nci\tadmin  old-key  # until May\r\n".encode())
@@ -153,6 +170,8 @@ def test_more_hosts_can_be_allowed(start_server, flags, statuses):
     server = start_server(*flags)
     tried = {"host": "ops.example:443"}, {"origin": "https://ops.example"}, {"host": "other.example"}
     assert [server.http.get("/v1/info", headers=headers).status_code for headers in tried] == statuses
+    for probe in "/health/live", "/health/ready", "/v2/health/ready":
+        assert server.http.get(probe, headers={"host": "10.1.2.3:8000"}).status_code == 200
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")

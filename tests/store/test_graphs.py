@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from opserve import NotFound, Unavailable
 from opserve_engine import Engine, Limits
 from opserve_service.store import Options, Store
+from opserve_service.store.graphs import GraphFolder
 from tests.store.helpers import Api, contents, ref_of, scaling, to_array, typed, weights
 
 BINARY_ATTR = {"op": "layer_norm", "inputs": {"x": "x"}, "attrs": {"epsilon": b"0.1"}, "outputs": ["y"]}
@@ -204,3 +206,32 @@ def test_compiled_versions_are_shared_by_callers_and_bounded_by_their_weights(tm
     asyncio.run(models(3))
     assert asyncio.run(models(1)) == [first]
     assert asyncio.run(models(2)) != [second]
+
+
+def test_suggesting_a_name_reads_few_graphs_however_many_there_are(tmp_path, monkeypatch):
+    store = Store(tmp_path, 1 << 30, [Engine(threads=1)])
+    for name in "encoder-large", "encoder-largo":
+        store.put_graph(name, scaling(1), Options(), activate=True)
+    store.delete_graph("encoder-largo")
+    for number in range(1000):
+        (tmp_path / "graphs" / f"encoder-{number}+0").mkdir()
+    read, index = [], GraphFolder.index
+    monkeypatch.setattr(GraphFolder, "index", lambda graph: read.append(graph.name) or index(graph))
+    for typo in "encoder-largoo", "xncoder-large":
+        with pytest.raises(NotFound, match='Did you mean "encoder-large"'):
+            asyncio.run(store.model(typo))
+    assert len(read) < 10
+
+
+@pytest.mark.parametrize("versions", [1, 2])
+def test_a_graph_that_seems_absent_is_never_overwritten(tmp_path, monkeypatch, versions):
+    """As on NFS, where a machine remembers for a while that a name was not there."""
+    store = Store(tmp_path, 1 << 30, [Engine(threads=1)])
+    for factor in range(versions):
+        store.put_graph("g", scaling(factor), Options(), activate=True)
+    before = {path: path.read_bytes() for path in tmp_path.glob("graphs/*/*")}
+    monkeypatch.setattr(GraphFolder, "written_index", lambda graph: None)
+    monkeypatch.setattr(GraphFolder, "_matching", lambda graph, pattern: iter(()))
+    with pytest.raises(Unavailable, match="lookupcache=positive"):
+        store.put_graph("g", scaling(9), Options(), activate=True)
+    assert {path: path.read_bytes() for path in tmp_path.glob("graphs/*/*")} == before

@@ -107,13 +107,18 @@ class RawConnection:
         self.close()
 
 
-def request_bytes(path, document, *fields):
+def request_bytes(path, document, *fields, method="POST"):
     body = pack(document)
-    return head(path, len(body), "Content-Type: application/msgpack", *fields) + body
+    return head(path, len(body), "Content-Type: application/msgpack", *fields, method=method) + body
 
 
-def start_call(server, path, document, *fields):
-    return RawConnection(server, request_bytes(path, document, *fields))
+def start_call(server, path, document, *fields, method="POST"):
+    return RawConnection(server, request_bytes(path, document, *fields, method=method))
+
+
+def wait_until_idle(server):
+    gauges = "requests_in_flight", "calls_in_flight", "memory_reserved_bytes", "flops_in_flight"
+    wait_until(lambda: not any(server.metric(f"opserve_{gauge}") for gauge in gauges))
 
 
 def wait_for_calls(server, count):
@@ -122,7 +127,7 @@ def wait_for_calls(server, count):
 
 @contextmanager
 def occupied(server):
-    """Fill both lanes of the worker, so that calls queue until the block ends."""
+    """Keep both threads of the worker busy, so that calls queue until the block ends."""
     with ExitStack() as stack:
         stack.enter_context(passing := RawConnection(server))
         stack.enter_context(start_call(server, "/v1/run", ENDLESS))

@@ -75,6 +75,16 @@ def test_a_bad_request_is_explained_in_plain_json(models, request_, raw, status,
     assert (reply.headers["content-type"], reply.headers.get("content-encoding")) == ("application/json", None)
 
 
+@pytest.mark.parametrize("coding", ["gzip", "deflate"])
+def test_a_reply_is_not_compressed_for_a_client_that_merely_accepts_that(models, coding):
+    reply = post(models, {"inputs": [X]}, **{"accept-encoding": coding})
+    assert (reply.status_code, reply.headers.get("content-encoding")) == (200, None)
+
+
+def test_only_extensions_that_exist_are_listed(server):
+    assert server.http.get("/v2").json()["extensions"] == ["binary_tensor_data", "model_configuration", "parameters"]
+
+
 @pytest.mark.parametrize("length", ["0", "-1", "1e2", "5", "9999", "9" * 5000])
 def test_a_wrong_header_length_is_unreadable(models, length):
     assert post(models, {"inputs": [X]}, **{LENGTH: length}).json()["code"] == "unreadable"

@@ -1,6 +1,7 @@
 """A request's context: its deadline, cancel flag, reservation and timings, which go with it through every stage."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from time import perf_counter
@@ -76,7 +77,7 @@ class RequestContext(Context):
     async def offload(self, function: Callable[..., T], *args: Any, threads: Executor | None = None) -> T:
         """Runs long work on a thread, where the codec, the compiler and the kernels all stop with the request."""
         self.cancel = self.cancel or Cancel()
-        self._work = work = (threads or self._helpers).submit(self._run, function, args)
+        self._work = work = (threads or self._helpers).submit(contextvars.Context().run, self._run, function, args)
         try:
             return await self.wait(asyncio.wrap_future(work))
         finally:
@@ -87,12 +88,10 @@ class RequestContext(Context):
             del work  # or its error's traceback would hold this frame in a cycle, and the body with it
 
     def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
-        token = wire.checkpoint.set(self.check)
-        try:
-            with self:
-                return function(*args)
-        finally:
-            wire.checkpoint.reset(token)
+        wire.checkpoint.set(self.check)
+        wire.reserve.set(self.reserve)
+        with self:
+            return function(*args)
 
     async def wait(self, future: asyncio.Future[T]) -> T:
         """The future's result, unless the deadline passes or the caller hangs up first, which cancels it."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import json_body, msgpack_body
 from .buffers import BufferPool
-from .checkpoints import checkpoint
+from .checkpoints import checkpoint, reserve
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
@@ -39,6 +39,7 @@ __all__ = [
     "read_npy",
     "ref_of",
     "reply_type",
+    "reserve",
     "tensor",
     "tensor_list",
     "tensors",

@@ -9,6 +9,8 @@ _T = TypeVar("_T")
 # Set it on the thread that reads or writes a body. Whatever the callable raises ends the work, and must be neither
 # a ValueError, a TypeError nor an IndexError, which the parsers take for a damaged body.
 checkpoint: ContextVar[Callable[[], None]] = ContextVar("checkpoint", default=lambda: None)
+# Called with the bytes of the Python objects that a reader makes, which can be many times the body's. It may raise too.
+reserve: ContextVar[Callable[[int], None]] = ContextVar("reserve", default=lambda nbytes: None)
 
 
 def checked(items: Iterable[_T]) -> Iterator[_T]:

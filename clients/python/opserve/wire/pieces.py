@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from ..errors import TooLarge, Unreadable
-from .checkpoints import checked, checkpoint
+from .checkpoints import checked, checkpoint, reserve
 from .numbers import BadTensor, LongList, to_array
 from .values import Array
 
@@ -21,6 +21,7 @@ PIECE = 1 << 17  # About a millisecond of parsing.
 MAX_NESTING = 32
 MAX_VALUES = 1 << 23  # Outside long lists of numbers. A graph of 50,000 nodes has about an eighth of it.
 STEP_COST = 32  # What a value counts for when a reader has to step over it in Python.
+_OBJECT_BYTES = 64  # About a short string and its place in a list. A list or a dict takes twice that.
 
 # Stands in for a large array while the rest of a document is written. It is never sent, so no document holds it.
 MARK = secrets.token_hex(15)
@@ -50,8 +51,10 @@ class PieceReader:
         self.nesting = nesting
         self._values = 0
 
-    def count(self, values: int) -> None:
+    def count(self, values: int, objects: int | None = None) -> None:
+        """Unless told of `objects`, it takes the values to have been stepped over."""
         checkpoint.get()()
+        reserve.get()(_OBJECT_BYTES * (values // STEP_COST if objects is None else objects))
         self._values += values
         if self._values > self.limit:
             raise TooLarge("the body has too many separate values; send large tensors as binary data or base64")
@@ -63,7 +66,8 @@ class PieceReader:
             if depth > self.nesting:
                 raise too_deep(self.nesting)
             kinds = list(map(type, level))
-            self.count(len(level) + 3 * (kinds.count(list) + kinds.count(dict)))
+            containers = kinds.count(list) + kinds.count(dict)
+            self.count(len(level) + 3 * containers, len(level) + containers)
             level, depth = gc.get_referents(*level), depth + 1
         return items
 

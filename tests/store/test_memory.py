@@ -1,0 +1,89 @@
+"""The memory of models: held once for the machine, counted, and given back."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opserve_service.store import WeightCache
+from tests.store.helpers import Api, flip_bit, scaling, to_array, weights
+from tests.support import wait_until
+
+needs_proc = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads mappings from /proc")
+WIDTH = 1024  # 4 MiB
+
+
+def mapped(api):
+    """The inode of each file of the store that the server has mapped."""
+    (pid,) = api.server.pids()
+    lines = re.findall(rf"(\d+) +{re.escape(str(api.dir))}/(\S+)", Path(f"/proc/{pid}/maps").read_text())
+    return {file: inode for inode, file in lines}
+
+
+def packed(api):
+    return {file: inode for file, inode in mapped(api).items() if file.startswith("cache/")}
+
+
+def factor(api, name):
+    return to_array(api.run(name, width=WIDTH)["outputs"]["y"])[0, 0]
+
+
+@needs_proc
+def test_processes_share_packed_weights_and_let_go_of_deleted_ones(api, peer):
+    wait_until(lambda: not (mapped(api) or mapped(peer)))
+    api.put("g", weights(3, WIDTH))
+    assert factor(api, "g") == factor(peer, "g") == 3
+    assert len(packed(api)) == 1
+    assert packed(api) == packed(peer)
+    assert api.server.metric("opserve_memory_weights_bytes") == 4 << 20
+    api("DELETE", "/v1/graphs/g")
+    wait_until(lambda: not (mapped(api) or mapped(peer) or os.listdir(api.dir / "cache")), timeout=20)
+    assert len(api.refs()) == 1
+
+
+def test_the_cache_may_be_damaged_or_deleted(api, peer):
+    api.put("damaged", weights(5, WIDTH))
+    (file,) = (api.dir / "cache").iterdir()
+    flip_bit(file, at=3)
+    assert factor(peer, "damaged") == 5
+    api.put("deleted", weights(7, WIDTH))
+    for file in (api.dir / "cache").iterdir():
+        file.unlink()
+    assert factor(api, "deleted") == factor(peer, "deleted") == 7
+
+
+def test_a_restart_finds_its_weights_packed(start_server, tmp_path):
+    flags = "--cache-dir", tmp_path, "--weight-budget-bytes", "6MiB", "--max-memory-bytes", "1MiB"
+    first = Api(start_server(*flags))
+    first.put("g", weights(3, WIDTH))
+    assert "budget for weights" in first("PUT", "/v1/graphs/h", {"graph": scaling(weights(3, 2 * WIDTH))}, 413)["error"]
+    (file,) = tmp_path.iterdir()
+    written = file.stat().st_mtime_ns
+    assert first.server.stop() == 0
+    second = Api(start_server(*flags, data_dir=first.dir))
+    assert factor(second, "g") == 3
+    assert [file.stat().st_mtime_ns for file in tmp_path.iterdir()] == [written]
+    wait_until(lambda: '"ready"' in second.server.output())
+    _, loading, ready = (line for line in second.server.logs() if line["message"] != "request")
+    assert (loading["message"], loading["graph"], ready["graphs"]) == ("loading graph 1 of 1", "g", ["g"])
+
+
+def test_a_cache_that_cannot_be_written_shares_nothing(tmp_path):
+    (tmp_path / "file").touch()
+    assert WeightCache(tmp_path / "file").put("key", np.zeros(1 << 16, np.uint8)) is None
+
+
+def test_sweeping_removes_only_old_files_of_the_cache_that_are_not_in_use(tmp_path):
+    cache = WeightCache(tmp_path)
+    held = cache.put("held", np.ones(1 << 16, np.uint8))
+    (used,) = tmp_path.iterdir()
+    orphan, young, foreign = tmp_path / f"{'a' * 64}.packed", tmp_path / f"{'b' * 64}.packed", tmp_path / "notes.txt"
+    for file in orphan, young, foreign:
+        file.touch()
+    for file in used, orphan, foreign:
+        os.utime(file, (0, 0))
+    cache.sweep()
+    assert set(tmp_path.iterdir()) == {used, young, foreign}
+    assert held.all()
