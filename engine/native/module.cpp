@@ -88,6 +88,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
       .def_prop_ro("panel_bytes", [](const Runtime& runtime) { return runtime.kernels.panel_bytes; })
       .def_ro("has_bfloat16", &Runtime::has_bfloat16)
+      .def_rw("has_vnni", &Runtime::has_vnni)
       .def("fma_ceiling", &Runtime::fma_ceiling, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Plan>(module, "Plan")

@@ -1,5 +1,9 @@
 #include "plan.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <cstdio>
 #include <stdexcept>
@@ -36,6 +40,16 @@ std::vector<std::pair<std::string, const KernelSet*>> available_sets() {
 bool processor_has_bfloat16() {
 #ifdef __x86_64__
   return HAS("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+bool processor_has_vnni([[maybe_unused]] const std::string& isa) {
+#ifdef __x86_64__
+  unsigned features = 0, unused;  // not every compiler has a name for AVX-VNNI
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  return isa == "avx512" ? HAS("avx512vnni") : isa == "avx2" && features >> 4 & 1;
 #else
   return false;
 #endif
@@ -96,6 +110,8 @@ class Run final : public Context {
   bool has_bfloat16(DType dtype) const override {
     return dtype == DType::f32 && (runtime_.has_bfloat16 || runtime_.kernels.imitates_bfloat16);
   }
+
+  bool has_vnni() const override { return runtime_.has_vnni; }
 
   bool stopped() override {
     if (cancel_ && cancel_->is_set()) end(State::cancelled);
@@ -185,6 +201,7 @@ std::vector<std::string> instruction_sets() {
 Runtime::Runtime(const std::string& isa, int count)
     : kernels(kernels_for(isa)),
       has_bfloat16(isa == "avx512" && processor_has_bfloat16()),
+      has_vnni(processor_has_vnni(isa)),
       threads((require(count > 0), count)) {}
 
 double Runtime::fma_ceiling() {

@@ -36,6 +36,7 @@ struct Runtime {
 
   const KernelSet& kernels;
   const bool has_bfloat16;  // as instructions that are worth using
+  bool has_vnni;            // tests turn it off, to compare the two ways
   Threads threads;
 };
 

@@ -103,6 +103,8 @@ class Context {
   INLINE i64 first_taker(i64 task, i64 tasks) const { return task * threads() / tasks; }
   // Whether products of this dtype can run in bfloat16 here.
   virtual bool has_bfloat16(DType dtype) const = 0;
+  // Whether integer products use the instructions that multiply and add at once.
+  virtual bool has_vnni() const = 0;
   // Whether the run was cancelled or refused. A task that can be long asks now and then.
   virtual bool stopped() = 0;
   // Ends the run with a message about its data. The format may use two `long long`s.
@@ -122,12 +124,15 @@ constexpr char kIndexOutOfRange[] = "index %lld is out of range for an axis of s
 using Kernel = void(const Step& step, Context& context);
 
 // Python reads these lists of names, and passes positions in them.
-#define VECTOR_KERNELS(X) \
-  X(map) X(matmul) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) X(attention_backward)
+#define VECTOR_KERNELS(X)                                                                            \
+  X(map)                                                                                             \
+  X(matmul) X(integer_matmul) X(quantize) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) \
+      X(attention_backward)
 #define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(top_k) X(cum_sum) X(iota) X(literal)
 #define REDUCTIONS(X) X(sum) X(mean) X(prod) X(max) X(min)
-// How a product's right operand is held: see matmul.cpp.
-#define WEIGHT_FORMATS(X) X(strided) X(strided_to_bfloat16) X(panels) X(bfloat16_pairs)
+// How a product's right operand is held: see matmul.cpp, and for the last two quantized.h.
+#define WEIGHT_FORMATS(X) \
+  X(strided) X(strided_to_bfloat16) X(panels) X(bfloat16_pairs) X(int16_to_float32) X(int16) X(int8)
 // clang-format off
 #define MAP_FUNCTIONS(X)                                                                                      \
   X(cast) X(neg) X(abs) X(sign) X(relu) X(floor) X(ceil) X(round) X(sqrt) X(exp) X(log) X(sin) X(cos) X(erf) \

@@ -10,7 +10,6 @@ namespace opserve::ISA {
 
 // Only some AVX-512 processors have the two instructions, so they are in assembly, which needs no compiler flag. The
 // other sets imitate them, which is slow but lets any machine test all that is built on them.
-using U16 = Vec<std::uint16_t>;
 
 // The lanes of `low` and then those of `high`, rounded to nearest.
 INLINE U16 round_to_bfloat16(F32 low, F32 high) {
@@ -19,7 +18,6 @@ INLINE U16 round_to_bfloat16(F32 low, F32 high) {
   asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(low), "v"(high));
   return rounded;
 #else
-  using U32 = Vec<std::uint32_t>;
   auto round = [](F32 x) INLINED { return U16(x != x ? U32{} + 0x7fc00000 : U32(x) + 0x7fff + (U32(x) >> 16 & 1)); };
   return shuffle<[](int lane) { return 2 * lane + 1; }>(round(low), round(high));
 #endif
@@ -31,7 +29,6 @@ INLINE F32 fma_pairs(F32 a, F32 b, F32 c) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
 #else
-  using U32 = Vec<std::uint32_t>;
   return fma(F32(U32(a) << 16), F32(U32(b) << 16), fma(F32(U32(a) & 0xffff0000), F32(U32(b) & 0xffff0000), c));
 #endif
 }

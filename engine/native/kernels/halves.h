@@ -43,10 +43,9 @@ INLINE F32 widen(const Half* from) {
 #if defined(__F16C__) || defined(__aarch64__)
   return load_float16(from);
 #else
-  using Words = Vec<std::uint32_t>;
-  const Words bits = load_zero_extended(from), magnitude = (bits & 0x7fff) << 13;
-  const Words special = Words(I32(magnitude) >= 0x0f800000) & 0x7f800000;
-  return F32(Words(F32(magnitude) * 0x1p112f) | special | (bits & 0x8000) << 16);
+  const U32 bits = load_zero_extended(from), magnitude = (bits & 0x7fff) << 13;
+  const U32 special = U32(I32(magnitude) >= 0x0f800000) & 0x7f800000;
+  return F32(U32(F32(magnitude) * 0x1p112f) | special | (bits & 0x8000) << 16);
 #endif
 }
 

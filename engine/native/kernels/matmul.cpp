@@ -2,6 +2,7 @@
 #include "bfloat16.h"
 #include "halves.h"
 #include "loop.h"
+#include "quantized.h"
 #include "rows.h"
 #include "weights.h"
 
@@ -19,7 +20,9 @@ constexpr i64 kSmallOperands = 1 << 15;
 // Multiply-adds that are worth a task.
 constexpr i64 kTaskWork = 1 << 18;
 
-bool is_packed(WeightFormat format) { return format >= WeightFormat::panels; }
+// Whether one b serves the whole batch, and whether the tiles can read it where it lies.
+bool is_shared(WeightFormat format) { return format >= WeightFormat::panels; }
+bool is_packed(WeightFormat format) { return format == WeightFormat::panels || format == WeightFormat::bfloat16_pairs; }
 bool is_bfloat16(WeightFormat format) {
   return format == WeightFormat::strided_to_bfloat16 || format == WeightFormat::bfloat16_pairs;
 }
@@ -45,7 +48,7 @@ class Multiplier {
     block_columns_ = greater<i64>(1, kBlockBytes / panel_bytes) * kPanel<T>;
     // b is read where it lies if it is small enough to stay in L1, or if too few rows use it to repay a copy.
     const bool compact = b_.row_stride * words_ * i64(sizeof(T)) <= 16384 && b_.row_stride >= 0;
-    const bool converts = is_bfloat16(format_) || holds_halves();
+    const bool converts = is_bfloat16(format_) || is_narrow();
     packs_b_ = !is_packed(format_) && (converts || b_.column_stride != 1 || (!compact && rows_ > 2 * kTileRows));
     packs_a_ = is_bfloat16(format_) || (a_.column_stride != 1 && columns_ > kPanel<T> && depth_ > 64);
   }
@@ -90,7 +93,8 @@ class Multiplier {
   // How many T's hold this much depth.
   i64 words(i64 depth) const { return is_bfloat16(format_) ? ceil_div(depth, 2) : depth; }
 
-  bool holds_halves() const { return step_[2].dtype != kDType<T>; }
+  // Whether b holds something else than T's: halves, or int16.
+  bool is_narrow() const { return step_[2].dtype != kDType<T>; }
 
   // A packed panel, from this depth on.
   Matrix<T> weights(i64 column, i64 k) const {
@@ -105,7 +109,7 @@ class Multiplier {
   }
 
   static Loop<4> batch_of(const Step& step) {
-    const bool shared = is_packed(WeightFormat(step.integer(1)));
+    const bool shared = is_shared(WeightFormat(step.integer(1)));
     return {{&step[0], &step[1], &step[shared ? kMaxOperands - 1 : 2], &step[4]}, step[0].rank - 2};
   }
 
@@ -149,10 +153,10 @@ class Multiplier {
   void block(const i64* offsets, Span rows, Span columns, Prefetch next, T* scratch) const {
     auto moved = [&](Matrix<T> x, int k) { return x.data += offsets[k], x; };
     const Matrix<T> out = moved(out_, 0), a = moved(a_, 1), residual = moved(residual_, 3);
-    const Matrix<T> b = holds_halves() ? Matrix<T>{} : moved(b_, 2);
+    const Matrix<T> b = is_narrow() ? Matrix<T>{} : moved(b_, 2);
     const T* bias = step_[3].template as<T>();
     const bool is_small =
-        !is_packed(format_) && !holds_halves() && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands;
+        !is_packed(format_) && !is_narrow() && batch_.rank && rows_ * depth_ + depth_ * columns_ <= kSmallOperands;
     const i64 count = ceil_div(columns.size(), kPanel<T>);
     for (i64 k = 0; k == 0 || (k < depth_ && !context_.stopped()); k += run_) {
       const i64 depth = lesser(run_, depth_ - k);
@@ -165,7 +169,9 @@ class Multiplier {
         if (column + kPanel<T> < columns.end) return memory_of_weights(column + kPanel<T>, k);
         return last ? next : memory_of_weights(columns.begin, k + depth);
       };
-      if (packs_b_ && holds_halves()) {
+      if (format_ == WeightFormat::int16_to_float32) {
+        dequantize_b(scratch, k, depth, columns);
+      } else if (packs_b_ && is_narrow()) {
         widen_b(scratch, offsets[2] + k * b_.row_stride + columns.begin * b_.column_stride, depth, columns.size());
       } else if (packs_b_) {
         pack_b(scratch, b.from(k, columns.begin), depth, columns.size());
@@ -198,7 +204,7 @@ class Multiplier {
   PanelKernel<T> kernel_for(i64 columns) const {
     if constexpr (std::is_same_v<T, float>) {
       if (is_bfloat16(format_)) return paired_panel_kernel(columns);
-      if (is_packed(format_) && holds_halves()) return widening_panel_kernel(step_[2].dtype, columns);
+      if (is_packed(format_) && is_narrow()) return widening_panel_kernel(step_[2].dtype, columns);
     }
     return panel_kernel<T>(columns);
   }
@@ -260,6 +266,16 @@ class Multiplier {
     }
   }
 
+  // `pack_b` for int16 weights.
+  void dequantize_b(T* panels, i64 k, i64 depth, Span columns) const {
+    if constexpr (std::is_same_v<T, float>) {
+      const Matrix<Word> b = {step_[2].template as<Word>(), step_[2].strides[0]};
+      for (i64 column = columns.begin; column < columns.end; column += kWidth, panels += depth * kWidth) {
+        dequantize_int16(panels, b.at(column / kWidth), k, depth);
+      }
+    }
+  }
+
   // The activation, and the residual that follows it, while the band is still in cache.
   void finish(Matrix<T> out, Matrix<T> residual, Span rows, Span columns) const {
     for (i64 row = rows.begin; row < rows.end; ++row) {
@@ -286,13 +302,16 @@ bool weights_fit(const Step& step, i64 depth, i64 columns) {
   const Operand &out = step[0], &b = step[2];
   const i64 last = out.rank - 1, panels = ceil_div(columns, kPanel<T>);
   const bool widens = out.dtype == DType::f32 && (b.dtype == DType::f16 || b.dtype == DType::bf16);
-  if (b.dtype != out.dtype && !widens) return false;
+  const bool is_floating = b.dtype == out.dtype || widens;
   switch (WeightFormat(step.integer(1))) {
     case WeightFormat::strided:
     case WeightFormat::strided_to_bfloat16:
-      return shares_axes(b, out, last - 1) && b.shape[last - 1] == depth && b.shape[last] == columns;
-    case WeightFormat::panels: return b.fits_densely(b.dtype, panels, depth, kPanel<T>, 1);
+      return is_floating && shares_axes(b, out, last - 1) && b.shape[last - 1] == depth && b.shape[last] == columns;
+    case WeightFormat::panels: return is_floating && b.fits_densely(b.dtype, panels, depth, kPanel<T>, 1);
     case WeightFormat::bfloat16_pairs: return b.fits_densely(DType::bf16, panels, ceil_div(depth, 2), kPanel<T>, 2);
+    case WeightFormat::int16_to_float32:
+      return out.dtype == DType::f32 && depth <= 2 * b.count() &&
+             b.fits_densely(DType::i32, panels, Int16Layout::panel_words(ceil_div(depth, kGroupDepth)));
     default: return false;
   }
 }
@@ -318,6 +337,7 @@ bool operands_fit(const Step& step) {
 //   strided_to_bfloat16  the same, for a product that rounds both operands to bfloat16
 //   panels               [panels, K, kPanel, 1], shared by the whole batch
 //   bfloat16_pairs       [panels, K / 2, kPanel, 2] likewise, for a product that rounds a to bfloat16 too
+//   int16_to_float32     as quantized.h has it, for processors that multiply floats faster than 16-bit integers
 //
 // In a float32 product b may hold halves. `next` is the packed b of the next product, which is only fetched.
 void matmul(const Step& step, Context& context) {

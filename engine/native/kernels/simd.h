@@ -41,6 +41,8 @@ using F32 = Vec<float>;
 using F64 = Vec<double>;
 using I32 = Vec<std::int32_t>;
 using I64 = Vec<i64>;
+using U16 = Vec<std::uint16_t>;
+using U32 = Vec<std::uint32_t>;
 
 template <class V>
 using Lane = std::remove_cvref_t<decltype(V{}[0])>;
@@ -270,19 +272,64 @@ INLINE F32 exp2(F32 x) {
 #ifdef __AVX512F__
   return _mm512_maskz_scalef_ps(-1, power, x);
 #else
-  return power * F32(Vec<std::uint32_t>(shifted) << 23);
+  return power * F32(U32(shifted) << 23);
 #endif
 }
 
+// In each 32-bit lane, the sum of two products of signed 16-bit numbers.
+INLINE U32 multiply_pairs(U32 a, U32 b) {
+#if defined(__AVX512F__)
+  return U32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return U32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__)
+  return U32(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  return U32((I32(a << 16) >> 16) * (I32(b << 16) >> 16)) + U32((I32(a) >> 16) * (I32(b) >> 16));
+#endif
+}
+
+// In each 16-bit lane, the sum of two products of an unsigned byte of `a` and a signed one of `b`. It must fit.
+INLINE U16 multiply_bytes(U32 a, U32 b) {
+#if defined(__AVX512F__)
+  return U16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return U16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+#else
+  using I16 = Vec<std::int16_t>;
+  return (U16(a) & 0xff) * U16(I16(U16(b) << 8) >> 8) + (U16(a) >> 8) * U16(I16(b) >> 8);
+#endif
+}
+
+// VNNI adds the same products to 32-bit sums. Only some processors have it, so it is in assembly, which needs no
+// compiler flag. With AVX2 it has an encoding of its own.
+#ifdef __AVX512F__
+#define VNNI(name) name " %2, %1, %0"
+#else
+#define VNNI(name) "%{vex%} " name " %2, %1, %0"
+#endif
+#ifdef __AVX2__
+INLINE U32 dot_pairs(U32 sum, U32 a, U32 b) {
+  asm volatile(VNNI("vpdpwssd") : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+INLINE U32 dot_bytes(U32 sum, U32 a, U32 b) {
+  asm volatile(VNNI("vpdpbusd") : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#else
+U32 dot_pairs(U32 sum, U32 a, U32 b), dot_bytes(U32 sum, U32 a, U32 b);  // never called
+#endif
+
 // A lane for each 16-bit word at `from`.
-INLINE Vec<std::uint32_t> load_zero_extended(const void* from) {
+INLINE U32 load_zero_extended(const void* from) {
   const auto words = read(static_cast<const Vec<std::uint16_t, kVectorBytes / 2>*>(from));
 #if defined(__AVX512F__)
-  return Vec<std::uint32_t>(_mm512_maskz_cvtepu16_epi32(-1, __m256i(words)));
+  return U32(_mm512_maskz_cvtepu16_epi32(-1, __m256i(words)));
 #elif defined(__AVX2__)
-  return Vec<std::uint32_t>(_mm256_cvtepu16_epi32(__m128i(words)));
+  return U32(_mm256_cvtepu16_epi32(__m128i(words)));
 #else
-  return __builtin_convertvector(words, Vec<std::uint32_t>);
+  return __builtin_convertvector(words, U32);
 #endif
 }
 

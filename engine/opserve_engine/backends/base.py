@@ -10,7 +10,7 @@ from ..sizes import Dim, Sizes
 from ..tensors import Array
 
 # What a graph may allow its matrix products to compute in.
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "bfloat16", "int16", "int8")
 
 
 @dataclass(frozen=True)
@@ -51,4 +51,4 @@ class Backend(Protocol):
         that may be rounded up: padding the inputs with zeros along it is proven to change no result."""
 
     def precision(self, wanted: str | None) -> str:
-        """The dtype that float32 matrix products round their operands to, when `wanted` is allowed."""
+        """What float32 matrix products multiply in, when `wanted` is allowed."""

@@ -17,6 +17,7 @@ from ...ops.products import MATMUL
 from ...ops.reductions import CUM_SUM, TOP_K
 from ...tensors import FLOATS, HALVES
 from .passes import FUSED_MATMUL
+from .precisions import QUANTIZE_WEIGHTS
 
 _CAST = ELEMENTWISE["cast"]
 # Other ops emit casts too, but only to give their result its dtype.
@@ -64,8 +65,8 @@ def _in_float32(node: Node, converted: Callable[[Value, str], Value]) -> Sequenc
     if primitive.view or primitive in (GATHER, CONCAT, UNSLICE):
         held = {value.dtype for value in inputs} & FLOATS
         return primitive.emit(inputs, [(held.pop() if len(held) == 1 else "float32", node.out.shape)], **node.attrs)
-    # An elementwise kernel widens all of its operands as it reads them, and a product its right one.
-    for index, value in enumerate(() if primitive.elementwise else inputs):
+    # An elementwise kernel widens all of its operands as it reads them, and a product its weights.
+    for index, value in enumerate(() if primitive.elementwise or primitive is QUANTIZE_WEIGHTS else inputs):
         if value and value.dtype in HALVES and not (primitive in (MATMUL, FUSED_MATMUL) and index == 1):
             inputs[index] = converted(value, "float32")
     types = [("float32" if value.dtype in HALVES else value.dtype, value.shape) for value in node.outputs]

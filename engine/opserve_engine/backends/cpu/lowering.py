@@ -15,7 +15,7 @@ from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...sizes import Dim, Shape, larger, product, smaller
 from .passes import ADD_NORM, FUSED_MATMUL
-from .precisions import FORMATS
+from .precisions import INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
 from .steps import Steps
 from .views import View
 
@@ -132,21 +132,49 @@ def _top_k(steps: Steps, node: Node) -> None:
     steps.call("top_k", [steps.allocate(out, _rows(out)) for out in node.outputs], [x], node.attrs["largest"])
 
 
+def _product_parameters(node: Node) -> tuple[int, int]:
+    return MAP_FUNCTIONS.index(node.attrs["activation"] or "cast"), WEIGHT_FORMATS.index(node.attrs["format"])
+
+
 @_lowers(FUSED_MATMUL)
 def _matmul(steps: Steps, node: Node) -> None:
     a, b, bias, residual = node.inputs
-    shape, attrs, packed = node.out.shape, node.attrs, FORMATS[node.attrs["format"]].is_packed
+    shape, is_strided = node.out.shape, node.attrs["format"].startswith("strided")
     added = steps.optional(residual, shape)
     inputs = [
         steps.view(a),
-        steps.dense(b) if packed else steps.view(b).broadcast(shape[:-2] + b.shape[-2:]),
+        steps.view(b).broadcast(shape[:-2] + b.shape[-2:]) if is_strided else steps.dense(b),
         bias and steps.dense(bias),
         added and (added if added.strides[-1] == 1 else steps.dense(added)),
     ]
-    activation = MAP_FUNCTIONS.index(attrs["activation"] or "cast")
-    steps.call("matmul", [steps.allocate(node.out)], inputs, activation, WEIGHT_FORMATS.index(attrs["format"]))
-    if packed:
+    steps.call("matmul", [steps.allocate(node.out)], inputs, *_product_parameters(node))
+    if not is_strided:
         steps.fetch_early(inputs[1])
+
+
+def _as_rows(steps: Steps, view: View) -> View:
+    """A matrix whose columns are adjacent."""
+    shape = (product(view.shape[:-1]), view.shape[-1])
+    rows = view.reshaped(shape)
+    return rows if rows and rows.strides[1] == 1 else steps.dense(view, shape)
+
+
+@_lowers(INTEGER_MATMUL)
+def _integer_matmul(steps: Steps, node: Node) -> None:
+    a, b, bias, residual = node.inputs
+    added = steps.optional(residual, node.out.shape)
+    inputs = [steps.dense(a, _rows(a)), steps.dense(b), bias and steps.dense(bias), added and _as_rows(steps, added)]
+    out = steps.allocate(node.out, _rows(node.out))
+    steps.call("integer_matmul", [out], inputs, *_product_parameters(node), node.attrs["depth"])
+    steps.fetch_early(inputs[1])
+
+
+@_lowers(QUANTIZE, QUANTIZE_WEIGHTS)
+def _quantize(steps: Steps, node: Node) -> None:
+    x, is_weight = steps.view(node.inputs[0]), node.primitive is QUANTIZE_WEIGHTS
+    lines = x.permuted((1, 0)) if is_weight else _as_rows(steps, x)
+    out = steps.allocate(node.out, _rows(node.out))
+    steps.call("quantize", [out], [lines], WEIGHT_FORMATS.index(node.attrs["format"]), is_weight)
 
 
 @_lowers(SOFTMAX)

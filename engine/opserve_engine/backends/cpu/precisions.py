@@ -1,12 +1,12 @@
 """Chooses what each product multiplies in, and packs constant weights. Packing is more graph, which folding runs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cache
 
 from ...compiler.fold import constant_results
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Value, schedule
+from ...ir import Node, Primitive, Value, schedule
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
 from ...ops.layout import pad, permute, view_as
@@ -14,45 +14,84 @@ from ...sizes import fixed
 from ...tensors import DTYPES
 from .passes import FUSED_MATMUL
 
-
-class WeightFormat(NamedTuple):
-    is_packed: bool
-    precision: str | None  # that the product multiplies in, unless that is its own dtype
-
-
-# How a product's right operand is held. The kernels' files give the layouts.
+# How a product's right operand can be held, and what the product then multiplies in, unless that is its own dtype. The
+# kernels' files give the layouts.
 FORMATS = {
-    "strided": WeightFormat(False, None),
-    "strided_to_bfloat16": WeightFormat(False, "bfloat16"),
-    "panels": WeightFormat(True, None),
-    "bfloat16_pairs": WeightFormat(True, "bfloat16"),
+    "strided": None,
+    "strided_to_bfloat16": "bfloat16",
+    "panels": None,
+    "bfloat16_pairs": "bfloat16",
+    "int16_to_float32": None,
+    "int16": "int16",
+    "int8": "int8",
 }
+# The version of native/kernels/quantized.h, which is part of the key that quantized weights are kept under.
+LAYOUT = 1
+
+# [..., K] -> [..., words], for a product of this `format`.
+QUANTIZE = Primitive("quantize", flops=lambda node: 8 * node.inputs[0].count)
+# [K, N] -> [panels, words].
+QUANTIZE_WEIGHTS = Primitive("quantize_weights", flops=QUANTIZE.flops)
+# FUSED_MATMUL of what those two make, over this `depth`.
+INTEGER_MATMUL = Primitive("matmul", flops=lambda node: node.out.count * (2 * node.attrs["depth"]))
+
 _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION)
 # Rounding the operands of a product with a smaller side costs more than it saves.
 _SMALLEST_SIDE = 32
 
 
-def choose_formats(results: Sequence[Value], precision: str, panel_bytes: int) -> list[Value]:
+def choose_formats(results: Sequence[Value], precision: str, panel_bytes: int, has_int16: bool) -> list[Value]:
     nodes = schedule(results)
     constants, sources = constant_results(nodes)
+    quantized_once = cache(_quantized)
     # A gradient recomputes attention's weights in float32, and they must be the same.
     rounds_attention = precision == "bfloat16" and not any(node.primitive is ATTENTION_BACKWARD for node in nodes)
 
-    def rule(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
-        if node.primitive in _ATTENTIONS and rounds_attention and node.out.dtype == "float32":
-            return node.with_inputs(node.inputs, bfloat16=True).outputs
-        if node.primitive is not FUSED_MATMUL:
-            return None
+    def product(node: Node, is_weight: bool) -> Value | None:
         a, b, *rest = node.inputs
         width = panel_bytes // DTYPES[a.dtype].itemsize
         is_large = all(not isinstance(dim, int) or dim >= _SMALLEST_SIDE for dim in b.shape[-2:])
-        rounds = precision == "bfloat16" and a.dtype == "float32" and is_large
-        if b in constants and b.rank == 2 and fixed(b.shape[1]) >= width // 2 and fixed(b.count) <= sources[b]:
+        allowed = precision if a.dtype == "float32" and is_large else "float32"
+        if is_weight and allowed in ("int16", "int8"):
+            depth, weights = fixed(b.shape[0]), _quantized_weights(b, allowed, width)
+            if allowed == "int16" and not has_int16:
+                return node.with_inputs([a, weights, *rest], format="int16_to_float32").out
+            attrs = node.attrs | {"format": allowed, "depth": depth}
+            return INTEGER_MATMUL([quantized_once(a, allowed, depth), weights, *rest], a.dtype, node.out.shape, **attrs)
+        rounds = allowed == "bfloat16"
+        if is_weight and fixed(b.shape[1]) >= width // 2:
             panels = _in_panels(b, width, "bfloat16", 2) if rounds else _in_panels(b, width, b.dtype, 1)
             return node.with_inputs([a, panels, *rest], format="bfloat16_pairs" if rounds else "panels").out
         return node.with_inputs(node.inputs, format="strided_to_bfloat16").out if rounds else None
 
+    # Decided beforehand, since rewriting replaces a weight that is computed with a product, as LoRA's are.
+    right_operands = (node.inputs[1] for node in nodes if node.primitive is FUSED_MATMUL)
+    are_weights = (b in constants and b.rank == 2 and fixed(b.count) <= sources[b] for b in right_operands)
+
+    def rule(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
+        if node.primitive in _ATTENTIONS and rounds_attention and node.out.dtype == "float32":
+            return node.with_inputs(node.inputs, bfloat16=True).outputs
+        return product(node, next(are_weights)) if node.primitive is FUSED_MATMUL else None
+
     return rewrite(results, rule)
+
+
+def _groups_and_blocks(depth: int) -> tuple[int, int]:
+    return -(-depth // 32), -(-depth // 512)
+
+
+def _quantized(a: Value, format: str, depth: int) -> Value:
+    groups, blocks = _groups_and_blocks(depth)
+    words = 16 * (groups + blocks) if format == "int16" else 11 * 16 * blocks
+    return QUANTIZE([a], "int32", (*a.shape[:-1], words), format=format, layout=LAYOUT)
+
+
+def _quantized_weights(b: Value, format: str, width: int) -> Value:
+    groups, blocks = _groups_and_blocks(fixed(b.shape[0]))
+    words = (16 * groups + 2 * blocks) * width if format == "int16" else groups * (8 * width + width // 2)
+    weights = QUANTIZE_WEIGHTS([b], "int32", (-(-fixed(b.shape[1]) // width), words), format=format, layout=LAYOUT)
+    weights.name = b.name
+    return weights
 
 
 def _in_panels(b: Value, width: int, dtype: str, together: int) -> Value:
@@ -68,8 +107,8 @@ def _in_panels(b: Value, width: int, dtype: str, together: int) -> Value:
 
 def precision_of(node: Node) -> str | None:
     """What a step multiplies in, if it is a product or an attention."""
-    if node.primitive is FUSED_MATMUL:
-        return FORMATS[node.attrs["format"]].precision or node.out.dtype
+    if node.primitive in (FUSED_MATMUL, INTEGER_MATMUL):
+        return FORMATS[node.attrs["format"]] or node.out.dtype
     if node.primitive in (*_ATTENTIONS, ATTENTION_BACKWARD):
         return "bfloat16" if "bfloat16" in node.attrs else node.out.dtype
     return None

@@ -20,7 +20,7 @@ from ..base import Stage
 from .lowering import LOWERINGS
 from .memory import plan_memory
 from .passes import ADD_NORM, FUSED_MATMUL
-from .precisions import precision_of
+from .precisions import INTEGER_MATMUL, precision_of
 from .steps import CpuStep, Steps
 from .views import Buffer
 
@@ -135,7 +135,7 @@ def _within_64_bits() -> Iterator[None]:
 
 def _describe(node: Node) -> str:
     name, attrs = node.primitive.name, node.attrs
-    if node.primitive is FUSED_MATMUL:
+    if node.primitive in (FUSED_MATMUL, INTEGER_MATMUL):
         *_, bias, residual = node.inputs
         return "+".join(filter(None, [name, bias and "bias", attrs["activation"], residual and "residual"]))
     if node.primitive in (NORM, ADD_NORM) and not attrs["centered"]:

@@ -31,7 +31,7 @@ class CudaBackend:
         return CudaProgram(self.folder.fold(results), self.gpu, self._limits, free_length)
 
     def precision(self, wanted: str | None) -> str:
-        return wanted or "float32"
+        return "bfloat16" if wanted == "bfloat16" else "float32"
 
 
 def _add_into_product(node: Node, uses: Uses) -> Value | None:

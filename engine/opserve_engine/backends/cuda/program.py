@@ -11,6 +11,7 @@ from ...compiler.rewrite import count_uses
 from ...errors import TooLarge
 from ...ir import Node, Value, schedule
 from ...limits import Limits
+from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.layout import RESHAPE, SLICE
 from ...ops.products import MATMUL
 from ...sizes import Dim, Size, Sizes, Undecided, assumed
@@ -32,7 +33,7 @@ class CudaProgram:
         self._nodes = schedule(results)
         self._uses = count_uses(self._nodes, results)
         self.stages = [
-            Stage(_describe(node), node, [out for out in node.outputs if self._uses[out]])
+            Stage(_describe(node), node, [out for out in node.outputs if self._uses[out]], _precision_of(node))
             for node in self._nodes
             if not node.primitive.view
         ]
@@ -123,6 +124,11 @@ def _may_copy(node: Node) -> bool:
         is_dense = not x.node or x.node.primitive in (MATMUL, primitives.BIASED_MATMUL)
         return not is_dense and long_axes(x.shape, node.out.shape) is None
     return min(node.attrs["steps"]) < 0 if node.primitive is SLICE else not node.primitive.view
+
+
+def _precision_of(node: Node) -> str | None:
+    multiplies = node.primitive in (MATMUL, primitives.BIASED_MATMUL, ATTENTION, ATTENTION_BACKWARD)
+    return node.inputs[0].dtype if multiplies else None
 
 
 def _describe(node: Node) -> str:
