@@ -152,6 +152,11 @@ def test_explain_shows_notes_and_the_precision_of_steps(cli, monkeypatch):
     assert note == "note: padding is not skipped" and header.index("precision") == step.index("int8")
 
 
+def test_a_name_that_the_outputs_encoding_lacks_is_escaped(cli, server, tmp_path):
+    words = ["push", "cli-cp1252", str(write_graph(tmp_path / "named.json", output="出")), "--url", server.url]
+    assert "\\u51fa float32" in CliRunner(charset="cp1252").invoke(app, words, catch_exceptions=False).stdout
+
+
 def test_names_stay_text(cli, tmp_path):
     shown = cli("push", "cli-odd", write_graph(tmp_path / "odd.json", output=ODD_NAME)) + cli("graphs")
     assert shown.count('[red]y"]-->') == 2 and "\x1b" not in shown

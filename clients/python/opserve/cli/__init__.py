@@ -1,5 +1,7 @@
 """The client commands. The server's own command adds `serve` to `app`."""
 
+import io
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +19,8 @@ class _Commands(TyperGroup):
     """Turns whatever a user can cause into one line and exit code 1."""
 
     def invoke(self, ctx: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot hold every name.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
