@@ -215,3 +215,21 @@ def test_a_backward_op_refuses_integers(default_engine):
         default_engine.run_op("add_bp", {name: np.arange(3) for name in ("a", "b", "grad")})
     with pytest.raises(Invalid, match=r"cast_bp.*floating.*int32"):
         default_engine.run_op("cast_bp", {"x": normal(3), "grad": normal(3)}, {"to": "int32"})
+
+
+THROUGH_NOTHING = {
+    "a mean of nothing": lambda g, spread: g.mul(spread("x"), spread(g.reduce_mean("rows", axes=[0]))),
+    "the root of zero": lambda g, spread: g.sqrt(spread(g.mul("x", 0))),
+    "a division by zero": lambda g, spread: g.div(spread("x"), g.reduce_sum("rows", axes=[0])),
+}
+
+
+@pytest.mark.parametrize("rows", [0, "n"])
+@pytest.mark.parametrize("name", THROUGH_NOTHING)
+def test_what_is_broadcast_to_no_rows_has_a_gradient_of_zero(default_engine, name, rows):
+    """As in PyTorch. Working before the broadcast, as is otherwise done, would multiply that zero by a NaN."""
+    g = Builder()
+    g.input("x", normal(2))
+    g.input("rows", normal(0, 2), [rows, 2])
+    y = g.reduce_sum(THROUGH_NOTHING[name](g, lambda x: g.expand(x, shape=[rows, 2])))
+    assert default_engine.run(g.graph(y), g.feeds, grad={"of": y, "wrt": ["x"]}).grads["x"].tolist() == [0, 0]

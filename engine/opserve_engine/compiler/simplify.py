@@ -10,7 +10,7 @@ from ..ops.elementwise import ELEMENTWISE, convert, mul
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, broadcast_to, permute, swap, view_as, with_rank
 from ..ops.norms import SOFTMAX
 from ..ops.rules import common_shape, replaced
-from ..sizes import Dim, Shape
+from ..sizes import Dim, Shape, at_most
 from .matching import long_axes, number, operands, unexpanded
 from .ramps import ramp_rule
 from .rewrite import Rule, Uses, rewrite
@@ -120,6 +120,10 @@ def _broadcast_last(node: Node, uses: Uses) -> Value | None:
     inputs = [unexpanded(value) for value in node.inputs]
     shape = common_shape(*(value.shape for value in inputs))
     assert shape is not None
+    # Where nothing would be computed, nothing may be: it could fail, or multiply a gradient of zero by a NaN.
+    added = zip((1,) * (node.out.rank - len(shape)) + shape, node.out.shape, strict=True)
+    if not all(at_most(1, dim) for before, dim in added if before == 1):
+        return None
     return broadcast_to(node.primitive(inputs, node.out.dtype, shape, **node.attrs), node.out.shape)
 
 
