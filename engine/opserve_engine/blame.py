@@ -29,12 +29,13 @@ def excesses(broken: Iterable[tuple[Size, Origin]]) -> Iterator[Excess]:
 def with_excess(error: Invalid, graph: Graph, feeds: Mapping[str, Tensor], found: Iterable[Excess]) -> Invalid | None:
     """The error, led by the input that is too large, if the node that failed depends on one that had no room."""
     upstream = {node.origin for node in graph.needed_for(_failed(error, graph))[0]}
-    for limit, size, node in sorted(excess for excess in found if excess.node in upstream):
-        for name, spec in graph.inputs.items():
-            if size in spec.shape and name in feeds:
-                given = f"its size {quoted(size)} is {feeds[name].shape[spec.shape.index(size)]}"
-                cause = f"input {quoted(name)} is too large: {given}, and {node} has room for {limit}"
-                return Invalid(f"{cause}. {error.message}", path("inputs", name))
+    # For each named size, the first input that has it.
+    sources = {size: name for name, spec in reversed(graph.inputs.items()) if name in feeds for size in spec.shape}
+    if excess := min((x for x in found if x.node in upstream and x.name in sources), default=None):
+        name = sources[excess.name]
+        given = f"its size {quoted(excess.name)} is {feeds[name].shape[graph.inputs[name].shape.index(excess.name)]}"
+        cause = f"input {quoted(name)} is too large: {given}, and {excess.node} has room for {excess.limit}"
+        return Invalid(f"{cause}. {error.message}", path("inputs", name))
     return None
 
 

@@ -36,6 +36,7 @@ class Atom:
     spelling: str = ""
     function: Callable[[int, int], int] | None = field(default=None, compare=False)
     args: tuple[Dim, ...] = field(default=(), compare=False)
+    names: frozenset[Atom] = field(default=frozenset(), compare=False)  # those in `args`, at any depth
 
 
 Terms: TypeAlias = dict[tuple[Atom, ...], int]
@@ -128,10 +129,12 @@ def _spelt(dim: Dim, spell: Callable[[Atom], str]) -> str:
 
 
 def _call(name: str, function: Callable[[int, int], int], a: Dim, b: Dim) -> Size:
-    if sum(len(atom.text) + 1 for dim in (a, b) for atoms in _terms(dim) for atom in atoms) > MAX_TEXT:
+    inner = [atom for dim in (a, b) for atoms in _terms(dim) for atom in atoms]
+    if sum(len(atom.text) + 1 for atom in inner) > MAX_TEXT:
         raise Undecided
+    names = frozenset(found for atom in inner for found in atom.names or [atom])
     exact = (_spelt(dim, lambda atom: atom.spelling or f"{atom.kind}{atom.text!r}") for dim in (a, b))
-    size = Size.of(Atom(f"{name}({a}, {b})", "call", f"{name}({', '.join(exact)})", function, (a, b)))
+    size = Size.of(Atom(f"{name}({a}, {b})", "call", f"{name}({', '.join(exact)})", function, (a, b), names))
     # Atoms are taken never to be negative. Each call must show that, even if nothing else evaluates this one.
     if not (any if function is max else all)(map(never_negative, (a, b))):
         _assumptions.get().add(size)
@@ -169,7 +172,7 @@ def mentions(item: object, name: Dim) -> bool:
     if not (isinstance(item, Size) and isinstance(name, Size)):
         return False
     [(wanted,)] = name.terms
-    return any(atom == wanted or mentions(atom.args, name) for atoms in item.terms for atom in atoms)
+    return any(atom == wanted or wanted in atom.names for atoms in item.terms for atom in atoms)
 
 
 def never_negative(dim: Dim) -> bool:

@@ -26,7 +26,7 @@ class Builder:
         def named(x):
             return [*map(named, x)] if isinstance(x, list) else x if isinstance(x, str) else self.constant(x)
 
-        outputs = [f"{op}{len(self.nodes)}" + "'" * index for index in range(results)]
+        outputs = [f"{op}{len(self.nodes)}" + (f"'{index}" if index else "") for index in range(results)]
         inputs = {name: named(x) for name, x in inputs.items()}
         self.nodes.append({"op": op, "inputs": inputs, "attrs": attrs or {}, "outputs": outputs})
         return outputs

@@ -280,6 +280,11 @@ class RandomEncoder(RandomGraph):
             scores = g.matmul(x, x, transpose_b=True)
             return g.matmul(g.softmax(g.add(scores, g.mul(g.sub(1, self.real(1)), low))), x)
         k = g.reshape(x, shape=[0, 0, 2, 4])
+        if self.random.random() < 0.2:  # over a fixed memory, of which each query sees its own part
+            memory = normal(1, 80, 2, 4, dtype=self.dtype)
+            seen = g.less(g.unsqueeze(g.matmul(x, normal(8, 80, dtype=self.dtype)), axes=[1]), 0)
+            options = self.one_of({}, {"mask": seen}, {"causal": True})
+            return g.reshape(g.attention(k, memory, memory, layout="bthd", **options), shape=[0, 0, 8])
         q = self.one_of(k, k, k, g.reshape("row", shape=[0, 1, 2, 4]))
         hiding = self.one_of(
             lambda: {"key_mask": "mask"},

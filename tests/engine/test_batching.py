@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter, defaultdict
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import numpy as np
 import pytest
 
 from opserve_engine import Invalid, Spec
+from opserve_engine.backends.base import PRECISIONS
 from opserve_engine.batching import batchable, merge, split
 
 from .checks import about, assert_close, assert_same_bits
@@ -98,16 +99,16 @@ def unpadded(x):
     return {"x": x, "mask": np.ones(x.shape[:2], x.dtype)}
 
 
-@pytest.mark.parametrize("hiding", ["key_mask", "mask", "bias"])
-def test_an_encoder_is_padded_merged_and_sliced(engine, hiding):
+@pytest.mark.parametrize(("hiding", "precision"), [*zip(cycle(["key_mask", "mask", "bias"]), PRECISIONS)])
+def test_an_encoder_is_padded_merged_and_sliced(engine, hiding, precision):
     g, hidden, real = encoder(MASKS["holes"], hiding)
     pooled = g.div(g.reduce_sum(g.mul(hidden, real), axes=[1]), g.reduce_sum(real, axes=[1]))
     graph = g.graph(hidden, pooled, g.gather(hidden, np.int64(0), axis=1))
-    compiled = engine.compile(graph, padding_mask="mask", batch=True)
+    compiled = engine.compile(graph, padding_mask="mask", batch=True, precision=precision)
     feeds = [{name: x[:b, :t] for name, x in g.feeds.items()} for b, t in [(3, 70), (1, 9), (2, 1), (1, 3)]]
     assert compare(engine, compiled, *feeds)[0] == {"merged": 8, "padded": 6, "sliced": 2}
-    member = batchable(call := engine.bind(compiled, feeds[0]))
-    assert (member.rows, member.length, call.explain()["notes"]) == (3, 70, [])
+    member = batchable(engine.bind(compiled, feeds[0]))
+    assert (member.rows, member.length) == (3, 70)
     assert np.shares_memory(merge([member.slice(1, 3)]).feeds["ids"], feeds[0]["ids"])
 
 

@@ -101,17 +101,21 @@ def find_op(name: str, where: str | None = None) -> Op:
 
 
 def parse_graph(data: Any, limits: Limits) -> Graph:
-    nodes = data.get("nodes") if isinstance(data, Mapping) else None
-    if isinstance(nodes, list) and len(nodes) > limits.nodes:
-        raise TooLarge(f"the graph has {len(nodes):,} nodes, and the limit is {limits.nodes:,}", "nodes")
+    most_values = 4 * limits.nodes
+    for part, limit in (("nodes", limits.nodes), ("inputs", most_values), ("constants", most_values)):
+        items = data.get(part) if isinstance(data, Mapping) else None
+        if isinstance(items, list | dict) and len(items) > limit:
+            raise TooLarge(f"the graph has {len(items):,} {part}, and the limit is {limit:,}", part)
     spec = validate(GraphSpec, data, fields=[*NodeSpec.model_fields, *InputSpec.model_fields])
     for name, declared in spec.inputs.items():
+        checkpoint()
         if any(isinstance(size, int) and size < 0 for size in declared.shape):
             message = f"input {quoted(name)} has the shape {declared.shape}: give a size that varies a name"
             raise Invalid(message, path("inputs", name, "shape"))
     defined = set(spec.inputs)
 
     def define(name: str, where: str) -> None:
+        checkpoint()
         if name in defined:
             raise Invalid(f"the name {quoted(name)} is defined twice", where)
         defined.add(name)
@@ -120,7 +124,6 @@ def parse_graph(data: Any, limits: Limits) -> Graph:
         define(name, path("constants", name))
     parsed, reads = [], 0
     for index, node in enumerate(spec.nodes):
-        checkpoint()
         where = path("nodes", index)
         origin = Origin(node.op, node.name or node.outputs[0], where)
         parsed.append(parse_node(find_op(node.op, f"{where}.op"), node.inputs, node.attrs, node.outputs, origin))
@@ -132,8 +135,8 @@ def parse_graph(data: Any, limits: Limits) -> Graph:
                     raise Invalid(message, path(where, "inputs", part))
         for position, name in enumerate(node.outputs):
             define(name, path(where, "outputs", position))
-    if max(reads, len(defined)) > 4 * limits.nodes:
-        raise TooLarge(f"the graph names or reads more than {4 * limits.nodes:,} values", "nodes")
+    if max(reads, len(defined)) > most_values:
+        raise TooLarge(f"the graph names or reads more than {most_values:,} values", "nodes")
     check_names(spec.outputs, defined, "outputs", limits)
     return Graph(spec.inputs, spec.constants, parsed, spec.outputs)
 
