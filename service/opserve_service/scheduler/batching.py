@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from opserve.errors import Busy, TooLarge
-from opserve_engine import Call, Cancel, Engine, Result, batching
+from opserve_engine import Call, Cancel, Engine, Invalid, Result, batching
 
 from .admission import Budget, Reservation
 from .jobs import Job
@@ -51,7 +51,7 @@ def run_batch(jobs: list[Job], cancel: Cancel, budget: Budget) -> list[Result] |
     call = batching.merge(members)
     if call is None:
         return None
-    padding = Reservation(budget, is_request=False)
+    padding = Reservation(budget)
     try:
         padding.add(max(0, call.peak_bytes - sum(job.call.peak_bytes for job in jobs)))
     except (Busy, TooLarge):
@@ -78,15 +78,18 @@ def run_slice(job: Job, cancel: Cancel) -> Result | None:
     call = batching.merge([part])
     bound = perf_counter()
     job.compile_seconds += bound - start
-    if call is None:
-        job.slice_rows, job.outputs = 0, None  # its next run is the whole call
-        return None
     try:
+        if call is None:
+            job.run_whole()
+            return None
         [outputs] = batching.split([part], call.run(cancel).outputs)
         if job.outputs is None:
             job.outputs = {name: np.empty((job.batchable.rows, *x.shape[1:]), x.dtype) for name, x in outputs.items()}
         for name, array in outputs.items():
             job.outputs[name][job.rows_done : job.rows_done + part.rows] = array
+    except Invalid:  # its message would give the slice's shapes
+        job.run_whole()
+        return None
     finally:
         job.compute_seconds += perf_counter() - bound
     job.rows_done += part.rows

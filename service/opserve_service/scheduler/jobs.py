@@ -43,6 +43,10 @@ class Job:
             most_rows = max(1, int(batchable.rows * max_batch_cost / self.cost))
             self.slice_rows = math.ceil(batchable.rows / math.ceil(batchable.rows / most_rows))  # as even as may be
 
+    def run_whole(self) -> None:
+        """Gives up slicing: its next run is the whole call."""
+        self.slice_rows, self.outputs = 0, None
+
     @property
     def step_cost(self) -> float:
         """The cost of its part in its next run."""
