@@ -1,4 +1,5 @@
-"""The soak: mixed calls through the SDK at twice the server's capacity, some bad, with a process killed on the way."""
+"""The soak: mixed calls, pushes and deletes through the SDK at twice the server's capacity. Some calls are bad, some
+would never end, and a process is killed on the way."""
 
 import os
 import signal
@@ -25,7 +26,7 @@ SAMPLES = 20
 @dataclass
 class Report:
     verdicts: Counter
-    """Calls by what became of them: "right", "refused rightly", or a fault."""
+    """Calls by what became of them: "right", "refused rightly", "stopped rightly", or a fault."""
     seconds: float
     latencies: np.ndarray
     resident_mib: list
@@ -54,6 +55,7 @@ class Report:
 
 def soak(calls, data_dir):
     flags = "--processes", PROCESSES, "--max-requests", MAX_REQUESTS, "--api-key", "soak"
+    flags += "--max-batch-flops", 2e8, "--stuck-seconds", 10  # bulk calls are sliced, and a runaway would be noticed
     with Server(*flags, data_dir=data_dir) as server, opserve.Client(server.url, api_key="soak") as client:
         workload = Workload(client)
         resident = []
@@ -73,7 +75,7 @@ def soak(calls, data_dir):
         seconds = time.perf_counter() - start
         statuses = {status: int(server.metric("opserve_requests_total", status=status)) for status in (429, 500, 503)}
         restarts = int(server.metric("opserve_process_restarts_total"))
-        joined, runs = (server.metric(f"opserve_batch_requests_{part}", graph="encoder") for part in ("sum", "count"))
+        batched, runs = (server.metric(f"opserve_batch_requests_{part}", graph="encoder") for part in ("sum", "count"))
         return Report(
-            Counter(verdicts), seconds, np.array(latencies), resident, statuses, restarts, joined / runs, server.stop()
+            Counter(verdicts), seconds, np.array(latencies), resident, statuses, restarts, batched / runs, server.stop()
         )

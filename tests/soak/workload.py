@@ -1,10 +1,15 @@
 """The soak's calls. Each is made from its index alone, and checked against NumPy in float64."""
 
+import time
+from contextlib import suppress
+from queue import SimpleQueue
+
 import numpy as np
 
 import opserve
+from tests.support.runaways import RUNAWAYS, large_folding, long_compiling
 
-GOOD = ("right", "refused rightly")
+GOOD = ("right", "refused rightly", "stopped rightly")
 WIDTH, WORDS = 128, 500
 
 
@@ -25,6 +30,9 @@ def attended(q, k, v):
 class Workload:
     def __init__(self, client):
         self.client = client
+        self.free_names = SimpleQueue()
+        for number in range(4):
+            self.free_names.put(f"model-{number}")
         rng = np.random.default_rng(0)
         self.table, self.w = normal(rng, WORDS, WIDTH), normal(rng, WIDTH, WIDTH) / 16
         self.projected = self.table.astype(np.float64) @ self.w
@@ -46,8 +54,14 @@ class Workload:
         try:
             if index % 10 == 0:
                 return self.bad_call(rng)
-            kinds = [self.layer_norm, self.matmul, self.attention, self.encode, self.gradient, self.large]
-            kind = kinds[rng.choice(len(kinds), p=[0.25, 0.15, 0.1, 0.39, 0.1, 0.01])]
+            if index % 250 == 1:
+                return self.runaway(index)
+            if index % 250 == 2:
+                kind = self.push_and_delete
+            else:
+                kinds = [self.layer_norm, self.matmul, self.attention, self.encode, self.gradient]
+                kinds += [self.large, self.encode_in_bulk, self.fold]
+                kind = kinds[rng.choice(len(kinds), p=[0.25, 0.15, 0.1, 0.386, 0.1, 0.01, 0.002, 0.002])]
             result, expected = kind(rng)
         except opserve.OpserveError as error:
             return f"lost: {error.code}"
@@ -67,10 +81,57 @@ class Workload:
         q, k, v = normal(rng, 3, 1, 2, rng.integers(1, 80), 32)
         return self.client.ops.attention(q, k, v), attended(q, k, v)
 
-    def encode(self, rng):
-        ids = rng.integers(0, WORDS, (rng.integers(1, 3), rng.integers(8, 65)))
-        h = self.projected[ids]
-        return self.encoder.run({"ids": ids, "mask": np.ones_like(ids)})["hidden"], standardized(attended(h, h, h))
+    def encode(self, rng, rows=2, shortest=8, longest=64):
+        """Rows of mixed lengths, whose padding must come back as zeros."""
+        lengths = rng.integers(shortest, longest + 1, rng.integers(rows // 2, rows + 1))
+        ids = rng.integers(0, WORDS, (len(lengths), lengths.max()))
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        expected = np.zeros((*ids.shape, WIDTH))
+        for row, length in enumerate(lengths):
+            h = self.projected[ids[row, :length]]
+            expected[row, :length] = standardized(attended(h, h, h))
+        return self.encoder.run({"ids": ids, "mask": mask.astype(np.int64)})["hidden"], expected
+
+    def encode_in_bulk(self, rng):
+        return self.encode(rng, rows=24, shortest=100, longest=200)
+
+    def push_and_delete(self, rng):
+        """Two versions of a graph with new weights, a rollback, and the end of both. Names come round again."""
+        x, weights = normal(rng, 3, 2 * WIDTH), normal(rng, 2, 2 * WIDTH, 2 * WIDTH)
+        name = self.free_names.get()
+        try:
+            versions = []
+            for w in weights:
+                g = opserve.Graph()
+                g.output("y", g.input("x", "float32", ["rows", 2 * WIDTH]) @ w)
+                versions.append(self.client.register(name, g, batch=True))
+            newest = self.client.run(name, {"x": x})["y"]
+            versions[0].activate()
+            results = np.stack([self.client.run(name, {"x": x})["y"], newest])
+            with suppress(opserve.NotFound):  # the SDK sends it again if the process is killed before it replies
+                self.client.graph(name).delete()
+        finally:
+            self.free_names.put(name)
+        return results, x.astype(np.float64) @ weights
+
+    def fold(self, rng):
+        seed, values = int(rng.integers(1000)), 96 * int(rng.integers(100, 2000))
+        body = large_folding(seed, values=values)
+        result = self.client.run(body["graph"], body["inputs"])["y"]
+        return result, np.array([(seed + 1.0) * 2**18 * values])
+
+    def runaway(self, index):
+        make = RUNAWAYS[index // 250 % len(RUNAWAYS)]
+        body = make(index, layers=1000) if make is long_compiling else make(index)
+        for _ in range(2000):  # the SDK would not wait out a 429 within so short a deadline
+            try:
+                self.client.run(body["graph"], body["inputs"], grad=body.get("grad"), timeout_ms=100)
+                return "wrong: a runaway call was answered"
+            except opserve.Deadline:
+                return "stopped rightly"
+            except (opserve.Busy, opserve.Unavailable):
+                time.sleep(0.05)
+        return "lost: busy"
 
     def gradient(self, rng):
         rows, inner = rng.integers(1, 40, 2)
