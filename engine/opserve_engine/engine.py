@@ -12,7 +12,7 @@ from .backends.base import PRECISIONS
 from .backends.cpu import CpuBackend
 from .backends.cuda import open_gpu
 from .cache import Cache
-from .call import Call, Result
+from .call import Binding, Call, Result
 from .compiled import CompiledGraph, Effort, NotCached
 from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
@@ -56,7 +56,8 @@ class Engine:
         cpu.folder.cache = weight_cache
         self._backend = cpu if device == "cpu" else open_gpu(device, cpu.folder, self.limits)
         self.device, self.isa = self._backend.device, cpu.isa
-        self._ops: Cache[CompiledGraph] = Cache(1024)
+        # An op is compiled for its real shapes, so it has just one binding, unless its data decides a shape.
+        self._ops: Cache[tuple[CompiledGraph, Binding | None]] = Cache(1024)
         # Graphs that came with calls are weighed in bytes, and together hold no more than one call may.
         self._graphs: Cache[_SentGraph] = Cache(self.limits.memory_bytes)
         self._hits = self._misses = 0
@@ -152,15 +153,17 @@ class Engine:
     def _bind_op(self, name: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, effort: Effort) -> Call:
         names, feeds = op_feeds(find_op(name), inputs, self.limits.outputs)
         key = (name, repr(attrs), *names, *[(feed, x.dtype, x.shape) for feed, x in feeds.items()])
-        compiled = self._ops.get(key)
-        if compiled:
-            return self._counted(compiled.bind(_WHOLE, feeds, effort))
+        if known := self._ops.get(key):
+            compiled, binding = known
+            return self._counted(
+                Call(compiled, binding, feeds, True) if binding else compiled.bind(_WHOLE, feeds, effort)
+            )
         if effort is not Effort.ANY:
             raise NotCached
         node = parse_node(find_op(name), names, attrs or {}, None, Origin(name))
         compiled = self._compiled(Graph({feed: _declared(feed, x) for feed, x in feeds.items()}, {}, [node], []), {})
         call = compiled.bind(_WHOLE, feeds)
-        self._ops.put(key, compiled, 1 + call.steps // 8)
+        self._ops.put(key, (compiled, None if call.binding.data_sizes else call.binding), 1 + call.steps // 8)
         return self._counted(call)
 
     def _bind(

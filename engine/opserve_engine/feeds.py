@@ -57,7 +57,7 @@ def op_feeds(op: Op, inputs: Mapping[str, Any], max_items: int) -> tuple[dict[st
     for part, given in inputs.items():
         if given is None:
             continue
-        if part in op.inputs and op.inputs[part].is_list:
+        if part in op.list_inputs:
             items = _items(given, part, max_items)
             names[part] = [f"{part}[{index}]" for index in range(len(items))]
             tensors |= {name: as_tensor(item, f"inputs.{name}") for name, item in zip(names[part], items, strict=True)}

@@ -65,6 +65,7 @@ class Service:
 
     def sample(self) -> None:
         """Copies into the metrics what the other parts count for themselves."""
+        self.metrics.flush()
         scheduler, budget, cells = self.scheduler, self.scheduler.budget, self.metrics.cells
         gauges = {
             "requests_in_flight": budget.requests,

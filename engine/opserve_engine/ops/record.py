@@ -107,6 +107,10 @@ class Op:
     differentiable: bool = False
 
     @cached_property
+    def list_inputs(self) -> frozenset[str]:
+        return frozenset(name for name, spec in self.inputs.items() if spec.is_list)
+
+    @cached_property
     def attrs_model(self) -> type[BaseModel]:
         fields: dict[str, Any] = {name: (attr.annotation, attr.default) for name, attr in self.attrs.items()}
         return create_model(self.name, __base__=Schema, **fields)

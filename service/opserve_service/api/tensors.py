@@ -79,6 +79,10 @@ def _shape_of(tensor: Any) -> tuple[int, ...]:
 def shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """For the log."""
     return {
-        name[:64]: list(map(_shape_of, value[:_LOGGED_INPUTS])) if type(value) is list else _shape_of(value)
+        name[:64]: value.shape if type(value) is np.ndarray else _shapes_of_other(value)
         for name, value in islice(inputs.items(), _LOGGED_INPUTS)
     }
+
+
+def _shapes_of_other(value: Any) -> Any:
+    return list(map(_shape_of, value[:_LOGGED_INPUTS])) if type(value) is list else _shape_of(value)

@@ -29,6 +29,8 @@ SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 # While a helper thread parses or plans, the event loop waits this long each time that it needs the GIL.
 _GIL_SWITCH_SECONDS = 0.0005
+# At Python's 700, the collector would keep walking the records that wait for the log, and the graphs being compiled.
+_OBJECTS_A_COLLECTION = 10_000
 
 
 class _Server(uvicorn.Server):
@@ -94,6 +96,7 @@ def serve(settings: Settings, listener: socket.socket, table: MetricTable, roste
         timeout_lame_duck=cast(int, settings.drain_delay_seconds),
         timeout_graceful_shutdown=cast(int, settings.drain_seconds),
     )
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
     gc.freeze()  # what start-up made lives for ever, so no collection need walk it again
     _Server(config, service).run([listener])
     # A thread that is still planning for a caller who has left is not worth waiting for.

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -32,13 +32,14 @@ _GRANTS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Caller:
     name: str | None
     role: str
 
-    def allows(self, role: Role) -> bool:
-        return role in _GRANTS[self.role]
+    @cached_property
+    def grants(self) -> tuple[Role, ...]:
+        return _GRANTS[self.role]
 
 
 _KEYLESS = Caller(None, "admin")
@@ -75,13 +76,12 @@ class Keys:
         self._given = {_digest(key.get_secret_value().encode()): Caller("api-key", "admin")} if key else {}
         self._callers = self._given
         self._stamp: tuple[int, ...] = ()
-        if faults := self._refresh():
+        if self._file and (faults := self._refresh()):
             raise Invalid("; ".join(faults))
 
     def _refresh(self) -> list[str]:
         """Read the file if it has changed. Its good lines always count, so a typo undoes no revocation."""
-        if self._file is None:
-            return []
+        assert self._file
         try:
             status = self._file.stat()
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -97,7 +97,7 @@ class Keys:
     def identify(self, authorization: bytes) -> Caller:
         if not self._required:
             return _KEYLESS
-        for fault in self._refresh():
+        for fault in self._refresh() if self._file else ():
             log.error(fault)
         scheme, _, key = authorization.partition(b" ")
         if scheme.lower() != b"bearer":

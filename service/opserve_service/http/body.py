@@ -43,7 +43,7 @@ class BodyReader:
             return await self._gather(_inflate(self.chunks(), encoding))
         if size is None or self._direct is None:
             return await self._gather(self.chunks())
-        self._reservation.add(size)
+        self._reservation.admit(size)
         return await self._fill(self._direct, pool.take(size))
 
     def _stalled(self) -> Unreadable:
@@ -61,7 +61,7 @@ class BodyReader:
         return buffer
 
     async def _gather(self, chunks: AsyncIterator[bytes]) -> memoryview:
-        self._reservation.add(0)
+        self._reservation.admit(0)
         body = bytearray()
         async for chunk in chunks:
             check_size(len(body) + len(chunk), self._settings)

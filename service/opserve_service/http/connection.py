@@ -37,12 +37,11 @@ _PARTING_SECONDS = 0.25
 class Exchange:
     """One request and its reply. The app must give every reply a Content-Length."""
 
-    def __init__(self, connection: "Connection", head: zttp.Request) -> None:
+    def __init__(self, connection: "Connection", head: zttp.Request, length: bytes | None) -> None:
         self.connection = connection
         self.keep_alive = connection.keep_alive and head.http_version == b"1.1" and not connection.parser.should_close()
         self.head_only = head.method == b"HEAD"
         self.awaits_continue = head.expect_continue and head.http_version == b"1.1"
-        length = cast(zttp.HeaderBlock, head.headers).get(b"content-length")
         self.unread = None if length is None else int(length[-20:])  # the parser has checked that it fits 64 bits
         """How much of the body has yet to arrive. None if it is chunked."""
         self.chunks: list[bytes] = []
@@ -109,7 +108,11 @@ class Exchange:
         return self.connection.head(status, headers, self.keep_alive)
 
     async def reply(self, status: int, headers: list[tuple[bytes, bytes]], parts: Sequence[bytes | memoryview]) -> None:
-        """A whole reply in one write."""
+        """A whole reply in one write, which is made once the loop has served the other requests that are ready.
+
+        A write runs through the kernel's network stack, and would leave the processor's caches cold for each of them.
+        """
+        await asyncio.sleep(0)
         self.connection.write(self._head(status, headers), *(() if self.head_only else parts))
         if self.connection.drained is not None:
             await self.connection.drain()
@@ -263,11 +266,12 @@ class Connection(asyncio.BufferedProtocol):
         return end
 
     def _begin(self, head: zttp.Request) -> None:
-        self.exchange = exchange = Exchange(self, head)
+        fields = cast(zttp.HeaderBlock, head.headers)
+        self.exchange = exchange = Exchange(self, head, fields.get(b"content-length"))
         self.idle_since = None
         if head.end_stream:
             self._end_of_request(exchange)
-        path, headers = head.path, cast(zttp.HeaderBlock, head.headers).to_list(lowercase_names=True)
+        path, headers = head.path, fields.to_list(lowercase_names=True)
         if path[:1] != b"/" and (url := _ABSOLUTE_URL(path)):  # as sent to a proxy, and then the URL's host counts
             path, headers = url[2] or b"/", [*(field for field in headers if field[0] != b"host"), (b"host", url[1])]
         scope = {

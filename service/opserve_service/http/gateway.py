@@ -71,10 +71,11 @@ class Gateway(Generic[S]):
         if route is not None and route.role is _ANYONE:  # a probe calls the server by an address that nobody listed
             return route
         sites.check_host(host)
-        request.caller = self._server.keys.identify(headers.get(b"authorization", b""))
-        request.record.key_name = request.caller.name
+        request.caller = caller = self._server.keys.identify(headers.get(b"authorization", b""))
+        request.record.key_name = caller.name
         if route is not None:
-            request.require(route.role, "this route")
+            if route.role not in caller.grants:
+                raise request.forbidden(route.role, "this route")
             return route
         if by_method:
             raise WrongMethod(method, sorted(by_method))

@@ -47,8 +47,6 @@ class RequestIds:
 
 class Request:
     params: dict[str, str]
-    caller: Caller | None = None
-    _body: memoryview | None = None
 
     def __init__(self, server: Server, ids: RequestIds, scope: Scope, receive: Receive) -> None:
         self.scope = scope
@@ -57,6 +55,8 @@ class Request:
         name = ids.choose(self.headers.get(b"x-request-id"))
         self.record = Record(name, scope["method"][:20], scope["path"][:200], self.context.timings)
         self.direct: Exchange | None = (scope.get("extensions") or {}).get(DIRECT_IO)
+        self.caller: Caller | None = None
+        self._body: memoryview | None = None
         self.settings = server.settings
         self._buffers, self._receive = server.buffers, receive
 
@@ -68,12 +68,15 @@ class Request:
         return dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
 
     def allows(self, role: Role) -> bool:
-        return self.caller is not None and self.caller.allows(role)
+        return self.caller is not None and role in self.caller.grants
 
     def require(self, role: Role, what: str, where: str | None = None) -> None:
         if not self.allows(role):
-            held = self.caller.role if self.caller else "none"
-            raise Forbidden(f"{what} needs a key with the role {role.value}, but this one's is {held}", where)
+            raise self.forbidden(role, what, where)
+
+    def forbidden(self, role: Role, what: str, where: str | None = None) -> Forbidden:
+        held = self.caller.role if self.caller else "none"
+        return Forbidden(f"{what} needs a key with the role {role.value}, but this one's is {held}", where)
 
     async def body(self) -> memoryview:
         """The whole body, inflated. Its memory is reused only once every view of it is gone."""
@@ -82,7 +85,7 @@ class Request:
         if self.direct and not self.direct.more_body and b"content-encoding" not in self.headers:
             body = memoryview(self.direct.take())  # it came with the head
             check_size(len(body), self.settings)
-            self.context.reservation.add(len(body))
+            self.context.reservation.admit(len(body))
         else:
             body = await self._reader().read(self.headers, self._buffers)
         self._body = body

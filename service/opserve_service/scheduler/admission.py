@@ -21,50 +21,52 @@ class Budget:
 class Reservation:
     """A part of the budget. Any thread may change it."""
 
-    __slots__ = ("_budget", "_bytes", "_flops", "_is_request", "_requests")
+    __slots__ = ("_budget", "_bytes", "_flops", "_is_admitted")
 
-    def __init__(self, budget: Budget, is_request: bool = True) -> None:
-        self._budget, self._is_request = budget, is_request
-        self._requests = self._bytes = self._flops = 0
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._bytes, self._flops, self._is_admitted = budget, 0, 0, False
 
-    def add(self, nbytes: int, flops: int = 0) -> None:
-        """Raises TooLarge for what could never fit, and Busy for what would fit later."""
+    def admit(self, nbytes: int) -> None:
+        """Counts it as a request in flight, whose body has this size."""
         budget = self._budget
         with budget.lock:
-            requests = self._is_request - self._requests  # a request counts from the first time that it reserves
-            is_crowded = budget.requests + requests > budget.max_requests
-            if is_crowded or budget.bytes + nbytes > budget.max_bytes or budget.flops + flops > budget.max_flops:
-                raise self._refusal(nbytes, is_crowded)
-            self._change(requests, nbytes, flops)
+            if budget.bytes + nbytes > budget.max_bytes:
+                raise self._refusal(nbytes)
+            if budget.requests >= budget.max_requests:
+                raise _busy(f"{budget.max_requests} requests are in flight")
+            budget.requests += 1
+            budget.bytes += nbytes
+        self._is_admitted, self._bytes = True, nbytes
 
-    def subtract(self, nbytes: int, flops: int = 0) -> None:
-        with self._budget.lock:
-            self._change(0, -nbytes, -flops)
+    def add(self, nbytes: int, flops: int = 0) -> None:
+        """Raises TooLarge for what could never fit, and Busy for what would fit later. Negative amounts always fit."""
+        budget = self._budget
+        with budget.lock:
+            all_bytes, all_flops = budget.bytes + nbytes, budget.flops + flops
+            if all_bytes > budget.max_bytes or all_flops > budget.max_flops:
+                raise self._refusal(nbytes)
+            budget.bytes, budget.flops = all_bytes, all_flops
+            self._bytes += nbytes
+            self._flops += flops
 
     def release(self) -> None:
-        with self._budget.lock:
-            self._change(-self._requests, -self._bytes, -self._flops)
-
-    def _change(self, requests: int, nbytes: int, flops: int) -> None:
         budget = self._budget
-        self._requests += requests
-        self._bytes += nbytes
-        self._flops += flops
-        budget.requests += requests
-        budget.bytes += nbytes
-        budget.flops += flops
+        with budget.lock:
+            budget.requests -= self._is_admitted
+            budget.bytes -= self._bytes
+            budget.flops -= self._flops
 
-    def _refusal(self, nbytes: int, is_crowded: bool) -> TooLarge | Busy:
+    def _refusal(self, nbytes: int) -> TooLarge | Busy:
         budget = self._budget
         if self._bytes + nbytes > budget.max_bytes:
             return TooLarge(
                 f"the request needs {self._bytes + nbytes:,} bytes of memory,"
                 f" but the budget for requests is {budget.max_bytes:,}"
             )
-        if is_crowded:
-            reason = f"{budget.max_requests} requests are in flight"
-        elif budget.bytes + nbytes > budget.max_bytes:
-            reason = f"other requests hold the {nbytes:,} bytes of memory that this one needs"
-        else:
-            reason = f"calls of {budget.flops:.3g} FLOPs are in flight"
-        return Busy(f"the server is busy: {reason}", retry_after=RETRY_SECONDS)
+        if budget.bytes + nbytes > budget.max_bytes:
+            return _busy(f"other requests hold the {nbytes:,} bytes of memory that this one needs")
+        return _busy(f"calls of {budget.flops:.3g} FLOPs are in flight")
+
+
+def _busy(reason: str) -> Busy:
+    return Busy(f"the server is busy: {reason}", retry_after=RETRY_SECONDS)

@@ -25,12 +25,6 @@ class HungUp(Exception):
 
 
 class RequestContext(Context):
-    is_light = True
-    """Whether the request is small enough for the event loop to work through. That is decided as it is decoded."""
-    _awaited: asyncio.Future[Any] | None = None
-    _listener: asyncio.Task[None] | None = None
-    _work: Future[Any] | None = None
-
     def __init__(
         self,
         timeout: float,
@@ -43,6 +37,11 @@ class RequestContext(Context):
         self.arrived, self.timeout = perf_counter(), timeout
         self.timings = Timings()
         self.reservation = reservation
+        self.is_light = True
+        """Whether the request is small enough for the event loop to work through. That is decided as it is decoded."""
+        self._awaited: asyncio.Future[Any] | None = None
+        self._listener: asyncio.Task[None] | None = None
+        self._work: Future[Any] | None = None
         self._helpers, self._watchdog, self._until_hang_up = helpers, watchdog, until_hang_up
 
     def limit_time(self, timeout_ms: float | None) -> None:
@@ -72,7 +71,7 @@ class RequestContext(Context):
         self.reservation.add(nbytes, flops)
 
     def release(self, nbytes: int, flops: int = 0) -> None:
-        self.reservation.subtract(nbytes, flops)
+        self.reservation.add(-nbytes, -flops)
 
     async def offload(self, function: Callable[..., T], *args: Any, threads: Executor | None = None) -> T:
         """Runs long work on a thread, where the codec, the compiler and the kernels all stop with the request."""

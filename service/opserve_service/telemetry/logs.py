@@ -78,8 +78,8 @@ class Log(logging.Handler):
         try:
             while self._entries:
                 seconds, level, message, fields, args = self._entries.popleft()
-                entry = {"time": datetime.fromtimestamp(seconds, UTC), "level": level, "pid": self._pid}
-                entry |= {"message": message, **fields(*args)}
+                time_written = datetime.fromtimestamp(seconds, UTC)
+                entry = {"time": time_written, "level": level, "pid": self._pid, "message": message, **fields(*args)}
                 self._lines.append(orjson.dumps(entry, str, orjson.OPT_APPEND_NEWLINE))
             while self._lines and select.select([], [2], [], patience)[1]:
                 text = bytearray(self._lines.popleft())

@@ -6,9 +6,10 @@ A replacement takes over the dead process's rows, so counters never go back.
 
 import mmap
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +17,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .record import Record
+from .record import Record, Timings
 
 Subject = tuple[str, str, str, str]
 """What a request was for: its route, op, graph and version, each empty where it does not apply."""
@@ -125,7 +126,7 @@ class Metrics:
         self._cells: dict[tuple[str, tuple[str, ...]], Any] = {
             (key[0], key[1:]): cells.data for key, cells in table.used(process)
         }
-        self._series = lru_cache(1024)(self._find_series)
+        self._unflushed: defaultdict[Subject, list[tuple[float, Timings]]] = defaultdict(list)
 
     def cells(self, name: str, labels: tuple[str, ...] = ()) -> Any:
         """A series as a view of floats. A counter or a gauge is its first."""
@@ -140,24 +141,30 @@ class Metrics:
         return cells
 
     def count_request(self, record: Record, seconds: float) -> None:
-        subject, timings = (record.route, record.op, record.graph, record.version), record.timings
-        was_planned = timings.batch is not None
-        count, *histograms = self._series(subject, record.status, was_planned + bool(timings.compute))
-        count[0] += 1
-        for cells, value in zip(histograms, (seconds, timings.queue, timings.compile, timings.compute)):  # noqa: B905
-            cells[bisect_left(_SECONDS, value)] += 1
-            cells[-1] += value
-        for requests, rows in timings.runs:
-            self._observe_count("batch_requests", subject, requests)
-            if rows:
-                self._observe_count("batch_rows", subject, rows)
+        """Only the counter moves at once. Histograms wait for `flush`: filling them in bulk costs a fraction."""
+        subject = record.route, record.op, record.graph, record.version
+        self.cells("requests_total", (*subject, str(record.status)))[0] += 1
+        self._unflushed[subject].append((seconds, record.timings))
 
-    def _find_series(self, subject: Subject, status: int, reached: int) -> list[Any]:
-        """The counter, and the histograms of the stages that the request reached: none, the queue, or a run."""
-        names = ("request_seconds", "queue_seconds", "compile_seconds", "compute_seconds")[: (1, 3, 4)[reached]]
-        return [self.cells("requests_total", (*subject, str(status))), *(self.cells(name, subject) for name in names)]
+    def flush(self) -> None:
+        unflushed, self._unflushed = self._unflushed, defaultdict(list)
+        for subject, requests in unflushed.items():
+            calls = [timings for _, timings in requests if timings.batch]
+            runs = [run for call in calls for run in call.runs]
+            observed: dict[str, Sequence[float]] = {
+                "request_seconds": [seconds for seconds, _ in requests],
+                "queue_seconds": [call.queue for call in calls],
+                "compile_seconds": [call.compile for call in calls],
+                "compute_seconds": [call.compute for call in calls if call.compute],
+                "batch_requests": [members for members, _ in runs],
+                "batch_rows": [rows for _, rows in runs if rows],
+            }
+            for name, values in observed.items():
+                if values:
+                    self._observe(name, subject, values)
 
-    def _observe_count(self, name: str, subject: Subject, count: int) -> None:
+    def _observe(self, name: str, subject: Subject, values: Sequence[float]) -> None:
         cells = self.cells(name, subject)
-        cells[bisect_left(_COUNTS, count)] += 1
-        cells[-1] += count
+        for bucket, count in Counter(map(partial(bisect_left, FAMILIES[name].buckets), values)).items():
+            cells[bucket] += count
+        cells[-1] += sum(values)

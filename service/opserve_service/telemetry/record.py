@@ -1,15 +1,19 @@
 """What is learnt about a request on its way, for the log, the metrics and the reply's headers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 HUNG_UP = 499
 
 
+@dataclass(slots=True)
 class Timings:
     """Where a call's seconds went."""
 
-    queue = compile = compute = 0.0
+    queue: float = 0
+    compile: float = 0
+    compute: float = 0
     device: str | None = None
     batch: int | None = None
     """How many requests its run had."""
@@ -17,17 +21,22 @@ class Timings:
     """The requests and rows of each finished run in which it came first, so that every run is counted once."""
 
 
+@dataclass(slots=True)
 class Record:
     """It waits in the log's backlog, so it holds nothing large."""
 
-    route = op = graph = version = ""
+    id: str
+    method: str
+    path: str
+    timings: Timings
+    route: str = ""
+    op: str = ""
+    graph: str = ""
+    version: str = ""
     key_name: str | None = None
     shapes: dict[str, Any] | None = None
-    status = HUNG_UP
+    status: int = HUNG_UP
     failure: dict[str, Any] | None = None
-
-    def __init__(self, request_id: str, method: str, path: str, timings: Timings) -> None:
-        self.id, self.method, self.path, self.timings = request_id, method, path, timings
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         headers, timings = [(b"x-request-id", self.id.encode())], self.timings

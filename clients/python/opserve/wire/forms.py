@@ -19,6 +19,7 @@ MAX_LIST = 1 << 16
 
 _FIELDS = frozenset({"dtype", "shape", "data", "base64", "ref"})
 _BINARY = bytes, memoryview
+_NUMBER_DTYPES = {name: dtype for name, dtype in DTYPES.items() if name != "bool"}  # A bool's bytes need a look.
 _REF = re.compile("sha256:[0-9a-f]{64}")
 
 
@@ -57,8 +58,25 @@ def tensors(value: Any, where: str, *, lists: Container[str] = (), specs: bool =
     for name, item in value.items():
         if type(name) is not str:
             raise Invalid(f"{where}: a name must be text, but one is {show(name)}", where)
-        found[name] = (tensor_list if name in lists else tensor)(item, f"{where}.{name}", specs=specs)
+        if name in lists:
+            found[name] = tensor_list(item, f"{where}.{name}", specs=specs)
+        else:
+            array = _sound_binary(item)
+            found[name] = tensor(item, f"{where}.{name}", specs=specs) if array is None else array
     return found
+
+
+def _sound_binary(fields: Any) -> Array | None:
+    """msgpack's usual form, checked by NumPy in one step. None for any other, and for one with a fault."""
+    try:
+        data, shape = fields["data"], fields["shape"]
+        if len(fields) == 3 and type(data) in _BINARY:
+            array = np.ndarray(shape, _NUMBER_DTYPES[fields["dtype"]], data)
+            if array.nbytes == len(data) > 0 and [*array.shape] == shape and len(shape) <= MAX_RANK:
+                return array
+    except (LookupError, TypeError, ValueError):
+        pass
+    return None
 
 
 def _from_object(fields: dict[Any, Any], specs: bool) -> Tensor:

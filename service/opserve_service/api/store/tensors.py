@@ -91,7 +91,7 @@ async def get_tensor(service: Service, request: Request) -> Reply:
     """A stored tensor."""
     store = service.store
     array, _ = await store.off_loop(store.tensors.load, request.params["ref"])
-    request.context.reserve(array.nbytes)
+    request.context.reservation.admit(array.nbytes)
     return await encode(request, await store.off_loop(array.copy))  # Sending a mapping would read the disk on the loop.
 
 
