@@ -54,7 +54,7 @@ def tensors(value: Any, where: str, *, lists: Container[str] = (), specs: bool =
         raise Invalid(f"{where} must be an object of tensors by name, but is {show(value)}", where)
     if len(value) > MAX_LIST:
         raise TooLarge(f"{where} may hold at most {MAX_LIST} tensors", where)
-    found = {}
+    found: dict[str, Any] = {}
     for name, item in value.items():
         if type(name) is not str:
             raise Invalid(f"{where}: a name must be text, but one is {show(name)}", where)
