@@ -6,6 +6,7 @@ from ._client import AsyncClient, Client
 from ._graph import Graph, Value
 from ._remote_graph import RemoteGraph
 from ._result import Result
+from ._text import TextConfig
 from .errors import (
     Busy,
     Deadline,
@@ -44,6 +45,7 @@ __all__ = [
     "Result",
     "Spec",
     "StoreFull",
+    "TextConfig",
     "TooLarge",
     "Unauthorized",
     "Unavailable",

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from .. import wire
 from .._arrays import TensorLike, as_tensor
 from .._op_calls import OpCall, Sizes
+from .._text import TextConfig
 from ..errors import Invalid
 from . import json_form
 from .operators import Builder, Operand, Operators
@@ -47,9 +48,11 @@ class Graph(Builder[Value]):
     """A graph under construction. Each op is a method that adds a node; shapes and dtypes are checked by the server.
 
     An array used as an operand becomes a constant. It is not copied, so a later change to it shows in later calls.
+    `text` is the task and tokenizer of a model from `from_pretrained`, and None on any other graph.
     """
 
     def __init__(self) -> None:
+        self.text: TextConfig | None = None
         self._values: dict[str, Value] = {}
         self._inputs: dict[Value, dict[str, Any]] = {}
         self._constants: dict[Value, wire.Tensor | list[Any]] = {}
@@ -149,15 +152,20 @@ class Graph(Builder[Value]):
         self._nodes.append(_Node(op, dict(operands), dict(attrs or {}), results, name))
         return list(results)
 
-    def include(self, graph: Graph, inputs: Mapping[str, Operand] | None = None) -> dict[str, Value]:
+    def include(
+        self, graph: Graph, inputs: Mapping[str, Operand] | None = None, constants: Mapping[str, Operand] | None = None
+    ) -> dict[str, Value]:
         """Copy another graph into this one, and return its outputs.
 
         Its inputs become this graph's, unless given in `inputs`. Its values keep their names where those are free, and
-        a graph included twice shares its constants.
+        a graph included twice shares its constants. `constants` puts values of this graph in the place of some of those.
         """
-        given = dict(inputs or {})
+        given, replaced = dict(inputs or {}), dict(constants or {})
         if unknown := given.keys() - graph.inputs.keys():
             raise Invalid(f"the included graph has no input {min(unknown)!r}, only {list(graph.inputs)}", "inputs")
+        if unknown := replaced.keys() - graph.constants.keys():
+            hint = json_form.nearest(min(unknown), graph.constants)
+            raise Invalid(f"the included graph has no constant {min(unknown)!r}. {hint}".rstrip(), "constants")
         nodes = list(graph._nodes)
         copies: dict[Value, Value] = {}
         sizes: dict[str, tuple[Value, int]] = {}  # Where to read each of the included graph's size names.
@@ -173,7 +181,9 @@ class Graph(Builder[Value]):
         held = {id(tensor): value for value, tensor in self._constants.items()}
         for value, tensor in list(graph._constants.items()):
             twin = held.get(id(tensor))
-            if twin is not None and (twin.name == value.name or twin in self._unnamed):
+            if value.name in replaced:
+                copies[value] = self._operand(replaced[value.name], f"constants.{value.name}")
+            elif twin is not None and (twin.name == value.name or twin in self._unnamed):
                 copies[value] = twin
             else:
                 copies[value] = self._copy_of(value)
@@ -209,7 +219,8 @@ class Graph(Builder[Value]):
         ]
         inputs = {name: dict(spec) for name, spec in self.inputs.items()}
         constants, outputs = dict(self.constants), list(self._outputs)
-        return {"format": 1, "inputs": inputs, "constants": constants, "nodes": nodes, "outputs": outputs}
+        text = {"text": self.text.to_json()} if self.text else {}
+        return {"format": 1, "inputs": inputs, "constants": constants, "nodes": nodes, "outputs": outputs, **text}
 
     def to_json(self) -> dict[str, Any]:
         """The graph as data that `json.dump` can write, with its arrays in base64."""
@@ -231,6 +242,8 @@ class Graph(Builder[Value]):
             graph.node(node["op"], inputs, node.get("attrs"), node["outputs"], node.get("name"))
         for name in form.get("outputs", []):
             graph.output(name, graph[name])
+        if "text" in form:
+            graph.text = TextConfig.from_json(form["text"])
         return graph
 
     def _assign_input(self, name: str, spec: Mapping[str, Any]) -> None:

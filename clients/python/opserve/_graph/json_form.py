@@ -11,7 +11,7 @@ import orjson
 from .. import wire
 from ..errors import Invalid
 
-_GRAPH = {"format": int, "inputs": Mapping, "constants": Mapping, "nodes": list, "outputs": list}
+_GRAPH = {"format": int, "inputs": Mapping, "constants": Mapping, "nodes": list, "outputs": list, "text": Mapping}
 _INPUT = {"dtype": str, "shape": list}
 _NODE = {"op": str, "name": str, "inputs": Mapping, "attrs": Mapping, "outputs": list}
 _KINDS = {int: "a number", str: "text", list: "a list", Mapping: "an object"}
@@ -59,6 +59,11 @@ def read(data: Any) -> Mapping[str, Any]:
     return graph
 
 
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence that offers the name that was probably meant, or nothing."""
+    return "".join(f'Did you mean "{close}"?' for close in difflib.get_close_matches(name, names, 1))
+
+
 def _define(defined: set[str], names: Iterable[Any], where: str) -> None:
     for name in names:
         if not isinstance(name, str) or not name:
@@ -79,8 +84,7 @@ def _check(data: Any, where: str, fields: Mapping[str, type], *required: str) ->
         raise Invalid(f"{where} must be an object", where)
     for key, value in data.items():
         if key not in fields:
-            close = difflib.get_close_matches(str(key), fields, 1)
-            hint = f'Did you mean "{close[0]}"?' if close else f"It has {', '.join(fields)}."
+            hint = nearest(str(key), fields) or f"It has {', '.join(fields)}."
             raise Invalid(f"{where} has no field {key!r}. {hint}", where)
         if not isinstance(value, list | tuple if fields[key] is list else fields[key]):
             raise Invalid(f"{where}.{key} must be {_KINDS[fields[key]]}", f"{where}.{key}")

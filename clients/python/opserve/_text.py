@@ -1,0 +1,56 @@
+"""What a server needs, beside a model's graph, to serve it text."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from .errors import Invalid
+
+Task: TypeAlias = Literal["embed", "rerank", "classify", "tag", "generate"]
+Scores: TypeAlias = Literal["softmax", "sigmoid", "raw"]
+TASKS: tuple[Task, ...] = get_args(Task)
+
+# In `attention_mask`: a token that is attended to, but left out of the embedding's pool.
+NOT_POOLED = 2
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    """A model's task, tokenizer and limits. A graph made by `from_pretrained` holds one as its `text`."""
+
+    task: Task
+    # The text of a tokenizer.json that neither truncates nor pads. Any lower-casing is part of it.
+    tokenizer: str = field(repr=False)
+    max_tokens: int  # special tokens included; for `generate`, the context's length
+    truncation_side: Literal["left", "right"] = "right"
+    hub_id: str | None = None
+    revision: str | None = None  # the Hub's commit
+
+    # rerank, classify and tag
+    labels: list[str] = field(default_factory=list)  # one for each logit
+    scores: Scores = "softmax"
+
+    # embed
+    prompts: dict[str, str] = field(default_factory=dict)  # by name, what is put before a text
+    default_prompt_name: str | None = None
+    pools_prompt: bool = True  # if not, a prompt's tokens are given as NOT_POOLED
+    normalizes: bool = False
+
+    # generate
+    chat_template: str | None = field(default=None, repr=False)
+    special_tokens: dict[str, str] = field(default_factory=dict)  # the template's variables, such as `bos_token`
+    eos_token_ids: list[int] = field(default_factory=list)
+    sampling: dict[str, float] = field(default_factory=dict)  # defaults, under the names that a request uses
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        """Checks the names of the fields. A server checks their values."""
+        known = [item.name for item in fields(cls)]
+        if unknown := [key for key in data if key not in known]:
+            raise Invalid(f"text has no field {unknown[0]!r}. It has {', '.join(known)}.", "text")
+        if missing := [key for key in ("task", "tokenizer", "max_tokens") if key not in data]:
+            raise Invalid(f'text needs the field "{missing[0]}"', "text")
+        return cls(**data)
