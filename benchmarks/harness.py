@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -35,6 +35,16 @@ class Workload(Protocol):
         """How far the results are from the reference, where 1 is the most that passes."""
 
 
+@runtime_checkable
+class Approximate(Protocol):
+    """A workload that trades accuracy for speed, so each library's accuracy is shown beside its time."""
+
+    @property
+    def promised_cosine(self) -> float: ...
+
+    def worst_cosine(self, inputs: Arrays, results: Sequence[Any]) -> float: ...
+
+
 # Gives a library's ways to run a workload on that many threads: none if it has none.
 Library = Callable[[Any, Arrays, int], Sequence[Way]]
 
@@ -48,6 +58,7 @@ class Row:
     seconds: dict[str, float]
     ceiling_share: float | None = None
     ceiling: float | None = None  # GFLOP/s
+    cosines: dict[str, float] = field(default_factory=dict)  # the worst, to float32
 
     @property
     def best_peer(self) -> str:
@@ -67,11 +78,17 @@ _ways: Sequence[Way] = ()
 cleanup = ExitStack()
 
 
-def _prepare(library: Library, workload: Workload, threads: int) -> list[float]:
+def _prepare(library: Library, workload: Workload, threads: int) -> list[tuple[float, float | None]]:
+    """The error of each way, and its worst cosine if the workload has one."""
     global _ways
     inputs = workload.inputs()
     _ways = library(workload, inputs, threads)
-    return [workload.error(inputs, [np.asarray(result) for result in way()]) for way in _ways]
+    checks = []
+    for way in _ways:
+        results = [np.asarray(result) for result in way()]
+        cosine = workload.worst_cosine(inputs, results) if isinstance(workload, Approximate) else None
+        checks.append((workload.error(inputs, results), cosine))
+    return checks
 
 
 def _turn(index: int) -> float:
@@ -110,11 +127,17 @@ def compare(
     with processes(libraries) as pools:
         for workload in workloads:
             times: dict[tuple[str, int], list[float]] = {}
+            cosines: dict[str, float] = {}
             for name, library in libraries.items():
-                for index, error in enumerate(pools[name].submit(_prepare, library, workload, threads).result()):
+                checks = pools[name].submit(_prepare, library, workload, threads).result()
+                for index, (error, cosine) in enumerate(checks):
                     if not error <= 1:
                         raise SystemExit(f"{name} gave a wrong result for {workload.name}: {error:.3g} tolerances off")
                     times[name, index] = []
+                    if cosine is not None:
+                        cosines[name] = min(cosine, cosines.get(name, 1))
+            if isinstance(workload, Approximate) and not cosines["opserve"] >= workload.promised_cosine:
+                raise SystemExit(f"opserve's worst cosine for {workload.name} is only {cosines['opserve']:.7f}")
             ceilings = []
             for _ in range(rounds):
                 time.sleep(REST_SECONDS)
@@ -127,7 +150,7 @@ def compare(
                 seconds[name] = min(statistics.median(taken), seconds.get(name, float("inf")))
             flops = workload.flops()
             if not flops:
-                yield Row(workload.name, workload.target, seconds)
+                yield Row(workload.name, workload.target, seconds, cosines=cosines)
                 continue
             # The ceiling drifts, so each of our turns is set against the one measured just before it.
             shares = [flops / taken / 1e9 / top for taken, top in zip(times["opserve", 0], ceilings, strict=True)]

@@ -13,10 +13,10 @@ from .servers import KEY, opserve_server
 
 
 @cache
-def minilm_path() -> str:
+def minilm_path(file: str = "onnx/model.onnx") -> str:
     from huggingface_hub import hf_hub_download
 
-    return str(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return str(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))
 
 
 def tokens(lengths: Sequence[int], seed: int = 0) -> dict[str, Any]:
@@ -35,7 +35,7 @@ class MiniLM:
 
     @property
     def name(self) -> str:
-        return f"MiniLM {self.batch},{self.length}{', padded' * self.padded}{', bfloat16' * bool(self.precision)}"
+        return ", ".join(filter(None, [f"MiniLM {self.batch},{self.length}", "padded" * self.padded, self.precision]))
 
     def lengths(self) -> list[int]:
         return [int(n) for n in np.linspace(8 if self.padded else self.length, self.length, self.batch)]
@@ -54,11 +54,11 @@ class MiniLM:
         rows = [0, -1] if self.batch > 1 else [0]
         [expected] = _evaluator().run(None, {name: x[rows] for name, x in inputs.items()})
         if self.precision:
-            return (1 - _least_cosine(results[0][rows], expected, inputs["attention_mask"][rows])) / 0.001
+            return (1 - least_cosine(results[0][rows], expected, inputs["attention_mask"][rows])) / 0.001
         return float(np.abs(results[0][rows] - expected)[inputs["attention_mask"][rows] == 1].max() / 1e-4)
 
 
-def _least_cosine(found: Any, expected: Any, mask: Any) -> float:
+def least_cosine(found: Any, expected: Any, mask: Any) -> float:
     """Between the embeddings of each row: the mean over its real tokens."""
     a, b = ((hidden * mask[..., None]).sum(1, dtype=float) for hidden in (found, expected))
     return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
@@ -84,7 +84,7 @@ def bfloat16_cosine(threads: int) -> float:
         ]
         for precision in ("bfloat16", None)
     )
-    return _least_cosine(found, expected, inputs["attention_mask"])
+    return least_cosine(found, expected, inputs["attention_mask"])
 
 
 @cache

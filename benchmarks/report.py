@@ -1,5 +1,6 @@
 """Shows results as Markdown tables and as a chart."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def print_table(title: str, names: Sequence[str], rows: Iterable[Row], per_secon
     printed = []
     for row in rows:
         figures = {name: 1 / seconds if per_second else 1000 * seconds for name, seconds in row.seconds.items()}
-        cells = [_figure(figures[name]) if name in figures else "" for name in names]
+        cells = [_figure(figures[name]) + _cosine(row.cosines.get(name)) if name in figures else "" for name in names]
         share = f"{row.ceiling_share:.0%} ({row.ceiling:.0f})" if row.ceiling_share else ""
         verdict = f"{row.target:g}×{'' if row.met else ', short'}"
         print_cells([row.name, *cells, f"{row.ratio:.2f}×", verdict, *([] if per_second else [share])])
@@ -32,6 +33,14 @@ def print_table(title: str, names: Sequence[str], rows: Iterable[Row], per_secon
 
 def _figure(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def _cosine(cosine: float | None) -> str:
+    """Rounded down, with two digits past its nines."""
+    if cosine is None:
+        return ""
+    digits = min(7, 2 + int(-math.log10(max(1 - cosine, 1e-7))))
+    return f" ({math.floor(cosine * 10**digits) / 10**digits:.{digits}f})"
 
 
 def draw_chart(tables: Mapping[str, Sequence[Row]], caption: str, file: Path) -> None:
