@@ -35,6 +35,12 @@ def beneath_views(value: Value) -> Value:
     return value
 
 
+def is_dequantized(value: Value) -> bool:
+    """Whether it is the result of `dequantize_linear`, or a view of that: weights that their author quantized."""
+    node = beneath_views(value).node
+    return node is not None and node.origin.op == "dequantize_linear"
+
+
 def holds_size(value: Value, name: Dim) -> bool:
     """Whether it is a constant whose numbers depend on a named size."""
     return value.known is not None and value.known.dtype == object and mentions(list(value.known.flat), name)

@@ -71,15 +71,25 @@ def gather(x: Data, indices: Index, *, axis: int = 0) -> Value:
 @op({"x": MATRIX, "indices": [[2], [0]], "axis": 1})
 def gather_elements(x: Data, indices: Index, *, axis: int = 0) -> Value:
     """For each index, the element of `x` at the index's own place, with its position on `axis` replaced."""
+    return gather(view_as(x, (x.count,)), element_positions(x, indices, axis))
+
+
+def element_positions(x: Value, indices: Value, axis: int) -> Value:
+    """The row-major positions of the elements that `gather_elements` picks."""
     along = axis_index(axis, x.rank)
     if indices.rank != x.rank or not all(map(at_most, replaced(indices.shape, along), replaced(x.shape, along))):
         raise mismatch(f"indices must fit inside x on every axis but {axis}", x=x, indices=indices)
-    return gather(view_as(x, (x.count,)), flat_positions(x.shape, checked_index(indices, x.shape[along]), along))
+    return flat_positions(x.shape, checked_index(indices, x.shape[along]), along)
 
 
 @op({"x": MATRIX, "indices": [[0, 2], [1, 0]]})
 def gather_nd(x: Data, indices: Index, *, batch_dims: Annotated[int, Field(ge=0)] = 0) -> Value:
     """The slices of `x` at the coordinates along the last axis of `indices`. The two share `batch_dims` axes."""
+    return gather(*slices_and_positions(x, indices, batch_dims))
+
+
+def slices_and_positions(x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value]:
+    """`x` with the axes that the coordinates index joined into one, and each coordinate's position on that axis."""
     if indices.rank <= batch_dims or not same_shape(x.shape[:batch_dims], indices.shape[:batch_dims]):
         raise mismatch(f"indices must start with {batch_dims} axes of x and have one more", x=x, indices=indices)
     depth, lead = fixed(indices.shape[-1]), indices.shape[:-1]
@@ -89,7 +99,7 @@ def gather_nd(x: Data, indices: Index, *, batch_dims: Annotated[int, Field(ge=0)
         checked_index(view_as(narrow(indices, len(lead), at, 1), lead), x.shape[batch_dims + at]) for at in range(depth)
     ]
     indexed = len(coordinates)
-    return gather(view_as(x, (product(x.shape[:indexed]), *x.shape[indexed:])), _flat(x.shape, coordinates))
+    return view_as(x, (product(x.shape[:indexed]), *x.shape[indexed:])), _flat(x.shape, coordinates)
 
 
 @op({"x": MATRIX, "upper": False})
