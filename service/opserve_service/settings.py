@@ -99,6 +99,10 @@ class Settings(BaseSettings):
     """The most rows that dynamic batching puts into one run."""
     max_batch_flops: Amount | None = None
     """The most arithmetic in one batch; a larger call runs in slices. The default suits the device."""
+    kv_cache_bytes: Size | None = None
+    """Memory for the KV caches of all models and processes. By default, a quarter of --memory-budget-bytes."""
+    max_sequences: Count = 256
+    """The most texts that each process generates at once. Further ones wait."""
 
     stall_seconds: Amount = 30
     """How long an upload or a download may make no progress."""
@@ -148,6 +152,10 @@ class Settings(BaseSettings):
     @property
     def process_memory(self) -> int:
         return self.memory_budget_bytes // self.processes
+
+    @property
+    def process_kv_cache(self) -> int:
+        return (self.kv_cache_bytes or self.memory_budget_bytes // 4) // self.processes
 
     def threads_of(self, process: int) -> int:
         share, spare = divmod(usable_cpus(), self.processes)

@@ -17,7 +17,7 @@ from .schemas import Info, Live, Ready
 
 routes = Routes[Service]("Server")
 
-_LIMITS = ("max_", "memory_budget", "weight_budget", "flops_budget", "stall_", "stuck_", "store_quota")
+_LIMITS = ("max_", "kv_cache", "memory_budget", "weight_budget", "flops_budget", "stall_", "stuck_", "store_quota")
 
 
 @routes.add("GET", "/v1/info", Role.INFER, reply=Info)

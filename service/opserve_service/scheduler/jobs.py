@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -51,6 +52,16 @@ class Job:
     def step_cost(self) -> float:
         """The cost of its part in its next run."""
         return self.cost * self.slice_rows / self.batchable.rows if self.batchable and self.slice_rows else self.cost
+
+
+class SteppedJob(Job):
+    """Work that keeps its own state, as generation does. Each of its runs is one step, which is never retried."""
+
+    def __init__(self, step: Callable[[Cancel], bool]) -> None:
+        """`step` says whether there is more to do, and keeps `cost` at that of one step."""
+        self.step, self.batchable, self.cost, self.slice_rows = step, None, 1, 0
+        self.queued = perf_counter()
+        self.done = asyncio.get_running_loop().create_future()
 
 
 @dataclass(slots=True, eq=False)

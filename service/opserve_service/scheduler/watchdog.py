@@ -11,8 +11,9 @@ class Watchdog:
         self._cancelled_at: dict[Future[Any], float] = {}
 
     def expect_end(self, work: Future[Any]) -> None:
-        self._cancelled_at[work] = monotonic()
-        work.add_done_callback(self._cancelled_at.pop)
+        if work not in self._cancelled_at:
+            self._cancelled_at[work] = monotonic()
+            work.add_done_callback(self._cancelled_at.pop)
 
     def finds_stuck_work(self) -> bool:
         return any(monotonic() - since > self._patience for since in self._cancelled_at.copy().values())

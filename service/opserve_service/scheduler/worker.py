@@ -14,7 +14,7 @@ from opserve_engine import Cancel, Engine, EngineError, Result
 
 from .admission import Budget
 from .batching import run_batch, run_slice
-from .jobs import Job, Run
+from .jobs import Job, Run, SteppedJob
 from .queue import FairQueue
 from .run_times import RunTimes
 from .watchdog import Watchdog
@@ -155,6 +155,8 @@ class Worker:
 
     def _attempt(self, job: Job, cancel: Cancel) -> Outcome | None:
         try:
+            if isinstance(job, SteppedJob):
+                return None if job.step(cancel) else Result({})
             return run_slice(job, cancel) if job.slice_rows else self._run_whole(job, cancel)
         except (EngineError, MemoryError) as error:
             return error.with_traceback(None)
