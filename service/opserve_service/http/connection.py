@@ -28,6 +28,7 @@ _HEAD_INBOX = _INBOX[:_SMALL]
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _TLS_HANDSHAKE = 0x16
 _BLANK_LINE = b"\r\n\r\n"
+_CHUNKED, _LAST_CHUNK = (b"transfer-encoding", b"chunked"), b"0\r\n\r\n"
 _ABSOLUTE_URL = re.compile(rb"https?://([^/@]+)(/.*)?", re.IGNORECASE).fullmatch
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 # At shutdown, a request that is already on its way gets this long to arrive.
@@ -35,13 +36,14 @@ _PARTING_SECONDS = 0.25
 
 
 class Exchange:
-    """One request and its reply. The app must give every reply a Content-Length."""
+    """One request and its reply. A reply with no Content-Length is sent in chunks."""
 
     def __init__(self, connection: "Connection", head: zttp.Request, length: bytes | None) -> None:
         self.connection = connection
-        self.keep_alive = connection.keep_alive and head.http_version == b"1.1" and not connection.parser.should_close()
+        self.is_http11 = head.http_version == b"1.1"
+        self.keep_alive = connection.keep_alive and self.is_http11 and not connection.parser.should_close()
         self.head_only = head.method == b"HEAD"
-        self.awaits_continue = head.expect_continue and head.http_version == b"1.1"
+        self.awaits_continue = head.expect_continue and self.is_http11
         self.unread = None if length is None else int(length[-20:])  # the parser has checked that it fits 64 bits
         """How much of the body has yet to arrive. None if it is chunked."""
         self.chunks: list[bytes] = []
@@ -122,11 +124,17 @@ class Exchange:
     async def send(self, message: Message) -> None:
         connection = self.connection
         if message["type"] == "http.response.start":
-            connection.write(self._head(message["status"], message["headers"]))
+            headers = message["headers"]
+            # HTTP/1.0 has no chunks: there, the end of the connection is the end of the reply.
+            self.is_chunked = self.is_http11 and all(name != b"content-length" for name, _ in headers)
+            connection.write(self._head(message["status"], [*headers, _CHUNKED] if self.is_chunked else headers))
             return
-        connection.write(b"" if self.head_only else message["body"])
+        body, is_last = message["body"], not message.get("more_body")
+        if self.is_chunked:
+            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + _LAST_CHUNK * is_last
+        connection.write(b"" if self.head_only else body)
         await connection.drain()
-        if not message.get("more_body"):
+        if is_last:
             self.replied = True
             self.wake()
 

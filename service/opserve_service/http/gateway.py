@@ -3,8 +3,10 @@
 It is plain ASGI, because middleware and dependency injection would each cost more than a small op does.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -14,6 +16,7 @@ from opserve.errors import NotFound, OpserveError
 
 from ..scheduler import HungUp
 from .auth import Role
+from .events import EventStream
 from .replies import Reply, WrongMethod, error_reply, send_reply
 from .request import Request, RequestIds, Server
 from .routing import Route, Router
@@ -38,7 +41,7 @@ class Gateway(Generic[S]):
         request = Request(server, self._ids, scope, receive)
         record, context, is_probe = request.record, request.context, False
         try:
-            reply: Reply | None = None
+            reply: Reply | EventStream | None = None
             try:
                 route = self._authorise(request)
                 is_probe = route.role in _PROBES
@@ -46,7 +49,10 @@ class Gateway(Generic[S]):
             except HungUp:
                 pass
             except Exception as error:
-                reply = self._failed(error, request)
+                reply = error_reply(self._failed(error, request))
+            if isinstance(reply, EventStream):
+                await self._stream(reply, request, send)
+                return
             if reply:
                 record.status = reply.status
             server.metrics.count_request(record, perf_counter() - context.arrived)
@@ -81,8 +87,26 @@ class Gateway(Generic[S]):
             raise WrongMethod(method, sorted(by_method))
         raise NotFound(f"there is no route {path[:200]!r}; /docs lists them")
 
-    def _failed(self, exception: Exception, request: Request) -> Reply:
+    async def _stream(self, stream: EventStream, request: Request, send: Send) -> None:
+        """A stream is counted when it ends, under the status that a whole reply would have had."""
+        record, context = request.record, request.context
+
+        def failed(exception: Exception) -> OpserveError:
+            error = self._failed(exception, request)
+            record.status = error.status
+            return error
+
+        try:
+            # Another host would wait for ever for a caller who reads nothing.
+            with suppress(HungUp, OSError):
+                async with asyncio.timeout(context.seconds_left + request.settings.stall_seconds):
+                    if await stream.send(record.headers(), send, failed):
+                        record.status = 200
+        finally:
+            self._server.metrics.count_request(record, perf_counter() - context.arrived)
+
+    def _failed(self, exception: Exception, request: Request) -> OpserveError:
         error = self._translate(exception, request)
         # The log gets no message: that may quote a value of a tensor.
         request.record.failure = {"code": error.code, "where": error.where and error.where[:200]}
-        return error_reply(error)
+        return error

@@ -9,11 +9,12 @@ from pydantic import BaseModel
 from starlette.routing import compile_path
 
 from .auth import Role
+from .events import EventStream
 from .replies import Reply
 from .request import Request
 
 S = TypeVar("S")
-Handler = Callable[[S, Request], Awaitable[Reply]]
+Handler = Callable[[S, Request], Awaitable[Reply | EventStream]]
 """Takes the server's state and a request."""
 
 

@@ -37,7 +37,9 @@ class Family:
 
 FAMILIES = {
     "requests_total": Family("counter", "Requests that have ended; 499 is a hang-up.", (*_SUBJECT, "status")),
-    "request_seconds": Family("histogram", "From a request's head to the start of its reply.", _SUBJECT, _SECONDS),
+    "request_seconds": Family(
+        "histogram", "From a request's head to its reply, or its stream's end.", _SUBJECT, _SECONDS
+    ),
     "queue_seconds": Family("histogram", "Time that a call waited for its worker.", _SUBJECT, _SECONDS),
     "compile_seconds": Family("histogram", "Time spent compiling and planning a call.", _SUBJECT, _SECONDS),
     "compute_seconds": Family("histogram", "Time of the run that a call was in.", _SUBJECT, _SECONDS),

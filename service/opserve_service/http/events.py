@@ -1,0 +1,63 @@
+"""A reply that is sent as it is made, as server-sent events."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+from starlette.types import Send
+
+from opserve.errors import OpserveError, Unavailable
+
+from ..scheduler import HungUp
+from .replies import Headers
+
+EVENT_STREAM = "text/event-stream"
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+def event(document: Any) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(document)
+
+
+@dataclass(slots=True)
+class EventStream:
+    first: bytes
+    rest: AsyncGenerator[bytes, None]
+    error_event: Callable[[OpserveError], bytes]
+
+    @classmethod
+    async def begin(cls, events: AsyncGenerator[bytes, None], error_event: Callable[[OpserveError], bytes]) -> Self:
+        """Waits for the first events, so that whatever fails before them is an ordinary error with its own status."""
+        return cls(await anext(events), events, error_event)
+
+    async def send(self, headers: Headers, send: Send, translate: Callable[[Exception], OpserveError]) -> bool:
+        """Whether it ended well. The next events are asked for only once the caller has taken the last."""
+
+        async def write(events: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": events, "more_body": more})
+
+        async with aclosing(self.rest):
+            await send({"type": "http.response.start", "status": 200, "headers": headers + _HEADERS})
+            await write(self.first)
+            while True:
+                try:
+                    events = await anext(self.rest, b"")
+                except HungUp:
+                    raise
+                except Exception as error:
+                    await write(self.error_event(translate(error)), more=False)
+                    return False
+                except asyncio.CancelledError:  # some clients would take a stream that is just cut for a whole one
+                    await write(self.error_event(Unavailable("the server stopped before the reply's end")), more=False)
+                    raise
+                await write(events, more=bool(events))
+                if not events:
+                    return True
