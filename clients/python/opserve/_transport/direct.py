@@ -8,7 +8,7 @@ straight into the buffer that its arrays will view.
 import math
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -110,15 +110,19 @@ class _Connection:
             else:
                 yield from iter(lambda: self.reader.read1(_PIECE), b"")
 
-    def carry_out(self, head: bytes, attempt: Attempt) -> bool:
-        """Sends the request and gives the attempt its whole reply. Whether the connection can be used again."""
+    def carry_out(self, head: bytes, attempt: Attempt) -> Generator[bytes, None, bool]:
+        """Sends the request, and gives the attempt its whole reply or else yields b"" and then a streamed one's bytes.
+
+        Returns whether the connection can be used again.
+        """
         with _as_httpx_faults():
             with suppress(ConnectionError):  # The server may have refused the body early, and said why.
                 self.send(head, attempt)
             status, fields, lasts = self.head()
             is_chunked = "transfer-encoding" in fields
             size = None if is_chunked or "content-length" not in fields else _size(fields["content-length"], 10)
-            if size is not None and not (attempt.request.download or "content-encoding" in fields):
+            is_streamed = attempt.is_streamed(status)
+            if size is not None and not (is_streamed or attempt.request.download or "content-encoding" in fields):
                 attempt.begin(status, fields)
                 for room in attempt.rooms():
                     if self.reader.readinto(room) != len(room):
@@ -127,8 +131,13 @@ class _Connection:
         # A download's own faults, such as a full disk, are not the connection's.
         attempt.begin(status, fields)
         coding = {b"content-encoding": fields.get("content-encoding", "identity").encode("latin-1")}
-        for data in httpx.Response(status, headers=coding, content=self.body(fields, size)).iter_bytes():
-            attempt.receive(data)
+        body = httpx.Response(status, headers=coding, content=self.body(fields, size)).iter_bytes()
+        if is_streamed:
+            yield b""
+            yield from body
+        else:
+            for data in body:
+                attempt.receive(data)
         return lasts and (is_chunked or size is not None)
 
     def close(self) -> None:
@@ -163,12 +172,17 @@ class DirectTransport:
         return _Connection(self._url, min(seconds, CONNECT_TIMEOUT))
 
     def carry_out(self, attempt: Attempt) -> None:
+        body = self._exchange(attempt)
+        if next(body, None) is not None:
+            attempt.body = body
+
+    def _exchange(self, attempt: Attempt) -> Generator[bytes, None, None]:
         request, seconds = attempt.request, attempt.seconds_left()
         head = f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n{self._fields}{_lines(attempt.headers)}\r\n"
         connection, lasts = self._connection(seconds), False
         try:
             connection.socket.settimeout(None if seconds == math.inf else seconds)
-            lasts = connection.carry_out(head.encode(), attempt)
+            lasts = yield from connection.carry_out(head.encode(), attempt)
         finally:
             connection.last_used = time.monotonic()
             self._idle.append(connection) if lasts else connection.close()

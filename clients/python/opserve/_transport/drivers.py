@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import closing
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
+from contextlib import aclosing, closing
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 import httpx
@@ -14,6 +14,7 @@ import httpx
 from ..errors import Invalid
 from .direct import DirectTransport
 from .endpoint import Endpoint
+from .events import Events
 from .exchange import ApiRequest, Attempt, Effect, Flow, Reply, exchange
 from .forks import PerProcess
 from .through_httpx import AsyncHttpxTransport, HttpxTransport, Verify
@@ -32,6 +33,10 @@ class Driver:
         return exchange(request, self.endpoint, self._timeout, self._retries)
 
     def drive(self, flow: Flow[Any]) -> Any:
+        raise NotImplementedError
+
+    def stream(self, reply: Reply, read: Callable[[dict[str, Any]], Iterable[Any]]) -> Any:
+        """An iterator, blocking or async, over what `read` makes of each event of a streamed reply."""
         raise NotImplementedError
 
 
@@ -67,6 +72,12 @@ class Blocking(Driver):
                         effect = flow.send(result)
             except StopIteration as end:
                 return cast(T, end.value)
+
+    def stream(self, reply: Reply, read: Callable[[dict[str, Any]], Iterable[T]]) -> Generator[T, None, None]:
+        with closing(cast(Generator[bytes, None, None], reply.body)) as body, Events(self.endpoint, reply) as events:
+            for data in body:
+                for event in events.feed(data):
+                    yield from read(event)
 
     def _carry_out(self, effect: Effect) -> Any:
         if isinstance(effect, Attempt):
@@ -108,6 +119,14 @@ class Awaiting(Driver):
                         effect = flow.send(result)
             except StopIteration as end:
                 return cast(T, end.value)
+
+    async def stream(self, reply: Reply, read: Callable[[dict[str, Any]], Iterable[T]]) -> AsyncGenerator[T, None]:
+        async with aclosing(cast(AsyncGenerator[bytes, None], reply.body)) as body:
+            with Events(self.endpoint, reply) as events:
+                async for data in body:
+                    for event in events.feed(data):
+                        for item in read(event):
+                            yield item
 
     async def _carry_out(self, effect: Effect) -> Any:
         if isinstance(effect, Attempt):

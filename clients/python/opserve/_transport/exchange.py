@@ -7,7 +7,7 @@ import math
 import random
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
@@ -26,6 +26,9 @@ CONNECT_TIMEOUT = 10.0
 KEEP_ALIVE = 30.0  # Seconds for which an idle connection is kept.
 CUT_OFF_RETRIES = 2  # A call that was cut off may itself have crashed the server.
 GRACE = 1.0  # Seconds past `timeout_ms` in which the server's own answer may still arrive.
+
+# A streamed reply's bytes as they arrive. Closing it early hangs up, which stops the server's work.
+Body: TypeAlias = Generator[bytes, None, None] | AsyncGenerator[bytes, None]
 
 _REPLIES = wire.BufferPool(128 << 20)
 
@@ -64,16 +67,20 @@ class ApiRequest:
     upload: tuple[str, wire.Buffer] | None = None  # A media type and a body, in place of a document.
     on_sent: Callable[[int], Any] | None = None  # Told how much of the body the current attempt has sent.
     download: Callable[[int], Callable[[bytes], None]] | None = None  # From a good reply's size to its writer.
+    streams: bool = False  # A good reply's body is left on its connection, as `Reply.body`.
 
 
 @dataclass
 class Reply:
     document: dict[str, Any]
     request_id: str | None
+    body: Body | None = None
 
 
 class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
     """One try at a request: the source of its body, and the keeper of its reply."""
+
+    body: Body | None = None
 
     def __init__(self, request: ApiRequest, deadline: float) -> None:
         self.request = request
@@ -115,6 +122,10 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         for piece in self:
             yield piece
 
+    def is_streamed(self, status: int) -> bool:
+        """Whether the transport should set `body`, and read no further."""
+        return self.request.streams and 200 <= status < 300
+
     def begin(self, status: int, fields: Mapping[str, str]) -> None:
         """Takes the reply's head, with its names in lower case."""
         self._status, self._fields, self._is_good = status, fields, 200 <= status < 300
@@ -135,15 +146,15 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         """The decoded reply, or the error that it holds."""
         status, fields = self._status, self._fields
         request_id = fields.get("x-request-id")
-        if self.request.download and self._is_good:
-            return Reply({}, request_id)
+        if self.body or (self.request.download and self._is_good):
+            return Reply({}, request_id, self.body)
         try:
             document = wire.decode(self._memory.view(), wire.media_type(fields.get("content-type")))
         except Unreadable:
             document = None
         if isinstance(document, dict) and self._is_good:
             return Reply(document, request_id)
-        cut_off = status == 502
+        cut_off, document = status == 502, in_our_form(document)
         if not (isinstance(document, dict) and isinstance(document.get("error"), str)):
             cut_off |= status == 500  # What Ray's proxy answers when a replica dies.
             answer = f"{status} {httpx.codes.get_reason_phrase(status)}"
@@ -154,6 +165,13 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
         error = kind(document["error"], document.get("where"), request_id=request_id, retry_after=retry_after)
         error.status, error.code = status, document.get("code", error.code)
         raise error
+
+
+def in_our_form(document: Any) -> Any:
+    """The text routes give their errors in OpenAI's form."""
+    if isinstance(document, dict) and isinstance(error := document.get("error"), dict):
+        return {"error": error.get("message"), "code": error.get("code"), "where": error.get("param")}
+    return document
 
 
 Effect: TypeAlias = Attempt | float | Callable[[], Any]  # An exchange, seconds to wait, or blocking work.

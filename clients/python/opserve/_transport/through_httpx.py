@@ -3,7 +3,7 @@
 import functools
 import math
 import ssl
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import closing
 from typing import Any, TypeAlias
 
@@ -42,10 +42,20 @@ class HttpxTransport(_Base):
         self._http = httpx.Client(headers=endpoint.headers, transport=pool)
 
     def carry_out(self, attempt: Attempt) -> None:
+        body = self._exchange(attempt)
+        if next(body, None) is not None:
+            attempt.body = body
+
+    def _exchange(self, attempt: Attempt) -> Generator[bytes, None, None]:
+        """It yields only for a streamed reply: b"" after its head, and then its bytes."""
         with closing(self._http.send(self._prepared(attempt), stream=True)) as response:
             attempt.begin(response.status_code, response.headers)
-            for data in response.iter_bytes():
-                attempt.receive(data)
+            if attempt.is_streamed(response.status_code):
+                yield b""
+                yield from response.iter_bytes()
+            else:
+                for data in response.iter_bytes():
+                    attempt.receive(data)
 
     def close(self) -> None:
         self._http.close()
@@ -62,11 +72,21 @@ class AsyncHttpxTransport(_Base):
 
     async def carry_out(self, attempt: Attempt) -> None:
         self.was_used = True
+        body = self._exchange(attempt)
+        if await anext(body, None) is not None:
+            attempt.body = body
+
+    async def _exchange(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
         response = await self._http.send(self._prepared(attempt), stream=True)
         try:
             attempt.begin(response.status_code, response.headers)
-            async for data in response.aiter_bytes():
-                attempt.receive(data)
+            if attempt.is_streamed(response.status_code):
+                yield b""
+                async for data in response.aiter_bytes():
+                    yield data
+            else:
+                async for data in response.aiter_bytes():
+                    attempt.receive(data)
         finally:
             await response.aclose()
 
