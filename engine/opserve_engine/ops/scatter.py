@@ -42,8 +42,8 @@ def _gradient(node: Node, grad: Value) -> list[Value | None]:
     return [*(convert(value, grad.dtype) for value in grads), None]
 
 
-# (x [rows, width], updates [count, width], indices [count]) -> x with each update combined into its row by the reduction
-# `kind`, in order. x is floating or int64.
+# (x [rows, width], updates [count, width], indices [count]) -> x with each update combined into its row by the
+# reduction `kind`, in order. x is floating or int64.
 SCATTER = Primitive("scatter", _gradient, lambda node: node.out.count + node.inputs[1].count)
 
 
