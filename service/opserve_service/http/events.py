@@ -9,7 +9,7 @@ from typing import Any, Self
 import orjson
 from starlette.types import Send
 
-from opserve.errors import OpserveError, Unavailable
+from opserve.errors import Unavailable
 
 from ..scheduler import HungUp
 from .replies import Headers
@@ -31,14 +31,13 @@ def event(document: Any) -> bytes:
 class EventStream:
     first: bytes
     rest: AsyncGenerator[bytes, None]
-    error_event: Callable[[OpserveError], bytes]
 
     @classmethod
-    async def begin(cls, events: AsyncGenerator[bytes, None], error_event: Callable[[OpserveError], bytes]) -> Self:
+    async def begin(cls, events: AsyncGenerator[bytes, None]) -> Self:
         """Waits for the first events, so that whatever fails before them is an ordinary error with its own status."""
-        return cls(await anext(events), events, error_event)
+        return cls(await anext(events), events)
 
-    async def send(self, headers: Headers, send: Send, translate: Callable[[Exception], OpserveError]) -> bool:
+    async def send(self, headers: Headers, send: Send, describe: Callable[[Exception], Any]) -> bool:
         """Whether it ended well. The next events are asked for only once the caller has taken the last."""
 
         async def write(events: bytes, more: bool = True) -> None:
@@ -53,10 +52,10 @@ class EventStream:
                 except HungUp:
                     raise
                 except Exception as error:
-                    await write(self.error_event(translate(error)), more=False)
+                    await write(event(describe(error)), more=False)
                     return False
                 except asyncio.CancelledError:  # some clients would take a stream that is just cut for a whole one
-                    await write(self.error_event(Unavailable("the server stopped before the reply's end")), more=False)
+                    await write(event(describe(Unavailable("the server stopped before the reply's end"))), more=False)
                     raise
                 await write(events, more=bool(events))
                 if not events:

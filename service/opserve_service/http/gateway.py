@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import perf_counter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
@@ -49,7 +49,7 @@ class Gateway(Generic[S]):
             except HungUp:
                 pass
             except Exception as error:
-                reply = error_reply(self._failed(error, request))
+                reply = error_reply(self._failed(error, request), request.error_form)
             if isinstance(reply, EventStream):
                 await self._stream(reply, request, send)
                 return
@@ -71,7 +71,7 @@ class Gateway(Generic[S]):
         route, request.params = by_method.get(method) or (None, {})
         host = headers.get(b"host", b"")
         if route is not None:
-            request.record.route = route.path
+            request.record.route, request.error_form = route.path, route.error_form
         if b"origin" in headers:
             sites.check_origin(headers[b"origin"], host)
         if route is not None and route.role is _ANYONE:  # a probe calls the server by an address that nobody listed
@@ -91,16 +91,16 @@ class Gateway(Generic[S]):
         """A stream is counted when it ends, under the status that a whole reply would have had."""
         record, context = request.record, request.context
 
-        def failed(exception: Exception) -> OpserveError:
+        def describe(exception: Exception) -> dict[str, Any]:
             error = self._failed(exception, request)
             record.status = error.status
-            return error
+            return request.error_form(error)
 
         try:
             # Another host would wait for ever for a caller who reads nothing.
             with suppress(HungUp, OSError):
                 async with asyncio.timeout(context.seconds_left + request.settings.stall_seconds):
-                    if await stream.send(record.headers(), send, failed):
+                    if await stream.send(record.headers(), send, describe):
                         record.status = 200
         finally:
             self._server.metrics.count_request(record, perf_counter() - context.arrived)

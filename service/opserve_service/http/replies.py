@@ -13,6 +13,8 @@ from .connection import Exchange
 
 Part = bytes | memoryview
 Headers = list[tuple[bytes, bytes]]
+ErrorForm = Callable[[errors.OpserveError], dict[str, Any]]
+"""Gives an error's JSON."""
 
 _SMALL = 64 << 10  # joining this much costs less than another write
 _SLICE = 4 << 20  # TLS and other ASGI hosts copy what they are given, so they get no more at a time
@@ -39,8 +41,8 @@ def json_reply(document: Any, status: int = 200) -> Reply:
     return Reply(wire.encode(document, wire.JSON), wire.JSON, status)
 
 
-def error_reply(error: errors.OpserveError) -> Reply:
-    reply = json_reply(error.to_json(), error.status)
+def error_reply(error: errors.OpserveError, form: ErrorForm = errors.OpserveError.to_json) -> Reply:
+    reply = json_reply(form(error), error.status)
     if error.retry_after is not None:
         reply.headers.append((b"retry-after", b"%d" % error.retry_after))
     if isinstance(error, errors.Unauthorized):

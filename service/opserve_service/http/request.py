@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope
 
-from opserve.errors import Forbidden
+from opserve.errors import Forbidden, OpserveError
 from opserve.wire import BufferPool
 
 from ..scheduler import Scheduler
@@ -21,6 +21,7 @@ from ..telemetry.record import Record
 from .auth import Caller, Keys, Role, Sites
 from .body import BodyReader, check_size
 from .connection import DIRECT_IO, Exchange
+from .replies import ErrorForm
 
 _SANE_ID = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
 
@@ -47,6 +48,8 @@ class RequestIds:
 
 class Request:
     params: dict[str, str]
+    error_form: ErrorForm = staticmethod(OpserveError.to_json)
+    """That of its route, once that is known."""
 
     def __init__(self, server: Server, ids: RequestIds, scope: Scope, receive: Receive) -> None:
         self.scope = scope

@@ -8,9 +8,11 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
+from opserve.errors import OpserveError
+
 from .auth import Role
 from .events import EventStream
-from .replies import Reply
+from .replies import ErrorForm, Reply
 from .request import Request
 
 S = TypeVar("S")
@@ -24,6 +26,7 @@ class Route(Generic[S]):
     path: str
     role: Role
     handler: Handler[S]
+    error_form: ErrorForm
     # The rest is only for the OpenAPI document.
     tag: str
     body: type[BaseModel] | None
@@ -37,8 +40,8 @@ class Route(Generic[S]):
 class Routes(list[Route[S]]):
     """Routes on one topic."""
 
-    def __init__(self, tag: str) -> None:
-        self.tag = tag
+    def __init__(self, tag: str, error_form: ErrorForm = OpserveError.to_json) -> None:
+        self.tag, self.error_form = tag, error_form
 
     def add(
         self,
@@ -52,7 +55,7 @@ class Routes(list[Route[S]]):
         raw: Sequence[str] = (),
     ) -> Callable[[Handler[S]], Handler[S]]:
         def register(handler: Handler[S]) -> Handler[S]:
-            self.append(Route(method, path, role, handler, self.tag, body, reply, query or {}, raw))
+            self.append(Route(method, path, role, handler, self.error_form, self.tag, body, reply, query or {}, raw))
             return handler
 
         return register

@@ -45,6 +45,17 @@ FAMILIES = {
     "compute_seconds": Family("histogram", "Time of the run that a call was in.", _SUBJECT, _SECONDS),
     "batch_requests": Family("histogram", "Requests in each run.", _SUBJECT, _COUNTS),
     "batch_rows": Family("histogram", "Rows in each run of a graph registered with batch.", _SUBJECT, _COUNTS),
+    "input_tokens_total": Family("counter", "Tokens of texts and prompts.", _SUBJECT),
+    "cached_tokens_total": Family("counter", "Tokens of prompts that the prefix cache held.", _SUBJECT),
+    "output_tokens_total": Family("counter", "Tokens that were generated.", _SUBJECT),
+    "first_token_seconds": Family("histogram", "From a request's head to its first token.", _SUBJECT, _SECONDS),
+    "inter_token_seconds": Family("histogram", "From each generated token to the next.", _SUBJECT, _SECONDS),
+    "sequences_running": Family("gauge", "Texts that are being generated."),
+    "sequences_waiting": Family("gauge", "Texts that wait for room in the KV cache, or for a slow reader."),
+    "preemptions_total": Family("counter", "Times that a text gave its room in the KV cache to an older one."),
+    "kv_cache_used_bytes": Family("gauge", "Pages of the KV cache that running texts hold."),
+    "kv_cache_idle_bytes": Family("gauge", "Pages that are kept only for later prompts that start alike."),
+    "kv_cache_budget_bytes": Family("gauge", "The most that the KV cache may hold."),
     "requests_in_flight": Family("gauge", "Requests admitted and not yet answered."),
     "calls_in_flight": Family("gauge", "Calls that a worker is running or has queued."),
     "memory_reserved_bytes": Family("gauge", "Memory set aside for requests in flight."),
@@ -147,6 +158,16 @@ class Metrics:
         subject = record.route, record.op, record.graph, record.version
         self.cells("requests_total", (*subject, str(record.status)))[0] += 1
         self._unflushed[subject].append((seconds, record.timings))
+        if record.input_tokens:
+            self.cells("input_tokens_total", subject)[0] += record.input_tokens
+
+    def count_generation(self, record: Record, gaps: Sequence[float]) -> None:
+        """`gaps` are the seconds between its tokens."""
+        subject = record.route, record.op, record.graph, record.version
+        self.cells("cached_tokens_total", subject)[0] += record.cached_tokens
+        self.cells("output_tokens_total", subject)[0] += record.output_tokens
+        self._observe("first_token_seconds", subject, [record.timings.first_token])
+        self._observe("inter_token_seconds", subject, gaps)
 
     def flush(self) -> None:
         unflushed, self._unflushed = self._unflushed, defaultdict(list)

@@ -14,6 +14,8 @@ class Timings:
     queue: float = 0
     compile: float = 0
     compute: float = 0
+    first_token: float = 0
+    """From the arrival of a request to generate."""
     device: str | None = None
     batch: int | None = None
     """How many requests its run had."""
@@ -35,6 +37,10 @@ class Record:
     version: str = ""
     key_name: str | None = None
     shapes: dict[str, Any] | None = None
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the input that the prefix cache held."""
+    output_tokens: int = 0
     status: int = HUNG_UP
     failure: dict[str, Any] | None = None
 
@@ -62,6 +68,11 @@ class Record:
         if timings.compile:
             fields["queue_ms"], fields["compile_ms"] = _ms(timings.queue), _ms(timings.compile)
             fields["compute_ms"] = _ms(timings.compute)
+        if self.input_tokens:
+            fields["input_tokens"] = self.input_tokens
+        if timings.first_token:
+            fields["cached_tokens"], fields["output_tokens"] = self.cached_tokens, self.output_tokens
+            fields["first_token_ms"] = _ms(timings.first_token)
         return fields | self.failure if self.failure else fields
 
 
