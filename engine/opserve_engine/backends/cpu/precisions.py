@@ -40,7 +40,9 @@ _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION)
 _SMALLEST_SIDE = 32
 
 
-def choose_formats(results: Sequence[Value], precision: str, panel_bytes: int, has_int16: bool) -> list[Value]:
+def choose_formats(
+    results: Sequence[Value], precision: str, panel_bytes: int, has_int16: bool, has_vnni: bool = False
+) -> list[Value]:
     nodes = schedule(results)
     constants, sources = constant_results(nodes)
     quantized_once = cache(_quantized)
