@@ -25,6 +25,7 @@ from .errors import (
 from .wire import Ref, Spec
 
 if TYPE_CHECKING:
+    from ._models import from_pretrained as from_pretrained
     from ._onnx import from_onnx as from_onnx
 
 __version__ = "0.1.0"
@@ -56,6 +57,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "from_pretrained":
+        from ._models import from_pretrained
+
+        return from_pretrained
     if name != "from_onnx":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

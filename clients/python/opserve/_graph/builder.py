@@ -158,7 +158,7 @@ class Graph(Builder[Value]):
         """Copy another graph into this one, and return its outputs.
 
         Its inputs become this graph's, unless given in `inputs`. Its values keep their names where those are free, and
-        a graph included twice shares its constants. `constants` puts values of this graph in the place of some of those.
+        a graph included twice shares its constants. `constants` puts values of this graph in the place of its own.
         """
         given, replaced = dict(inputs or {}), dict(constants or {})
         if unknown := given.keys() - graph.inputs.keys():

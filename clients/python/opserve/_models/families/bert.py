@@ -1,0 +1,37 @@
+"""BERT: learned positions and token types, and a layer norm after each residual sum."""
+
+from ..._graph import Value
+from ..layers import activation
+from ..transformer import Transformer
+
+
+class Bert(Transformer):
+    prefix = "bert."
+
+    def hidden_states(self) -> Value:
+        self.config.expect(position_embedding_type="absolute")
+        act = activation(self.config, "hidden_act", "gelu")
+        x = self.norm(self.embeddings(), "embeddings.LayerNorm")
+        for index in range(self.depth):
+            layer = f"encoder.layer.{index}"
+            x = self.attention_block(x, f"{layer}.attention")
+            inner = act(self.linear(x, f"{layer}.intermediate.dense"))
+            x = self.norm(self.linear(inner, f"{layer}.output.dense") + x, f"{layer}.output.LayerNorm")
+        return x
+
+    def embeddings(self) -> Value:
+        words = self.embedding(self.ids, "embeddings.word_embeddings")
+        return words + self.token_types() + self.embedding(self.positions, "embeddings.position_embeddings")
+
+    def token_types(self) -> Value:
+        return self.embedding(self.input("token_type_ids"), "embeddings.token_type_embeddings")
+
+    def attention_block(self, x: Value, block: str) -> Value:
+        attended = self.attend(*(self.linear(x, f"{block}.self.{part}") for part in ("query", "key", "value")))
+        return self.norm(self.linear(attended, f"{block}.output.dense") + x, f"{block}.output.LayerNorm")
+
+    def norm(self, x: Value, layer: str) -> Value:
+        return self.layer_norm(x, layer, self.config.get("layer_norm_eps", 1e-12))
+
+    def sequence_logits(self, hidden: Value) -> Value:
+        return self.classifier(self.graph.tanh(self.linear(hidden[:, 0], "pooler.dense")), "classifier")

@@ -1,0 +1,38 @@
+"""GPT-2: learned positions, and a layer norm before each block."""
+
+from ..._graph import Value
+from ..layers import activation
+from ..transformer import Decoder
+
+
+class Gpt2(Decoder):
+    prefix = "transformer."
+    width_key, heads_key, depth_key = "n_embd", "n_head", "n_layer"
+    token_embeddings = "wte"
+    tied_by_default = True
+
+    @property
+    def max_tokens(self) -> int:
+        return self.config.size("n_positions")
+
+    def hidden_states(self) -> Value:
+        act = activation(self.config, "activation_function", "gelu_new")
+        scale = self.head_size**-0.5 if self.config.get("scale_attn_weights", True) else 1.0
+        fades = self.config.get("scale_attn_by_inverse_layer_idx", False)
+        x = self.embedding(self.ids, self.token_embeddings) + self.embedding(self.positions, "wpe")
+        for index in range(self.depth):
+            layer = f"h.{index}"
+            projected = self.project(self.norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
+            q, k, v = self.graph.split(projected, axis=-1, num_outputs=3)
+            attended = self.attend(q, k, v, scale=scale / (index + 1) if fades else scale)
+            x += self.project(attended, f"{layer}.attn.c_proj")
+            inner = act(self.project(self.norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc"))
+            x += self.project(inner, f"{layer}.mlp.c_proj")
+        return self.norm(x, "ln_f")
+
+    def project(self, x: Value, layer: str) -> Value:
+        """A linear layer whose weight is stored as [inputs, outputs]."""
+        return self.biased(x @ self.weight(f"{layer}.weight"), layer)
+
+    def norm(self, x: Value, layer: str) -> Value:
+        return self.layer_norm(x, layer, self.config.get("layer_norm_epsilon", 1e-5))

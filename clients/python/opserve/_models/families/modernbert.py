@@ -1,0 +1,49 @@
+"""ModernBERT: rotary positions, a gated feed-forward, and attention that in most layers sees only a window."""
+
+from ..._graph import Value
+from .. import pooling
+from ..layers import activation
+from ..rope import read_rope
+from ..transformer import FULL, SLIDING, Transformer
+
+_THETAS = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 10_000.0)}
+
+
+class ModernBert(Transformer):
+    prefix = "model."
+
+    def hidden_states(self) -> Value:
+        g, config = self.graph, self.config
+        act = activation(config, "hidden_activation", "gelu")
+        period = config.size("global_attn_every_n_layers", 3)
+        kinds = self.layer_types() or [SLIDING if index % period else FULL for index in range(self.depth)]
+        reaches = {FULL: None, SLIDING: config.size("local_attention", 128) // 2}
+        rotations = {}
+        for kind in dict.fromkeys(kinds):
+            parameters = config.section("rope_parameters").section(kind) | config.section("rope_scaling")
+            rope = read_rope(config, parameters, config.get(*_THETAS[kind]), self.head_size)
+            rotations[kind] = rope.at(self.positions[None])
+
+        x = self.norm(self.embedding(self.ids, "embeddings.tok_embeddings"), "embeddings.norm")
+        for index, kind in enumerate(kinds):
+            layer = f"layers.{index}"
+            normed = self.norm(x, f"{layer}.attn_norm") if index else x
+            q, k, v = g.split(self.linear(normed, f"{layer}.attn.Wqkv"), axis=-1, num_outputs=3)
+            q, k = rotations[kind](q, self.heads), rotations[kind](k, self.heads)
+            x += self.linear(self.attend(q, k, v, reach=reaches[kind]), f"{layer}.attn.Wo")
+            inner = self.linear(self.norm(x, f"{layer}.mlp_norm"), f"{layer}.mlp.Wi")
+            gate, up = g.split(inner, axis=-1, num_outputs=2)
+            x += self.linear(act(gate) * up, f"{layer}.mlp.Wo")
+        return self.norm(x, "final_norm")
+
+    def norm(self, x: Value, layer: str) -> Value:
+        return self.layer_norm(x, layer, self.config.get("norm_eps", 1e-5))
+
+    def sequence_logits(self, hidden: Value) -> Value:
+        if self.config.choice("classifier_pooling", ["cls", "mean"], "cls") == "cls":
+            return self.token_logits(hidden[:, 0])
+        return self.token_logits(pooling.mean(hidden, self.graph.cast(self.mask, "bool")))
+
+    def token_logits(self, hidden: Value) -> Value:
+        act = activation(self.config, "classifier_activation", "gelu")
+        return self.classifier(self.norm(act(self.linear(hidden, "head.dense")), "head.norm"), "classifier")

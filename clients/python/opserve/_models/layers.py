@@ -1,0 +1,82 @@
+"""Layers with weights, as nodes of a graph. A layer is named as in the checkpoint, and so are its constants."""
+
+from collections.abc import Callable
+
+from .. import wire
+from .._graph import Graph, Value
+from ..errors import Invalid
+from .checkpoint import Checkpoint
+from .settings import Settings
+
+Activation = Callable[[Value], Value]
+
+# By transformers' names.
+ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(["gelu", "gelu_python"], lambda x: x.graph.gelu(x)),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], lambda x: x.graph.gelu(x, approximate="tanh")),
+    **dict.fromkeys(["silu", "swish"], lambda x: x.graph.swish(x)),
+    "relu": lambda x: x.graph.relu(x),
+    "tanh": lambda x: x.graph.tanh(x),
+    "sigmoid": lambda x: x.graph.sigmoid(x),
+    "linear": lambda x: x,
+}
+
+
+def activation(config: Settings, key: str, default: str) -> Activation:
+    return ACTIVATIONS[config.choice(key, ACTIVATIONS, default)]
+
+
+class Layers:
+    """Activations are float32. Weights keep the checkpoint's dtype, which the engine widens as it reads them.
+
+    A weight's name may have `prefix` before it in the checkpoint. `namespace` sets a second checkpoint's apart.
+    """
+
+    def __init__(self, graph: Graph, checkpoint: Checkpoint, prefix: str = "", namespace: str = "") -> None:
+        self.graph, self._checkpoint, self._prefix, self._namespace = graph, checkpoint, prefix, namespace
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) is not None
+
+    def array(self, name: str) -> wire.Array:
+        return self._checkpoint[self._required_name(name)]
+
+    def weight(self, name: str) -> Value:
+        return self._widened(self._constant(name), name)
+
+    def bias(self, layer: str) -> Value | None:
+        return self.weight(f"{layer}.bias") if self.has(f"{layer}.bias") else None
+
+    def embedding(self, ids: Value, layer: str) -> Value:
+        name = f"{layer}.weight"
+        return self._widened(self.graph.gather(self._constant(name), ids), name)
+
+    def linear(self, x: Value, layer: str) -> Value:
+        return self.biased(self.graph.matmul(x, self.weight(f"{layer}.weight"), transpose_b=True), layer)
+
+    def biased(self, x: Value, layer: str) -> Value:
+        bias = self.bias(layer)
+        return x if bias is None else x + bias
+
+    def layer_norm(self, x: Value, layer: str, epsilon: float) -> Value:
+        return self.graph.layer_norm(x, self.weight(f"{layer}.weight"), self.bias(layer), epsilon=epsilon)
+
+    def rms_norm(self, x: Value, layer: str, epsilon: float) -> Value:
+        return self.graph.rms_norm(x, self.weight(f"{layer}.weight"), epsilon=epsilon)
+
+    def _constant(self, name: str) -> Value:
+        own = self._namespace + self._required_name(name)
+        return self.graph[own] if own in self.graph else self.graph.constant(own, self.array(name))
+
+    def _widened(self, value: Value, weight: str) -> Value:
+        return value if self.array(weight).dtype == "float32" else self.graph.cast(value, "float32")
+
+    def _stored_name(self, name: str) -> str | None:
+        tensorflow = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+        spellings = (prefix + spelling for prefix in (self._prefix, "") for spelling in (name, tensorflow))
+        return next((spelling for spelling in spellings if spelling in self._checkpoint), None)
+
+    def _required_name(self, name: str) -> str:
+        if (stored := self._stored_name(name)) is None:
+            raise Invalid(f"the checkpoint lacks the weight {self._namespace}{name}, which its config and task need")
+        return stored

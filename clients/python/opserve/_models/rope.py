@@ -1,0 +1,97 @@
+"""Rotary position embeddings, and the scalings that stretch them over a longer context."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import wire
+from .._graph import Value
+from ..errors import Invalid
+from .settings import Settings
+
+
+class Rope(NamedTuple):
+    frequencies: wire.Array  # radians a position, for each pair of a head's features
+    max_tokens: int
+    amplitude: float = 1
+
+    def at(self, positions: Value) -> Callable[[Value, int], Value]:
+        """What turns [batch, length, features] of so many heads. A table for each position would take megabytes."""
+        g = positions.graph
+        angles = g.cast(positions, "float32")[..., None] * self.frequencies.astype(np.float32)
+        cos, sin = (x if self.amplitude == 1 else x * self.amplitude for x in (g.cos(angles), g.sin(angles)))
+        return lambda x, heads: g.rotary_embedding(x, cos, sin, num_heads=heads)
+
+
+def read_rope(config: Settings, parameters: Settings, theta: float, head_size: int) -> Rope:
+    """`parameters` is the config's `rope_parameters`, or its older `rope_scaling`. `theta` holds if they have none."""
+    for settings in (config, parameters):
+        settings.expect(partial_rotary_factor=1)
+    # In float32 and in this order, as models were trained: far into a context, the last bit shows.
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    periods = (parameters.get("rope_theta", theta) ** exponents.astype(np.float64)).astype(np.float32)
+    plain = Rope(1 / periods, config.size("max_position_embeddings"))
+    kind = parameters.choice("rope_type" if "rope_type" in parameters else "type", _SCALINGS, "default")
+    trained = "original_max_position_embeddings"
+    whole = Settings({"rope_theta": theta, trained: plain.max_tokens}, parameters.where) | parameters
+    return _SCALINGS[kind](plain, whole | Settings({trained: config.data.get(trained)}, config.where))
+
+
+def _linear(rope: Rope, parameters: Settings) -> Rope:
+    return rope._replace(frequencies=rope.frequencies / parameters.required("factor", float))
+
+
+def _blended(rope: Rope, factor: float, kept: wire.Array) -> Rope:
+    """Slows each frequency by `factor`, but for the share of it that is `kept`."""
+    kept = kept.clip(0, 1).astype(np.float32)
+    return rope._replace(frequencies=rope.frequencies / factor * (1 - kept) + rope.frequencies * kept)
+
+
+def _llama3(rope: Rope, parameters: Settings) -> Rope:
+    low, high = parameters.required("low_freq_factor", float), parameters.required("high_freq_factor", float)
+    turns = parameters.size("original_max_position_embeddings") * rope.frequencies / (2 * math.pi)
+    kept = (turns - low) / (high - low) if high > low else turns > high
+    return _blended(rope, parameters.required("factor", float), kept)
+
+
+def _yarn(rope: Rope, parameters: Settings) -> Rope:
+    trained, pairs = parameters.size("original_max_position_embeddings"), len(rope.frequencies)
+    factor = parameters.get("factor", rope.max_tokens / trained)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (2 * math.pi * times), parameters.required("rope_theta", float))
+
+    def amplitude(slope: float) -> float:
+        return 1 + 0.1 * slope * math.log(max(factor, 1))
+
+    fast = pair_that_turns(parameters.get("beta_fast", 0.0) or 32)
+    slow = pair_that_turns(parameters.get("beta_slow", 0.0) or 1)
+    if parameters.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    slopes = parameters.get("mscale", 0.0), parameters.get("mscale_all_dim", 0.0)
+    usual = amplitude(slopes[0]) / amplitude(slopes[1]) if all(slopes) else amplitude(1)
+    return _blended(rope, factor, 1 - (np.arange(pairs) - fast) / (slow - fast or 1e-3))._replace(
+        max_tokens=max(rope.max_tokens, int(trained * factor)), amplitude=parameters.get("attention_factor", usual)
+    )
+
+
+def _longrope(rope: Rope, parameters: Settings) -> Rope:
+    """Past the trained length it changes the angles of earlier tokens too, so the context ends there."""
+    trained, factors = parameters.size("original_max_position_embeddings"), parameters.items("short_factor", float)
+    if len(factors) != len(rope.frequencies):
+        raise Invalid(f'"short_factor" in {parameters.where} must have {len(rope.frequencies)} numbers')
+    usual = math.sqrt(1 + math.log(max(parameters.get("factor", rope.max_tokens / trained), 1), trained))
+    return Rope(rope.frequencies / np.array(factors, np.float32), trained, parameters.get("attention_factor", usual))
+
+
+_SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {
+    "default": lambda rope, _: rope,
+    "dynamic": lambda rope, _: rope,  # it changes nothing up to max_position_embeddings, where the context ends
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -1,0 +1,163 @@
+"""A folder's tokenizer, as one tokenizer.json that holds all that decides a text's tokens."""
+
+from collections.abc import Iterator
+from posixpath import join
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from ..errors import Invalid, OpserveError
+from .folder import Folder
+from .settings import Settings, unsupported
+
+_BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
+_ROBERTA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
+_END_OF_TEXT = "<|endoftext|>"
+# The tokenizers that can be built from a vocabulary alone, and the special tokens that their files may leave unsaid.
+_SPECIAL_TOKENS = {
+    "bert": _BERT,
+    "distilbert": _BERT,
+    "mpnet": _ROBERTA | {"unk": "[UNK]"},
+    "roberta": _ROBERTA,
+    "gpt2": dict.fromkeys(["bos", "eos", "unk"], _END_OF_TEXT),
+    "qwen2": dict.fromkeys(["eos", "unk", "pad"], _END_OF_TEXT),
+}
+_WORD_PIECE = "bert", "distilbert", "mpnet"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+
+
+class TokenizerFiles:
+    def __init__(self, folder: Folder, directory: str, model_type: str) -> None:
+        self._folder, self._directory = folder, directory
+        self.config = self._settings("tokenizer_config.json")
+        if "added_tokens_decoder" not in self.config:  # which replaced this file
+            self.config |= self._settings("special_tokens_map.json")
+        self.config.expect(split_special_tokens=False)
+        named = self.config.get("tokenizer_class", model_type.replace("qwen3", "qwen2"))
+        self._kind = named.removesuffix("Fast").removesuffix("Tokenizer").lower()
+        given = {key: self._token(value).content for key, value in self._named_tokens()}
+        usual = {f"{role}_token": token for role, token in _SPECIAL_TOKENS.get(self._kind, {}).items()}
+        self.special_tokens = {key: token for key, token in usual.items() if key not in self.config.data} | given
+
+    def tokenizer(self, lower_case: bool) -> Tokenizer:
+        try:
+            tokenizer = (
+                Tokenizer.from_str(self._text("tokenizer.json")) if self._has("tokenizer.json") else self._built()
+            )
+            self._apply_config(tokenizer)
+        except OpserveError:
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise Invalid(f"the tokenizer cannot be read: {error}") from None
+        if lower_case:
+            rest = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def chat_template(self) -> str | None:
+        if self._has("chat_template.jinja"):
+            return self._text("chat_template.jinja")
+        if not isinstance(listed := self.config.data.get("chat_template"), list):
+            return self.config.optional("chat_template", str)
+        templates = (Settings(item, f'"chat_template" in {self.config.where}') for item in listed)
+        return next((item.required("template", str) for item in templates if item.get("name", "") == "default"), None)
+
+    def _built(self) -> Tokenizer:
+        if self._kind in _WORD_PIECE and self._has("vocab.txt"):
+            tokenizer = self._word_piece()
+        elif self._kind in _SPECIAL_TOKENS and self._has("vocab.json"):
+            tokenizer = self._byte_pairs()
+        else:
+            advice = "Load the tokenizer with transformers and save it again, which writes that file."
+            raise unsupported(
+                "A tokenizer with no tokenizer.json, and no vocabulary of BERT's or GPT-2's kind,", advice
+            )
+        self._add_tokens(tokenizer)
+
+        def with_id(role: str) -> tuple[str, int]:
+            token = self.special_tokens[f"{role}_token"]
+            return token, tokenizer.token_to_id(token)
+
+        if self._kind in ("roberta", "mpnet"):
+            spaced = self.config.get("add_prefix_space", False)
+            tokenizer.post_processor = processors.RobertaProcessing(with_id("sep"), with_id("cls"), True, spaced)
+        elif self._kind in _WORD_PIECE:
+            tokenizer.post_processor = processors.BertProcessing(with_id("sep"), with_id("cls"))
+        elif self.config.get("add_bos_token", False):
+            bos = with_id("bos")
+            tokenizer.post_processor = processors.TemplateProcessing([bos[0], "$A"], special_tokens=[bos])
+        return tokenizer
+
+    def _word_piece(self) -> Tokenizer:
+        lines = self._text("vocab.txt").removesuffix("\n").split("\n")
+        vocabulary = {token: index for index, token in enumerate(lines)}
+        tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=self.special_tokens["unk_token"]))
+        tokenizer.normalizer = normalizers.BertNormalizer()
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.decoder = decoders.WordPiece()
+        return tokenizer
+
+    def _byte_pairs(self) -> Tokenizer:
+        lines = self._text("merges.txt").split("\n")
+        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        tokenizer = Tokenizer(models.BPE(self._settings("vocab.json").data, merges))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        if self._kind == "qwen2":
+            tokenizer.normalizer = normalizers.NFC()
+            words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+            as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        return tokenizer
+
+    def _apply_config(self, tokenizer: Tokenizer) -> None:
+        """Where tokenizer_config.json and tokenizer.json disagree on these, transformers follows the first."""
+        normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
+        if self._kind in _WORD_PIECE and isinstance(normalizer, normalizers.BertNormalizer):
+            normalizer.lowercase = self.config.get("do_lower_case", normalizer.lowercase)
+            normalizer.strip_accents = self.config.optional("strip_accents", bool)
+            normalizer.handle_chinese_chars = self.config.get("tokenize_chinese_chars", True)
+        if self._kind in _SPECIAL_TOKENS and isinstance(splitter, pre_tokenizers.ByteLevel):
+            splitter.add_prefix_space = self.config.get("add_prefix_space", splitter.add_prefix_space)
+        self._add_tokens(tokenizer)
+
+    def _add_tokens(self, tokenizer: Tokenizer) -> None:
+        """Those that are never split, and that the tokenizer lacks. A new one gets the next id, so order matters."""
+        by_id = self.config.section("added_tokens_decoder").data
+        listed = [self._token(by_id[index], special=False) for index in sorted(by_id, key=int)]
+        special = [self._token(self.config.data.get(key) or token) for key, token in self.special_tokens.items()]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            extra = self.config.data.get(key) or []
+            special += map(self._token, extra.values() if isinstance(extra, dict) else extra)
+        if not listed:
+            ids, known = self._settings("added_tokens.json").data, {token.content: token for token in special}
+            listed = [known.get(token) or AddedToken(token) for token in sorted(ids, key=ids.__getitem__)]
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        for token in listed + special:
+            if token.content not in added:
+                added.add(token.content)
+                tokenizer.add_tokens([token])
+
+    def _named_tokens(self) -> Iterator[tuple[str, Any]]:
+        for key, value in self.config.data.items():
+            if key.endswith("_token") and isinstance(value, str | dict):
+                yield key, value
+
+    def _token(self, given: Any, special: bool = True) -> AddedToken:
+        token = Settings({"content": given} if isinstance(given, str) else given, f"a token in {self.config.where}")
+        flags = {"special": special} | {flag: token.required(flag, bool) for flag in _TOKEN_FLAGS if flag in token}
+        return AddedToken(token.required("content", str), **flags)
+
+    def _has(self, name: str) -> bool:
+        return join(self._directory, name) in self._folder
+
+    def _text(self, name: str) -> str:
+        return self._folder.text(join(self._directory, name))
+
+    def _settings(self, name: str) -> Settings:
+        return self._folder.settings(join(self._directory, name))

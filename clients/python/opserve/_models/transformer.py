@@ -1,0 +1,125 @@
+"""What the families share: a model's inputs, its attention, and the heads that read its hidden states."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import ClassVar
+
+from .._graph import Graph, Value
+from ..errors import Invalid
+from . import pooling
+from .checkpoint import Checkpoint
+from .layers import Layers
+from .settings import Settings, unsupported
+
+FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
+
+
+class Transformer(Layers, ABC):
+    prefix: ClassVar[str]  # before the body's weights, in a checkpoint that has a head
+    causal: ClassVar[bool] = False
+    # What config.json calls these, where families differ.
+    width_key: ClassVar[str] = "hidden_size"
+    heads_key: ClassVar[str] = "num_attention_heads"
+    depth_key: ClassVar[str] = "num_hidden_layers"
+
+    def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(graph, checkpoint, self.prefix)
+        self.config = config
+        self.heads, self.depth = config.size(self.heads_key), config.size(self.depth_key)
+        self.head_size = config.size("head_dim", config.size(self.width_key) // self.heads)
+        self.ids, self.mask = self.input("input_ids"), self.input("attention_mask")
+
+    @property
+    def max_tokens(self) -> int:
+        return self.config.size("max_position_embeddings")
+
+    @abstractmethod
+    def hidden_states(self) -> Value:
+        """The last layer's, [batch, length, width]."""
+
+    @abstractmethod
+    def sequence_logits(self, hidden: Value) -> Value:
+        """[batch, labels]."""
+
+    def token_logits(self, hidden: Value) -> Value:
+        """[batch, length, labels]."""
+        return self.classifier(hidden, "classifier")
+
+    def next_token_logits(self, hidden: Value) -> Value:
+        """[batch, length, vocabulary]."""
+        raise unsupported(f"Generating text with an encoder ({self.config.required('model_type', str)})")
+
+    @cached_property
+    def labels(self) -> list[str]:
+        names = self.config.section("id2label")
+        if not names.data:
+            return [f"LABEL_{index}" for index in range(self.config.size("num_labels", 2))]
+        return [str(names.data.get(str(index), f"LABEL_{index}")) for index in range(len(names.data))]
+
+    def classifier(self, x: Value, layer: str) -> Value:
+        if (count := len(self.array(f"{layer}.weight"))) != len(self.labels):
+            raise Invalid(f"the checkpoint's {layer} has {count} labels, but config.json has {len(self.labels)}")
+        return self.linear(x, layer)
+
+    def input(self, name: str) -> Value:
+        return self.graph.input(name, "int64", ["batch", "length"])
+
+    @cached_property
+    def positions(self) -> Value:
+        return self.graph.range("length")
+
+    def split_heads(self, x: Value, heads: int | None = None) -> Value:
+        return self.graph.reshape(x, [0, 0, heads or self.heads, self.head_size])
+
+    def join_heads(self, x: Value, heads: int | None = None) -> Value:
+        return self.graph.reshape(x, [0, 0, (heads or self.heads) * self.head_size])
+
+    def attend(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        *,
+        key_heads: int | None = None,
+        reach: int | None = None,
+        bias: Value | None = None,
+        scale: float | None = None,
+    ) -> Value:
+        """Self-attention on [batch, length, features], in which a token sees those up to `reach` positions away."""
+        q, k, v = self.split_heads(q), self.split_heads(k, key_heads), self.split_heads(v, key_heads)
+        window = (-1, -1) if reach is None else (reach, -1 if self.causal else reach)
+        attended = self.graph.attention(
+            q, k, v, key_mask=self.mask, bias=bias, scale=scale, causal=self.causal, window=window, layout="bthd"
+        )
+        return self.join_heads(attended)
+
+    def layer_types(self) -> list[str]:
+        """Those that config.json lists, as it has since transformers 4.53."""
+        listed = [self.config.one_of("layer_types", x, LAYER_TYPES) for x in self.config.items("layer_types", str)]
+        if listed and len(listed) != self.depth:
+            raise Invalid(f'config.json has {self.depth} layers, but {len(listed)} "layer_types"')
+        return listed
+
+
+class Decoder(Transformer):
+    """The engine derives its decode step from the values `position_ids` and `last_hidden_state`."""
+
+    causal = True
+    token_embeddings: ClassVar[str]
+    tied_by_default: ClassVar[bool] = False
+
+    @cached_property
+    def positions(self) -> Value:
+        """They count real tokens, so a row may be padded on either side."""
+        real = self.graph.cast(self.graph.cast(self.mask, "bool"), "int64")
+        return self.graph.name("position_ids", self.graph.cum_sum(real, 1, exclusive=True))
+
+    def next_token_logits(self, hidden: Value) -> Value:
+        tied = self.config.get("tie_word_embeddings", self.tied_by_default) and not self.has("lm_head.weight")
+        return self.linear(hidden, self.token_embeddings if tied else "lm_head")
+
+    def sequence_logits(self, hidden: Value) -> Value:
+        counted = self.graph.cast(self.mask, "bool")
+        if "pad_token_id" in self.config:  # transformers passes over that token, even where it is part of a text
+            counted &= self.ids != self.config.required("pad_token_id", int)
+        return self.classifier(pooling.last(hidden, counted), "score")
