@@ -99,6 +99,12 @@ class Settings(BaseSettings):
     """The most rows that dynamic batching puts into one run."""
     max_batch_flops: Amount | None = None
     """The most arithmetic in one batch; a larger call runs in slices. The default suits the device."""
+    max_texts: Count = 16_384
+    """The most texts in a request to a text route."""
+    max_text_chars: Count = 1 << 26
+    """The most characters in all the texts of a request."""
+    max_request_tokens: Count = 1 << 22
+    """The most tokens in all the texts of a request, after each is cut to its model's limit."""
     kv_cache_bytes: Size | None = None
     """Memory for the KV caches of all models and processes. By default, a quarter of --memory-budget-bytes."""
     max_sequences: Count = 256

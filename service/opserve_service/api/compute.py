@@ -14,6 +14,7 @@ from ..http.routing import Routes
 from ..scheduler import Binder
 from ..service import Service
 from ..store import Model
+from ..store.compiling import without_text
 from .codec import decode, encode
 from .models import find_model, graph_binder, use_model
 from .schemas import (
@@ -148,6 +149,7 @@ def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
     if isinstance(body, GraphCall | ExplainCall) and not isinstance(body.graph, str):
         if not isinstance(body.graph, dict):
             raise Invalid("graph must be an object with inputs, nodes and outputs", "graph")
+        body.graph = without_text(body.graph)
         if "constants" in body.graph:
             body.graph = body.graph | {"constants": reader.by_name(body.graph["constants"], "graph.constants")}
 

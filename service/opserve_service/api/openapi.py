@@ -61,7 +61,8 @@ def document(table: Sequence[Route[Service]]) -> Schema:
     schemas = {model: refs[model, "validation"] for model in models}
     components = definitions["$defs"]
     # The engine and the store type their tensors loosely, as the codec has read them by then.
-    components["GraphSpec"]["properties"]["constants"]["additionalProperties"] = _ref("AnyTensor")
+    for graph in ("GraphSpec", "RegisteredGraph"):
+        components[graph]["properties"]["constants"]["additionalProperties"] = _ref("AnyTensor")
     components["GradSpec"]["properties"]["seed"] = _ref("AnyTensor")
     paths: dict[str, Schema] = {}
     for route in table:

@@ -7,6 +7,7 @@ from opserve import wire
 from opserve.errors import Invalid, NotFound
 from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
+from . import text
 from .model import Model, Options
 from .registry import Compiled
 from .tensors import Mapped
@@ -32,13 +33,23 @@ def to_stored(sent: object) -> tuple[dict[str, Any], dict[str, wire.Array]]:
             array, mark = (tensor.array, {"bare": True}) if isinstance(tensor, wire.Bare) else (tensor, {})
             ref = wire.ref_of(array)
             arrays[ref], constants[name] = array, {"ref": ref} | mark
-    return sent | {"constants": constants}, arrays
+    graph = sent | {"constants": constants}
+    if "text" in sent:
+        graph["text"], tokenizer = text.to_stored(sent["text"])
+        arrays |= tokenizer
+    return graph, arrays
+
+
+def without_text(graph: dict[str, Any]) -> dict[str, Any]:
+    """What the engine compiles."""
+    return {key: value for key, value in graph.items() if key != "text"}
 
 
 def normalised(graph: dict[str, Any]) -> dict[str, Any]:
     """A graph that has compiled, spelled the same whether or not its defaults were written."""
-    spec = GraphSpec.model_validate(graph)
-    return {"format": spec.format} | spec.model_dump(exclude_defaults=True) | {"constants": spec.constants}
+    spec = GraphSpec.model_validate(without_text(graph))
+    fields = {"format": spec.format} | spec.model_dump(exclude_defaults=True) | {"constants": spec.constants}
+    return fields | ({"text": graph["text"]} if "text" in graph else {})
 
 
 def to_sent(graph: dict[str, Any], load: Callable[[str], Mapped]) -> dict[str, Any]:
@@ -47,7 +58,10 @@ def to_sent(graph: dict[str, Any], load: Callable[[str], Mapped]) -> dict[str, A
         name: wire.Bare(load(value["ref"]).array) if isinstance(value, dict) and "bare" in value else value
         for name, value in graph["constants"].items()
     }
-    return graph | {"constants": constants}
+    sent = graph | {"constants": constants}
+    if "text" in graph:
+        sent["text"] = text.to_sent(graph["text"], load(graph["text"]["tokenizer"]["ref"]).array)
+    return sent
 
 
 def compile_stored(
@@ -64,11 +78,16 @@ def compile_stored(
         except NotFound as error:
             raise NotFound(error.message, f"graph.constants.{constant}") from None
         constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
-    source = graph | {"constants": constants}
+    source = without_text(graph) | {"constants": constants}
     compiled = {engine.device: engine.compile(source, **dict(options)) for engine in engines}
     if options.batch:
         _check_rows(compiled[engines[0].device])
-    return Compiled(Model(name, 0, compiled, options), files)
+    model = Model(name, 0, compiled, options)
+    if "text" in graph:
+        ref = graph["text"]["tokenizer"]["ref"]
+        tokenizer, files[ref] = load(ref)
+        model = text.as_text_model(model, text.to_sent(graph["text"], tokenizer))
+    return Compiled(model, files)
 
 
 def _check_rows(graph: CompiledGraph) -> None:

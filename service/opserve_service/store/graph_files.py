@@ -66,6 +66,8 @@ class Summary(_File):
     options: dict[str, Any]
     inputs: dict[str, Any]
     outputs: dict[str, Any]
+    text: dict[str, Any] | None = None
+    """A text model's task, limit and origin."""
 
 
 class Version(Summary):

@@ -14,7 +14,8 @@ from .tensors import Tensors
 
 
 def _describe(version: Summary) -> dict[str, Any]:
-    return {key: getattr(version, key) for key in ("version", "inputs", "outputs", "options", "created")}
+    fields = {key: getattr(version, key) for key in ("version", "inputs", "outputs", "options", "created")}
+    return fields | ({"text": version.text} if version.text else {})
 
 
 def list_tensors(tensors: Tensors) -> list[dict[str, Any]]:
@@ -41,6 +42,11 @@ def list_graphs(folder: DataFolder) -> list[dict[str, Any]]:
         except Fault as fault:
             entries.append({"name": graph.name, "version": None, "versions": [], "error": fault.message})
     return entries
+
+
+def list_text_models(folder: DataFolder) -> list[dict[str, Any]]:
+    """The graphs whose current version is a text model."""
+    return [entry for entry in list_graphs(folder) if "text" in entry]
 
 
 def list_versions(graph: GraphFolder) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from pydantic import ConfigDict, StrictBool, StrictStr
+from tokenizers import Tokenizer
 
+from opserve._text import TextConfig
 from opserve_engine import CompiledGraph
 from opserve_engine.validation import Schema
 
@@ -31,3 +33,10 @@ class Model:
     def signature(self) -> CompiledGraph:
         """For its inputs and outputs, which are the same on every device."""
         return next(iter(self.compiled.values()))
+
+
+@dataclass(frozen=True, eq=False)
+class TextModel(Model):
+    text: TextConfig
+    tokenizer: Tokenizer
+    """It neither truncates nor pads. Threads and versions share it, so it must not be changed."""

@@ -16,7 +16,7 @@ from opserve import wire
 from opserve.errors import NotFound, OpserveError, StoreFull
 from opserve_engine import Engine, EngineError, Stored, validate
 
-from . import upkeep
+from . import text, upkeep
 from .compiling import compile_stored, normalised, to_stored
 from .faults import Damaged, Fault
 from .folder import DataFolder
@@ -53,6 +53,10 @@ class Store:
     async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.wrap_future(self.threads.submit(function, *args))
 
+    def look_up(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        """As `off_loop`, for reading that a call waits for."""
+        return asyncio.wrap_future(self._index_readers.submit(function, *args))
+
     def graph(self, name: str) -> GraphFolder:
         return GraphFolder(self.folder, name)
 
@@ -67,7 +71,7 @@ class Store:
         graph, failed = self.graph(name), None
         while True:
             found: Model | Future[Model]
-            index, found = await wait(asyncio.wrap_future(self._index_readers.submit(self._find, graph, version)))
+            index, found = await wait(self.look_up(self._find, graph, version))
             try:
                 return found if isinstance(found, Model) else await wait(_shared(found))
             except Fault:
@@ -97,6 +101,8 @@ class Store:
         """Nothing is kept of a graph that does not compile."""
         folder = self.graph(name)
         graph, arrays = to_stored(sent)
+        if "text" in graph:
+            options = text.with_text_defaults(options)
 
         def put() -> Summary:
             with self.folder.staging() as staging:
@@ -144,6 +150,7 @@ class Store:
                 options=chosen,
                 inputs=signature.inputs,
                 outputs=signature.outputs,
+                text=text.summary(graph["text"]) if "text" in graph else None,
                 graph=graph,
             )
             texts = {version.version: version.dump()}

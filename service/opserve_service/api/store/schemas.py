@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
 
+from opserve._text import Task, TextConfig
 from opserve_engine import GraphSpec
 from opserve_engine.validation import Schema
 
@@ -18,9 +19,21 @@ class _Body(Schema):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
+class RegisteredGraph(GraphSpec):
+    text: TextConfig | None = None
+    """What makes it a text model. `opserve.from_pretrained` writes it."""
+
+
+class TextSummary(_Body):
+    task: Task
+    max_tokens: int
+    hub_id: str | None
+    revision: str | None
+
+
 class Registration(_Body):
     # Each is validated by itself, so that a misspelt field gets a suggestion from its own model.
-    graph: SkipValidation[GraphSpec]
+    graph: SkipValidation[RegisteredGraph]
     options: SkipValidation[Options | None] = None
     activate: StrictBool = True
     """Whether the version becomes the current one."""
@@ -82,7 +95,8 @@ class Registered(_Body):
 class GraphVersion(Registered):
     options: Options
     created: str
-    graph: GraphSpec | None = None
+    text: TextSummary | None = None
+    graph: RegisteredGraph | None = None
     """Left out for an infer key."""
 
 
@@ -92,6 +106,7 @@ class VersionEntry(_Body):
     outputs: dict[str, Signature] | None = None
     options: Options | None = None
     created: str | None = None
+    text: TextSummary | None = None
     error: str | None = None
     """Why the version cannot be used, in place of the other fields."""
 
