@@ -24,7 +24,7 @@ if(OPSERVE_SANITIZE)
 endif()
 
 # nanobind builds its module for size, so all that runs in a call is in a library of its own.
-add_library(runtime STATIC indexing.cpp memory.cpp plan.cpp threads.cpp)
+add_library(runtime STATIC indexing.cpp memory.cpp plan.cpp sampling.cpp threads.cpp)
 target_compile_options(runtime PRIVATE ${FLAGS})
 target_link_libraries(runtime PUBLIC Threads::Threads)
 

@@ -2,10 +2,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "plan.h"
+#include "sampling.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -16,32 +18,47 @@ namespace {
 template <class T>
 using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// Holds the memory of row-major arrays for the length of a run.
+template <class T>
+std::span<T> as_span(const Vector<T>& vector) {
+  return {vector.data(), vector.size()};
+}
+
+// Holds the memory of row-major arrays, of which the first few must be writable.
 class Buffers {
  public:
-  explicit Buffers(const nb::list& arrays) { views_.reserve(arrays.size()); }
+  explicit Buffers(const nb::list& arrays, std::size_t writable = 0) : Buffers() {
+    views_.reserve(arrays.size());
+    for (nb::handle array : arrays) {
+      Py_buffer view;
+      const int flags = views_.size() < writable ? PyBUF_WRITABLE : PyBUF_SIMPLE;
+      if (PyObject_GetBuffer(array.ptr(), &view, flags)) throw nb::python_error();
+      views_.push_back(view);
+    }
+  }
+  Buffers(const Buffers&) = delete;
   ~Buffers() {
     for (Py_buffer& view : views_) PyBuffer_Release(&view);
   }
 
-  std::span<char> hold(nb::handle array) {
-    Py_buffer view;
-    if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_SIMPLE)) throw nb::python_error();
-    views_.push_back(view);
-    return {static_cast<char*>(view.buf), std::size_t(view.len)};
+  void append_to(std::vector<std::span<char>>& spans) const {
+    for (const Py_buffer& view : views_) spans.emplace_back(static_cast<char*>(view.buf), view.len);
   }
 
  private:
+  Buffers() = default;  // once this has run, so will the destructor if the rest throws
+
   std::vector<Py_buffer> views_;
 };
 
-std::optional<std::vector<Block>> run(const Plan& plan, Runtime& runtime, const nb::list& arrays, const Cancel* cancel,
+std::optional<std::vector<Block>> run(const Plan& plan, Runtime& runtime, const nb::list& feeds,
+                                      const Buffers& constants, const Cancel* cancel,
                                       const std::optional<Vector<double>>& seconds) {
-  Buffers buffers(arrays);
+  if (feeds.size() < plan.states()) throw std::invalid_argument("the plan's state must be fed");
+  const Buffers fed(feeds, plan.states());
   std::vector<std::span<char>> given;
-  for (nb::handle array : arrays) given.push_back(buffers.hold(array));
+  fed.append_to(given), constants.append_to(given);
   nb::gil_scoped_release unlocked;
-  return plan.run(runtime, given, cancel, seconds ? std::span(seconds->data(), seconds->size()) : std::span<double>());
+  return plan.run(runtime, given, cancel, seconds ? as_span(*seconds) : std::span<double>());
 }
 
 int block_buffer(PyObject* self, Py_buffer* view, int flags) {
@@ -91,12 +108,25 @@ NB_MODULE(_native, module) {
       .def_rw("has_vnni", &Runtime::has_vnni)
       .def("fma_ceiling", &Runtime::fma_ceiling, nb::call_guard<nb::gil_scoped_release>());
 
+  nb::class_<Buffers>(module, "Constants").def(nb::init<const nb::list&>());
+
   nb::class_<Plan>(module, "Plan")
       .def("__init__",
-           [](Plan* plan, Vector<const i64> table, Vector<const i64> slot_bytes, i64 given, i64 results) {
-             new (plan) Plan({table.data(), table.size()}, {slot_bytes.data(), slot_bytes.size()}, given, results);
+           [](Plan* plan, Vector<const i64> table, Vector<const i64> slot_bytes, i64 states, i64 given, i64 results) {
+             new (plan) Plan(as_span(table), as_span(slot_bytes), states, given, results);
            })
-      .def("run", run, "runtime"_a, "given"_a, "cancel"_a.none(), "seconds"_a.none());
+      .def("run", run, "runtime"_a, "feeds"_a, "constants"_a, "cancel"_a.none(), "seconds"_a.none());
+
+  module.def(
+      "sample",
+      [](Vector<const float> logits, std::optional<Vector<const std::int32_t>> allowed, double temperature, i64 top_k,
+         double top_p, double min_p, double uniform) {
+        const auto mask = allowed ? std::optional(as_span(*allowed)) : std::nullopt;
+        return sample(as_span(logits), mask, {temperature, top_k, top_p, min_p}, uniform);
+      },
+      "logits"_a, "allowed"_a.none(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "uniform"_a);
+  module.def("log_sum_and_likeliest",
+             [](Vector<const float> logits, i64 count) { return log_sum_and_likeliest(as_span(logits), count); });
 
   module.def("instruction_sets", instruction_sets);
   module.def("pooled_bytes", pooled_bytes);

@@ -211,12 +211,13 @@ double Runtime::fma_ceiling() {
   return operations / std::chrono::duration<double, std::nano>(Clock::now() - start).count();
 }
 
-Plan::Plan(std::span<const i64> table, std::span<const i64> slot_bytes, i64 given, i64 results)
+Plan::Plan(std::span<const i64> table, std::span<const i64> slot_bytes, i64 states, i64 given, i64 results)
     : table_(table.begin(), table.end()),
       slot_bytes_(slot_bytes.begin(), slot_bytes.end()),
+      states_(states),
       given_(given),
       results_(results) {
-  require(given >= 0 && results >= 0 && given_ + results_ <= slot_bytes_.size());
+  require(states >= 0 && given >= states && results >= 0 && given_ + results_ <= slot_bytes_.size());
   require(std::all_of(slot_bytes.begin(), slot_bytes.end(), [](i64 bytes) { return bytes >= 0; }));
   std::span<const i64> rest = table_;
   auto take = [&](i64 count) {
@@ -242,7 +243,8 @@ Plan::Plan(std::span<const i64> table, std::span<const i64> slot_bytes, i64 give
       operand.rank = below(kMaxRank + 1);
       operand.shape = take(operand.rank).data();
       operand.strides = take(operand.rank).data();
-      require(lies_within(operand, offset, slot_bytes_[placed.slot]) && (index >= outputs || placed.slot >= given));
+      require(lies_within(operand, offset, slot_bytes_[placed.slot]));
+      require(index >= outputs || placed.slot < states || placed.slot >= given);
       if (operand.count() == 0) continue;
       placed.byte_offset = offset * size_of(operand.dtype);
       entry.has_work |= index < outputs;

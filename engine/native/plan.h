@@ -50,8 +50,11 @@ class Plan {
  public:
   // Each step in `table` is: kernel, the counts of outputs, inputs and parameters, the operands, the parameters. An
   // operand is -1, or: slot, dtype, offset, rank, shape, strides. The first `given` slots are the caller's memory, the
-  // next `results` are returned, and the rest are scratch. Throws unless every operand lies inside its slot.
-  Plan(std::span<const i64> table, std::span<const i64> slot_bytes, i64 given, i64 results);
+  // next `results` are returned, and the rest are scratch. Of the caller's, the first `states` may be written too.
+  // Throws unless every operand lies inside its slot.
+  Plan(std::span<const i64> table, std::span<const i64> slot_bytes, i64 states, i64 given, i64 results);
+
+  std::size_t states() const { return states_; }
 
   // The results, or nothing if cancelled. Throws a Refusal. `seconds`, if not empty, gets each step's time.
   std::optional<std::vector<Block>> run(Runtime& runtime, std::span<const std::span<char>> given, const Cancel* cancel,
@@ -70,7 +73,7 @@ class Plan {
   };
 
   std::vector<i64> table_, slot_bytes_;
-  std::size_t given_, results_;
+  std::size_t states_, given_, results_;
   std::vector<Entry> steps_;
 };
 

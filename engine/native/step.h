@@ -124,16 +124,15 @@ constexpr char kIndexOutOfRange[] = "index %lld is out of range for an axis of s
 using Kernel = void(const Step& step, Context& context);
 
 // Python reads these lists of names, and passes positions in them.
-#define VECTOR_KERNELS(X)                                                                            \
-  X(map)                                                                                             \
-  X(matmul) X(integer_matmul) X(quantize) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) \
-      X(attention_backward)
+// clang-format off
+#define VECTOR_KERNELS(X)                                                                                   \
+  X(map) X(matmul) X(integer_matmul) X(quantize) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) \
+  X(attention_backward) X(paged_attention) X(rotary)
 #define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(top_k) X(cum_sum) X(iota) X(literal)
 #define REDUCTIONS(X) X(sum) X(mean) X(prod) X(max) X(min)
-// How a product's right operand is held: see matmul.cpp, and for the last two quantized.h.
+// How a product's right operand is held: see matmul.cpp, and for the last three quantized.h.
 #define WEIGHT_FORMATS(X) \
-  X(strided) X(strided_to_bfloat16) X(panels) X(bfloat16_pairs) X(int16_to_float32) X(int16) X(int8)
-// clang-format off
+  X(strided) X(strided_to_bfloat16) X(panels) X(bfloat16_pairs) X(int16_to_float32) X(int16) X(int8) X(int8_vnni)
 #define MAP_FUNCTIONS(X)                                                                                      \
   X(cast) X(neg) X(abs) X(sign) X(relu) X(floor) X(ceil) X(round) X(sqrt) X(exp) X(log) X(sin) X(cos) X(erf) \
   X(tanh) X(sigmoid) X(softplus) X(gelu) X(gelu_tanh) X(swish) X(checked_index) X(checked_mask)              \

@@ -1,6 +1,5 @@
 """The native module: see engine/native/module.cpp."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -26,12 +25,32 @@ class Runtime:
     def has_bfloat16(self) -> bool: ...
     def fma_ceiling(self) -> float: ...
 
+class Constants:
+    def __init__(self, arrays: list[Any]) -> None: ...
+
 class Plan:
-    def __init__(self, table: NDArray[Any], slot_bytes: NDArray[Any], given: int, results: int) -> None: ...
+    def __init__(
+        self, table: NDArray[Any], slot_bytes: NDArray[Any], states: int, given: int, results: int
+    ) -> None: ...
     def run(
-        self, runtime: Runtime, given: Sequence[Any], cancel: Cancel | None, seconds: NDArray[Any] | None
+        self,
+        runtime: Runtime,
+        feeds: list[Any],
+        constants: Constants,
+        cancel: Cancel | None,
+        seconds: NDArray[Any] | None,
     ) -> list[Any] | None: ...
 
+def sample(
+    logits: NDArray[Any],
+    allowed: NDArray[Any] | None,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    uniform: float,
+) -> int: ...
+def log_sum_and_likeliest(logits: NDArray[Any], count: int) -> tuple[float, list[int]]: ...
 def instruction_sets() -> list[str]: ...
 def pooled_bytes() -> int: ...
 def poison_memory(on: bool) -> None: ...

@@ -49,6 +49,13 @@ class Batching:
     outputs: dict[str, tuple[int, ...]]
 
 
+def weights_of(program: Program) -> dict[str, int]:
+    """The bytes of each constant that the program reads, in the form in which it is held, by its key."""
+    read = [value for stage in program.stages for value in stage.node.inputs if value]
+    read += [value for node in schedule(read) for value in node.inputs if value]
+    return {value.key: value.known.nbytes for value in read if value.key and value.known is not None}
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     """A graph compiled for one choice of outputs, gradients and replaced constants."""
@@ -63,10 +70,7 @@ class Variant:
 
     @cached_property
     def weights(self) -> dict[str, int]:
-        """The bytes of each constant that the program reads, in the form in which it is held, by its key."""
-        read = [value for stage in self.program.stages for value in stage.node.inputs if value]
-        read += [value for node in schedule(read) for value in node.inputs if value]
-        return {value.key: value.known.nbytes for value in read if value.key and value.known is not None}
+        return weights_of(self.program)
 
     @cached_property
     def weight_bytes(self) -> int:

@@ -55,7 +55,7 @@ class _General:
 
 class CompiledGraph:
     def __init__(self, compiler: Compiler) -> None:
-        self._compiler, self.parsed = compiler, compiler.graph
+        self.compiler, self.parsed = compiler, compiler.graph
         self._size_names = {
             size: Size.of(Atom(size))
             for spec in self.parsed.inputs.values()
@@ -73,22 +73,22 @@ class CompiledGraph:
     def verify(self, replaced: Feeds) -> None:
         """Checks every node as far as named sizes allow, and finds the types of the outputs."""
         with suppress(Undecided), assuming(current_origin):
-            tracer = self._compiler.trace(None, self._declared(replaced), self._size_names, DataDependentSize.symbols)
+            tracer = self.compiler.trace(None, self._declared(replaced), self._size_names, DataDependentSize.symbols)
             for name in self.outputs:
                 value = tracer.value(name)
                 shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
                 self.outputs[name] = {"dtype": value.dtype, "shape": shape}
-            if mask := self._compiler.padding_mask:
+            if mask := self.compiler.padding_mask:
                 shape_of_mask = tracer.value(mask).shape
                 by_position = {name for name, value in tracer.values.items() if value.shape[:2] == shape_of_mask}
-                self._compiler = replace(self._compiler, by_position=by_position)
+                self.compiler = replace(self.compiler, by_position=by_position)
 
     def prepare(self) -> bool:
         """Compiles for the usual call, so that the first one is as fast as the rest. Whether names sufficed."""
         general = self._compile_general(Fetches(), {})
         if general.error:
             raise Invalid(*general.error)
-        if self._compiler.padding_mask and not general.variant:
+        if self.compiler.padding_mask and not general.variant:
             raise refusal(f"its shapes cannot be worked out from the names of its sizes, as {general.obstacle}")
         return general.variant is not None
 
@@ -103,12 +103,12 @@ class CompiledGraph:
     def _bound_weights(self) -> None:
         """Each choice of outputs or sizes may fold constants of its own, and callers can make any number of them."""
         largest = max((variant.weight_bytes for variant in self._variants()), default=0)
-        if sum(self.weights().values()) > largest + max(2 * largest, self._compiler.limits.memory_bytes):
+        if sum(self.weights().values()) > largest + max(2 * largest, self.compiler.limits.memory_bytes):
             self._general.clear()
             self._bindings.clear()
 
     def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
-        return gather_feeds(self.parsed, self._compiler.constants, inputs, constants, seed)
+        return gather_feeds(self.parsed, self.compiler.constants, inputs, constants, seed)
 
     def bind(self, fetches: Fetches, feeds: Feeds, effort: Effort = Effort.ANY, read: _Reader | None = None) -> Call:
         key: Hashable = (fetches, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
@@ -177,8 +177,8 @@ class CompiledGraph:
     ) -> tuple[Variant, tuple[DataDependentSize, ...]]:
         data_sizes: dict[DataDependentSize, tuple[int, ...]] = {}
         types = {name: (dtype_of(tensor), tuple(tensor.shape)) for name, tensor in feeds.items()}
-        tracer = self._compiler.trace(fetches, types, named, lambda size: data_sizes.setdefault(size, read(size)))
-        return self._compiler.compile(fetches, tracer, obstacle), tuple(data_sizes)
+        tracer = self.compiler.trace(fetches, types, named, lambda size: data_sizes.setdefault(size, read(size)))
+        return self.compiler.compile(fetches, tracer, obstacle), tuple(data_sizes)
 
     def _compile_general(self, fetches: Fetches, feeds: Feeds) -> _General:
         key = self._general_key(fetches, feeds)
@@ -191,8 +191,8 @@ class CompiledGraph:
 
         try:
             with assuming(current_origin) as assumptions:
-                tracer = self._compiler.trace(fetches, self._declared(feeds), self._size_names, symbols)
-                general = _General(self._compiler.compile(fetches, tracer), assumptions.slacks, tuple(data_sizes))
+                tracer = self.compiler.trace(fetches, self._declared(feeds), self._size_names, symbols)
+                general = _General(self.compiler.compile(fetches, tracer), assumptions.slacks, tuple(data_sizes))
         except Undecided as error:
             general = _General(None, assumptions.slacks, obstacle=str(error) or "compiling it needs real sizes")
         except Invalid as error:  # it may rest on an assumption, so each call's real sizes get to decide
@@ -212,12 +212,12 @@ class CompiledGraph:
     def _inputs_read(self, fetches: Fetches) -> set[str]:
         if (names := self._needed.get(fetches)) is None:
             self._check(fetches)
-            names = self.parsed.needed_for(self._compiler.roots(fetches))[1] & self.parsed.inputs.keys()
+            names = self.parsed.needed_for(self.compiler.roots(fetches))[1] & self.parsed.inputs.keys()
             self._needed.put(fetches, names)
         return names
 
     def _check(self, fetches: Fetches) -> None:
-        graph, limits = self.parsed, self._compiler.limits
+        graph, limits = self.parsed, self.compiler.limits
         if fetches.outputs:
             check_names(fetches.outputs, graph.names(), "outputs", limits)
         if fetches.of:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from .._native import Cancel
 from ..ir import Node, Value
@@ -52,3 +52,21 @@ class Backend(Protocol):
 
     def precision(self, wanted: str | None) -> str:
         """What float32 matrix products multiply in, when `wanted` is allowed."""
+
+
+class State(Protocol):
+    """Rows of bytes that plans may write, and that outlive them. A row takes memory only once it is written."""
+
+    @property
+    def array(self) -> Any:
+        """What plans are fed: [rows, bytes], on the device."""
+
+    def discard(self, row: int) -> None:
+        """Gives a row's memory back. What it held is lost."""
+
+
+@runtime_checkable
+class StatefulBackend(Backend, Protocol):
+    """A backend that also runs PAGED_ATTENTION, and so can generate."""
+
+    def state(self, rows: int, row_bytes: int) -> State: ...

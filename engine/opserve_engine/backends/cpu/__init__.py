@@ -13,6 +13,8 @@ from .dtypes import round_in_place, widen
 from .passes import fuse
 from .precisions import choose_formats
 from .program import CpuPlan, CpuProgram
+from .rotary import fuse_rotations
+from .state import CpuState
 
 
 class CpuBackend:
@@ -32,13 +34,18 @@ class CpuBackend:
         self.folder = ConstantFolder(self._plan_folding, limits)
 
     def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CpuProgram:
-        allowed = "int16" if precision == "int16" else self.precision(precision)  # its weights are smaller anywhere
-        results = choose_formats(fuse(widen(results)), allowed, self._runtime.panel_bytes, self.has_int16)
+        # int16's weights are smaller anywhere, and with no precision half-precision weights keep their size.
+        allowed = precision if precision in (None, "int16") else self.precision(precision)
+        results = fuse(fuse_rotations(widen(results)))
+        results = choose_formats(results, allowed, self._runtime.panel_bytes, self.has_int16, self._runtime.has_vnni)
         return CpuProgram(round_in_place(self.folder.fold(results)), self._runtime, self._limits)
 
     def precision(self, wanted: str | None) -> str:
         runs = {"bfloat16": self.has_bfloat16, "int16": self.has_int16, "int8": True}
         return wanted if wanted and runs.get(wanted) else "float32"
+
+    def state(self, rows: int, row_bytes: int) -> CpuState:
+        return CpuState(rows, row_bytes)
 
     def _plan_folding(self, values: Sequence[Value], limits: Limits) -> CpuPlan:
         return CpuProgram(round_in_place(fuse(widen(values))), self._runtime, limits).bind(Sizes())

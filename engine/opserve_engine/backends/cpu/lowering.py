@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ..._native import MAP_FUNCTIONS, REDUCTIONS, WEIGHT_FORMATS
 from ...compiler.packing import SEGMENTED_ATTENTION
+from ...compiler.paging import PAGED_ATTENTION
 from ...ir import Node, Primitive, Value
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
@@ -13,9 +14,10 @@ from ...ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, UNSLICE
 from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
-from ...sizes import Dim, Shape, larger, product, smaller
+from ...sizes import Dim, Shape, fixed, larger, product, smaller
 from .passes import ADD_NORM, FUSED_MATMUL
 from .precisions import INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
+from .rotary import ROTARY
 from .steps import Steps
 from .views import View
 
@@ -27,6 +29,8 @@ LOWERINGS: dict[Primitive, Lowering] = {}
 PARTS = 16
 # Past this much memory, attention makes do with as few as 4 parts.
 PARTS_BYTES = 64 << 20
+# Where threads that share out one sequence's keys leave their results: enough for 32 heads of 128 over 32,000 keys.
+SPLIT_ATTENTION_BYTES = 3 << 20
 
 
 def _lowers(*primitives: Primitive) -> Callable[[Lowering], Lowering]:
@@ -145,11 +149,15 @@ def _matmul(steps: Steps, node: Node) -> None:
         steps.view(a),
         steps.view(b).broadcast(shape[:-2] + b.shape[-2:]) if is_strided else steps.dense(b),
         bias and steps.dense(bias),
-        added and (added if added.strides[-1] == 1 else steps.dense(added)),
+        added and _with_adjacent_columns(steps, added),
     ]
     steps.call("matmul", [steps.allocate(node.out)], inputs, *_product_parameters(node))
     if not is_strided:
         steps.fetch_early(inputs[1])
+
+
+def _with_adjacent_columns(steps: Steps, view: View) -> View:
+    return view if view.strides[-1] == 1 else steps.dense(view)
 
 
 def _as_rows(steps: Steps, view: View) -> View:
@@ -255,3 +263,26 @@ def _attention_backward(steps: Steps, node: Node) -> None:
         steps.zero(terms[2])
     steps.call("attention_backward", [steps.allocate_for_reader(d_q), *terms], inputs, *parameters)
     _add_parts(steps, (d_k, d_v, d_bias), terms)
+
+
+@_lowers(ROTARY)
+def _rotary(steps: Steps, node: Node) -> None:
+    shape = (*node.out.shape[:-1], node.inputs[0].shape[-1])
+    inputs = [_with_adjacent_columns(steps, steps.view(x)).broadcast(shape) for x in node.inputs]
+    steps.call("rotary", [steps.allocate(node.out)], inputs)
+
+
+@_lowers(PAGED_ATTENTION)
+def _paged_attention(steps: Steps, node: Node) -> None:
+    (q, k, v, cache, chunks, pages), attrs = node.inputs, node.attrs
+    own = steps.view(cache).sliced((cache.shape[0], attrs["nbytes"]), (0, attrs["offset"]), (1, 1))
+    own.buffer.is_state = True
+    shared = steps.scratch("uint8", (16 * chunks.shape[0] + SPLIT_ATTENTION_BYTES,))
+    inputs = [
+        *(_with_adjacent_columns(steps, steps.view(x)) for x in (q, k, v)),
+        steps.dense(chunks),
+        steps.dense(pages),
+    ]
+    scale = fixed(q.shape[2]) ** -0.5 if attrs["scale"] is None else float(attrs["scale"])
+    parameters = attrs["held_as"] == "float16", scale, float(attrs["softcap"]), attrs["left"]
+    steps.call("paged_attention", [steps.allocate(node.out), own, shared], inputs, *parameters)

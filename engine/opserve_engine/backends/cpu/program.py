@@ -48,12 +48,14 @@ class CpuProgram:
         self.stage_of_step = [stage_of[step.node] for step in self.steps]
         self._flops = Counter(node.primitive.flops(node) for node in stage_of)
 
-        # The native side numbers memory in this order: feeds, constants, results, scratch slots.
+        # The native side numbers memory in this order: state, other feeds, constants, results, scratch slots.
         buffers = dict.fromkeys(view.buffer for step in self.steps for view in (*step.outputs, *step.inputs) if view)
-        feeds = [buffer for buffer in buffers if buffer.feed is not None]
+        feeds = sorted((buffer for buffer in buffers if buffer.feed is not None), key=lambda x: not x.is_state)
+        self._states = sum(buffer.is_state for buffer in feeds)
         constants = [buffer for buffer in buffers if buffer.constant is not None]
         self.feeds = [buffer.feed or "" for buffer in feeds]
         self.constants = [buffer.constant for buffer in constants]
+        self.held_constants = _native.Constants(self.constants)
         given = [[buffer] for buffer in (*feeds, *constants)]
         slots = [*given, *([view.buffer] for view in self.results), *plan_memory(self.steps)]
         self._given = len(given)
@@ -80,7 +82,7 @@ class CpuProgram:
         table = self._table.copy()
         with _within_64_bits():
             table[self._holes] = np.array([sizes.evaluate(size) for size in self._sizes], np.int64)[self._fillers]
-            native = _native.Plan(table, np.array(slot_bytes, np.int64), self._given, len(self.results))
+            native = _native.Plan(table, np.array(slot_bytes, np.int64), self._states, self._given, len(self.results))
         types = [(tuple(map(sizes.evaluate, view.shape)), DTYPES[view.dtype]) for view in self.results]
         return CpuPlan(self, native, types, peak_bytes, flops)
 
@@ -98,9 +100,9 @@ class CpuPlan:
     ) -> list[Array]:
         program = self.program
         times = None if seconds is None else np.zeros(len(program.steps))
-        given = [feeds[name] for name in program.feeds] + program.constants
+        fed = [feeds[name] for name in program.feeds]
         try:
-            blocks = self.native.run(program.runtime, given, cancel, times)
+            blocks = self.native.run(program.runtime, fed, program.held_constants, cancel, times)
         except _native.Refused as refusal:
             step, reason = refusal.args
             origin = program.steps[step].node.origin

@@ -17,6 +17,7 @@ class Buffer:
     feed: str | None = None
     constant: Array | None = None
     is_result: bool = False
+    is_state: bool = False  # a feed that steps write
 
     @property
     def is_scratch(self) -> bool:

@@ -1,0 +1,162 @@
+"""Turns a decoder's graph into one step of generation: new tokens of many sequences, packed, over a paged KV cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import Invalid, quoted
+from ..ir import Node, Primitive, Value, schedule
+from ..ops.attention import ATTENTION
+from ..ops.indexing import gather
+from ..ops.layout import swap, view_as
+from ..sizes import Atom, Dim, Size, Undecided, fixed
+from ..tensors import DTYPES
+from .graph import Graph
+from .pipeline import Compiler
+from .rewrite import Uses, rewrite
+from .rows import Unproved, prove_rows_independent
+from .simplify import simplify
+from .trace import DataDependentSize, Tracer
+
+PAGE_TOKENS = 16
+
+# The values that a decoder's graph must name.
+IDS, MASK, POSITIONS, HIDDEN, LOGITS = "input_ids", "attention_mask", "position_ids", "last_hidden_state", "logits"
+# What a step is fed besides ids and positions. A row of CHUNKS has a chunk's first token in the step, its count of
+# tokens, its first position, and where its block table starts in PAGES. SAMPLED has the tokens whose logits are wanted.
+CACHE, CHUNKS, PAGES, SAMPLED = "kv cache", "chunks", "block tables", "sampled tokens"
+# Each feed's first size has the feed's name.
+LENGTHS = {name: Atom(name) for name in (IDS, CACHE, CHUNKS, PAGES, SAMPLED)}
+
+# (q [T, H, D], k [T, Hk, D], v [T, Hk, Dv], cache [pages, bytes], chunks, pages) -> [T, H, Dv]
+# Writes k and v to the cache, which is state, and then each token attends to its sequence up to itself, or to the last
+# `left` tokens before it. The node has `nbytes` of each page to itself, from `offset` on, for numbers of `held_as`. Its
+# work depends on the chunks' positions, which binding does not see.
+PAGED_ATTENTION = Primitive("paged_attention")
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    logits: Value  # [sampled tokens, vocabulary]
+    page_bytes: int
+    # For each layer's attention: its operations for one query and key, and how far back it looks, or -1.
+    layers: list[tuple[int, int]]
+
+
+def step_graph(compiler: Compiler) -> StepGraph:
+    """Raises `Invalid` unless attention is the only way in which the graph's tokens meet."""
+    try:
+        logits, hidden, sampled, inputs = _trace(compiler)
+        attentions = [node for node in schedule([logits]) if node.primitive is ATTENTION]
+        if not attentions:
+            raise Unproved("it has no attention")
+        held_as = "float16" if compiler.precision in ("int16", "int8") else "float32"
+        paged = _Pager(attentions, inputs, held_as)
+        logits, hidden, sampled = rewrite([logits, hidden, sampled], paged.rule)
+        _prove_tokens_independent(logits, hidden, sampled, inputs)
+    except (Unproved, Undecided) as reason:
+        raise Invalid(f"the graph cannot generate: {str(reason) or 'it needs real sizes'}") from None
+    [logits] = simplify(compiler.folder.fold(simplify([logits]), small_only=True))
+    return StepGraph(logits, paged.page_bytes, [(_pair_flops(node), node.attrs["left"]) for node in attentions])
+
+
+def _length(name: str) -> Size:
+    return Size.of(LENGTHS[name])
+
+
+def _trace(compiler: Compiler) -> tuple[Value, Value, Value, dict[str, Value]]:
+    """The logits, the hidden states and those of them that are sampled, and the inputs: all with tokens on axis 0."""
+    graph, tokens = compiler.graph, _length(IDS)
+    names = set(graph.names())
+    if missing := [name for name in (POSITIONS, HIDDEN, LOGITS) if name not in names]:
+        raise Unproved(f"it has no value named {quoted(missing[0])}")
+    if IDS not in graph.inputs or [type(size) for size in graph.inputs[IDS].shape] != [str, str]:
+        raise Unproved(f"it needs an input {quoted(IDS)} with two named sizes")
+    inputs = {name: Value("int64", (tokens,), name=name) for name in (IDS, POSITIONS, MASK)}
+    sizes: dict[str, Dim] = dict(zip(map(str, graph.inputs[IDS].shape), (1, tokens), strict=True))
+    tracer = Tracer({name: view_as(x, (1, tokens)) for name, x in inputs.items()}, sizes, compiler.constants, _no_data)
+
+    _run_for(HIDDEN, graph, tracer)
+    if tracer.values[HIDDEN].shape[:2] != (1, tokens):
+        raise Unproved(f"{quoted(HIDDEN)} must have the sizes of {quoted(IDS)} first")
+    hidden = view_as(tracer.values[HIDDEN], tracer.values[HIDDEN].shape[1:])
+    sampled = gather(hidden, Value("int64", (_length(SAMPLED),), name=SAMPLED))
+    tracer.values[HIDDEN] = view_as(sampled, (1, *sampled.shape))
+    _run_for(LOGITS, graph, tracer)
+    logits = tracer.values[LOGITS]
+    if logits.shape[:-1] != (1, _length(SAMPLED)) or logits.dtype != "float32":
+        raise Unproved(f"{quoted(LOGITS)} must be float32, and made from {quoted(HIDDEN)} token by token")
+    return view_as(logits, (logits.shape[1], fixed(logits.shape[2]))), hidden, sampled, inputs
+
+
+def _run_for(name: str, graph: Graph, tracer: Tracer) -> None:
+    """Traces what a value needs, back to the values that the tracer has already."""
+    unknown = [node for node in graph.nodes if tracer.values.keys().isdisjoint(node.outputs or ())]
+    nodes, read = replace(graph, nodes=unknown).needed_for([name])
+    if others := sorted((read & graph.inputs.keys()) - tracer.values.keys()):
+        raise Unproved(f"it reads the input {quoted(others[0])}")
+    tracer.run(nodes)
+
+
+def _no_data(size: DataDependentSize) -> list[Dim]:
+    raise Unproved(f"a shape depends on the values of {quoted(size.name)}")
+
+
+def _pair_flops(attention: Node) -> int:
+    q, _, v = attention.inputs[:3]
+    return fixed(q.shape[1] * 2 * (q.shape[3] + v.shape[3]))
+
+
+def _page_bytes(attention: Node, held_as: str) -> int:
+    _, k, v = attention.inputs[:3]
+    return fixed(PAGE_TOKENS * k.shape[1] * (k.shape[3] + v.shape[3])) * DTYPES[held_as].itemsize
+
+
+class _Pager:
+    def __init__(self, attentions: Sequence[Node], inputs: dict[str, Value], held_as: str) -> None:
+        self._mask, self._held_as, self._offset = inputs[MASK], held_as, 0
+        self.page_bytes = sum(_page_bytes(node, held_as) for node in attentions)
+        self._feeds = (
+            Value("uint8", (_length(CACHE), self.page_bytes), name=CACHE),
+            Value("int64", (_length(CHUNKS), 4), name=CHUNKS),
+            Value("int64", (_length(PAGES),), name=PAGES),
+        )
+
+    def rule(self, node: Node, uses: Uses) -> Value | None:
+        if node.primitive is not ATTENTION:
+            return None
+        (q, k, v, mask, key_mask, *others), attrs = node.inputs, node.attrs
+        if mask or any(others) or (key_mask and not self._is_mask(key_mask)) or attrs["right"] != 0:
+            raise Unproved(f"{node.origin} must be causal, with no mask but {quoted(MASK)} and no bias")
+        if any(x.dtype == "float64" or x.shape[::2] != (1, _length(IDS)) for x in (q, k, v)):
+            raise Unproved(f"{node.origin} must attend among the tokens, in float32 or less")
+        by_token = [view_as(swap(x, 1, 2), (x.shape[2], x.shape[1], x.shape[3])) for x in (q, k, v)]
+        nbytes = _page_bytes(node, self._held_as)
+        out = PAGED_ATTENTION(
+            [*by_token, *self._feeds],
+            q.dtype,
+            (*by_token[0].shape[:2], v.shape[3]),
+            **{name: attrs[name] for name in ("scale", "softcap", "left")},
+            offset=self._offset,
+            nbytes=nbytes,
+            held_as=self._held_as,
+        )
+        self._offset += nbytes
+        return swap(view_as(out, (1, *out.shape)), 1, 2)
+
+    def _is_mask(self, value: Value) -> bool:
+        while value.node and (value.node.primitive.view or value.node.primitive.name == "cast"):
+            value = value.node.inputs[0]
+        return value is self._mask
+
+
+def _prove_tokens_independent(logits: Value, hidden: Value, sampled: Value, inputs: dict[str, Value]) -> None:
+    """Cuts the graph at each attention and where tokens are sampled. Every piece must work token by token."""
+    nodes = schedule([logits])
+    if any(x is inputs[MASK] for node in nodes for x in node.inputs):
+        raise Unproved(f"only {quoted(POSITIONS)} and attention may read {quoted(MASK)}")
+    attentions = [node for node in nodes if node.primitive is PAGED_ATTENTION]
+    cuts = {node.out: Value(node.out.dtype, node.out.shape) for node in attentions}
+    body = rewrite([hidden, *(x for node in attentions for x in node.inputs[:3])], replaced=cuts)
+    prove_rows_independent([*inputs.values(), *cuts.values()], body, _length(IDS))
+    cut = Value(sampled.dtype, sampled.shape)
+    prove_rows_independent([cut], rewrite([logits], replaced={sampled: cut}), _length(SAMPLED))

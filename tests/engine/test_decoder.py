@@ -1,0 +1,213 @@
+"""Decoding over a paged KV cache, against attention written out in numpy."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from opserve_engine import Cancel, Cancelled, Invalid
+from opserve_engine.generation import Chunk, Decoder
+
+from .graphs import Builder, normal
+
+VOCABULARY, WIDTH, POSITIONS = 50, 32, 1024
+
+
+@dataclass(frozen=True)
+class Model:
+    """Two layers of attention with rotary positions, and nothing else."""
+
+    heads: int = 6
+    key_heads: int = 2
+    depth: int = 64
+    value_depth: int = 64
+    left: int = -1
+    softcap: float | None = None
+
+    def weights(self, layer):
+        shapes = [(WIDTH, self.heads * self.depth), (WIDTH, self.key_heads * self.depth)]
+        shapes += [(WIDTH, self.key_heads * self.value_depth), (self.heads * self.value_depth, WIDTH)]
+        return [normal(*shape, seed=4 * layer + at) / shape[0] ** 0.5 for at, shape in enumerate(shapes)]
+
+    def turns(self):
+        angles = np.arange(POSITIONS)[:, None] * 0.01 ** np.linspace(0, 1, self.depth // 2)
+        return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+
+    def graph(self, mixer=lambda g, x: x, **attention):
+        g = Builder()
+        for name in ("input_ids", "attention_mask"):
+            g.input(name, np.zeros((1, 1), np.int64), ["batch", "length"])
+        positions = named(g, "position_ids", g.cum_sum("attention_mask", axis=1, exclusive=True))
+        x = g.gather(normal(VOCABULARY, WIDTH), "input_ids")
+        options = {"causal": True, "window": [self.left, -1], "softcap": self.softcap, "layout": "bthd"} | attention
+        for layer in range(2):
+            *projections, out = self.weights(layer)
+            q, k, v = (g.matmul(x, weight) for weight in projections)
+            q = g.rotary_embedding(q, *self.turns(), positions, num_heads=self.heads)
+            k = g.rotary_embedding(k, *self.turns(), positions, num_heads=self.key_heads)
+            heads = zip((q, k, v), (self.depth, self.depth, self.value_depth), strict=True)
+            q, k, v = (g.reshape(y, shape=[0, 0, -1, depth]) for y, depth in heads)
+            attended = g.reshape(g.attention(q, k, v, key_mask="attention_mask", **options), shape=[0, 0, -1])
+            x = g.add(mixer(g, x), g.matmul(attended, out))
+        hidden = named(g, "last_hidden_state", x)
+        return g.graph(named(g, "logits", g.matmul(hidden, normal(WIDTH, VOCABULARY))))
+
+    def logits(self, tokens):
+        count, x = len(tokens), normal(VOCABULARY, WIDTH)[tokens].astype(np.float64)
+        cos, sin = (table[:count] for table in self.turns())
+        behind = np.arange(count)[:, None] - np.arange(count)
+        seen = (behind >= 0) & ((behind <= self.left) | (self.left < 0))
+
+        def turned(y):
+            first, second = np.split(y, 2, -1)
+            return np.concatenate([cos * first - sin * second, sin * first + cos * second], -1)
+
+        for layer in range(2):
+            *projections, out = self.weights(layer)
+            heads = zip(projections, (self.heads, self.key_heads, self.key_heads), strict=True)
+            q, k, v = ((x @ w).reshape(count, n, -1).swapaxes(0, 1).repeat(self.heads // n, 0) for w, n in heads)
+            scores = turned(q) @ turned(k).swapaxes(1, 2) / self.depth**0.5
+            scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
+            weights = np.exp(scores) * seen
+            x = x + (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(count, -1) @ out
+        return x @ normal(WIDTH, VOCABULARY)
+
+
+def named(g, name, value):
+    assert g.nodes[-1]["outputs"] == [value]
+    g.nodes[-1]["outputs"] = [name]
+    return name
+
+
+def text(count, seed=0):
+    return np.random.default_rng(seed).integers(VOCABULARY, size=count).tolist()
+
+
+def dirty_cache(decoder, pages):
+    cache = decoder.cache(pages)
+    cache.state.array[:] = 0xFF  # NaN in every floating type
+    return cache
+
+
+def decode(decoder, texts, seed, sizes=(1, 1, 1, 2, 5, 16, 37, 90)):
+    """Feeds the texts side by side in random chunks and pages. Gives the logits by text and position."""
+    chance = random.Random(seed)
+    needs = [-(-len(tokens) // decoder.page_tokens) for tokens in texts]
+    free, cache = chance.sample(range(sum(needs)), sum(needs)), dirty_cache(decoder, sum(needs))
+    tables, done, found = [[free.pop() for _ in range(need)] for need in needs], [0] * len(texts), {}
+    while waiting := [index for index, tokens in enumerate(texts) if done[index] < len(tokens)]:
+        chunks, places = [], []
+        for index in chance.sample(waiting, chance.randint(1, len(waiting))):
+            tokens = texts[index][done[index] : done[index] + chance.choice(sizes)]
+            chunks.append(Chunk(tokens, done[index], tables[index], len(sizes) == 1 or chance.random() < 0.8))
+            done[index] += len(tokens)
+            places += [(index, done[index] - 1)] * chunks[-1].logits
+        found.update(zip(places, decoder.step(cache, chunks), strict=True))
+    return found
+
+
+MODELS = {
+    "grouped": Model(),
+    "one key head for many": Model(heads=9, key_heads=1, depth=16, value_depth=16),
+    "ungrouped and deep": Model(heads=2, depth=128, value_depth=128),
+    "odd depths": Model(heads=4, depth=10, value_depth=21),
+    "short window": Model(heads=4, depth=32, value_depth=32, left=20),
+    "long window, capped": Model(heads=3, key_heads=3, depth=8, value_depth=40, left=270, softcap=1.5),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_those_of_plain_attention(engine, name):
+    model, texts = MODELS[name], [text(540), text(1, 1), text(70, 2)]
+    expected = [model.logits(tokens) for tokens in texts]
+    found = decode(Decoder(engine.compile(model.graph())), texts, seed=1)
+    assert len(found) > 20
+    for (index, position), logits in found.items():
+        np.testing.assert_allclose(logits, expected[index][position], atol=3e-4)
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16", "int16", "int8"])
+@pytest.mark.parametrize("name", ["grouped", "odd depths", "long window, capped"])
+def test_logits_have_the_same_bits_in_any_chunks_and_company(make_engine, my_turn, name, precision):
+    if precision and not my_turn(name, precision):
+        return
+    graph, tokens = MODELS[name].graph(), text(600)
+    alone = decode(Decoder(make_engine(threads=1).compile(graph, precision=precision)), [tokens], 0, sizes=[1])
+    decoder = Decoder(make_engine(threads=3).compile(graph, precision=precision))
+    for seed in range(3):
+        for (index, position), logits in decode(decoder, [tokens, text(300, 1), text(9, 2)], seed).items():
+            assert index or logits.tobytes() == alone[0, position].tobytes()
+
+
+def test_integer_precisions_hold_the_cache_in_16_bits(engine):
+    model, tokens = Model(), text(300)
+    wide, narrow = (Decoder(engine.compile(model.graph(), precision=precision)) for precision in (None, "int16"))
+    assert wide.page_bytes == 2 * narrow.page_bytes == 2 * wide.page_tokens * 2 * (64 + 64) * 4
+    expected = model.logits(tokens)
+    for (_, position), logits in decode(narrow, [tokens], 0).items():
+        np.testing.assert_allclose(logits, expected[position], atol=0.1)
+
+
+@pytest.fixture(scope="module")
+def decoder(default_engine):
+    return Decoder(default_engine.compile(Model().graph()))
+
+
+def test_sequences_share_the_pages_of_a_prefix(decoder):
+    tokens, cache = text(40), dirty_cache(decoder, 6)
+    first, second = decoder.step(cache, [Chunk(tokens, 0, [0, 1, 2]), Chunk(tokens[32:], 32, [0, 1, 3])])
+    cache.copy(2, 4)
+    cache.discard(2)
+    [third] = decoder.step(cache, [Chunk(tokens[39:], 39, [0, 1, 4])])
+    assert first.tobytes() == second.tobytes() == third.tobytes()
+
+
+def test_only_rows_that_sample_get_logits(decoder):
+    cache = decoder.cache(2)
+    without, with_logits = (decoder.bind(cache, [Chunk(text(20), 0, [0, 1], wanted)]) for wanted in (False, True))
+    assert without.run().shape == (0, VOCABULARY)
+    assert with_logits.run().shape == (1, VOCABULARY)
+    assert with_logits.flops > without.flops
+
+
+def test_a_cancelled_step_can_run_again(decoder):
+    step = decoder.bind(dirty_cache(decoder, 4), [Chunk(text(64), 0, range(4))])
+    with pytest.raises(Cancelled):
+        step.run(Cancel(0))
+    np.testing.assert_allclose(step.run()[0], Model().logits(text(64))[-1], atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "message"),
+    [
+        ([], "at least one chunk"),
+        ([Chunk([], 0, [0])], "a chunk of 0 tokens"),
+        ([Chunk([1], -1, [0])], "at position -1"),
+        ([Chunk([1, 2], 15, [0])], "does not fit its 1 pages"),
+        ([Chunk([1], 0, [2])], "page 2 is not in a cache of 2 pages"),
+        ([Chunk([1], 16, [-1, 0])], "page -1 is not in a cache"),
+        ([Chunk([1, VOCABULARY], 0, [0])], "the token 50 is not in the vocabulary"),
+        ([Chunk([-1], 0, [0])], "the token -1 is not in the vocabulary"),
+        ([Chunk([1], POSITIONS, [0] * 65)], "index 1024 is out of range"),
+    ],
+)
+def test_a_bad_step_is_refused_and_writes_nothing(decoder, chunks, message):
+    cache = dirty_cache(decoder, 2)
+    with pytest.raises(Invalid, match=message):
+        decoder.step(cache, chunks)
+    assert (cache.state.array == 0xFF).all()
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        (Model().graph(causal=False), "must be causal"),
+        (Model().graph(bias=np.ones((1, 1, 1, 1), np.float32)), "no bias"),
+        (Model().graph(mixer=lambda g, x: g.cum_sum(x, axis=1)), "cum_sum"),
+        (Model().graph(mixer=lambda g, x: g.softmax(x, axis=1)), "softmax"),
+    ],
+)
+def test_a_graph_whose_tokens_meet_elsewhere_cannot_generate(default_engine, graph, message):
+    with pytest.raises(Invalid, match=f"cannot generate.*{message}"):
+        Decoder(default_engine.compile(graph))
