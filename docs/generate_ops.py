@@ -10,6 +10,7 @@ FAMILIES = {
     "attention": "Attention",
     "nd4j": "ND4J's sequence ops",
     "products": "Matrix products",
+    "windows": "Convolution, pooling and resizing",
     "norms": "Norms and softmax",
     "elementwise": "Elementwise",
     "reductions": "Reductions and ranking",

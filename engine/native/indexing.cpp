@@ -43,6 +43,21 @@ bool above(T a, T b) {
   return a > b || (a != a && b == b);
 }
 
+// Folds a row into another. Integers wrap around, and a NaN is both the largest and the smallest.
+template <class T>
+void combine(Reduction kind, T* to, const T* from, i64 count) {
+  using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
+  auto each = [&](const auto& function) {
+    for (i64 at = 0; at < count; ++at) to[at] = T(function(to[at], read(from + at)));
+  };
+  switch (kind) {
+    case Reduction::prod: return each([](Wrapping a, Wrapping b) { return a * b; });
+    case Reduction::max: return each([](T a, T b) { return b > a || b != b ? b : a; });
+    case Reduction::min: return each([](T a, T b) { return b < a || b != b ? b : a; });
+    default: return each([](Wrapping a, Wrapping b) { return a + b; });
+  }
+}
+
 // The standard algorithms can be left only by an exception from their comparison.
 struct Stopped {};
 
@@ -94,11 +109,11 @@ void gather(const Step& step, Context& context) {
   });
 }
 
-// out [outer, size, inner] += updates [outer, count, inner] at indices [count]
+// out [outer, size, inner] += updates [outer, count, inner] at indices [count]; a reduction to use in place of the sum
 void scatter_add(const Step& step, Context& context) {
   const Operand &out = step[0], &updates = step[1], &indices = step[2];
   if (!check_indices(out, updates, indices, context)) return;
-  if (out.dtype == DType::i64) return context.malformed();
+  const auto kind = Reduction(step.integer(0));
   // Indices may repeat, so tasks share out the columns and each adds in the indices' order.
   constexpr i64 kColumns = 256;
   const i64 count = indices.shape[0], size = out.shape[1], inner = out.shape[2], bands = ceil_div(inner, kColumns);
@@ -109,7 +124,7 @@ void scatter_add(const Step& step, Context& context) {
         each_until_stopped(context, count, kColumns, [&](i64 at) {
           T* to = out.as<T>() + (outer * size + index_at(indices, at, size)) * inner;
           const T* from = updates.as<T>() + (outer * count + at) * inner;
-          for (i64 column = first; column < last; ++column) to[column] += read(from + column);
+          combine(kind, to + first, from + first, last - first);
         });
       }
     });

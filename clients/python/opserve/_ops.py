@@ -50,6 +50,18 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def attention_bp(self, q: In, k: In, v: In, mask: In | None = None, key_mask: In | None = None, key_lengths: In | None = None, bias: In | None = None, *, grad: In, grad_weights: In | None = None, scale: float | None = None, causal: bool = False, align: Literal["top_left", "bottom_right"] = "top_left", window: Sequence[int] = (-1, -1), softcap: float | None = None, layout: Literal["bhtd", "bthd"] = "bhtd", with_weights: bool = False, **options: Unpack[Options]) -> Several:
         """The gradient of `attention` for each floating input, given `grad` at its result. Returns (d_q, d_k, d_v, d_bias)."""
         return self._apply("attention_bp", locals(), "d_q d_k d_v d_bias:bias", as_tuple=True)
+    def average_pool(self, x: In, kernel_shape: Sequence[int], *, strides: Sequence[int] | None = None, pads: Sequence[int] | None = None, dilations: Sequence[int] | None = None, auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET", ceil_mode: bool = False, count_include_pad: bool = False, **options: Unpack[Options]) -> One:
+        """The mean of each window of `x` [B,C,...], as `max_pool` places them. Padding counts, as zeros, only with `count_include_pad`."""
+        return self._apply("average_pool", locals())
+    def average_pool_bp(self, x: In, grad: In, kernel_shape: Sequence[int], *, strides: Sequence[int] | None = None, pads: Sequence[int] | None = None, dilations: Sequence[int] | None = None, auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET", ceil_mode: bool = False, count_include_pad: bool = False, **options: Unpack[Options]) -> One:
+        """The gradient of `average_pool` for each floating input, given `grad` at its result."""
+        return self._apply("average_pool_bp", locals(), "d_x")
+    def batch_norm(self, x: In, gain: In, bias: In, mean: In, variance: In, *, epsilon: float = 1e-05, **options: Unpack[Options]) -> One:
+        """(x − mean) / √(variance + epsilon), times `gain`, plus `bias`, all four along axis 1: batch normalisation with the statistics that training left."""
+        return self._apply("batch_norm", locals())
+    def batch_norm_bp(self, x: In, gain: In, bias: In, mean: In, variance: In, grad: In, *, epsilon: float = 1e-05, **options: Unpack[Options]) -> Several:
+        """The gradient of `batch_norm` for each floating input, given `grad` at its result. Returns (d_x, d_gain, d_bias, d_mean, d_variance)."""
+        return self._apply("batch_norm_bp", locals(), "d_x d_gain d_bias d_mean d_variance", as_tuple=True)
     def batched_gemm(self, a: Sequence[In], b: Sequence[In], alphas: In | None = None, betas: In | None = None, c: Sequence[In] | None = None, *, transpose_a: bool = False, transpose_b: bool = False, **options: Unpack[Options]) -> Listed:
         """The list of alphas[i] · a[i] · b[i] + betas[i] · c[i], for matrices whose shapes may differ from pair to pair. `alphas` are 1 and `betas` 0 by default."""
         return self._apply("batched_gemm", locals())
@@ -89,6 +101,12 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def constant_of_shape(self, shape: Sizes | In, *, value: bool | int | float = 0, dtype: str = "float32", **options: Unpack[Options]) -> One:
         """A tensor filled with `value`."""
         return self._apply("constant_of_shape", locals())
+    def conv(self, x: In, filters: In, bias: In | None = None, *, strides: Sequence[int] | None = None, pads: Sequence[int] | None = None, dilations: Sequence[int] | None = None, group: int = 1, auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET", **options: Unpack[Options]) -> One:
+        """Convolution, without flipping, of `x` [B,C,...] with `filters` [O,C/group,...] over one to three axes, plus `bias` [O]. `pads` holds the count of zeros before each axis, then the count after each."""
+        return self._apply("conv", locals())
+    def conv_bp(self, x: In, filters: In, bias: In | None = None, *, grad: In, strides: Sequence[int] | None = None, pads: Sequence[int] | None = None, dilations: Sequence[int] | None = None, group: int = 1, auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET", **options: Unpack[Options]) -> Several:
+        """The gradient of `conv` for each floating input, given `grad` at its result. Returns (d_x, d_filters, d_bias)."""
+        return self._apply("conv_bp", locals(), "d_x d_filters d_bias:bias", as_tuple=True)
     def cos(self, x: In, **options: Unpack[Options]) -> One:
         """The cosine, of radians."""
         return self._apply("cos", locals())
@@ -101,6 +119,12 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def cum_sum_bp(self, x: In, grad: In, axis: Size | In, *, exclusive: bool = False, reverse: bool = False, **options: Unpack[Options]) -> One:
         """The gradient of `cum_sum` for each floating input, given `grad` at its result."""
         return self._apply("cum_sum_bp", locals(), "d_x")
+    def dequantize_linear(self, x: In, scale: In, zero_point: In | None = None, *, axis: int = 1, block_size: int = 0, **options: Unpack[Options]) -> One:
+        """(x − zero_point) · scale. The two are each one number, or one for each place on `axis`, or have the shape of `x` with one number for each `block_size` places on `axis`. In a graph with no precision of its own, a matrix product whose constant weights come from this op runs in int8."""
+        return self._apply("dequantize_linear", locals())
+    def dequantize_linear_bp(self, x: In, scale: In, zero_point: In | None = None, *, grad: In, axis: int = 1, block_size: int = 0, **options: Unpack[Options]) -> One:
+        """The gradient of `dequantize_linear` for each floating input, given `grad` at its result."""
+        return self._apply("dequantize_linear_bp", locals(), "d_scale")
     def div(self, a: In, b: In, **options: Unpack[Options]) -> One:
         """a / b. Integers round toward zero, and dividing one by zero is an error."""
         return self._apply("div", locals())
@@ -194,6 +218,18 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def identity_bp(self, x: In, grad: In, **options: Unpack[Options]) -> One:
         """The gradient of `identity` for each floating input, given `grad` at its result."""
         return self._apply("identity_bp", locals(), "d_x")
+    def if_(self, then: In, otherwise: In, condition: Size | In, **options: Unpack[Options]) -> One:
+        """`then` unless `condition` is 0, and else `otherwise`, which may have another shape. In a graph, nodes that only the other one needs are neither checked nor run."""
+        return self._apply("if", locals())
+    def if_bp(self, then: In, otherwise: In, grad: In, condition: Size | In, **options: Unpack[Options]) -> Several:
+        """The gradient of `if` for each floating input, given `grad` at its result. Returns (d_then, d_otherwise)."""
+        return self._apply("if_bp", locals(), "d_then d_otherwise", as_tuple=True)
+    def instance_norm(self, x: In, gain: In | None = None, bias: In | None = None, *, epsilon: float = 1e-05, **options: Unpack[Options]) -> One:
+        """`layer_norm` of each channel of each row of `x` [B,C,...], with a `gain` and `bias` [C]."""
+        return self._apply("instance_norm", locals())
+    def instance_norm_bp(self, x: In, gain: In | None = None, bias: In | None = None, *, grad: In, epsilon: float = 1e-05, **options: Unpack[Options]) -> Several:
+        """The gradient of `instance_norm` for each floating input, given `grad` at its result. Returns (d_x, d_gain, d_bias)."""
+        return self._apply("instance_norm_bp", locals(), "d_x d_gain:gain d_bias:bias", as_tuple=True)
     def is_inf(self, x: In, *, detect_negative: bool = True, detect_positive: bool = True, **options: Unpack[Options]) -> One:
         """Whether `x` is an infinity of a detected sign."""
         return self._apply("is_inf", locals())
@@ -248,6 +284,12 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def max_bp(self, a: In, b: In, grad: In, **options: Unpack[Options]) -> Several:
         """The gradient of `max` for each floating input, given `grad` at its result. Returns (d_a, d_b)."""
         return self._apply("max_bp", locals(), "d_a d_b", as_tuple=True)
+    def max_pool(self, x: In, kernel_shape: Sequence[int], *, strides: Sequence[int] | None = None, pads: Sequence[int] | None = None, dilations: Sequence[int] | None = None, auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET", ceil_mode: bool = False, **options: Unpack[Options]) -> One:
+        """The largest element in each window of `x` [B,C,...]. With `ceil_mode`, the last window may hang over the end."""
+        return self._apply("max_pool", locals())
+    def max_pool_bp(self, x: In, grad: In, kernel_shape: Sequence[int], *, strides: Sequence[int] | None = None, pads: Sequence[int] | None = None, dilations: Sequence[int] | None = None, auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET", ceil_mode: bool = False, **options: Unpack[Options]) -> One:
+        """The gradient of `max_pool` for each floating input, given `grad` at its result."""
+        return self._apply("max_pool_bp", locals(), "d_x")
     def min(self, a: In, b: In, **options: Unpack[Options]) -> One:
         """The smaller of the two, or NaN if either is."""
         return self._apply("min", locals())
@@ -299,10 +341,10 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def or_(self, a: In, b: In, **options: Unpack[Options]) -> One:
         """Whether either is true."""
         return self._apply("or", locals())
-    def pad(self, x: In, pads: Sizes | In, constant_value: In | None = None, axes: Sizes | In | None = None, **options: Unpack[Options]) -> One:
-        """Pads with `constant_value`, or zero. `pads` holds the count before each axis, then the count after each; a negative count cuts."""
+    def pad(self, x: In, pads: Sizes | In, constant_value: In | None = None, axes: Sizes | In | None = None, *, mode: Literal["constant", "edge", "reflect", "wrap"] = "constant", **options: Unpack[Options]) -> One:
+        """Pads with `constant_value`, or zero, or by `mode` with elements of `x`. `pads` holds the count before each axis, then the count after each; a negative count cuts."""
         return self._apply("pad", locals())
-    def pad_bp(self, x: In, pads: Sizes | In, constant_value: In | None = None, axes: Sizes | In | None = None, *, grad: In, **options: Unpack[Options]) -> Several:
+    def pad_bp(self, x: In, pads: Sizes | In, constant_value: In | None = None, axes: Sizes | In | None = None, *, grad: In, mode: Literal["constant", "edge", "reflect", "wrap"] = "constant", **options: Unpack[Options]) -> Several:
         """The gradient of `pad` for each floating input, given `grad` at its result. Returns (d_x, d_constant_value)."""
         return self._apply("pad_bp", locals(), "d_x d_constant_value:constant_value", as_tuple=True)
     def pow(self, a: In, b: In, **options: Unpack[Options]) -> One:
@@ -311,6 +353,9 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def pow_bp(self, a: In, b: In, grad: In, **options: Unpack[Options]) -> Several:
         """The gradient of `pow` for each floating input, given `grad` at its result. Returns (d_a, d_b)."""
         return self._apply("pow_bp", locals(), "d_a d_b", as_tuple=True)
+    def quantize_linear(self, x: In, scale: In, zero_point: In | None = None, *, to: Literal["uint8", "int8", "int16"] = "uint8", axis: int = 1, block_size: int = 0, **options: Unpack[Options]) -> One:
+        """round(x / scale) + zero_point, held within the dtype `to`. The inverse of `dequantize_linear`."""
+        return self._apply("quantize_linear", locals())
     def range(self, limit: Size | In, *, start: Size | In = 0, delta: Size | In = 1, dtype: str = "int64", **options: Unpack[Options]) -> One:
         """The whole numbers from `start` up to but not including `limit`, in steps of `delta`."""
         return self._apply("range", locals())
@@ -392,6 +437,12 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def reshape_bp(self, x: In, grad: In, shape: Sizes | In, *, allowzero: bool = False, **options: Unpack[Options]) -> One:
         """The gradient of `reshape` for each floating input, given `grad` at its result."""
         return self._apply("reshape_bp", locals(), "d_x")
+    def resize(self, x: In, sizes: Sizes | In, scales: In | None = None, axes: Sizes | In | None = None, *, mode: Literal["nearest", "linear", "cubic"] = "nearest", coordinate_transformation_mode: Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"] = "half_pixel", nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor", cubic_coeff_a: float = -0.75, exclude_outside: bool = False, antialias: bool = False, **options: Unpack[Options]) -> One:
+        """`x` interpolated to `sizes` along `axes`, by default all of them. Where the sizes were rounded from factors, `scales` holds those factors, which then place the results. Only "nearest" takes integers."""
+        return self._apply("resize", locals())
+    def resize_bp(self, x: In, sizes: Sizes | In, scales: In | None = None, axes: Sizes | In | None = None, *, grad: In, mode: Literal["nearest", "linear", "cubic"] = "nearest", coordinate_transformation_mode: Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"] = "half_pixel", nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor", cubic_coeff_a: float = -0.75, exclude_outside: bool = False, antialias: bool = False, **options: Unpack[Options]) -> One:
+        """The gradient of `resize` for each floating input, given `grad` at its result."""
+        return self._apply("resize_bp", locals(), "d_x")
     def rms_norm(self, x: In, gain: In | None = None, axes: Sizes | In = (-1,), *, epsilon: float = 1e-05, **options: Unpack[Options]) -> One:
         """x / √(mean of x² + epsilon) over `axes`, times `gain`."""
         return self._apply("rms_norm", locals())
@@ -410,6 +461,18 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def round_bp(self, x: In, grad: In, **options: Unpack[Options]) -> One:
         """The gradient of `round` for each floating input, given `grad` at its result."""
         return self._apply("round_bp", locals(), "d_x")
+    def scatter_elements(self, x: In, indices: In, updates: In, *, axis: int = 0, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> One:
+        """`x` with each update written where `gather_elements` would read it, or combined with what is there by `reduction`. Of several updates written to one place, the last stays."""
+        return self._apply("scatter_elements", locals())
+    def scatter_elements_bp(self, x: In, indices: In, updates: In, grad: In, *, axis: int = 0, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> Several:
+        """The gradient of `scatter_elements` for each floating input, given `grad` at its result. Returns (d_x, d_updates)."""
+        return self._apply("scatter_elements_bp", locals(), "d_x d_updates", as_tuple=True)
+    def scatter_nd(self, x: In, indices: In, updates: In, *, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> One:
+        """`x` with each slice of `updates` written where `gather_nd` would read it, or combined with what is there by `reduction`. Of several slices written to one place, the last stays."""
+        return self._apply("scatter_nd", locals())
+    def scatter_nd_bp(self, x: In, indices: In, updates: In, grad: In, *, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> Several:
+        """The gradient of `scatter_nd` for each floating input, given `grad` at its result. Returns (d_x, d_updates)."""
+        return self._apply("scatter_nd_bp", locals(), "d_x d_updates", as_tuple=True)
     def sequence_mask(self, lengths: In, maxlen: Size | In | None = None, *, dtype: str = "bool", **options: Unpack[Options]) -> One:
         """out[..., j] = j < lengths[...]. The width is `maxlen` or the longest length if larger: it never truncates."""
         return self._apply("sequence_mask", locals())

@@ -1,6 +1,20 @@
 """Every op, by name. Importing a family's module registers its ops."""
 
-from . import activations, attention, elementwise, indexing, layout, nd4j, norms, products, reductions  # noqa: F401
+from . import (  # noqa: F401
+    activations,
+    attention,
+    elementwise,
+    indexing,
+    layout,
+    nd4j,
+    norms,
+    products,
+    quantization,
+    reductions,
+    resize,
+    scatter,
+    windows,
+)
 from .gradients import backward_op
 from .record import OPS
 

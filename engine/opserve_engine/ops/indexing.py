@@ -45,8 +45,7 @@ def positions(count: Dim, trailing_axes: int = 0) -> Value:
     return view_as(IOTA([], "int64", (count,)), (count, *[1] * trailing_axes))
 
 
-def _flat(shape: Shape, coordinates: list[Value]) -> Value:
-    """The row-major position of these coordinates."""
+def row_major_position(shape: Shape, coordinates: list[Value]) -> Value:
     flat = coordinates[0]
     for dim, coordinate in zip(shape[1:], coordinates[1:], strict=False):
         flat = add(mul(flat, sizes_constant(dim)), coordinate)
@@ -57,7 +56,7 @@ def flat_positions(shape: Shape, indices: Value, axis: int) -> Value:
     """For each index, the row-major position in `shape` of its own place, with `axis` replaced by the index."""
     places = [positions(dim, indices.rank - 1 - at) for at, dim in enumerate(indices.shape)]
     places[axis] = indices
-    return _flat(shape, places)
+    return row_major_position(shape, places)
 
 
 @op({"x": MATRIX, "indices": [2, 0], "axis": 1})
@@ -99,7 +98,7 @@ def slices_and_positions(x: Value, indices: Value, batch_dims: int = 0) -> tuple
         checked_index(view_as(narrow(indices, len(lead), at, 1), lead), x.shape[batch_dims + at]) for at in range(depth)
     ]
     indexed = len(coordinates)
-    return view_as(x, (product(x.shape[:indexed]), *x.shape[indexed:])), _flat(x.shape, coordinates)
+    return view_as(x, (product(x.shape[:indexed]), *x.shape[indexed:])), row_major_position(x.shape, coordinates)
 
 
 @op({"x": MATRIX, "upper": False})

@@ -1,7 +1,7 @@
 """Ops that move or re-read elements without changing them. Most are views, and cost nothing."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -9,7 +9,7 @@ from pydantic import Field
 from ..errors import Invalid
 from ..ir import Node, Primitive, Value, scalar
 from ..sizes import Dim, Size, at_most, fixed, larger, note_guess, product, same, same_shape, show, smaller
-from .record import Counts, Data, op
+from .record import Count, Counts, Data, op
 from .rules import axis_index, axis_indices, common_shape, mismatch, replaced, require_sizes
 
 MATRIX = [[1, 2, 3], [4, 5, 6]]
@@ -262,9 +262,16 @@ def split(
 
 
 @op({"x": MATRIX, "pads": [0, 1, 0, 1]})
-def pad(x: Data, constant_value: Data | None = None, *, pads: Counts, axes: Counts | None = None) -> Value:
-    """Pads with `constant_value`, or zero. `pads` holds the count before each axis, then the count after each; a
-    negative count cuts."""
+def pad(
+    x: Data,
+    constant_value: Data | None = None,
+    *,
+    pads: Counts,
+    axes: Counts | None = None,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+) -> Value:
+    """Pads with `constant_value`, or zero, or by `mode` with elements of `x`. `pads` holds the count before each axis,
+    then the count after each; a negative count cuts."""
     picked = axis_indices(range(x.rank) if axes is None else axes, x.rank)
     if len(pads) != 2 * len(picked):
         raise Invalid(f"pads needs two counts for each of {len(picked)} axes, but is {show(pads)}", "pads")
@@ -276,7 +283,31 @@ def pad(x: Data, constant_value: Data | None = None, *, pads: Counts, axes: Coun
         if not at_most(0, length):
             raise Invalid(f"pads {show(pads)} cut more than there is: x is {show(x.shape)}", "pads")
         added = [count if at_most(0, count) else 0 for count in counts]
-        before, after = (broadcast_to(filler, replaced(x.shape, axis, count)) for count in added)
+        cut = added[0] - counts[0]
+        before, after = (
+            broadcast_to(filler, replaced(x.shape, axis, count))
+            if mode == "constant" or count == 0
+            else _margin(narrow(x, axis, cut, length - sum(added)), axis, count, mode, is_after)
+            for count, is_after in zip(added, (False, True), strict=True)
+        )
         x = concat([part for part in (before, x, after) if part is x or part.shape[axis] != 0], axis=axis)
-        x = narrow(x, axis, added[0] - counts[0], length)
+        x = narrow(x, axis, cut, length)
     return x
+
+
+def _margin(x: Value, axis: int, count: Dim, mode: str, is_after: bool) -> Value:
+    size = x.shape[axis]
+    if not at_most({"edge": 1, "reflect": count + 1, "wrap": count}[mode], size):
+        raise Invalid(f'x is {show(x.shape)}, and axis {axis} is too short to pad by {count} in mode "{mode}"', "pads")
+    if mode == "edge":
+        return broadcast_to(narrow(x, axis, size - 1 if is_after else 0, 1), replaced(x.shape, axis, count))
+    if mode == "reflect":
+        return narrow(x, axis, size - 2 if is_after else count, count, -1)
+    return narrow(x, axis, 0 if is_after else size - count, count)
+
+
+@op({"then": [1, 2], "otherwise": MATRIX, "condition": 1}, name="if")
+def if_(then: Data, otherwise: Data, *, condition: Count) -> Value:
+    """`then` unless `condition` is 0, and else `otherwise`, which may have another shape. In a graph, nodes that only
+    the other one needs are neither checked nor run."""
+    return then if fixed(condition) else otherwise

@@ -5,8 +5,8 @@ from typing import Literal
 
 from ..errors import Invalid
 from ..ir import Node, Primitive, Value, scalar
-from ..sizes import Dim, Shape, product, same
-from .elementwise import absolute, add, convert, div, equal, exp, mul, sqrt, sub, where, widened
+from ..sizes import Dim, Shape, product, same, same_shape
+from .elementwise import absolute, add, convert, div, equal, exp, mul, plus, sqrt, sub, where, widened
 from .layout import MATRIX, broadcast_to, inverse, permute, swap, view_as, with_rank
 from .record import Counts, Float, NotNegative, op
 from .reductions import reduce
@@ -106,6 +106,37 @@ def standardize(x: Float, *, axes: Counts = [-1]) -> Value:
 def rms_norm(x: Float, gain: Float | None = None, *, axes: Counts = [-1], epsilon: NotNegative = 1e-5) -> Value:
     """x / √(mean of x² + epsilon) over `axes`, times `gain`."""
     return _normalize(x, gain, None, axes, epsilon, centered=False)
+
+
+def _per_channel(x: Value, **values: Value) -> list[Value]:
+    """Each of them widened, along axis 1 of `x`."""
+    if x.rank < 2:
+        raise mismatch("x must be [batch, channels, ...]", x=x)
+    for name, value in values.items():
+        if not same_shape(value.shape, x.shape[1:2]):
+            raise mismatch(f"{name} must hold one value for each channel, on axis 1 of x", x=x, **{name: value})
+    return [view_as(widened(value), value.shape + (1,) * (x.rank - 2)) for value in values.values()]
+
+
+@op({"x": MATRIX, "gain": [1, 1, 2], "bias": [0, 0, 1], "mean": [2, 3, 4], "variance": [1, 4, 9]})
+def batch_norm(
+    x: Float, gain: Float, bias: Float, mean: Float, variance: Float, *, epsilon: NotNegative = 1e-5
+) -> Value:
+    """(x − mean) / √(variance + epsilon), times `gain`, plus `bias`, all four along axis 1: batch normalisation with
+    the statistics that training left."""
+    gain, bias, mean, variance = _per_channel(x, gain=gain, bias=bias, mean=mean, variance=variance)
+    factor = div(gain, sqrt(plus(variance, epsilon)))
+    return convert(add(mul(widened(x), factor), sub(bias, mul(mean, factor))), x.dtype)
+
+
+@op({"x": [MATRIX], "gain": [1, 2], "bias": [0, 1]})
+def instance_norm(
+    x: Float, gain: Float | None = None, bias: Float | None = None, *, epsilon: NotNegative = 1e-5
+) -> Value:
+    """`layer_norm` of each channel of each row of `x` [B,C,...], with a `gain` and `bias` [C]."""
+    if x.rank < 3:
+        raise mismatch("x must be [batch, channels] and at least one more axis", x=x)
+    return _normalize(x, gain, bias, range(2, x.rank), epsilon, centered=True, channels_first=True)
 
 
 @op({"x": [[3, 4]]})

@@ -1,6 +1,8 @@
 """What each op means, in plain NumPy on float64, int64 and bool. Nothing here comes from the engine."""
 
+import itertools
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
@@ -115,13 +117,40 @@ def split(x, axis=0, split=None, num_outputs=None):
 
 
 @reference
-def pad(x, pads, constant_value=0, axes=None):
+def pad(x, pads, constant_value=0, axes=None, mode="constant"):
     for axis, before, after in zip(axes or range(x.ndim), pads, pads[len(pads) // 2 :], strict=False):
         x = x.take(np.arange(max(-before, 0), x.shape[axis] + min(after, 0)), axis)
         widths = np.zeros((x.ndim, 2), int)
         widths[axis] = max(before, 0), max(after, 0)
-        x = np.pad(x, widths, constant_values=np.asarray(constant_value).item())
+        filler = {"constant_values": np.asarray(constant_value).item()} if mode == "constant" else {}
+        x = np.pad(x, widths, mode, **filler)
     return x
+
+
+@reference
+def if_(then, otherwise, condition):
+    return then if condition else otherwise
+
+
+COMBINE = {"none": lambda old, new: new, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@reference
+def scatter_elements(x, indices, updates, axis=0, reduction="none"):
+    out = x.copy()
+    for at in np.ndindex(indices.shape):
+        place = list(at)
+        place[axis] = indices[at]
+        out[*place] = COMBINE[reduction](out[*place], updates[at])
+    return out
+
+
+@reference
+def scatter_nd(x, indices, updates, reduction="none"):
+    out = x.copy()
+    for at in np.ndindex(indices.shape[:-1]):
+        out[*indices[at]] = COMBINE[reduction](out[*indices[at]], updates[at])
+    return out
 
 
 @reference
@@ -231,6 +260,28 @@ def arg_extreme(largest):
 REFERENCES |= {"arg_max": arg_extreme(True), "arg_min": arg_extreme(False)}
 
 
+# Quantization
+
+
+def for_each_element(value, x, axis=1, block_size=0):
+    if np.size(value) == 1:
+        return np.reshape(value, ())
+    if block_size:
+        return value.take(np.arange(x.shape[axis]) // block_size, axis)
+    return np.expand_dims(value, tuple(np.delete(range(x.ndim), axis)))
+
+
+@reference
+def quantize_linear(x, scale, zero_point=0, to="uint8", **layout):
+    steps = np.rint(x / for_each_element(scale, x, **layout)) + for_each_element(zero_point, x, **layout)
+    return Typed(steps.clip(np.iinfo(to).min, np.iinfo(to).max), to)
+
+
+@reference
+def dequantize_linear(x, scale, zero_point=0, **layout):
+    return (x - for_each_element(zero_point, x, **layout)) * for_each_element(scale, x, **layout)
+
+
 # Norms and products
 
 
@@ -263,6 +314,16 @@ def layer_norm(x, gain=1, bias=0, axes=(-1,), epsilon=1e-5, channels_first=False
 @reference
 def standardize(x, axes=(-1,)):
     return layer_norm(x, axes=axes, epsilon=0)
+
+
+@reference
+def batch_norm(x, gain, bias, mean, variance, epsilon=1e-5):
+    return np.moveaxis((np.moveaxis(x, 1, -1) - mean) / np.sqrt(variance + epsilon) * gain + bias, -1, 1)
+
+
+@reference
+def instance_norm(x, **rest):
+    return layer_norm(x, axes=range(2, x.ndim), channels_first=True, **rest)
 
 
 @reference
@@ -352,3 +413,96 @@ def rotary_embedding(
     turned, out = (heads[..., real] + 1j * heads[..., imaginary]) * turn, heads.copy()
     out[..., real], out[..., imaginary] = turned.real, turned.imag
     return out.swapaxes(1, 2) if x.ndim == 4 else out.reshape(x.shape)
+
+
+# Windows, each taken by itself
+
+
+def windows(x, kernel_shape, strides=None, pads=None, dilations=None, auto_pad="NOTSET", ceil_mode=False):
+    """The shape of the grid of windows. For each: its elements within x, which taps those are, and how many taps lie
+    within the padded x."""
+    axes, per_axis = len(kernel_shape), []
+    for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
+        stride, dilation = (strides or [1] * axes)[axis], (dilations or [1] * axes)[axis]
+        before, after = (pads or [0] * 2 * axes)[axis::axes]
+        span = (taps - 1) * dilation + 1
+        if auto_pad.startswith("SAME"):
+            total = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+            before, after = sorted((total // 2, total - total // 2), reverse=auto_pad == "SAME_LOWER")
+        last = min(size + after - span + stride - 1, size - 1) if ceil_mode else size + after - span
+        per_axis.append(
+            [(start + dilation * np.arange(taps), size, after) for start in range(-before, last + 1, stride)]
+        )
+    found = []
+    for window in itertools.product(*per_axis):
+        inside = [(places >= 0) & (places < size) for places, size, _ in window]
+        elements = x[..., *np.ix_(*(places[kept] for (places, _, _), kept in zip(window, inside, strict=True)))]
+        found.append((elements, np.ix_(*inside), math.prod((at < size + after).sum() for at, size, after in window)))
+    return tuple(map(len, per_axis)), found
+
+
+def in_grid(results, grid):
+    return np.stack(results, -1).reshape(*results[0].shape, *grid)
+
+
+@reference
+def conv(x, filters, bias=0, group=1, **placement):
+    def apply(elements, taps):
+        pairs = zip(np.split(elements, group, 1), np.split(filters[..., *taps], group), strict=True)
+        summed = list(range(1, x.ndim))
+        return np.concatenate([np.tensordot(a, b, (summed, summed)) for a, b in pairs], 1) + bias
+
+    grid, found = windows(x, filters.shape[2:], **placement)
+    return in_grid([apply(elements, taps) for elements, taps, _ in found], grid)
+
+
+@reference
+def max_pool(x, **placement):
+    grid, found = windows(x, **placement)
+    return in_grid([elements.max(tuple(range(2, x.ndim))) for elements, _, _ in found], grid)
+
+
+@reference
+def average_pool(x, count_include_pad=False, **placement):
+    grid, found = windows(x, **placement)
+    counts = [padded if count_include_pad else math.prod(elements.shape[2:]) for elements, _, padded in found]
+    return in_grid([elements.sum(tuple(range(2, x.ndim))) for elements, _, _ in found], grid) / np.reshape(counts, grid)
+
+
+@reference
+def resize(
+    x,
+    sizes,
+    scales=None,
+    axes=None,
+    mode="nearest",
+    coordinate_transformation_mode="half_pixel",
+    nearest_mode="round_prefer_floor",
+    cubic_coeff_a=-0.75,
+    exclude_outside=False,
+    antialias=False,
+):
+    """Each axis is multiplied by a whole matrix of weights."""
+    for index, (axis, count) in enumerate(zip(axes or range(x.ndim), sizes, strict=True)):
+        size, i, half = x.shape[axis], np.arange(count).astype(object), Fraction(1, 2)
+        scale = Fraction(count or 1, size) if scales is None else Fraction(scales[index])
+        centered = (i + half) / scale - half
+        source = {
+            "half_pixel": centered,
+            "half_pixel_symmetric": centered + size * half * (1 - count / (scale * size)),
+            "pytorch_half_pixel": centered * (count > 1),
+            "align_corners": i * Fraction(size - 1, max(count - 1, 1)),
+            "asymmetric": i / scale,
+        }[coordinate_transformation_mode].astype(float)
+        if mode == "nearest":
+            low, rest = np.divmod(source, 1)
+            up = {"round_prefer_floor": rest > 0.5, "round_prefer_ceil": rest >= 0.5, "floor": 0, "ceil": rest > 0}
+            x = x.take((low + up[nearest_mode]).astype(int).clip(0, size - 1), axis)
+            continue
+        j, a = np.arange(-3 * size, 4 * size), cubic_coeff_a
+        d = np.abs(source[:, None] - j) * (min(float(scale), 1) if antialias else 1)
+        cubic = np.select([d < 1, d < 2], [(a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4)])
+        weights = (cubic if mode == "cubic" else (1 - d).clip(0)) * ((j == j.clip(0, size - 1)) | (not exclude_outside))
+        matrix = weights / weights.sum(1, keepdims=True) @ np.eye(size)[j.clip(0, size - 1)]
+        x = np.moveaxis(np.tensordot(matrix, x, (1, axis)), 0, axis)
+    return x

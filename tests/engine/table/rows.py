@@ -7,6 +7,7 @@ from numpy import inf, nan
 
 from .attention_rows import attention_rows
 from .case import DTYPES, FLOATS, INTEGERS, Drawn, Given, case
+from .window_rows import window_rows
 
 WIDE = ("float32", "float64")
 SIGNED = ("int64", "int32", "int16", "int8")
@@ -93,6 +94,14 @@ def elementwise():
         yield case("cast", FLOATS, x=Given(SPECIAL + rounded), to=to)
     yield case("cast_like", x=Drawn(3, 5), target_type=np.zeros(2, "float64"))
     yield case("cast_like", x=Drawn(3, 5), target_type=np.zeros(0, "int16"))
+    for shape, attrs in [((), {}), ((1,), {}), ((3,), {"axis": 0}), ((3, 5), {"axis": -1, "block_size": 8})]:
+        steps, zero_point = spread(128, 3, 35).astype("int8"), spread(9, *shape).astype("int8")
+        yield case("dequantize_linear", x=steps, scale=Drawn(*shape), zero_point=zero_point, **attrs)
+        scale = Given(2.0 ** -np.abs(spread(8, *shape)))  # powers of two, so that no quotient is rounded
+        yield case("quantize_linear", x=Drawn(3, 35), scale=scale, zero_point=zero_point, to="int8", **attrs)
+    yield case("dequantize_linear", x=indices([0, 255], dtype="uint8"), scale=Drawn())
+    yield case("quantize_linear", x=Given([-inf, -1, 0.25, 0.75, 1.25, 127.75, inf]), scale=Given(0.5))
+    yield case("quantize_linear", WIDE[1:], x=Drawn(3, 35), scale=Drawn(35, **POSITIVE), to="int16")
 
 
 def layout():
@@ -129,6 +138,8 @@ def layout():
     yield case("pad", x=x, pads=[0, 1, 2, 1, 0, 3])
     yield case("pad", x=x, constant_value=Drawn(), pads=[-1, 2, 1, -2], axes=[1, -1])
     yield case("pad", x=empty, constant_value=Drawn(1), pads=[2, 1], axes=[1])
+    yield from (case("pad", x=x, pads=[0, 1, 4, 1, -1, 3], mode=mode) for mode in ("edge", "reflect", "wrap"))
+    yield from (case("if", then=x, otherwise=Drawn(7), condition=condition) for condition in (0, 1))
 
 
 def indexing():
@@ -144,6 +155,19 @@ def indexing():
     yield from (case("gather_nd", x=x, indices=spread(3, *shape)) for shape in [(6, 2), (3,), (2, 2, 1), (0, 2)])
     yield case("gather_nd", x=x, indices=spread(3, 4, 6, 1), batch_dims=1)
     yield case("gather_nd", x=x, indices=spread(5, 4, 3, 1), batch_dims=2)
+    for reduction in ("none", "add", "mul", "max", "min"):
+        places = spread(3, 4, 7, 2)
+        yield case("scatter_elements", x=x, indices=places, updates=Drawn(4, 7, 2), axis=1, reduction=reduction)
+        yield case("scatter_nd", x=Drawn(4, 259), indices=spread(4, 6, 1), updates=Drawn(6, 259), reduction=reduction)
+        odd, places = Given([nan, 1, 0, -inf, 2]), indices([0, 1, 2, 2, 3])
+        yield case(
+            "scatter_elements", FLOATS, x=odd, indices=places, updates=Given([1, nan, 3, 0, inf]), reduction=reduction
+        )
+    yield case("scatter_elements", INTEGERS, x=LIMITS, indices=indices([1, 1, 0, 3]), updates=LIMITS, reduction="add")
+    yield case("scatter_elements", x=x, indices=spread(4, 0, 3, 5), updates=Drawn(0, 3, 5))
+    yield case("scatter_nd", x=x, indices=spread(3, 2, 6, 2).astype("int32"), updates=Drawn(2, 6, 5))
+    yield case("scatter_nd", x=x, indices=spread(3, 3), updates=Drawn())
+    yield case("scatter_nd", x=Drawn(0, 3), indices=spread(3, 0, 1), updates=Drawn(0, 3))
     yield from (case("trilu", x=x, k=k, upper=upper) for k, upper in [(1, True), (-1, False), (9, False)])
     yield case("trilu", x=Drawn(0, 3))
     yield case("trilu", FLOATS, x=Given([[1, nan], [inf, 2]]))
@@ -222,6 +246,13 @@ def norms():
         case("layer_norm", x=x, **{name: Drawn(*shape)}) for name in ("gain", "bias") for shape in [(), (1,), (5,)]
     )
     yield from (case(op, x=x, axis=axis) for op in ("softmax", "log_softmax") for axis in (0, -2))
+    for shape in [(5, 3), (2, 3, 4, 35), (0, 3, 2)]:
+        channel, variance = Drawn(3), Drawn(3, **POSITIVE)
+        yield case(
+            "batch_norm", x=Drawn(*shape), gain=channel, bias=channel, mean=channel, variance=variance, epsilon=0.1
+        )
+    yield case("instance_norm", x=x, gain=Drawn(3), bias=Drawn(3), epsilon=0.1)
+    yield case("instance_norm", x=Drawn(2, 3, 67))
     yield case("lp_normalization", x=x, axis=1, p=1)
     yield case("layer_norm", WIDE, x=Drawn(3, 70, low=5000, high=5002), epsilon=0)
     hard = [[1.5678] * 3, [0] * 3, [1, nan, 2], [1, inf, 2], [3e4, -6e4, 1], [1, 2, 4]]
@@ -265,4 +296,13 @@ def products():
     yield case("multi_head_project", x=Drawn(2, 7, 0), weights=Drawn(1, 5, 7))
 
 
-CASES = [*elementwise(), *layout(), *indexing(), *reductions(), *norms(), *products(), *attention_rows()]
+CASES = [
+    *elementwise(),
+    *layout(),
+    *indexing(),
+    *reductions(),
+    *norms(),
+    *products(),
+    *attention_rows(),
+    *window_rows(),
+]

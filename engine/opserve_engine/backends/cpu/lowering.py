@@ -14,6 +14,7 @@ from ...ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, UNSLICE
 from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
+from ...ops.scatter import SCATTER
 from ...sizes import Dim, Shape, fixed, larger, product, smaller
 from .passes import ADD_NORM, FUSED_MATMUL
 from .precisions import INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
@@ -106,6 +107,14 @@ def _gather(steps: Steps, node: Node) -> None:
     inputs = [steps.dense(x, whole if gathers else picked), steps.dense(indices, (indices.count,))]
     out = steps.allocate(node.out, picked if gathers else whole)
     steps.call(node.primitive.name, [out if gathers else steps.zero(out)], inputs)
+
+
+@_lowers(SCATTER)
+def _scatter(steps: Steps, node: Node) -> None:
+    x, updates, indices = node.inputs
+    inputs = [steps.dense(updates, (1, *updates.shape)), steps.dense(indices)]
+    out = steps.copy(steps.view(x), steps.allocate(node.out, (1, *x.shape)))
+    steps.call("scatter_add", [out], inputs, REDUCTIONS.index(node.attrs["kind"]))
 
 
 def _combine(steps: Steps, kind: str, x: View, out: Value) -> None:

@@ -1,0 +1,66 @@
+"""Ops between floats and the integers that stand for them."""
+
+from typing import Annotated, Literal, TypeAlias
+
+import numpy as np
+from pydantic import Field
+
+from ..ir import Value, scalar
+from ..sizes import same, same_shape, show
+from .elementwise import add, convert, div, maximum, minimum, mul, round_, sub, widened
+from .layout import broadcast_to, narrow, view_as
+from .record import Float, Index, op
+from .rules import axis_index, mismatch, replaced
+
+BlockSize: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 31)]
+
+
+def _spread(name: str, value: Value, x: Value, axis: int, block_size: int) -> Value:
+    """A scale or zero point in a shape that broadcasts to `x`."""
+    if all(dim == 1 for dim in value.shape):
+        return view_as(value, ())
+    along = axis_index(axis, x.rank)
+    size = x.shape[along]
+    if not block_size:
+        if value.rank != 1 or not same(value.shape[0], size):
+            raise mismatch(f"{name} must be one number, or one for each place on axis {axis}", x=x, **{name: value})
+        return view_as(value, (size, *[1] * (x.rank - 1 - along)))
+    blocks = (size + block_size - 1) // block_size
+    if not same_shape(value.shape, shape := replaced(x.shape, along, blocks)):
+        raise mismatch(f"{name} must be {show(shape)}, with one number for each block", x=x, **{name: value})
+    repeated = broadcast_to(
+        view_as(value, replaced(shape, along, blocks, 1)), replaced(shape, along, blocks, block_size)
+    )
+    return narrow(view_as(repeated, replaced(shape, along, blocks * block_size)), along, 0, size)
+
+
+@op({"x": [-1, 0.26, 40], "scale": 0.1, "zero_point": 10}, family="elementwise", differentiable=False)
+def quantize_linear(
+    x: Float,
+    scale: Float,
+    zero_point: Index | None = None,
+    *,
+    to: Literal["uint8", "int8", "int16"] = "uint8",
+    axis: int = 1,
+    block_size: BlockSize = 0,
+) -> Value:
+    """round(x / scale) + zero_point, held within the dtype `to`. The inverse of `dequantize_linear`."""
+    steps = round_(div(widened(x), _spread("scale", widened(scale), x, axis, block_size)))
+    if zero_point:
+        steps = add(steps, _spread("zero_point", convert(zero_point, steps.dtype), x, axis, block_size))
+    limits = np.iinfo(to)
+    return convert(minimum(maximum(steps, scalar(limits.min, steps.dtype)), scalar(limits.max, steps.dtype)), to)
+
+
+@op({"x": [0, 13, 255], "scale": 0.1, "zero_point": 10}, family="elementwise")
+def dequantize_linear(
+    x: Index, scale: Float, zero_point: Index | None = None, *, axis: int = 1, block_size: BlockSize = 0
+) -> Value:
+    """(x − zero_point) · scale. The two are each one number, or one for each place on `axis`, or have the shape of `x`
+    with one number for each `block_size` places on `axis`. In a graph with no precision of its own, a matrix product
+    whose constant weights come from this op runs in int8."""
+    wide = widened(scale)
+    steps = convert(x, wide.dtype)
+    if zero_point:
+        steps = sub(steps, _spread("zero_point", convert(zero_point, wide.dtype), x, axis, block_size))
+    return convert(mul(steps, _spread("scale", wide, x, axis, block_size)), scale.dtype)
