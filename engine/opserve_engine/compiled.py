@@ -18,7 +18,7 @@ from .compiler.pipeline import SEED, Compiler, Fetches
 from .compiler.trace import DataDependentSize
 from .context import checkpoint, reserving
 from .errors import Invalid, TooLarge, path, quoted
-from .feeds import check_inputs, gather_feeds
+from .feeds import SizesDiffer, check_inputs, gather_feeds
 from .ir import Origin, current_origin
 from .sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
 from .tensors import Spec, Tensor, dtype_of
@@ -147,7 +147,10 @@ class CompiledGraph:
         return fetches, *((name, dtype_of(x), x.shape) for name, x in feeds.items() if name not in self.parsed.inputs)
 
     def _bind_anew(self, fetches: Fetches, feeds: Feeds, read: _Reader, effort: Effort) -> Binding:
-        named = check_inputs(self.parsed, feeds, self._inputs_read(fetches))
+        try:
+            named = check_inputs(self.parsed, feeds, self._inputs_read(fetches))
+        except SizesDiffer as clash:
+            return self._bind_loosely(fetches, feeds, read, effort, Invalid(clash.message, clash.where))
         broken: list[tuple[Size, Origin]] = []
         obstacle = "the graph's inputs have no named size"
         if self._size_names:
@@ -171,6 +174,16 @@ class CompiledGraph:
         except Invalid as error:
             raise with_excess(error, self.parsed, feeds, too_large) or error from None
         return Binding(variant, Sizes(), variant.program.bind(Sizes()), data_sizes, too_large)
+
+    def _bind_loosely(self, fetches: Fetches, feeds: Feeds, read: _Reader, effort: Effort, clash: Invalid) -> Binding:
+        """ONNX's exporters reuse a name for sizes that are unrelated, so such a call is tried on its real sizes."""
+        if self.parsed.loose_sizes and not self.compiler.padding_mask:
+            if effort is not Effort.ANY:
+                raise NotCached
+            with suppress(Invalid):
+                variant, data_sizes = self._compile_exact(fetches, feeds, {}, read, clash.message)
+                return Binding(variant, Sizes(), variant.program.bind(Sizes()), data_sizes)
+        raise clash from None
 
     def _compile_exact(
         self, fetches: Fetches, feeds: Feeds, named: Mapping[str, int], read: _Reader, obstacle: str

@@ -13,6 +13,10 @@ from .sizes import show
 from .tensors import Stored, Tensor, Untyped, as_tensor, dtype_of
 
 
+class SizesDiffer(Invalid):
+    """A size name got two sizes, and nothing else is wrong with the inputs."""
+
+
 def gather_feeds(
     graph: Graph,
     own_constants: Mapping[str, Stored | Untyped],
@@ -93,6 +97,7 @@ def check_inputs(graph: Graph, feeds: Mapping[str, Tensor], needed: Container[st
     """The size that each name gets. An input that nothing in the call reads may be left out."""
     sizes: dict[str, int] = {}
     first_seen: dict[str, str] = {}
+    clash = None
     for name, spec in graph.inputs.items():
         checkpoint()
         where = path("inputs", name)
@@ -110,9 +115,11 @@ def check_inputs(graph: Graph, feeds: Mapping[str, Tensor], needed: Container[st
             declared = f"[{', '.join(map(str, spec.shape))}]"
             raise Invalid(f"input {quoted(name)} must have the shape {declared}, but is {show(shape)}", where)
         for want, size in pairs:
-            if isinstance(want, str) and sizes.setdefault(want, size) != size:
+            if isinstance(want, str) and sizes.setdefault(want, size) != size and not clash:
                 earlier = f"{sizes[want]} in input {quoted(first_seen[want])}"
-                raise Invalid(f"the size {quoted(want)} is {earlier}, but {size} in input {quoted(name)}", where)
+                clash = SizesDiffer(f"the size {quoted(want)} is {earlier}, but {size} in input {quoted(name)}", where)
             if isinstance(want, str):
                 first_seen.setdefault(want, name)
+    if clash:
+        raise clash
     return sizes

@@ -43,6 +43,7 @@ class GraphSpec(Schema):
     constants: dict[Name, Any] = Field(default={})
     nodes: list[NodeSpec] = Field(default=[])
     outputs: Annotated[list[Name], Field(min_length=1)]
+    loose_sizes: bool = Field(default=False, description="Sizes of one name may differ, wherever the nodes allow it")
 
 
 class GradSpec(Schema):
@@ -75,6 +76,7 @@ class Graph:
     constants: dict[str, Any]
     nodes: list[GraphNode]
     outputs: list[str]
+    loose_sizes: bool = False
 
     def names(self) -> list[str]:
         return [*self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs or ())]
@@ -138,7 +140,7 @@ def parse_graph(data: Any, limits: Limits) -> Graph:
     if max(reads, len(defined)) > most_values:
         raise TooLarge(f"the graph names or reads more than {most_values:,} values", "nodes")
     check_names(spec.outputs, defined, "outputs", limits)
-    return Graph(spec.inputs, spec.constants, parsed, spec.outputs)
+    return Graph(spec.inputs, spec.constants, parsed, spec.outputs, spec.loose_sizes)
 
 
 def parse_node(
