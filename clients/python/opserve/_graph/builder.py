@@ -48,11 +48,13 @@ class Graph(Builder[Value]):
     """A graph under construction. Each op is a method that adds a node; shapes and dtypes are checked by the server.
 
     An array used as an operand becomes a constant. It is not copied, so a later change to it shows in later calls.
-    `text` is the task and tokenizer of a model from `from_pretrained`, and None on any other graph.
+    `text` is the task and tokenizer of a model from `from_pretrained`, and None on any other graph. With
+    `loose_sizes`, which `from_onnx` sets, sizes of one name may differ in a call wherever the nodes allow it.
     """
 
     def __init__(self) -> None:
         self.text: TextConfig | None = None
+        self.loose_sizes = False
         self._values: dict[str, Value] = {}
         self._inputs: dict[Value, dict[str, Any]] = {}
         self._constants: dict[Value, wire.Tensor | list[Any]] = {}
@@ -219,8 +221,9 @@ class Graph(Builder[Value]):
         ]
         inputs = {name: dict(spec) for name, spec in self.inputs.items()}
         constants, outputs = dict(self.constants), list(self._outputs)
-        text = {"text": self.text.to_json()} if self.text else {}
-        return {"format": 1, "inputs": inputs, "constants": constants, "nodes": nodes, "outputs": outputs, **text}
+        more: dict[str, Any] = {"text": self.text.to_json()} if self.text else {}
+        more |= {"loose_sizes": True} if self.loose_sizes else {}
+        return {"format": 1, "inputs": inputs, "constants": constants, "nodes": nodes, "outputs": outputs, **more}
 
     def to_json(self) -> dict[str, Any]:
         """The graph as data that `json.dump` can write, with its arrays in base64."""
@@ -242,6 +245,7 @@ class Graph(Builder[Value]):
             graph.node(node["op"], inputs, node.get("attrs"), node["outputs"], node.get("name"))
         for name in form.get("outputs", []):
             graph.output(name, graph[name])
+        graph.loose_sizes = form.get("loose_sizes", False)
         if "text" in form:
             graph.text = TextConfig.from_json(form["text"])
         return graph
