@@ -159,3 +159,28 @@ def test_a_graph_that_fits_no_sizes_is_refused_when_it_is_compiled(default_engin
     x = g.add(g.input("x", normal(2, 5, 3), ["b", "t", 3]), g.slice(normal(9, 3), starts=[0], ends=["t"]))
     with pytest.raises(Invalid, match=r"a is \[b, t, 3\] and b is \[4, 2\]"):
         default_engine.compile(g.graph(g.matmul(x, normal(4, 2))))
+
+
+def test_only_the_branch_that_is_taken_is_checked_and_run(default_engine):
+    g = Builder()
+    x = g.input("x", normal(2, 1), ["b", "t"])
+    is_one = g.cast(g.equal(g.shape(x, start=1), 1), to="int64")
+    squeezed = g.neg(g.squeeze(x, axes=[1]))
+    [inner] = g.node("if", {"then": g.reshape(x, shape=[7]), "otherwise": x, "condition": g.mul(is_one, 1)})
+    [y] = g.node("if", {"then": squeezed, "otherwise": inner, "condition": is_one})
+    compiled = default_engine.compile(g.graph(y))
+    assert_close(default_engine.run(compiled, {"x": normal(2, 1)})[y], -normal(2, 1)[:, 0])
+    assert_close(default_engine.run(compiled, {"x": normal(2, 3)})[y], normal(2, 3))
+    with pytest.raises(Invalid, match="squeeze"):
+        default_engine.run(compiled, {"x": normal(2, 3)}, outputs=[y, squeezed])
+
+
+def test_loose_sizes_of_one_name_may_differ_where_the_nodes_allow_it(default_engine):
+    g = Builder()
+    a, b = (g.input(name, normal(2), ["n"]) for name in "ab")
+    joined, total = g.concat([a, b], axis=0), g.add(a, b)
+    inputs, loose = {"a": normal(3), "b": normal(5)}, {"loose_sizes": True}
+    assert_close(default_engine.run(g.graph(joined) | loose, inputs)[joined], np.concatenate([*inputs.values()]))
+    for graph in g.graph(joined), g.graph(total) | loose:
+        with pytest.raises(Invalid, match='"n" is 3 in input "a", but 5 in input "b"'):
+            default_engine.run(graph, inputs)

@@ -1,6 +1,6 @@
 """A graph as callers write it, and the checks of its names and attrs. Shapes and dtypes are checked by tracing."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -16,6 +16,7 @@ from ..tensors import MAX_RANK, DTypeName
 from ..validation import Schema
 
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
+BRANCHES = ("then", "otherwise")  # the inputs of `if`
 
 
 class InputSpec(Schema):
@@ -89,6 +90,20 @@ class Graph:
                 wanted.update(flat(node.inputs.values()))
                 nodes.append(node)
         return nodes[::-1], wanted
+
+
+def only_in_branches(nodes: Sequence[GraphNode]) -> dict[str, GraphNode]:
+    """By their outputs, the nodes that nothing but a branch of an `if` needs."""
+    found: dict[str, GraphNode] = {}
+    always: set[str] = set()
+    maybe: set[str] = set()
+    for node in reversed(nodes):
+        outputs = node.outputs or ()
+        if waits := always.isdisjoint(outputs) and not maybe.isdisjoint(outputs):
+            found |= dict.fromkeys(outputs, node)
+        for part, operand in node.inputs.items():
+            (maybe if waits or (node.op.name == "if" and part in BRANCHES) else always).update(flat([operand]))
+    return found
 
 
 def not_given(known: Iterable[str], given: Container[str]) -> list[str]:

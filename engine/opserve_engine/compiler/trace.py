@@ -1,6 +1,8 @@
 """Runs a graph's ops on typed values, which checks every dtype and shape and leaves only primitives."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from ..ir import Origin, Value, constant, current_origin, on_behalf_of
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element
 from ..sizes import Atom, Dim, Size, Undecided, fixed, guessed, show
 from ..tensors import Array, Stored, Untyped
-from .graph import GraphNode
+from .graph import BRANCHES, GraphNode, only_in_branches
 
 MAX_SIZES = 4096
 
@@ -19,8 +21,9 @@ class DataDependentSize(NamedTuple):
     """Numbers that shapes depend on, read from a named value when a call is bound."""
 
     name: str
-    # The first `length` elements; the largest; or how many tokens a mask keeps, with each row's first `length`.
-    kind: Literal["elements", "largest", "tokens"]
+    # The first `length` elements; the largest; how many tokens a mask keeps, with each row's first `length`; or how
+    # many if each row is kept whole up to its last token.
+    kind: Literal["elements", "largest", "tokens", "prefixes"]
     length: int = 1
     optional: bool = False  # zero will do when there is no data
 
@@ -35,6 +38,9 @@ class DataDependentSize(NamedTuple):
     def read(self, array: Array) -> tuple[int, ...]:
         if self.kind == "tokens":
             return (array[:, : self.length].size + int(np.count_nonzero(array[:, self.length :])),)
+        if self.kind == "prefixes":
+            rest = np.logical_or.accumulate(array[:, self.length :][:, ::-1] != 0, axis=1)
+            return (array[:, : self.length].size + int(np.count_nonzero(rest)),)
         return (int(array.max(initial=0)),) if self.kind == "largest" else tuple(array.ravel().tolist())
 
 
@@ -51,6 +57,20 @@ def bare_dtypes(parts: Iterable[tuple[Takes, str | Untyped]]) -> list[str]:
 
 def takes_of(node: GraphNode, part: str) -> Takes:
     return node.op.inputs[part].takes if part in node.op.inputs else INDEX
+
+
+@contextmanager
+def _blaming(node: GraphNode) -> Iterator[None]:
+    try:
+        with on_behalf_of(node.origin):
+            yield
+    except Undecided as error:
+        raise Undecided(f"{node.origin}{error.args[0] if error.args else ' needs real sizes'}") from None
+    except EngineError as error:
+        # About a constant, an input or an earlier node whose value a shape needs, and not about this node.
+        if error.where and ("." in error.where or error.where.startswith("nodes[")):
+            raise
+        raise node.explain(error) from None
 
 
 class Tracer:
@@ -71,10 +91,13 @@ class Tracer:
         self.sized_by_data: Origin | None = None  # the first node that read a data-dependent size
         self._from_guesses: set[str] = set()
         self._bare: dict[tuple[str, str], Value] = {}
+        self._waiting: dict[str, GraphNode] = {}  # by their outputs: the nodes of branches not yet taken
         self.results: dict[str, Operand] = {}  # of the last node
 
     def value(self, name: str, dtype: str | None = None) -> Value:
         """The named value. A bare constant takes `dtype`, anew for each use."""
+        if name in self._waiting:
+            self._run_with_branches(self._waiting[name])
         if name in self.values:
             return self.values[name]
         given = self._constants[name]
@@ -93,20 +116,41 @@ class Tracer:
             self.values[name] = value
         return value
 
-    def run(self, nodes: Iterable[GraphNode]) -> None:
-        for node in nodes:
-            try:
-                with on_behalf_of(node.origin):
-                    self._apply(node)
-            except Undecided as error:
-                raise Undecided(f"{node.origin}{error.args[0] if error.args else ' needs real sizes'}") from None
-            except EngineError as error:
-                # About a constant, an input or an earlier node whose value a shape needs, and not about this node.
-                if error.where and ("." in error.where or error.where.startswith("nodes[")):
-                    raise
-                raise node.explain(error) from None
+    def run(self, nodes: Sequence[GraphNode]) -> None:
+        self._waiting = only_in_branches(nodes)
+        for node in [node for node in nodes if not (node.outputs and node.outputs[0] in self._waiting)]:
+            self._run_with_branches(node)
+
+    def _run_with_branches(self, last: GraphNode) -> None:
+        """Runs a node, after those of the waiting nodes that it turns out to need."""
+        stack = [last]
+        while stack:
+            node = stack.pop()
+            if node.outputs and node.outputs[0] in self.values:
+                continue
+            with _blaming(node):
+                if node.op.name == "if" and node.outputs:
+                    if isinstance(condition := node.inputs.get("condition"), str) and condition in self._waiting:
+                        stack += [node, self._waiting[condition]]
+                        continue
+                    node = self._decided(node)
+                if needed := [name for name in flat(node.inputs.values()) if name in self._waiting]:
+                    stack += [node, *(self._waiting[name] for name in needed)]
+                    continue
+                self._apply(node)
+            for name in node.outputs or ():
+                self._waiting.pop(name, None)
             if self._rests_on_guess(node):
                 self._from_guesses.update(node.outputs or ())
+
+    def _decided(self, node: GraphNode) -> GraphNode:
+        """An `if` with the branch that it takes on both sides."""
+        if isinstance(name := node.inputs.get("condition"), str):
+            condition = self._sizes(self.value(name, "int64"), name, "condition", False)
+        else:
+            condition = self._named(node.attrs["condition"], "condition")
+        taken = node.inputs["then" if fixed(condition) else "otherwise"]
+        return replace(node, inputs=node.inputs | dict.fromkeys(BRANCHES, taken))
 
     def _rests_on_guess(self, node: GraphNode) -> bool:
         return node.origin in guessed() or not self._from_guesses.isdisjoint(flat(node.inputs.values()))
