@@ -96,7 +96,7 @@ def a_node(**fields):
         (many, "k0"),
         (lambda: {"graph": many()}, "k0"),
         (lambda: {"graph": {}, "outputs": [None] * 400_000}, "outputs[0]"),
-        (lambda: {"graph": {"inputs": many(), "outputs": ["y"]}}, "inputs.k0"),
+        (lambda: {"graph": {"inputs": many(200_000), "outputs": ["y"]}}, "inputs.k0"),
         (lambda: a_node(**many()), "nodes[0].k0"),
         (lambda: a_node(attrs=many()), "nodes[0].attrs.k0"),
         (lambda: a_node(attrs={"perm": [None] * 400_000}), "nodes[0].attrs.perm[0]"),

@@ -134,4 +134,6 @@ def occupied(server):
         wait_for_calls(server, 1)
         passing.send(request_bytes("/v1/run", slow_call(120_000)))
         wait_for_calls(server, 2)
+        # Until the second thread has begun that call, it would take a shorter one first.
+        wait_until(lambda: server.http.post("/v1/ops/add", json=ADD | {"timeout_ms": 100}).status_code == 504)
         yield
