@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -18,6 +19,8 @@ namespace {
 constexpr std::size_t kAlignment = 64, kHugePage = 2 << 20;
 // What the pool keeps for later calls. Smaller blocks are left to malloc, which does not return them to the system.
 constexpr std::size_t kPoolBytes = 512 << 20, kPoolBlocks = 256, kSmallestPooled = 32 << 10;
+// Without this, the pool would creep up to the sum of every size's busiest moment.
+constexpr std::chrono::seconds kLongestIdle{20};
 
 #ifdef OPSERVE_SANITIZE
 constexpr bool kExact = true;  // so that the sanitizer sees every overrun and every use after release
@@ -71,12 +74,14 @@ class Pool {
 
   void give(char* data, std::size_t capacity) {
     std::lock_guard lock(mutex_);
-    while (bytes + capacity > kPoolBytes || idle_.size() == kPoolBlocks) {
+    const auto now = std::chrono::steady_clock::now();
+    while (!idle_.empty() &&
+           (bytes + capacity > kPoolBytes || idle_.size() == kPoolBlocks || now - idle_.front().since > kLongestIdle)) {
       release(idle_.front().data, idle_.front().capacity);
       bytes -= idle_.front().capacity;
       idle_.erase(idle_.begin());
     }
-    idle_.push_back({data, capacity});
+    idle_.push_back({data, capacity, now});
     bytes += capacity;
   }
 
@@ -88,6 +93,7 @@ class Pool {
   struct Idle {
     char* data;
     std::size_t capacity;
+    std::chrono::steady_clock::time_point since;
   };
   std::mutex mutex_;
   std::vector<Idle> idle_;  // oldest first

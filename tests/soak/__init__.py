@@ -20,7 +20,7 @@ from .workload import GOOD, Workload
 PROCESSES = 2
 MAX_REQUESTS = 8
 CALLERS = 2 * PROCESSES * MAX_REQUESTS
-SAMPLES = 20
+SAMPLES = 40
 
 
 @dataclass
