@@ -1,4 +1,4 @@
-"""What attention promises beyond its values: hidden keys have no effect, and memory is linear in length."""
+"""What attention promises beyond its values: other queries and hidden keys have no effect, and memory is linear."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from opserve_engine import Spec
 
-from .checks import about, assert_close
+from .checks import about, assert_close, assert_same_bits
 from .graphs import normal
 from .table import CASES
 from .table.case import Given
@@ -76,6 +76,40 @@ def test_nan_that_a_query_sees_reaches_its_result(engine, name, queries):
     inputs = {"q": normal(1, 1, queries, 8), "k": normal(1, 1, 200, 8), "v": normal(1, 1, 200, 8, seed=1)}
     inputs[name][0, 0, 0] = np.nan
     assert np.isnan(engine.run_op("attention", inputs | {"key_lengths": [199]})["out"][0, 0, 0]).all()
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "dtype"), [(64, 64, "float32"), (32, 48, "float32"), (20, 7, "float32"), (16, 9, "float64")]
+)
+@pytest.mark.parametrize("option", ["none", "causal", "window", "softcap", "mask", "key_mask", "bias"])
+def test_a_query_has_the_same_bits_alone_and_among_any_others(engine, option, depth, width, dtype):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 2, 300, size)).astype(dtype) for size in (depth, depth, width))
+    pairwise = {"mask": rng.random((300, 300)) < 0.7, "bias": rng.standard_normal((300, 300)).astype(dtype)}
+    attrs = {"causal": {"causal": True}, "window": {"window": [101, 0]}, "softcap": {"softcap": 2}}.get(option, {})
+
+    def attend(start, stop):
+        inputs = {"q": q[:, :, start:stop], "k": k, "v": v}
+        if option in pairwise:
+            inputs[option] = pairwise[option][start:stop]
+        elif option == "key_mask":
+            inputs[option] = pairwise["mask"][:1]
+        elif option in ("causal", "window"):
+            inputs["key_lengths"] = [stop]  # which puts the queries at their own positions
+        return engine.run_op("attention", inputs, attrs | {"align": "bottom_right"})["out"]
+
+    whole = attend(0, 300)
+    for start, count in (0, 1), (299, 1), (150, 1), (95, 2), (190, 3), (17, 4), (250, 5), (3, 70):
+        with about((start, count)):
+            assert_same_bits(attend(start, start + count), whole[:, :, start : start + count])
+
+
+def test_padding_before_the_keys_changes_no_bit(engine):
+    q, k, v = normal(1, 2, 21, 32), normal(1, 2, 250, 32), normal(1, 2, 250, 32, seed=1)
+    for padding in 1, 50, 131:
+        padded = engine.run_op("attention", {"q": q, "k": k, "v": v, "key_mask": np.arange(250)[None] >= padding})
+        alone = engine.run_op("attention", {"q": q, "k": k[:, :, padding:], "v": v[:, :, padding:]})
+        assert_same_bits(padded["out"], alone["out"])
 
 
 MEASURE_MEMORY = """

@@ -1,43 +1,18 @@
 // What attention's forward and backward kernels share: which keys a query sees, and its scores.
 //
-// Queries lie on the vector lanes, a strip of them at a time, and scores are keys x queries. So keys and values are
-// broadcast from where they lie, whatever their strides, and softmax needs no sums across lanes.
+// Scores are keys x queries, with a strip of queries on the vector lanes, so softmax needs no sums across lanes. The
+// product with the values has features on the lanes, so its results lie as the output does.
 #pragma once
 
+#include "attention_products.h"
 #include "bfloat16.h"
 #include "functions.h"
 #include "loop.h"
 
 namespace opserve::ISA {
 
-// Keys are taken in blocks that start at multiples of this, so a query's sums are the same beside any padding.
-// More would not fit L1 as a column of values, where rows of 64 floats reach only a quarter of its sets.
-constexpr i64 kKeyBlock = kVectorBytes == 64 ? 128 : 96;
-
-template <class T>
-INLINE Matrix<T> head_of(const Operand& x, i64 batch, i64 head) {
-  if (!x) return {};
-  return {x.as<T>() + batch * x.strides[0] + head * x.strides[1], x.strides[2], x.strides[3]};
-}
-
-// q [B, H, Tq, D], k [B, Hk, Tk, D], v [B, Hk, Tk, Dv], mask?, key_mask? [B, H, Tq, Tk], key_lengths? [B], bias? [B, H,
-// Tq, Tk]; scale (NaN for 1 / sqrt(D)), softcap, left, right, bottom_right
-struct Attention {
-  Attention(const Step& step, int first_input);
-
-  // About how many multiply-adds this many queries take, up to a bound that is ample for choosing tasks.
-  INLINE i64 work(i64 count) const {
-    return round_up(lesser<i64>(count, 1024) + 1, kLanes<float>) * (lesser<i64>(keys, 1024) + 8) *
-           (depth + value_depth + 8);
-  }
-
-  const Operand &q, &k, &v, &mask, &key_mask, &key_lengths, &bias;
-  bool well_formed;
-  i64 batches, heads, key_heads, queries, keys, depth, value_depth;
-  double scale, softcap;
-  i64 left, right;  // far beyond any length when there is no bound
-  bool bottom_right;
-};
+// Keys are taken in blocks of this many. A strip's scores and a block of values then fit L1 together.
+constexpr i64 kKeyBlock = 96;
 
 struct Range {
   i64 begin, end;
@@ -46,10 +21,65 @@ struct Range {
   INLINE Range within(Range other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
 };
 
-// Calls body(block) for the part of each key block that lies in `keys`, until the run is stopped.
+// One head of one sequence, which is a row of the batch or a segment of the packed tokens.
+struct Sequence {
+  i64 row, head;
+  i64 start, queries, keys;  // `start` is where a segment begins among the packed tokens
+};
+
+// The operands are q [B, H, Tq, D], k [B, Hk, Tk, D], v [B, Hk, Tk, Dv], mask? and key_mask? [B, H, Tq, Tk],
+// key_lengths? [B] and bias? [B, H, Tq, Tk]. The parameters are scale (NaN for 1 / sqrt(D)), softcap, left, right,
+// bottom_right, bfloat16, and the longest that a segment may be.
+//
+// `segments` is [rows, 2], the start and length of each sequence where B is 1 and Tq = Tk counts the packed tokens. A
+// mask or the bias may then also be [rows, H, longest, longest], as it would be if the tokens were not packed.
+struct Attention {
+  Attention(const Step& step, int first_input, const Operand& segments = kAbsent);
+
+  // About how many multiply-adds this many queries and keys take, up to a bound that is ample for choosing tasks.
+  INLINE i64 work(i64 query_count, i64 key_count) const {
+    return (lesser<i64>(query_count, 1024) + 8) * (lesser<i64>(key_count, 1024) + 8) * (depth + value_depth + 8);
+  }
+
+  INLINE Sequence whole(i64 row, i64 head) const { return {row, head, 0, queries, keys}; }
+  // The same, with the head of its keys and values.
+  INLINE Sequence of_keys(Sequence sequence) const {
+    if (heads != key_heads) sequence.head /= heads / key_heads;
+    return sequence;
+  }
+
+  // A sequence's part of an operand whose third axis is time.
+  template <class T>
+  INLINE Matrix<T> part(const Operand& x, const Sequence& sequence) const {
+    if (!x) return {nullptr, 0, 0};
+    const i64 offset = segments ? sequence.start * x.strides[2] : sequence.row * x.strides[0];
+    return {x.as<T>() + offset + sequence.head * x.strides[1], x.strides[2], x.strides[3]};
+  }
+  // The same for a mask or the bias.
+  template <class T>
+  INLINE Matrix<T> pairs(const Operand& x, const Sequence& sequence) const {
+    if (!x) return {nullptr, 0, 0};
+    if (x.shape[0] == batches && x.shape[3] == keys) return part<T>(x, sequence).from(0, sequence.start);
+    return {x.as<T>() + sequence.row * x.strides[0] + sequence.head * x.strides[1], x.strides[2], x.strides[3]};
+  }
+
+  static constexpr Operand kAbsent = {nullptr, DType::i64, -1, nullptr, nullptr};
+
+  const Operand &q, &k, &v, &mask, &key_mask, &key_lengths, &bias, &segments;
+  bool well_formed;
+  i64 batches, heads, key_heads, queries, keys, depth, value_depth;
+  i64 rows, longest;  // how many sequences there are, and the most queries in one
+  double scale, softcap;
+  i64 left, right;  // far beyond any length when there is no bound
+  bool bottom_right, bfloat16;
+};
+
+// Calls body(block) for the part of each key block that lies in `keys`, until the run is stopped. The first block
+// starts at `origin`.
 template <class Body>
-INLINE void each_block(Context& context, Range keys, const Body& body) {
-  for (i64 start = keys.begin / kKeyBlock * kKeyBlock; start < keys.end && keys.size() > 0; start += kKeyBlock) {
+INLINE void each_block(Context& context, Range keys, i64 origin, const Body& body) {
+  if (keys.size() <= 0) return;
+  for (i64 start = keys.begin - (keys.begin - origin) % kKeyBlock; start < keys.end; start += kKeyBlock) {
     if (start > keys.begin + kKeyBlock && context.stopped()) return;
     body(keys.within({start, start + kKeyBlock}));
   }
@@ -69,92 +99,77 @@ INLINE void parallel_pieces(Context& context, i64 count, i64 work_of_one, i64 sc
   });
 }
 
-// Memory that is needed soon, the most urgent first. Each product fetches one item.
-struct PrefetchQueue {
-  Prefetch items[4];
+// Scratch rows of whole vectors.
+template <class T>
+INLINE Matrix<T> take_rows(BumpAllocator& memory, i64 count, i64 columns) {
+  const i64 stride = round_up(columns, kLanes<T>);
+  return {memory.take<T>(count * stride), stride};
+}
 
-  INLINE Prefetch next() {
-    for (Prefetch& item : items) {
-      if (const Prefetch taken = item; taken.bytes) return item = {}, taken;
-    }
-    return {};
-  }
-};
+// Copies into such rows, with zeros in the lanes that are left over.
+template <class T>
+INLINE Matrix<T> pack(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor = 1) {
+  for (i64 row = 0; row < rows && columns % kLanes<T>; ++row)
+    store(to.at(row, columns - columns % kLanes<T>), Vec<T>{});
+  copy_matrix(to, from, rows, columns, factor);
+  return to;
+}
 
-// Up to kPanel queries. Its matrices have a row of `width` lanes for each feature or key.
+// While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.
+template <class V>
+INLINE V base_of(V row_maximum) {
+  return row_maximum == -kInfinity<Lane<V>> ? V{} : row_maximum;
+}
+
+// A few vectors of queries, one on each lane. Its matrices have a row of `width` lanes for each feature or key.
 template <class T>
 struct Strip {
   Range queries;
   i64 width;
-  T* scaled;              // the queries, times the scale
-  T* rounding = nullptr;  // scratch memory, if its products are rounded to bfloat16
+  T* scaled;  // the queries, times the scale
 
   INLINE Matrix<T> matrix(T* rows) const { return {rows, width}; }
-  INLINE void multiply(const Product<T>& product) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (rounding) return multiply_rounded(product, rounding);
-    }
-    panel_kernel<T>(width)(product);
-  }
   // Calls body(offset) for each vector of a row.
   template <class Body>
   INLINE void each_vector(const Body& body) const {
     for (i64 lane = 0; lane < width; lane += kLanes<T>) body(lane);
   }
-  // Puts the strip's rows of x on the lanes, with zeros in those left over.
-  void load(T* to, Matrix<T> x, i64 features, T factor = 1) const {
-    if (queries.size() < width) __builtin_memset(to, 0, features * width * sizeof(T));
-    copy_matrix(matrix(to), x.from(queries.begin).transposed(), features, queries.size(), factor);
+  // Puts the strip's rows of x on the lanes.
+  INLINE void load(T* to, Matrix<T> x, i64 features, T factor = 1) const {
+    pack(matrix(to), x.from(queries.begin).transposed(), features, queries.size(), factor);
   }
-  void store(Matrix<T> x, T* from, i64 features, T factor = 1) const {
-    copy_matrix(x.from(queries.begin), matrix(from).transposed(), queries.size(), features, factor);
+  INLINE void store(Matrix<T> x, T* from, i64 features) const {
+    copy_matrix(x.from(queries.begin), matrix(from).transposed(), queries.size(), features);
   }
-};
-
-// While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.
-template <class V>
-INLINE V base_of(V peak) {
-  return peak == -kInfinity<Lane<V>> ? V{} : peak;
-}
-
-// A query's weights are exp(score - base) * factor.
-template <class T>
-struct Softmax {
-  T base, factor;
 };
 
 template <class T>
 class Head {
  public:
-  Head(const Attention& attention, i64 batch, i64 head, Context& context);
+  Head(const Attention& attention, const Sequence& sequence, Context& context);
 
   Strip<T> strip(Range queries, T* memory) const;
-  // The keys that lengths, padding and the window leave to any of these queries.
+  // The keys that lengths, padding and the window leave to any of these queries. They begin an even number of keys
+  // after the origin, so that bfloat16 pairs the same keys in any strip.
   Range keys_for(Range queries) const;
-  // What is added to one score: the bias, or -Inf if a mask hides the key.
-  T addend(i64 query, i64 key) const;
+  // These keys' rows of k as `score` takes them: where they lie if possible, and otherwise in `room`.
+  Matrix<T> key_rows(Range keys, Matrix<T> room) const;
 
-  // Fills `scores` for a block of keys, with -Inf where hidden; false if all are. `spare` is as large as `scores`.
+  // Fills `scores` for keys of one block, with -Inf where hidden; false if all are. `spare` is as large as `scores`.
   // `slopes`, if given and there is a softcap, gets its derivative.
-  bool score(const Strip<T>& strip, Range keys, T* scores, T* spare, Prefetch prefetch = {}, T* slopes = nullptr) const;
-
-  // Writes one query's row of `out`. `scaled` and `sums` are scratch, for a query and for a value.
-  Softmax<T> attend_alone(i64 query, Matrix<T> out, T* scaled, T* sums, Context& context) const;
-
-  // Whether scores within `keys_for` can be hidden or biased.
-  bool is_masked() const { return by_key_ || by_pair_; }
-  bool can_hide() const {
-    return is_masked() || attention_.left < attention_.keys + attention_.queries ||
-           attention_.right < attention_.keys + attention_.queries || attention_.bottom_right;
-  }
+  bool score(const Strip<T>& strip, Range keys, Matrix<T> key_rows, T* scores, T* spare, PrefetchQueue& prefetches,
+             T* slopes = nullptr) const;
 
   const Matrix<T> q, k, v;
+  // The first key that key_mask shows. Blocks are counted from it, so padding on either side changes no query's sums.
+  i64 origin = 0;
 
  private:
+  // What is added to all scores of a key: the bias, or -Inf if a mask hides it.
   T key_addend(i64 key) const;
   enum class Coverage { none, some, all };
   Coverage pair_mask_coverage(Range queries, Range keys) const;
-  void pair_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const;
+  void masked_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const;
 
   const Attention& attention_;
   // A mask or bias that is the same for all queries is looked at once, and often turns out to be mere padding.
@@ -162,7 +177,7 @@ class Head {
   Matrix<T> key_bias_ = {}, pair_bias_ = {};
   Range visible_;
   i64 position_ = 0;  // of query 0
-  bool by_key_ = false, by_pair_;
+  bool by_key_ = false;
 };
 
 }  // namespace opserve::ISA

@@ -4,53 +4,59 @@ namespace opserve::ISA {
 
 constexpr i64 kFar = i64(1) << 60;
 
-Attention::Attention(const Step& step, int first)
+Attention::Attention(const Step& step, int first, const Operand& segments)
     : q(step[first]),
       k(step[first + 1]),
       v(step[first + 2]),
       mask(step[first + 3]),
       key_mask(step[first + 4]),
       key_lengths(step[first + 5]),
-      bias(step[first + 6]) {
+      bias(step[first + 6]),
+      segments(segments) {
   well_formed = q.rank == 4 && k.rank == 4 && v.rank == 4;
   if (!well_formed) return;
   batches = q.shape[0], heads = q.shape[1], queries = q.shape[2], depth = q.shape[3];
   key_heads = k.shape[1], keys = k.shape[2], value_depth = v.shape[3];
-  well_formed = key_heads > 0 && heads % key_heads == 0 && k.fits(q.dtype, batches, key_heads, keys, depth) &&
-                v.fits(q.dtype, batches, key_heads, keys, value_depth) && key_lengths.fits(DType::i64, batches) &&
-                mask.fits(DType::boolean, batches, heads, queries, keys) &&
-                key_mask.fits(DType::boolean, batches, heads, queries, keys) &&
-                bias.fits(q.dtype, batches, heads, queries, keys);
+  rows = segments.rank == 2 ? segments.shape[0] : batches, longest = segments ? step.integer(6) : queries;
+  auto fits_scores = [&](const Operand& x, DType dtype) {
+    return x.fits(dtype, batches, heads, queries, keys) || (segments && x.fits(dtype, rows, heads, longest, longest));
+  };
+  well_formed =
+      key_heads > 0 && heads % key_heads == 0 && k.fits(q.dtype, batches, key_heads, keys, depth) &&
+      v.fits(q.dtype, batches, key_heads, keys, value_depth) && key_lengths.fits(DType::i64, rows) &&
+      fits_scores(mask, DType::boolean) && fits_scores(key_mask, DType::boolean) && fits_scores(bias, q.dtype) &&
+      (!segments || (segments.fits_densely(DType::i64, rows, 2) && batches == 1 && queries == keys && longest > 0));
   scale = step.real(0) == step.real(0) ? step.real(0) : 1 / __builtin_sqrt(greater<i64>(depth, 1));
   softcap = step.real(1);
   left = step.integer(2) < 0 ? kFar : lesser(step.integer(2), kFar);
   right = step.integer(3) < 0 ? kFar : lesser(step.integer(3), kFar);
-  bottom_right = step.integer(4);
+  bottom_right = step.integer(4), bfloat16 = step.integer(5);
 }
 
 template <class T>
-Head<T>::Head(const Attention& a, i64 batch, i64 head, Context& context)
-    : q(head_of<T>(a.q, batch, head)),
-      k(head_of<T>(a.k, batch, head / (a.heads / a.key_heads))),
-      v(head_of<T>(a.v, batch, head / (a.heads / a.key_heads))),
+Head<T>::Head(const Attention& a, const Sequence& sequence, Context& context)
+    : q(a.part<T>(a.q, sequence)),
+      k(a.part<T>(a.k, a.of_keys(sequence))),
+      v(a.part<T>(a.v, a.of_keys(sequence))),
       attention_(a) {
-  const auto mask = head_of<std::uint8_t>(a.mask, batch, head);
-  const auto bias = head_of<T>(a.bias, batch, head);
-  key_masks_[0] = head_of<std::uint8_t>(a.key_mask, batch, head);
-  (mask.row_stride == 0 || a.queries == 1 ? key_masks_[1] : pair_mask_) = mask;
-  (bias.row_stride == 0 || a.queries == 1 ? key_bias_ : pair_bias_) = bias;
-  by_pair_ = pair_mask_.data || pair_bias_.data;
+  const auto mask = a.pairs<std::uint8_t>(a.mask, sequence);
+  const auto bias = a.pairs<T>(a.bias, sequence);
+  key_masks_[0] = a.pairs<std::uint8_t>(a.key_mask, sequence);
+  (mask.row_stride == 0 || sequence.queries == 1 ? key_masks_[1] : pair_mask_) = mask;
+  (bias.row_stride == 0 || sequence.queries == 1 ? key_bias_ : pair_bias_) = bias;
 
-  i64 length = a.keys;
-  if (a.key_lengths) length = read(a.key_lengths.as<i64>() + batch * a.key_lengths.strides[0]);
+  i64 length = sequence.keys;
+  if (a.key_lengths) length = read(a.key_lengths.as<i64>() + sequence.row * a.key_lengths.strides[0]);
   length = greater<i64>(0, lesser(length, kFar / 4));
-  if (a.bottom_right) position_ = length - a.queries;
-  visible_ = {0, lesser(length, a.keys)};
+  if (a.bottom_right) position_ = length - sequence.queries;
+  visible_ = {0, lesser(length, sequence.keys)};
   if (!key_masks_[0].data && !key_masks_[1].data && !key_bias_.data) return;
   auto goes_on = [&](i64 key) { return key % kCheckpointElements != kCheckpointElements - 1 || !context.stopped(); };
   auto& [begin, end] = visible_;
   while (begin < end && key_addend(end - 1) == -kInfinity<T> && goes_on(end)) --end;
+  while (begin < end && key_masks_[0].data && !*key_masks_[0].at(0, begin) && goes_on(begin)) origin = ++begin;
   while (begin < end && key_addend(begin) == -kInfinity<T> && goes_on(begin)) ++begin;
+  begin -= (begin - origin) & 1;
   for (i64 key = begin; key < end && !by_key_ && goes_on(key); ++key) by_key_ = key_addend(key) != 0;
 }
 
@@ -58,12 +64,26 @@ template <class T>
 Strip<T> Head<T>::strip(Range queries, T* memory) const {
   const Strip<T> strip = {queries, round_up(queries.size(), kLanes<T>), memory};
   strip.load(memory, q, attention_.depth, attention_.scale);
+  if constexpr (std::is_same_v<T, float>) {
+    if (attention_.bfloat16) pair_rows(strip.matrix(memory), strip.matrix(memory), attention_.depth, strip.width);
+  }
   return strip;
 }
 
 template <class T>
 Range Head<T>::keys_for(Range queries) const {
-  return visible_.within({position_ + queries.begin - attention_.left, position_ + queries.end + attention_.right});
+  const i64 first = position_ + queries.begin - attention_.left;
+  return visible_.within({first - ((first - origin) & 1), position_ + queries.end + attention_.right});
+}
+
+template <class T>
+Matrix<T> Head<T>::key_rows(Range keys, Matrix<T> room) const {
+  if constexpr (std::is_same_v<T, float>) {
+    if (attention_.bfloat16) {
+      return pair_rows(room.transposed(), k.from(keys.begin).transposed(), attention_.depth, keys.size()), room;
+    }
+  }
+  return k.column_stride == 1 ? k.from(keys.begin) : pack(room, k.from(keys.begin), keys.size(), attention_.depth);
 }
 
 template <class T>
@@ -72,13 +92,6 @@ INLINE T Head<T>::key_addend(i64 key) const {
     if (mask.data && !*mask.at(0, key)) return -kInfinity<T>;
   }
   return key_bias_.data ? read(key_bias_.at(0, key)) : 0;
-}
-
-template <class T>
-T Head<T>::addend(i64 query, i64 key) const {
-  const T own = key_addend(key);
-  if (own == -kInfinity<T> || (pair_mask_.data && !*pair_mask_.at(query, key))) return -kInfinity<T>;
-  return pair_bias_.data ? read(pair_bias_.at(query, key)) : own;
 }
 
 template <class T>
@@ -93,19 +106,17 @@ typename Head<T>::Coverage Head<T>::pair_mask_coverage(Range queries, Range keys
   return lowest ? Coverage::all : highest ? Coverage::some : Coverage::none;
 }
 
-// Joins the bias and the mask query by query in `rows`, as they lie, and then turns them onto the lanes.
+// Joins the bias and the mask query by query in `rows`, as they lie, and then transposes them onto the lanes.
 template <class T>
-void Head<T>::pair_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const {
+void Head<T>::masked_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const {
   const i64 count = keys.size();
-  for (i64 query = 0; query < strip.width; ++query) {
+  for (i64 query = 0; query < strip.queries.size(); ++query) {
     T* __restrict row = rows + query * count;
-    const bool real = query < strip.queries.size();
-    if (real && pair_bias_.data) {
+    if (pair_bias_.data) {
       copy_matrix<T>({row, count}, pair_bias_.from(strip.queries.begin + query, keys.begin), 1, count);
     } else {
       __builtin_memset(row, 0, count * sizeof(T));
     }
-    if (!real || !pair_mask_.data) continue;
     const std::uint8_t* keep = pair_mask_.at(strip.queries.begin + query, keys.begin);
     if (const i64 stride = pair_mask_.column_stride; stride == 1) {
       for (i64 key = 0; key < count; ++key) row[key] = keep[key] ? row[key] : -kInfinity<T>;
@@ -113,21 +124,25 @@ void Head<T>::pair_addends(const Strip<T>& strip, Range keys, T* rows, T* addend
       for (i64 key = 0; key < count; ++key) row[key] = keep[key * stride] ? row[key] : -kInfinity<T>;
     }
   }
-  copy_matrix<T>(strip.matrix(addends), {rows, 1, count}, count, strip.width);
+  pack<T>(strip.matrix(addends), {rows, 1, count}, count, strip.queries.size());
 }
 
 template <class T>
-bool Head<T>::score(const Strip<T>& strip, Range keys, T* scores, T* spare, Prefetch prefetch, T* slopes) const {
+bool Head<T>::score(const Strip<T>& strip, Range keys, Matrix<T> key_rows, T* scores, T* spare,
+                    PrefetchQueue& prefetches, T* slopes) const {
   using V = Vec<T>;
   const Coverage coverage = pair_mask_coverage(strip.queries, keys);
   if (coverage == Coverage::none) return false;
   const bool by_pair = pair_bias_.data || coverage == Coverage::some;
-  if (by_pair) pair_addends(strip, keys, scores, spare);
+  if (coverage == Coverage::some) {
+    masked_addends(strip, keys, scores, spare);
+  } else if (by_pair) {
+    strip.load(spare, pair_bias_.from(0, keys.begin), keys.size());
+  }
   const i64 width = strip.width;
-  Product<T> product = {keys.size(),         width, attention_.depth, k.from(keys.begin), strip.matrix(strip.scaled),
-                        strip.matrix(scores)};
-  product.prefetch = prefetch;
-  strip.multiply(product);
+  multiply_block<T>({keys.size(), strip.queries.size(), attention_.depth, key_rows, strip.matrix(strip.scaled),
+                     strip.matrix(scores), attention_.bfloat16},
+                    prefetches);
 
   const V hidden = splat(-kInfinity<T>);
   if (const T cap = attention_.softcap) {

@@ -63,7 +63,18 @@ INLINE F64 exp(F64 x) {
 }
 
 // For weights, x <= 0: the error is relative to 1, not to the result, which saves half the instructions.
-INLINE F32 exp_weight(F32 x) { return exp2(x * float(kLog2E)); }
+INLINE F32 exp_weight(F32 x) {
+#ifdef __AVX512F__
+  return exp2(x * float(kLog2E));
+#else
+  // As in `exp2`, but with no upper bound, and with log2(e) in the polynomial's terms. -88 has the exponent of a zero.
+  const F32 clamped = max(splat(-88.f), x), magic = splat(12582912.f + 127);
+  const F32 shifted = fma(clamped, splat(float(kLog2E)), magic),
+            r = fma(shifted - magic, splat(-0.693147181f), clamped);
+  return polynomial(r, 0.00829032415f, 0.0418979524f, 0.166676362f, 0.499991494f, 0.999999708f, 1) *
+         F32(Vec<std::uint32_t>(shifted) << 23);
+#endif
+}
 INLINE F64 exp_weight(F64 x) { return exp(x); }
 
 template <class V>

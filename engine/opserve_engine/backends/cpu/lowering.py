@@ -236,8 +236,13 @@ def _norm_backward(steps: Steps, node: Node) -> None:
 def _attention_arguments(steps: Steps, node: Node) -> tuple[list[View | None], list[float]]:
     q, k, v, mask, key_mask, key_lengths, bias = node.inputs[:7]
     scores, attrs = (*q.shape[:3], k.shape[2]), node.attrs
-    inputs = [steps.view(q), steps.view(k), steps.view(v), steps.optional(mask, scores)]
-    inputs += [steps.optional(key_mask, scores), steps.optional(key_lengths), steps.optional(bias, scores)]
+
+    def by_pair(value: Value | None) -> View | None:
+        if value and node.primitive is SEGMENTED_ATTENTION and value.shape[2] != 1:  # so it is not packed
+            return steps.optional(value, (node.inputs[7].shape[0], q.shape[1], attrs["longest"], attrs["longest"]))
+        return steps.optional(value, scores)
+
+    inputs = [*map(steps.view, (q, k, v)), by_pair(mask), by_pair(key_mask), steps.optional(key_lengths), by_pair(bias)]
     scale = math.nan if attrs["scale"] is None else float(attrs["scale"])
     return inputs, [scale, float(attrs["softcap"]), attrs["left"], attrs["right"], attrs["bottom_right"]]
 
