@@ -12,6 +12,7 @@ from opserve_engine import Engine
 
 from .http.auth import Keys, Sites
 from .scheduler import Scheduler
+from .scheduler.generation import Generator, report
 from .settings import Settings
 from .store import Store, WeightCache
 from .telemetry.logs import Log
@@ -41,6 +42,8 @@ class Service:
         limits, threads = settings.engine_limits(), settings.threads_of(process)
         self.engines = [Engine(device, threads, limits=limits, weight_cache=cache) for device in settings.devices]
         self.scheduler = Scheduler(settings, self.engines)
+        workers, watchdog = self.scheduler.workers, self.scheduler.watchdog
+        self.generators = {worker: Generator(settings, worker, watchdog) for worker in workers}
         self.store = Store(settings.data_dir, settings.store_quota, self.engines, cache)
         self.state = "starting"
         """Then "ready", and at last "draining" or "failed"."""
@@ -84,6 +87,7 @@ class Service:
         cells("plan_cache_hits_total")[0] += scheduler.plan_hits
         cells("plan_cache_misses_total")[0] += scheduler.plan_misses
         scheduler.plan_hits = scheduler.plan_misses = 0
+        report(self.generators.values(), self.metrics)
 
     async def _warm(self) -> None:
         try:

@@ -49,6 +49,7 @@ def _hang_on(name, function):
 
 def _main():
     from opserve_engine import Call, Engine
+    from opserve_engine.generation import DecoderStep
     from opserve_service.cli import main
     from opserve_service.store import Store
     from opserve_service.store.graphs import GraphFolder
@@ -65,6 +66,16 @@ def _main():
     def faulty_bind_op(*args, cached_only):
         return _hang_on("stuck loop" if cached_only else "stuck compiler", bind_op)(*args, cached_only=cached_only)
 
+    def faulty_step(step, cancel, run=DecoderStep.run):
+        if _is_on("lost device") or _is_on("failing step"):
+            raise RuntimeError("the step has failed")
+        if _is_on("slow step"):
+            time.sleep(0.01)
+        while _is_on("held step") and not cancel.is_set():
+            time.sleep(0.001)
+        return run(step, cancel)
+
+    DecoderStep.run = faulty_step
     Call.run, Engine.bind_op = faulty_run, faulty_bind_op
     Store.warm = _hang_on("lost device", Store.warm)
     GraphFolder.written_index = _hang_on("slow disk", GraphFolder.written_index)

@@ -1,5 +1,5 @@
 """Every route, with its schemas."""
 
-from . import compute, openapi, status, store, v2
+from . import compute, generation, openapi, status, store, v2
 
-ROUTES = [*compute.routes, *store.routes, *v2.routes, *status.routes, *openapi.routes]
+ROUTES = [*compute.routes, *generation.routes, *store.routes, *v2.routes, *status.routes, *openapi.routes]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -36,6 +36,8 @@ _GRANTS = {
 class Caller:
     name: str | None
     role: str
+    key_digest: bytes = field(default=b"", repr=False)
+    """Tells apart keys that have the same name."""
 
     @cached_property
     def grants(self) -> tuple[Role, ...]:
@@ -64,7 +66,7 @@ def _read_key_file(path: Path) -> tuple[dict[bytes, Caller], list[str]]:
         elif (digest := _digest(words[2].encode())) in callers:
             faults.append(f"{path}, line {number}: an earlier line has the same key")
         else:
-            callers[digest] = Caller(words[0], words[1].lower())
+            callers[digest] = Caller(words[0], words[1].lower(), digest)
     return callers, faults
 
 

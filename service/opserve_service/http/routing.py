@@ -35,6 +35,8 @@ class Route(Generic[S]):
     """The JSON Schema of each query parameter."""
     raw: Sequence[str]
     """Media types that the route takes as a body or, for a GET, gives as a reply."""
+    streams: bool
+    """Whether the reply may be server-sent events."""
 
 
 class Routes(list[Route[S]]):
@@ -53,9 +55,11 @@ class Routes(list[Route[S]]):
         reply: type[BaseModel] | None = None,
         query: Mapping[str, Any] | None = None,
         raw: Sequence[str] = (),
+        streams: bool = False,
     ) -> Callable[[Handler[S]], Handler[S]]:
         def register(handler: Handler[S]) -> Handler[S]:
-            self.append(Route(method, path, role, handler, self.error_form, self.tag, body, reply, query or {}, raw))
+            described = self.tag, body, reply, query or {}, raw, streams
+            self.append(Route(method, path, role, handler, self.error_form, *described))
             return handler
 
         return register

@@ -13,12 +13,12 @@ from opserve import wire
 from opserve_engine import Call, Cancel, Result
 from opserve_engine.batching import Batchable
 
-_FLOPS_A_BYTE = 16  # about what a core computes in the time that it moves a byte
+FLOPS_A_BYTE = 16  # about what a core computes in the time that it moves a byte
 
 
 def cost_of(call: Call) -> int:
     """In FLOPs, with the call's memory counted as arithmetic. Never 0."""
-    return 1 + call.flops + _FLOPS_A_BYTE * call.peak_bytes
+    return 1 + call.flops + FLOPS_A_BYTE * call.peak_bytes
 
 
 class Job:

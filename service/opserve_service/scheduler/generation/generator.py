@@ -1,0 +1,217 @@
+"""Runs the steps of all generations as one job of a worker, which takes its turns among the other calls.
+
+The steps follow one another on the worker's thread, and never wait for the event loop. The loop only leaves news for
+the next step: sequences that have arrived or are over, and models that are gone.
+"""
+
+import asyncio
+import weakref
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import suppress
+from time import perf_counter
+
+from opserve.errors import OpserveError
+from opserve_engine import Cancel, CompiledGraph, EngineError, Result
+from opserve_engine.generation import Chunk, Decoder
+
+from ...settings import Settings
+from ...telemetry.metrics import Metrics
+from ..context import RequestContext
+from ..jobs import FLOPS_A_BYTE, SteppedJob
+from ..watchdog import Watchdog
+from ..worker import Worker
+from .batching import ContinuousBatcher
+from .pages import PagedModel
+from .sequences import Generation, Sequence, Token
+
+
+class Generator:
+    def __init__(self, settings: Settings, worker: Worker, watchdog: Watchdog) -> None:
+        self.batcher = ContinuousBatcher(settings.process_kv_cache, settings.max_sequences)
+        self.worker, self._watchdog = worker, watchdog
+        self._generations: set[Generation] = set()
+        self.reported_preemptions = 0
+        self._models = weakref.WeakKeyDictionary[object, asyncio.Task[PagedModel]]()
+        self._job: SteppedJob | None = None
+        self._arrived: deque[Sequence] = deque()
+        self._gone: deque[PagedModel] = deque()
+        self._has_news = False
+        self._step: tuple[list[Sequence], Cancel] | None = None
+        """What is being computed now."""
+
+    async def load(self, version: object, graph: CompiledGraph) -> PagedModel:
+        """The graph's decoder and cache, which last as long as `version` does. Keep that alive while generating."""
+        self._loop = asyncio.get_running_loop()
+        if version not in self._models:
+            self._models[version] = asyncio.create_task(self._load(version, graph))
+        return await asyncio.shield(self._models[version])  # a caller who gives up leaves it to the next
+
+    async def _load(self, version: object, graph: CompiledGraph) -> PagedModel:
+        try:
+            model = await asyncio.to_thread(lambda: PagedModel(Decoder(graph), self.batcher.allocator.budget))
+        except BaseException:
+            del self._models[version]
+            raise
+        weakref.finalize(version, self._call_on_loop, self._forget, model).atexit = False
+        return model
+
+    async def run(self, context: RequestContext, generation: Generation) -> AsyncGenerator[list[Token], None]:
+        """The tokens as they come, until every sequence has finished or is stopped. Closing it stops them all."""
+        if self.worker.has_failed:
+            raise self.worker.unavailable()
+        output, queued = generation.output, perf_counter()
+        self._generations.add(generation)
+        for sequence in generation.sequences:
+            sequence.generation = generation
+        self._arrived += generation.sequences
+        try:
+            while not all(sequence.is_over for sequence in generation.sequences) or output or generation.error:
+                if context.has_hung_up() or context.seconds_left <= 0:
+                    raise context.why_stopped()
+                if output:
+                    yield [output.popleft() for _ in range(len(output))]
+                elif generation.error:
+                    raise generation.error
+                else:
+                    generation.changed = self._loop.create_future()
+                    self._wake()  # it has just arrived, or may have been set aside for its reader
+                    await context.wait(generation.changed)
+        finally:
+            self._generations.remove(generation)
+            self.stop(*generation.sequences)
+            timings = context.timings
+            timings.device, timings.batch = self.worker.engine.device, generation.largest_batch or None
+            timings.queue, timings.compute = (generation.started or perf_counter()) - queued, generation.compute_seconds
+
+    def stop(self, *sequences: Sequence) -> None:
+        """Their pages are freed before the next step."""
+        if all(sequence.is_over for sequence in sequences):
+            return
+        for sequence in sequences:
+            sequence.is_over = True
+        if self._job and (run := self._job.run):
+            self._watchdog.expect_end(run.ended)
+        if (step := self._step) and all(member.is_over for member in step[0]):
+            step[1].set()
+        self._wake()
+
+    def _forget(self, model: PagedModel) -> None:
+        self._gone.append(model)
+        self._wake()
+
+    def _call_on_loop(self, callback: Callable[..., None], *args: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    def _wake(self) -> None:
+        self._has_news = True
+        if self._job is None and not self.worker.has_failed:
+            self._job = job = SteppedJob(self._take_turn)
+            assert job.done is not None
+            job.done.add_done_callback(self._rest)
+            self.worker.submit(job)
+
+    def _rest(self, done: asyncio.Future[Result]) -> None:
+        """The job has ended: there was nothing to compute, or the worker has failed."""
+        assert self._job is not None
+        self.worker.retire(self._job)
+        self._job = None
+        if isinstance(error := done.exception(), Exception):
+            for generation in self._generations:
+                generation.error = error
+                generation.wake()
+        elif self._has_news:
+            self._wake()
+
+    # The rest runs on the worker's thread.
+
+    def _take_turn(self, cancel: Cancel) -> bool:
+        self._read_news()
+        step = self.batcher.next_step()
+        if not step:
+            return False
+        self._step = [sequence for sequence, _ in step], cancel
+        try:
+            changed = self._compute(step, cancel)
+        except Exception as error:
+            cause = self._explain(error)
+            changed = {self._fail(sequence, cause) for sequence, _ in step if not sequence.is_over}
+        self._step = None
+        if changed:
+            self._call_on_loop(_wake_readers, changed)
+        return True
+
+    def _read_news(self) -> None:
+        self._has_news = False
+        gone = [self._gone.popleft() for _ in range(len(self._gone))]  # first, as their sequences are over by now
+        while self._arrived:
+            self.batcher.add(self._arrived.popleft())
+        self.batcher.drop_ended()
+        for model in gone:
+            self.batcher.allocator.forget(model)
+
+    def _compute(self, step: list[tuple[Sequence, int]], cancel: Cancel) -> set[Generation]:
+        """Returns the generations whose readers should be woken."""
+        start, model = perf_counter(), step[0][0].generation.model
+        chunks = []
+        for sequence, count in step:
+            at, tokens = sequence.table.filled, sequence.tokens
+            chunks.append(Chunk(tokens[at : at + count], at, sequence.table.numbers, at + count == len(tokens)))
+        call = model.decoder.bind(model.cache, chunks)
+        if job := self._job:
+            job.cost = call.flops + FLOPS_A_BYTE * model.weight_bytes
+        rows = iter(call.run(cancel))
+        seconds = perf_counter() - start
+        for generation in {sequence.generation for sequence, _ in step}:
+            generation.started = generation.started or start
+            generation.compute_seconds += seconds
+            generation.largest_batch = max(generation.largest_batch, len(step))
+        changed = set()
+        for (sequence, count), chunk in zip(step, chunks, strict=True):
+            sequence.advance(count)
+            if not chunk.logits:
+                continue
+            try:
+                token = sequence.sample(next(rows))
+            except (OpserveError, EngineError) as error:
+                changed.add(self._fail(sequence, self._explain(error)))
+                continue
+            generation = sequence.generation
+            generation.output.append(token)
+            if token.finish:
+                sequence.is_over = True
+            if token.finish or len(generation.output) >= generation.wakes_at:
+                changed.add(generation)
+        return changed
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, OpserveError | EngineError | MemoryError):
+            return error.with_traceback(None)
+        return self.worker.diagnose(error)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> Generation:
+        sequence.generation.error = error
+        sequence.is_over = True
+        return sequence.generation
+
+
+def report(generators: Iterable[Generator], metrics: Metrics) -> None:
+    """Copies the counts of a process's generators into its metrics."""
+    gauges = Counter[str]()
+    for generator in generators:
+        batcher, allocator = generator.batcher, generator.batcher.allocator
+        gauges["sequences_running"] += len(batcher.running)
+        gauges["sequences_waiting"] += len(batcher.waiting)
+        gauges["kv_cache_used_bytes"] += allocator.held_bytes
+        gauges["kv_cache_idle_bytes"] += allocator.idle_bytes
+        gauges["kv_cache_budget_bytes"] += allocator.budget
+        reported, generator.reported_preemptions = generator.reported_preemptions, batcher.preemptions
+        metrics.cells("preemptions_total")[0] += generator.reported_preemptions - reported
+    for name, value in gauges.items():
+        metrics.cells(name)[0] = value
+
+
+def _wake_readers(generations: set[Generation]) -> None:
+    for generation in generations:
+        generation.wake()

@@ -1,0 +1,107 @@
+"""A sequence is one text that is being generated. A generation is the sequences of one request, and their output."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Hashable
+from time import perf_counter
+from typing import Any, Literal, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from opserve_engine.generation import Sample, Sampler
+
+from .pages import BlockTable, PagedModel
+
+Finish = Literal["stop", "length"]
+
+# A request's sequences are set aside while its reader is this many tokens behind for each of them.
+UNREAD_TOKENS = 128
+
+
+class Constraint(Protocol):
+    """Limits what a sequence may say."""
+
+    def allowed(self) -> NDArray[Any]:
+        """A bit for each token that may come next."""
+
+    def accept(self, token: int) -> bool:
+        """Whether the text is now complete."""
+
+
+class Token(NamedTuple):
+    sequence: Sequence
+    sample: Sample
+    finish: Finish | None
+    time: float
+
+
+class Sequence:
+    generation: Generation
+    table: BlockTable
+    arrival = 0
+    """Its place among all sequences. When room runs out, the latest gives way."""
+    is_over = False
+    """It has finished or failed, or nobody wants more of it."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        sampler: Sampler,
+        end_ids: frozenset[int],
+        constraint: Constraint | None,
+    ) -> None:
+        self.tokens = prompt.copy()
+        self.prompt_length, self._max_length = len(prompt), len(prompt) + max_tokens
+        self.cached_tokens = len(prompt)
+        """Those of the prompt that it has not computed itself."""
+        self._computed_to = 0
+        self._sampler, self._end_ids, self._constraint = sampler, end_ids, constraint
+
+    @property
+    def pending(self) -> int:
+        """How many tokens must be computed before the next can be sampled."""
+        return len(self.tokens) - self.table.filled
+
+    def advance(self, count: int) -> None:
+        if self._computed_to < self.prompt_length:  # what is computed again after a preemption counts once
+            start, end = self.table.filled, self.table.filled + count
+            self.cached_tokens -= max(0, end - max(start, self._computed_to))
+            self._computed_to = max(end, self._computed_to)
+        self.table.advance(count)
+
+    def sample(self, logits: NDArray[Any]) -> Token:
+        constraint = self._constraint
+        sample = self._sampler.sample(logits, constraint and constraint.allowed())
+        self.tokens.append(sample.token)
+        finish: Finish | None = None
+        if sample.token in self._end_ids or (constraint and constraint.accept(sample.token)):
+            finish = "stop"
+        elif len(self.tokens) == self._max_length:
+            finish = "length"
+        return Token(self, sample, finish, perf_counter())
+
+
+class Generation:
+    """The worker adds to its output, and the event loop takes from it."""
+
+    def __init__(self, model: PagedModel, owner: Hashable, sequences: list[Sequence], is_watched: bool) -> None:
+        """Only a generation that `is_watched` has its reader woken for every token."""
+        self.model, self.owner, self.sequences = model, owner, sequences
+        self.output: deque[Token] = deque()
+        self.error: Exception | None = None
+        self.changed: asyncio.Future[None] | None = None
+        self.wakes_at = 1 if is_watched else UNREAD_TOKENS // 2
+        self.started = self.compute_seconds = 0.0
+        self.largest_batch = 0
+        self._most_unread = UNREAD_TOKENS * len(sequences)
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self.output) >= self._most_unread
+
+    def wake(self) -> None:
+        if self.changed is not None and not self.changed.done():
+            self.changed.set_result(None)
