@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ._client import AsyncClient, Client
+from ._generation import Completion
 from ._graph import Graph, Value
 from ._remote_graph import RemoteGraph
 from ._result import Result
@@ -34,6 +35,7 @@ __all__ = [
     "AsyncClient",
     "Busy",
     "Client",
+    "Completion",
     "Deadline",
     "Forbidden",
     "Graph",

@@ -8,12 +8,13 @@ import httpx
 
 from . import _calls, _uploads, wire
 from ._arrays import TensorLike, as_tensor
+from ._generation import Generating
 from ._graph import Graph
 from ._op_calls import OpCall
 from ._remote_graph import RemoteGraph
 from ._remote_ops import RemoteOps
 from ._result import Result, owned
-from ._transport import ApiRequest, Awaiting, Blocking, D, Driven, Endpoint, Flow, path, remote
+from ._transport import ApiRequest, Awaiting, Blocking, D, Endpoint, Flow, path, remote
 from .wire import Array
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def _target(graph: AnyGraph) -> _calls.Target:
     return _calls.Registered(graph) if isinstance(graph, str) else graph
 
 
-class _Base(Driven[D]):
+class _Base(Generating[D]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self._driver.endpoint.url.copy_with(userinfo=b''))!r})"
 

@@ -2,11 +2,13 @@
 
 from .drivers import Awaiting, Blocking, D, Driven, Driver, remote
 from .endpoint import DEFAULT_URL, Endpoint
+from .events import AsyncStream, Stream
 from .exchange import ApiRequest, Flow, path
 
 __all__ = [
     "DEFAULT_URL",
     "ApiRequest",
+    "AsyncStream",
     "Awaiting",
     "Blocking",
     "D",
@@ -14,6 +16,7 @@ __all__ = [
     "Driver",
     "Endpoint",
     "Flow",
+    "Stream",
     "path",
     "remote",
 ]

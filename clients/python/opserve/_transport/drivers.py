@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
-from contextlib import aclosing, closing
+from collections.abc import Callable, Coroutine
+from contextlib import closing
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 import httpx
@@ -14,7 +14,7 @@ import httpx
 from ..errors import Invalid
 from .direct import DirectTransport
 from .endpoint import Endpoint
-from .events import Events
+from .events import AsyncStream, Reader, Stream
 from .exchange import ApiRequest, Attempt, Effect, Flow, Reply, exchange
 from .forks import PerProcess
 from .through_httpx import AsyncHttpxTransport, HttpxTransport, Verify
@@ -35,7 +35,7 @@ class Driver:
     def drive(self, flow: Flow[Any]) -> Any:
         raise NotImplementedError
 
-    def stream(self, reply: Reply, read: Callable[[dict[str, Any]], Iterable[Any]]) -> Any:
+    def stream(self, reply: Reply, read: Reader[Any]) -> Any:
         """An iterator, blocking or async, over what `read` makes of each event of a streamed reply."""
         raise NotImplementedError
 
@@ -73,11 +73,8 @@ class Blocking(Driver):
             except StopIteration as end:
                 return cast(T, end.value)
 
-    def stream(self, reply: Reply, read: Callable[[dict[str, Any]], Iterable[T]]) -> Generator[T, None, None]:
-        with closing(cast(Generator[bytes, None, None], reply.body)) as body, Events(self.endpoint, reply) as events:
-            for data in body:
-                for event in events.feed(data):
-                    yield from read(event)
+    def stream(self, reply: Reply, read: Reader[T]) -> Stream[T]:
+        return Stream(self.endpoint, reply, read)
 
     def _carry_out(self, effect: Effect) -> Any:
         if isinstance(effect, Attempt):
@@ -120,13 +117,8 @@ class Awaiting(Driver):
             except StopIteration as end:
                 return cast(T, end.value)
 
-    async def stream(self, reply: Reply, read: Callable[[dict[str, Any]], Iterable[T]]) -> AsyncGenerator[T, None]:
-        async with aclosing(cast(AsyncGenerator[bytes, None], reply.body)) as body:
-            with Events(self.endpoint, reply) as events:
-                async for data in body:
-                    for event in events.feed(data):
-                        for item in read(event):
-                            yield item
+    def stream(self, reply: Reply, read: Reader[T]) -> AsyncStream[T]:
+        return AsyncStream(self.endpoint, reply, read)
 
     async def _carry_out(self, effect: Effect) -> Any:
         if isinstance(effect, Attempt):

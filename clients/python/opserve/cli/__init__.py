@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 
 from .. import __version__
 from ..errors import OpserveError
-from . import explain, graphs, ops, store
+from . import chat, explain, graphs, ops, store
 from .terminal import fail, say
 
 __all__ = ["app", "main"]
@@ -40,6 +40,7 @@ app = typer.Typer(
 )
 for command in (graphs.push, graphs.run, explain.explain, ops.ops, graphs.graphs, graphs.activate, graphs.delete):
     app.command()(command)
+app.command()(chat.chat)
 app.add_typer(store.app, name="store")
 
 
