@@ -461,16 +461,16 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def round_bp(self, x: In, grad: In, **options: Unpack[Options]) -> One:
         """The gradient of `round` for each floating input, given `grad` at its result."""
         return self._apply("round_bp", locals(), "d_x")
-    def scatter_elements(self, x: In, indices: In, updates: In, *, axis: int = 0, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> One:
-        """`x` with each update written where `gather_elements` would read it, or combined with what is there by `reduction`. Of several updates written to one place, the last stays."""
+    def scatter_elements(self, x: In, indices: In, updates: In, *, axis: int = 0, reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none", **options: Unpack[Options]) -> One:
+        """`x` with each update written where `gather_elements` would read it, or combined with what is there by `reduction`. Of several updates written to one place, the last stays. A "mean" of integers is rounded down."""
         return self._apply("scatter_elements", locals())
-    def scatter_elements_bp(self, x: In, indices: In, updates: In, grad: In, *, axis: int = 0, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> Several:
+    def scatter_elements_bp(self, x: In, indices: In, updates: In, grad: In, *, axis: int = 0, reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none", **options: Unpack[Options]) -> Several:
         """The gradient of `scatter_elements` for each floating input, given `grad` at its result. Returns (d_x, d_updates)."""
         return self._apply("scatter_elements_bp", locals(), "d_x d_updates", as_tuple=True)
-    def scatter_nd(self, x: In, indices: In, updates: In, *, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> One:
+    def scatter_nd(self, x: In, indices: In, updates: In, *, reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none", **options: Unpack[Options]) -> One:
         """`x` with each slice of `updates` written where `gather_nd` would read it, or combined with what is there by `reduction`. Of several slices written to one place, the last stays."""
         return self._apply("scatter_nd", locals())
-    def scatter_nd_bp(self, x: In, indices: In, updates: In, grad: In, *, reduction: Literal["none", "add", "mul", "max", "min"] = "none", **options: Unpack[Options]) -> Several:
+    def scatter_nd_bp(self, x: In, indices: In, updates: In, grad: In, *, reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none", **options: Unpack[Options]) -> Several:
         """The gradient of `scatter_nd` for each floating input, given `grad` at its result. Returns (d_x, d_updates)."""
         return self._apply("scatter_nd_bp", locals(), "d_x d_updates", as_tuple=True)
     def sequence_mask(self, lengths: In, maxlen: Size | In | None = None, *, dtype: str = "bool", **options: Unpack[Options]) -> One:

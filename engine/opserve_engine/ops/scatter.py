@@ -5,13 +5,13 @@ from typing import Literal, TypeAlias
 from ..ir import Node, Primitive, Value, scalar, sizes_constant
 from ..sizes import product, same_shape, show
 from ..tensors import FLOATS
-from .elementwise import add, convert, div, equal, mul, only, where, widened
+from .elementwise import add, convert, div, equal, mod, mul, only, sub, where, widened
 from .indexing import element_positions, gather, positions, slices_and_positions
-from .layout import MATRIX, concat, view_as
+from .layout import MATRIX, concat, filled, view_as
 from .record import Data, Index, op
 from .rules import mismatch
 
-Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def _gradient(node: Node, grad: Value) -> list[Value | None]:
@@ -56,6 +56,11 @@ def _scatter(x: Value, updates: Value, indices: Value, reduction: Reduction) -> 
     """Along the first axis of `x`."""
     rows, width, count = x.shape[0], product(x.shape[1:]), indices.count
     x, updates, indices = view_as(x, (rows, width)), view_as(updates, (count, width)), view_as(indices, (count,))
+    if reduction == "mean":
+        wide = widened(x) if x.dtype in FLOATS else convert(x, "int64")
+        sums = _combined("sum", wide, convert(updates, wide.dtype), indices)
+        counts = _combined("sum", filled(1, wide.dtype, (rows, 1)), filled(1, wide.dtype, (count, 1)), indices)
+        return convert(div(sums if x.dtype in FLOATS else sub(sums, mod(sums, counts)), counts), x.dtype)
     if reduction != "none":
         kinds = {"add": "max", "mul": "min"} if x.dtype == "bool" else {"add": "sum", "mul": "prod"}
         return _combined(kinds.get(reduction, reduction), x, updates, indices)
@@ -68,7 +73,7 @@ def _scatter(x: Value, updates: Value, indices: Value, reduction: Reduction) -> 
 @op({"x": MATRIX, "indices": [[2], [0]], "updates": [[7], [8]], "axis": 1}, family="indexing")
 def scatter_elements(x: Data, indices: Index, updates: Data, *, axis: int = 0, reduction: Reduction = "none") -> Value:
     """`x` with each update written where `gather_elements` would read it, or combined with what is there by
-    `reduction`. Of several updates written to one place, the last stays."""
+    `reduction`. Of several updates written to one place, the last stays. A "mean" of integers is rounded down."""
     if not same_shape(indices.shape, updates.shape):
         raise mismatch("updates must have the shape of indices", indices=indices, updates=updates)
     return view_as(_scatter(view_as(x, (x.count,)), updates, element_positions(x, indices, axis), reduction), x.shape)

@@ -137,6 +137,10 @@ COMBINE = {"none": lambda old, new: new, "add": np.add, "mul": np.multiply, "max
 
 @reference
 def scatter_elements(x, indices, updates, axis=0, reduction="none"):
+    if reduction == "mean":
+        sums = scatter_elements(x, indices, updates, axis, "add")
+        counts = scatter_elements(np.ones_like(x), indices, np.ones_like(updates), axis, "add")
+        return sums / counts if x.dtype.kind == "f" else sums // counts
     out = x.copy()
     for at in np.ndindex(indices.shape):
         place = list(at)

@@ -164,6 +164,9 @@ def indexing():
             "scatter_elements", FLOATS, x=odd, indices=places, updates=Given([1, nan, 3, 0, inf]), reduction=reduction
         )
     yield case("scatter_elements", INTEGERS, x=LIMITS, indices=indices([1, 1, 0, 3]), updates=LIMITS, reduction="add")
+    yield case(
+        "scatter_elements", FLOATS + SIGNED, x=x, indices=spread(4, 7, 3, 5), updates=Drawn(7, 3, 5), reduction="mean"
+    )
     yield case("scatter_elements", x=x, indices=spread(4, 0, 3, 5), updates=Drawn(0, 3, 5))
     yield case("scatter_nd", x=x, indices=spread(3, 2, 6, 2).astype("int32"), updates=Drawn(2, 6, 5))
     yield case("scatter_nd", x=x, indices=spread(3, 3), updates=Drawn())
