@@ -154,10 +154,10 @@ def test_a_function_that_calls_itself_is_refused():
 
 def test_one_message_lists_everything_that_is_missing():
     model = parse("""
-    g (float[N, 4] x, uint16[N] small, bool flag, int64[4] pads) => (y) {
+    g (float[N, 4] x, uint16[N] small, bool flag, float[1, 1, 1] cube) => (y) {
         a = my.Fused(x)
         b = NonZero(a)
-        c = Pad <mode = "reflect"> (x, pads)
+        c, where = MaxPool <kernel_shape = [1]> (cube)
         d = Bernoulli(x)
         e = If(flag) <then_branch = t () => (p) { p = Tan(x) }, else_branch = f () => (q) { q = Relu(x) }>
         f = NonZero(x)
@@ -166,15 +166,23 @@ def test_one_message_lists_everything_that_is_missing():
     with pytest.raises(Invalid) as refusal:
         from_onnx(model)
     assert refusal.value.message == (
-        "the model needs what opserve lacks: Bernoulli, Gelu (not part of opset 18), If, NonZero, "
-        'Pad (mode "reflect"), Tan, my.Fused, the dtype uint16'
+        "the model needs what opserve lacks: Bernoulli, Gelu (not part of opset 18), MaxPool (with indices), NonZero, "
+        "Tan, my.Fused, the dtype uint16. Export the model again with an opset that has its ops. Quantize to int8 or "
+        "uint8, or push the float model with a precision of int8. Draw random numbers in the caller, and send them as "
+        "an input. Cut the model around the other ops with onnx.utils.extract_model and run those in the caller, or "
+        "write them with the ops that opserve has."
     )
 
 
 @pytest.mark.parametrize(
     ("opset", "text", "message"),
     [
-        (9, "g (float[N] x) => (y) { y = Slice <starts = [0], ends = [1]> (x) }", r"Slice \(before opset 11\)"),
+        (9, "g (float[N] x) => (y) { y = Slice <starts = [0], ends = [1]> (x) }", r"opset 11\)\. Raise the model"),
+        (18, "g (float[N] x) => (y) { y = com.microsoft.nchwc.Conv(x) }", r"nchwc\.Conv\. .*ORT_ENABLE_EXTENDED"),
+        (18, "g (float[N] x) => (y) { y = com.microsoft.BeamSearch(x) }", "push the model's Hugging Face folder"),
+        (18, "g (float[N] x) => (y) { y = com.microsoft.Gelu <fast = 1> (x) }", r"Gelu \(fast\)\. Push the file as"),
+        (18, "g (float[N] x) => (y) { y = com.microsoft.BiasGelu(, x) }", "its input x is left out"),
+        (18, "g (float[N] x) => (y) { h = Relu(y) y = Relu(h) }", 'no value "h" is defined'),
         (999, "g (float[N] x) => (y) { y = Relu(x) }", "opset 999, but the installed onnx package stops at"),
         (18, "g (float[] x) => (y) { y = Relu(x) }", r'unknown rank \("x"\)'),
         (18, "g (float[N] x) => (y) { y = Relu(h) }", r'Relu \(node "y"\): no value "h" is defined'),
@@ -221,6 +229,77 @@ def test_external_data_must_lie_in_the_models_folder(external):
         from_onnx(external)
 
 
+def test_external_data_may_be_linked_as_in_the_hubs_cache_but_not_to_anywhere(external, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    data = external.with_suffix(".data")
+    for file, blob in (external, "1a"), (data, "2b"):
+        file.rename(tmp_path / "blobs" / blob)
+        file.symlink_to(f"../blobs/{blob}")
+    np.testing.assert_array_equal(from_onnx(external).constants["w"], W)
+    (tmp_path / "blobs/2b").rename(tmp_path / "private")
+    data.unlink()
+    data.symlink_to(tmp_path / "private")
+    with pytest.raises(Invalid, match="leads out of the model's folder"):
+        from_onnx(external)
+
+
+def test_nodes_may_come_in_any_order(run):
+    model = parse("""g (float[A, B, C] x, bool flag) => (y) {
+        y = If(flag) <then_branch = t () => (p) { p = Neg(q) q = Add(b, a) }, else_branch = f () => (r) { r = Abs(a) }>
+        b = Mul(a, a)
+        a = Relu(x)
+    }""")
+    np.testing.assert_array_equal(run(model, x=X, flag=True)["y"], -(X.clip(0) ** 2 + X.clip(0)))
+    np.testing.assert_array_equal(run(model, x=X, flag=False)["y"], X.clip(0))
+
+
+SQUEEZE = """g (float[A, %s, 4] x) => (y) <int64[1] one = {1}> {
+    sizes = Shape(x)
+    size = Gather(sizes, one)
+    is_one = Equal(size, one)
+    h = If(is_one) <then_branch = t () => (p) { p = Squeeze(x, one) }, else_branch = f () => (q) { q = Identity(x) }>
+    y = Relu(h)
+}"""
+
+
+@pytest.mark.parametrize(("declared", "size"), [("1", 1), ("3", 3), ("B", 1), ("B", 3)])
+def test_an_if_on_a_size(declared, size, engine):
+    """As the TorchScript exporter writes `x.squeeze(1)`."""
+    compiled, x = engine.compile(from_onnx(parse(SQUEEZE % declared)).to_dict()), X[:, :size]
+    np.testing.assert_array_equal(engine.run(compiled, {"x": x})["y"], x.squeeze().clip(0), strict=True)
+    assert compiled.prepare() == declared.isdigit()
+
+
+def test_a_branch_that_a_stored_condition_rules_out_may_need_anything(run):
+    model = parse("""g (float[A, B, C] x) => (y) <bool training = {0}> {
+        y = If(training) <then_branch = t () => (p) { p = Bernoulli(x) },
+                          else_branch = f () => (q) <float two = {2}> { q = Mul(x, two) }>
+    }""")
+    np.testing.assert_array_equal(run(model, x=X)["y"], 2 * X)
+
+
+def test_a_name_that_the_exporter_reused_may_get_two_sizes(client):
+    model = parse("g (float[batch, sequence] a, float[batch, sequence] b) => (y) { y = Concat <axis = 1> (a, b) }")
+    a, b = np.ones((2, 3), np.float32), np.zeros((2, 5), np.float32)
+    for batch in False, True:
+        found = client.register("onnx-reused-name", from_onnx(model), batch=batch).run({"a": a, "b": b})["y"]
+        np.testing.assert_array_equal(found, np.hstack([a, b]))
+
+
+@pytest.mark.parametrize(("factor", "size"), [(0.7, 7), (2.5, 25), (1 / 3, 3)])
+def test_resize_by_a_factor_compiles_once_for_all_sizes(factor, size, engine):
+    model = parse(f"g (float[B, T] x) => (y) <float[2] by = {{1, {factor}}}> {{ y = Resize(x, , by) }}")
+    compiled = engine.compile(from_onnx(model).to_dict(), batch=True)
+    call = engine.bind(compiled, {"x": np.ones((2, 10), np.float32)})
+    assert call.run()["y"].shape == (2, size) and not call.explain()["notes"]
+
+
+def test_onnx_runtimes_own_format_is_named(tmp_path):
+    (tmp_path / "m.ort").write_bytes(b"\x14\0\0\0ORTM" + bytes(100))
+    with pytest.raises(Invalid, match=r"\.ort format: push the \.onnx file"):
+        from_onnx(tmp_path / "m.ort")
+
+
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n", b"PK\x03\x04" * 9])
 def test_a_file_that_is_no_model(content, tmp_path):
     (tmp_path / "m.onnx").write_bytes(content)
@@ -234,6 +313,11 @@ def test_a_damaged_file_gives_a_graph_or_a_refusal(tmp_path):
         n, mean = LayerNormalization <axis = 3> (a, w)
         c = ConstantOfShape <value = float[1] {2}> (s)
         h = HardSwish(n)
+        q, scale, zero = DynamicQuantizeLinear(h)
+        d = com.microsoft.MatMulIntegerToFloat(q, q, scale, scale, zero)
+        e = com.microsoft.MultiHeadAttention <num_heads = 2> (d, d, d, , m)
+        r = Resize <mode = "linear"> (e, , w)
+        i = If(m) <then_branch = t () => (u) { u = Conv <pads = [1, 1]> (r, r) }, else_branch = f () => (r) {}>
         y = Einsum <equation = "...td,d->...t"> (h, w)
     }"""
     rng, path, outcomes = random.Random(0), tmp_path / "m.onnx", set()

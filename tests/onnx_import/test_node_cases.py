@@ -41,10 +41,11 @@ INLINED = [
     "SwiGLU",
     "ThresholdedRelu",
 ]
-OPS = sorted([*CONVERTERS, *INLINED, "Constant"])
+OPS = sorted([*filter(onnx.defs.has, CONVERTERS), *INLINED, "Constant", "If"])
 # Every case of these passes.
 COMPLETE = {
     "Attention",
+    "Conv",
     "LayerNormalization",
     "RMSNormalization",
     "MatMul",
@@ -54,9 +55,11 @@ COMPLETE = {
     "RotaryEmbedding",
 }
 DOCUMENTED_REFUSAL = re.compile(
-    r"the model needs what opserve lacks: ((the dtype \w+|(sequence|optional) values|Dropout \(training mode\)"
-    r'|Pad \(mode "\w+"\)|Einsum \(a diagonal\)|\w+ \(before opset 11\))(, |$))+'
+    r"the model needs what opserve lacks: ((the dtype \w+|(sequence|optional) values|Optional|SequenceConstruct"
+    r'|\w+ \((training mode|before opset 11|a diagonal|with indices|"tf_crop_and_resize")\))(, |\. ))+[A-Z].+\.'
 )
+# This case counts what hangs over the end as padding. ONNX Runtime and PyTorch do not, and neither do we.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +67,11 @@ def cases():
     """By op: its cases, without the copies that ONNX spells out in other ops."""
     with warnings.catch_warnings(action="ignore"):
         for module in pkgutil.iter_modules(node_cases.__path__):
-            if "pool" not in module.name:  # Making these takes most of the time of `collect_testcases`.
+            if module.name not in ("affinegrid", "image_decoder", "lppool"):  # These are slow to make.
                 importlib.import_module(f"{node_cases.__name__}.{module.name}")
     by_op = defaultdict(list)
     for case in node_cases._NodeTestCases:
-        if "_expanded" not in case.name and len(case.model.graph.node) == 1:
+        if "_expanded" not in case.name and case.name != DISPUTED and len(case.model.graph.node) == 1:
             by_op[case.model.graph.node[0].op_type].append(case)
     return by_op
 

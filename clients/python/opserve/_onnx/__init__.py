@@ -21,8 +21,12 @@ def from_onnx(model: str | os.PathLike[str] | onnx.ModelProto) -> Graph:
     if isinstance(model, onnx.ModelProto):
         return Importer(model, None).run()
     path = Path(model)
+    content = path.read_bytes()
+    if content[4:8] == b"ORTM":
+        raise Invalid("the file is in ONNX Runtime's own .ort format: push the .onnx file that it was made from")
     try:
-        loaded = onnx.load_model_from_string(path.read_bytes())
+        loaded = onnx.load_model_from_string(content)
     except DecodeError:
         raise Invalid("the file is not an ONNX model, or is cut off") from None
-    return Importer(loaded, path.parent).run()
+    del content
+    return Importer(loaded, path).run()

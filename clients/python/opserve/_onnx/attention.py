@@ -40,7 +40,7 @@ def _attention(
     mixed = {dtype, at.dtype(v)} != {working}
     joined_heads = at.rank(q) == 3 or (at.rank(q) is None and q_num_heads > 0)
     if joined_heads:
-        q, k, v = _heads(g, q, q_num_heads), _heads(g, k, kv_num_heads), _heads(g, v, kv_num_heads)
+        q, k, v = split_heads(g, q, q_num_heads), split_heads(g, k, kv_num_heads), split_heads(g, v, kv_num_heads)
     if past_key is not None and past_value is not None:
         k, v = g.concat([past_key, k], axis=2), g.concat([past_value, v], axis=2)
     present = [k, v]
@@ -81,7 +81,7 @@ def _attention(
     return [out, *(x if at.wants(index) else None for index, x in enumerate(present, 1)), *extra]
 
 
-def _heads(g: Graph, x: Value, count: int) -> Value:
+def split_heads(g: Graph, x: Value, count: int) -> Value:
     return g.transpose(g.reshape(x, [0, 0, count, -1]), perm=SWAP_HEADS_AND_TIME)
 
 

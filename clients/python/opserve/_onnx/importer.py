@@ -1,13 +1,14 @@
 """Walks a model's nodes into a graph, inlining functions and noting everything that we lack."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, helper, numpy_helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 from onnx.checker import ValidationError
 from onnx.defs import OpSchema, SchemaError
 from onnx.shape_inference import InferenceError, infer_node_outputs
@@ -15,10 +16,12 @@ from onnx.shape_inference import InferenceError, infer_node_outputs
 from .. import wire
 from .._graph import Graph, Value
 from ..errors import Invalid
-from . import attention, einsum, ops  # noqa: F401 (they register converters)
-from .converter import CONVERTERS, Site
+from . import attention, einsum, fused, fused_attention, ops, quantized, windows  # noqa: F401 (they add converters)
+from .converter import CONVERTERS, Site, Source
 from .functions import bound_nodes, standard_function, with_defaults
-from .tensors import Unsupported, constant_array, declared_shape, dtype_of, read_array, read_attribute
+from .order import bodies, in_order, names_read
+from .refusals import refusal
+from .tensors import Unsupported, constant_array, declared_shape, dtype_of, read_array, read_attribute, without_shape
 
 # An older model is read only if its ops meant then what they mean in this opset.
 OLDEST_OPSET = 11
@@ -26,15 +29,18 @@ OLDEST_OPSET = 11
 MAX_NODES, MAX_DEPTH = 200_000, 50
 # Constants up to this size may be axes or shapes, from which ONNX infers ranks.
 SMALL = 64
+# ONNX Runtime wrote LayerNormalization into models of any opset, before it became standard in this one.
+LAYER_NORM_OPSET = 17
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The graph, or one call of a function. A value is None where it comes from something that we lack."""
+    """The graph, a branch, or one call of a function. A value is None where it comes from something that we lack."""
 
     opsets: dict[str, int]
-    values: dict[str, Value | None] = field(default_factory=dict)
+    values: MutableMapping[str, Value | None] = field(default_factory=dict)
     depth: int = 0
+    may_not_run: bool = False  # it is, or lies in, a branch that the server chooses or not
 
     @property
     def opset(self) -> int:
@@ -49,15 +55,21 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _full_name(node: NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+
+
 class Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
-        self._model, self._folder = model, folder
+    def __init__(self, model: onnx.ModelProto, file: Path | None) -> None:
+        self._model, self._file = model, file
         self._functions = {
             (function.domain, function.name, function.overload): function for function in model.functions
         }
         self._graph = Graph()
+        self._graph.loose_sizes = True
         self._types: dict[Value, TypeProto] = {}
         self._constants: dict[Value, wire.Array] = {}
+        self._sources: dict[Value, Source] = {}
         self._lacking: set[str] = set()
         self._visited = 0
 
@@ -69,24 +81,27 @@ class Importer:
         if opset > newest:
             raise Invalid(f"the model has opset {opset}, but the installed onnx package stops at {newest}: upgrade it")
         self._declare(source, scope)
-        self._walk(source.node, scope)
+        self._walk(in_order(source.node), scope)
         outputs = {output.name: self._look_up(output.name, scope, "the model's outputs") for output in source.output}
         if self._lacking:
-            raise Invalid(f"the model needs what opserve lacks: {', '.join(sorted(self._lacking))}")
+            raise refusal(self._lacking)
         for name, value in outputs.items():
             if value is None:
-                raise Invalid(f'the output "{name}" needs a result that one of the model\'s functions does not give')
+                raise Invalid(f'the output "{name}" needs a result that its node does not give, as for training')
             self._graph.output(name, value)
         return self._graph
 
-    def _declare(self, source: onnx.GraphProto, scope: Scope) -> None:
-        read = {name for node in source.node for name in node.input} | {output.name for output in source.output}
+    def _store(self, source: GraphProto, scope: Scope) -> None:
+        read = set(names_read(source))
         stored = {tensor.name: tensor for tensor in source.initializer}
         for name, tensor in (stored | {tensor.values.name: tensor for tensor in source.sparse_initializer}).items():
             scope.values[name] = None
             if name in read:
                 with self._noting():
-                    scope.values[name] = self._constant(read_array(tensor, self._folder), name)
+                    scope.values[name] = self._constant(read_array(tensor, self._file), tensor, name, scope)
+
+    def _declare(self, source: GraphProto, scope: Scope) -> None:
+        self._store(source, scope)
         # An input that also has stored data is a weight, which `constants` can replace for a call.
         for declared in (declared for declared in source.input if declared.name not in scope.values):
             scope.values[declared.name] = None
@@ -102,9 +117,10 @@ class Importer:
         except Unsupported as lack:
             self._lacking.add(str(lack))
 
-    def _constant(self, array: wire.Array, name: str | None) -> Value:
-        value = self._graph.constant(name, array) if name else self._graph.identity(array)
-        self._types[value] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+    def _constant(self, array: wire.Array, stored: TensorProto, name: str, scope: Scope) -> Value:
+        value = self._graph.identity(array) if scope.depth or not name else self._graph.constant(name, array)
+        code = stored.data_type or helper.np_dtype_to_tensor_dtype(array.dtype)
+        self._types[value] = helper.make_tensor_type_proto(code, array.shape)
         self._constants[value] = array
         return value
 
@@ -142,16 +158,21 @@ class Importer:
     def _node(self, node: NodeProto, inputs: list[Value | None], scope: Scope) -> Sequence[Value | None]:
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, with_defaults(node, function.attribute_proto), inputs, scope)
-        if _domain(node.domain):
-            raise Unsupported(f"{node.domain}.{node.op_type}")
-        opset = scope.opset
+        lacks_input = any(name and value is None for name, value in zip(node.input, inputs, strict=True))
+        if _domain(node.domain) or not onnx.defs.has(node.op_type):
+            if _full_name(node) not in CONVERTERS:
+                raise Unsupported(_full_name(node))
+            return () if lacks_input else self._convert_without_schema(node, inputs)
+        opset = max(scope.opset, LAYER_NORM_OPSET) if node.op_type == "LayerNormalization" else scope.opset
         try:
             schema = onnx.defs.get_schema(node.op_type, opset)
         except SchemaError:
             raise Unsupported(f"{node.op_type} (not part of opset {opset})") from None
         if node.op_type == "Constant" and len(node.attribute) == len(node.output) == 1:
-            array = constant_array(node.attribute[0], self._folder)
-            return [self._constant(array, None if scope.depth else node.output[0])]
+            array = constant_array(node.attribute[0], self._file)
+            return [self._constant(array, node.attribute[0].t, node.output[0], scope)]
+        if node.op_type == "If":
+            return self._if(node, inputs, scope)
         if (
             opset < OLDEST_OPSET
             and schema.since_version < onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version
@@ -160,12 +181,17 @@ class Importer:
         if node.op_type not in CONVERTERS and not schema.all_function_opset_versions:  # type: ignore[attr-defined]
             self._survey(node, scope)
             raise Unsupported(node.op_type)
-        if any(name and value is None for name, value in zip(node.input, inputs, strict=True)):
+        if lacks_input:
             return ()
-        types = self._infer(schema, node, inputs, opset)
+        try:
+            types = self._infer(schema, node, inputs, opset)
+        except InferenceError:
+            if not scope.may_not_run:
+                raise
+            types = self._infer(schema, node, inputs, opset, with_shapes=False)
         attributes = with_defaults(node, [attribute.default_value for attribute in schema.attributes.values()])
         if node.op_type in CONVERTERS:
-            results = self._convert(schema, node, attributes, inputs)
+            results = self._convert(node, schema.since_version, attributes, inputs)
         else:
             results = self._expand(schema, node, attributes, inputs, scope)
         for name, value in zip(node.output, results, strict=False):
@@ -173,14 +199,16 @@ class Importer:
                 self._types.setdefault(value, types[name])
         return results
 
-    def _infer(self, schema: OpSchema, node: NodeProto, inputs: list[Value | None], opset: int) -> dict[str, TypeProto]:
+    def _infer(
+        self, schema: OpSchema, node: NodeProto, inputs: list[Value | None], opset: int, with_shapes: bool = True
+    ) -> dict[str, TypeProto]:
         """Checks a node by ONNX's own rules, and gives the types of its outputs."""
         given = {name: value for name, value in zip(node.input, inputs, strict=True) if value is not None}
         known = {name: self._constants[value] for name, value in given.items() if value in self._constants}
         types = infer_node_outputs(
             schema,
             node,
-            {name: self._types[value] for name, value in given.items()},
+            {name: self._types[x] if with_shapes else without_shape(self._types[x]) for name, x in given.items()},
             {name: numpy_helper.from_array(array) for name, array in known.items() if array.size <= SMALL},
             opset_imports=[helper.make_opsetid("", opset)],
         )
@@ -188,21 +216,70 @@ class Importer:
             dtype_of(kind)
         return types
 
+    def _site(self, node: NodeProto, version: int) -> Site:
+        return Site(self._graph, version, node.output, self._types, self._constants, self._sources)
+
     def _convert(
-        self, schema: OpSchema, node: NodeProto, attributes: dict[str, AttributeProto], inputs: list[Value | None]
+        self, node: NodeProto, version: int, attributes: dict[str, AttributeProto], inputs: list[Value | None]
     ) -> Sequence[Value | None]:
-        converter = CONVERTERS[node.op_type]
-        site = Site(self._graph, schema.since_version, node.output, self._types, self._constants)
-        attrs = {ops.snake_case(name): read_attribute(value, self._folder) for name, value in attributes.items()}
+        op_type, site = _full_name(node), self._site(node, version)
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        attrs = {ops.snake_case(name): read_attribute(value, self._file) for name, value in attributes.items()}
+        signature = inspect.signature(CONVERTERS[op_type])
         try:
-            inspect.signature(converter).bind(site, *inputs, **attrs)
-        except TypeError:  # A newer onnx package has given the op more inputs or attributes.
-            raise Unsupported(f"{node.op_type} (as of opset {schema.since_version})") from None
+            arguments = signature.bind(site, *inputs, **attrs).arguments
+        except TypeError:  # The op has gained inputs or attributes.
+            more = ", ".join(sorted(attrs.keys() - signature.parameters.keys())) or f"{len(inputs)} inputs"
+            raise Unsupported(f"{op_type} (as of opset {version})" if version else f"{op_type} ({more})") from None
+        if absent := [
+            name for name, x in arguments.items() if x is None and signature.parameters[name].annotation is Value
+        ]:
+            raise ValueError(f"its input {absent[0]} is left out")
         try:
-            results = converter(site, *inputs, **attrs)
+            made = CONVERTERS[op_type](site, *inputs, **attrs)
         except Unsupported as lack:
-            raise Unsupported(f"{node.op_type} ({lack})") from None
-        return [results] if isinstance(results, Value) else results
+            raise Unsupported(f"{op_type} ({lack})") from None
+        results = [made] if isinstance(made, Value) else [*made]
+        for value in results:
+            if value is not None:
+                self._sources.setdefault(value, Source(op_type, inputs, attrs, results))
+        return results
+
+    def _convert_without_schema(self, node: NodeProto, inputs: list[Value | None]) -> Sequence[Value | None]:
+        site, given = self._site(node, 0), [value for value in inputs if value is not None]
+        results = self._convert(node, 0, with_defaults(node, ()), inputs)
+        for value in results:
+            if value is not None and value not in self._types:
+                dtype = next((dtype for dtype in map(site.dtype, given) if "float" in dtype), "float32")
+                site.typed(value, dtype, site.broadcast_rank(*given))
+        return results
+
+    def _if(self, node: NodeProto, inputs: list[Value | None], scope: Scope) -> Sequence[Value | None]:
+        """Both branches join the graph, unless the condition is stored. The server reads only the one that it takes."""
+        [condition] = inputs
+        branches = [helper.get_node_attr_value(node, name) for name in ("then_branch", "else_branch")]
+        if not all(isinstance(branch, GraphProto) for branch in branches):
+            raise ValueError("its branches are not graphs")
+        if condition is not None and condition in self._constants:
+            return self._branch(branches[not self._constants[condition].item()], scope)
+        then, otherwise = (self._branch(branch, replace(scope, may_not_run=True)) for branch in branches)
+        if condition is None:
+            return ()
+        g, site = self._graph, self._site(node, 0)
+        flag = g.reshape(g.cast(condition, to="int64"), [])
+        return [
+            None
+            if a is None or b is None
+            else site.typed(g.if_(a, b, flag), site.dtype(a), site.rank(a) if site.rank(a) == site.rank(b) else None)
+            for a, b in zip(then, otherwise, strict=True)
+        ]
+
+    def _branch(self, body: GraphProto, outer: Scope) -> list[Value | None]:
+        scope = replace(outer, values=ChainMap({}, outer.values), depth=outer.depth + 1)
+        self._store(body, scope)
+        self._walk(in_order(body.node), scope)
+        return [self._look_up(output.name, scope, "a branch's outputs") for output in body.output]
 
     def _expand(
         self,
@@ -231,12 +308,12 @@ class Importer:
         caller: Scope,
     ) -> list[Value | None]:
         given = {formal: value for formal, name, value in zip(function.input, node.input, inputs, strict=False) if name}
-        scope = Scope(caller.opsets | _opsets(function.opset_import), given, caller.depth + 1)
+        scope = Scope(caller.opsets | _opsets(function.opset_import), given, caller.depth + 1, caller.may_not_run)
         self._walk(bound_nodes(function, attributes, absent=set(function.input) - set(given)), scope)
         return [scope.values.get(name) for name in function.output]
 
     def _survey(self, node: NodeProto, scope: Scope) -> None:
-        """Notes what the branches and loop bodies of a node lack too, so that the refusal is complete."""
-        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-            unknown: dict[str, Value | None] = dict.fromkeys(name for inner in body.node for name in inner.input)
+        """Notes what the bodies of a loop lack too, so that the refusal is complete."""
+        for body in bodies(node):
+            unknown: dict[str, Value | None] = dict.fromkeys(names_read(body))
             self._walk(body.node, Scope(scope.opsets, unknown, scope.depth + 1))

@@ -16,10 +16,12 @@ from .tensors import Unsupported, dtype_name
 _TWINS = {
     "x": "Abs ArgMax ArgMin Ceil Cos Erf Exp Flatten Floor Gelu Identity IsInf IsNaN LeakyRelu Log LpNormalization Neg "
     "Not Reciprocal Relu Round Shape Sigmoid Sign Sin Size Softplus Sqrt Swish Tanh Transpose",
-    "a b": "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Mod Mul Or Sub Xor",
+    "a b": "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Mod Or Sub Xor",
     "x axes": "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
     "ReduceSumSquare Squeeze Unsqueeze",
-    "x indices": "Gather GatherElements GatherND",
+    "x indices": "GatherElements GatherND",
+    "x indices updates": "ScatterElements ScatterND",
+    "x pads constant_value axes": "Pad",
     "x shape": "Expand Reshape",
     "x k": "TopK Trilu",
     "x axis": "CumSum",
@@ -115,13 +117,6 @@ def _split(at: Site, x: Value, sizes: Value | None = None, **attrs: Any) -> list
     return at.graph.node("split", {"x": x} if sizes is None else {"x": x, "split": sizes}, attrs, len(at.outputs))
 
 
-@converts("Pad")
-def _pad(at: Site, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str) -> Value:
-    if mode != "constant":
-        raise Unsupported(f'mode "{mode}"')
-    return at.graph.pad(x, pads=pads, constant_value=fill, axes=axes)
-
-
 @converts("ConstantOfShape")
 def _constant_of_shape(at: Site, shape: Value, *, value: wire.Array | None = None) -> Value:
     return at.graph.expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape=shape)
@@ -175,7 +170,7 @@ CONVERTERS["Softmax"] = functools.partial(_softmax, "softmax")
 CONVERTERS["LogSoftmax"] = functools.partial(_softmax, "log_softmax")
 
 
-def _axes_from(at: Site, x: Value, axis: int) -> list[int] | Value:
+def axes_from(at: Site, x: Value, axis: int) -> list[int] | Value:
     if axis < 0:
         return list(range(max(axis, -wire.MAX_RANK - 1), 0))
     return at.graph.range(start=axis, limit=at.graph.size(at.graph.shape(x)))
@@ -185,7 +180,7 @@ def _axes_from(at: Site, x: Value, axis: int) -> list[int] | Value:
 def _layer_norm(
     at: Site, x: Value, gain: Value, bias: Value | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> list[Value]:
-    g, axes = at.graph, _axes_from(at, x, axis)
+    g, axes = at.graph, axes_from(at, x, axis)
     out = g.layer_norm(x, gain, bias, axes=axes, epsilon=epsilon)
     if not any(at.outputs[1:]):
         return [out]
@@ -197,7 +192,7 @@ def _layer_norm(
 
 @converts("RMSNormalization")
 def _rms_norm(at: Site, x: Value, gain: Value, *, axis: int, epsilon: float, stash_type: int) -> Value:
-    g, axes = at.graph, _axes_from(at, x, axis)
+    g, axes = at.graph, axes_from(at, x, axis)
     if at.dtype(x) == at.dtype(gain):
         return g.rms_norm(x, gain, axes=axes, epsilon=epsilon)
     return g.cast_like(g.rms_norm(x, axes=axes, epsilon=epsilon), gain) * gain

@@ -1,16 +1,20 @@
 """ONNX's types and stored tensors, in our terms."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, TypeProto, helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo
 
 from .. import wire
 from ..errors import Invalid
 
 _DTYPES: dict[int, str] = {helper.np_dtype_to_tensor_dtype(dtype): name for name, dtype in wire.DTYPES.items()}
+# Stored weights of these types get a byte for each number. Only DequantizeLinear takes them.
+_NARROW = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
 # Exporters write these for a size that is merely unknown, so two of them need not be equal.
 _NO_NAMES = ("", "?", "-1", "None")
 
@@ -36,6 +40,10 @@ def rank_of(kind: TypeProto) -> int | None:
     return len(kind.tensor_type.shape.dim) if kind.tensor_type.HasField("shape") else None
 
 
+def without_shape(kind: TypeProto) -> TypeProto:
+    return helper.make_tensor_type_proto(kind.tensor_type.elem_type, None)
+
+
 def declared_shape(declared: onnx.ValueInfoProto) -> list[int | str]:
     """An input's sizes. One that varies but has no name is called after its input and axis."""
     if rank_of(declared.type) is None:
@@ -49,32 +57,45 @@ def declared_shape(declared: onnx.ValueInfoProto) -> list[int | str]:
     return [size(axis, dim) for axis, dim in enumerate(declared.type.tensor_type.shape.dim)]
 
 
-def read_array(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None) -> wire.Array:
-    """`folder` is where the model's file lies, and so its external data."""
+def read_array(tensor: TensorProto | onnx.SparseTensorProto, file: Path | None) -> wire.Array:
+    """`file` is the model's, beside which its external data lies."""
     if isinstance(tensor, onnx.SparseTensorProto):
         raise Unsupported("sparse tensors")
-    dtype_name(tensor.data_type)
-    if tensor.data_location == TensorProto.EXTERNAL:
-        if folder is None:
-            raise Invalid(f'the data of "{tensor.name}" is in a file of its own, so give the path of the model')
-        # Reading fills the message with the data, and the model should not hold a second copy of every weight.
-        tensor = TensorProto.FromString(tensor.SerializeToString())
+    dtype = _NARROW.get(tensor.data_type) or wire.DTYPES[dtype_name(tensor.data_type)]
     try:
-        return numpy_helper.to_array(tensor, str(folder))
-    except (ValueError, onnx.checker.ValidationError) as error:
+        whole = _with_data(tensor, file) if tensor.data_location == TensorProto.EXTERNAL else tensor
+        return numpy_helper.to_array(whole).astype(dtype, copy=False)
+    except (ValueError, OSError) as error:
         raise Invalid(f'the data of "{tensor.name}" cannot be read: {error}') from None
 
 
-def read_attribute(attribute: onnx.AttributeProto, folder: Path | None) -> Any:
+def _with_data(tensor: TensorProto, file: Path | None) -> TensorProto:
+    """The onnx package follows no links, so that a model cannot name any file of its reader's. Hugging Face's cache
+    links both a model and its data into one folder, so the folder that the model's link leads to is allowed too."""
+    if file is None:
+        raise Invalid(f'the data of "{tensor.name}" is in a file of its own, so give the path of the model')
+    place = ExternalDataInfo(tensor)
+    path = Path(os.path.realpath(file.parent / place.location))
+    if not (path.is_relative_to(file.parent.resolve()) or path.parent == file.resolve().parent):
+        raise ValueError(f'"{place.location}" leads out of the model\'s folder. Copy it there')
+    if not path.is_file():
+        raise ValueError(f'there is no file "{place.location}" beside the model. Download it too')
+    with path.open("rb") as data:
+        data.seek(place.offset or 0)
+        content = data.read(min(place.length, path.stat().st_size) if place.length is not None else -1)
+    return TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=content)
+
+
+def read_attribute(attribute: onnx.AttributeProto, file: Path | None) -> Any:
     value = helper.get_attribute_value(attribute)
     if isinstance(value, TensorProto | onnx.SparseTensorProto):
-        return read_array(value, folder)
+        return read_array(value, file)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def constant_array(attribute: onnx.AttributeProto, folder: Path | None) -> wire.Array:
+def constant_array(attribute: onnx.AttributeProto, file: Path | None) -> wire.Array:
     """What a Constant node holds, in whichever attribute."""
     if attribute.name.startswith("value_string"):
         dtype_name(TensorProto.STRING)
     dtype = np.float32 if attribute.name.startswith("value_float") else None
-    return np.asarray(read_attribute(attribute, folder), np.int64 if attribute.name.startswith("value_int") else dtype)
+    return np.asarray(read_attribute(attribute, file), np.int64 if attribute.name.startswith("value_int") else dtype)
