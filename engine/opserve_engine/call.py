@@ -42,7 +42,7 @@ class Result(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Batching:
-    """Stands for a proof that calls may be joined along axis 0. Each input and output has the axes that are padded."""
+    """Stands for a proof that calls may be batched along axis 0. Each input and output has the axes that are padded."""
 
     fetches: Fetches
     inputs: dict[str, tuple[int, ...]]

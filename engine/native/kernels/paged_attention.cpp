@@ -1,30 +1,18 @@
 // Causal attention for generation: appends each token's key and value to a paged cache, and attends over the cache.
 //
-// A query's result has the same bits whatever shares its step. Keys lie on the vector lanes and queries are broadcast,
-// so each score is one chain over the features, and each output one chain over the keys, however many rows a tile has.
-// The softmax is taken over partitions at fixed positions, which are then combined in order: by the task that computes
-// them all, or afterwards where threads have shared them out.
+// A query's result has the same bits whatever shares its step. The softmax is taken over partitions at fixed positions,
+// which are then combined in order: by the task that computes them all, or afterwards where threads shared them out.
 #include <initializer_list>
 
 #include "../checkpoint.h"
-#include "functions.h"
-#include "halves.h"
+#include "paged_tile.h"
 #include "rows.h"
 
 namespace opserve::ISA {
 namespace {
 
-constexpr int kFloats = kLanes<float>;
-// One head's part of a page holds its values [token][feature], and then its keys [feature][token]. So a vector that
-// starts in the last value ends inside the page.
-constexpr int kPageTokens = 16;
-// A tile's scores for one partition take 6 KB, and so stay in L1 beside the keys that stream past.
-constexpr int kPartitionKeys = 256;
 // The rows of one task. They use each partition while it is in L2.
 constexpr int kTaskRows = 8 * kTileRows;
-
-INLINE F32 load_floats(const float* from) { return load(from); }
-INLINE F32 load_floats(const Half* from) { return widen(from); }
 
 // Some consecutive tokens of one sequence: a row of the `chunks` operand.
 struct Chunk {
@@ -33,161 +21,6 @@ struct Chunk {
   i64 position;  // of the first, in its sequence
   i64 table;     // where its block table starts in `pages`
 };
-
-// The keys that a query sees.
-struct Span {
-  i64 begin, end;
-
-  INLINE bool is_empty() const { return begin >= end; }
-  INLINE Span within(Span other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
-};
-
-// One key head of one sequence.
-template <class T>
-struct HeadPages {
-  char* data;
-  i64 page_bytes;
-  const i64* table;
-  i64 depth, value_depth;
-
-  INLINE T* values(i64 page) const { return reinterpret_cast<T*>(data + read(table + page) * page_bytes); }
-  INLINE T* keys(i64 page) const { return values(page) + kPageTokens * value_depth; }
-};
-
-// A softmax over some keys, not yet divided by its sum: the sums of weighted values, in whole vectors, and then these.
-struct Partial {
-  float* sums;
-  i64 width;
-
-  INLINE static i64 floats(i64 width) { return width + kFloats; }
-  INLINE Partial operator[](i64 row) const { return {sums + row * floats(width), width}; }
-  INLINE float& maximum() const { return sums[width]; }
-  INLINE float& total() const { return sums[width + 1]; }
-
-  INLINE void clear() const {
-    for (i64 at = 0; at < floats(width); at += kFloats) store(sums + at, F32{});
-    maximum() = -kInfinity<float>;
-  }
-
-  INLINE void add(Partial next) const {
-    const F32 old = splat(maximum()), added = splat(next.maximum()), top = max(old, added);
-    const F32 keep = exp2(old - top), take = exp2(added - top);
-    for (i64 at = 0; at < width; at += kFloats)
-      store(sums + at, fma(load(sums + at), keep, load(next.sums + at) * take));
-    total() = total() * keep[0] + next.total() * take[0], maximum() = top[0];
-  }
-};
-
-// Up to kTileRows queries against one partition.
-template <class T>
-struct Tile {
-  const HeadPages<T>& head;
-  const float* queries;   // [row][feature], scaled
-  i64 first_key;          // of the partition
-  Span spans[kTileRows];  // within the partition. Neither end decreases from row to row.
-  float* scores;          // [row][kPartitionKeys]
-  Partial result;
-  i64 pages_to_prefetch;  // those of the sequence, if the keys come from main memory
-  float softcap;
-};
-
-// With few rows, more vectors keep the multipliers busy.
-template <int Rows>
-constexpr int kVectors = Rows <= 3 ? 4 : kPanelVectors;
-
-template <int Rows, class T>
-INLINE void compute_scores(const Tile<T>& tile) {
-  constexpr int vectors = kVectors<Rows>, keys = vectors * kFloats;
-  const HeadPages<T>& head = tile.head;
-  const i64 depth = head.depth, end = tile.spans[Rows - 1].end, last_page = (end - 1) / kPageTokens;
-  const i64 first_page = tile.spans[0].begin / kPageTokens;
-  for (i64 key = tile.spans[0].begin / keys * keys; key < end; key += keys) {
-    const T* from[vectors];
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      const i64 at = key + v * kFloats;
-      from[v] = head.keys(greater(first_page, lesser(at / kPageTokens, last_page))) + at % kPageTokens;
-    }
-    F32 sums[Rows][vectors] = {};
-    for (i64 feature = 0; feature < depth; ++feature) {
-      F32 lanes[vectors];
-      UNROLL for (int v = 0; v < vectors; ++v) lanes[v] = load_floats(from[v] + feature * kPageTokens);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const F32 query = splat(tile.queries[r * depth + feature]);
-        UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = fma(query, lanes[v], sums[r][v]);
-      }
-    }
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      float* to = tile.scores + r * kPartitionKeys + (key - tile.first_key);
-      UNROLL for (int v = 0; v < vectors; ++v) store(to + v * kFloats, sums[r][v]);
-    }
-  }
-}
-
-// Turns one row's scores, which are to base 2, into weights.
-void weigh(float* scores, Span span, float softcap, Partial result) {
-  const i64 begin = span.begin / kFloats * kFloats, end = round_up(span.end, kFloats);
-  for (i64 at = begin; softcap && at < end; at += kFloats)
-    store(scores + at, tanh(load(scores + at) / softcap) * softcap);
-  const F32 hidden = splat(-kInfinity<float>);
-  store(scores + begin, lane_numbers<float>() < int(span.begin - begin) ? hidden : load(scores + begin));
-  float* last = scores + end - kFloats;
-  store(last, lane_numbers<float>() < int(span.end - (end - kFloats)) ? load(last) : hidden);
-
-  F32 top = hidden, total = {};
-  for (i64 at = begin; at < end; at += kFloats) top = max(load(scores + at), top);
-  top = max_across(top);
-  for (i64 at = begin; at < end; at += kFloats) {
-    const F32 weights = exp2(load(scores + at) - top);
-    store(scores + at, weights), total += weights;
-  }
-  result.maximum() = top[0], result.total() = sum_across(total)[0];
-}
-
-template <int Rows, int Vectors, class T>
-INLINE void sum_values(const Tile<T>& tile, i64 feature) {
-  const HeadPages<T>& head = tile.head;
-  const i64 depth = head.value_depth;
-  F32 sums[Rows][Vectors] = {};
-  // A key that only some rows see is left out of the others' sums, where even a weight of 0 could make a NaN.
-  auto add_keys = [&](i64 key, i64 end, auto seen_by_all) INLINED {
-    while (key < end) {
-      const T* from = head.values(key / kPageTokens) + key % kPageTokens * depth + feature;
-      const float* weights = tile.scores + (key - tile.first_key);
-      for (const i64 stop = lesser(end, round_up(key + 1, kPageTokens)); key < stop; ++key, ++weights, from += depth) {
-        F32 lanes[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) lanes[v] = load_floats(from + v * kFloats);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          if (!seen_by_all && (key < tile.spans[r].begin || key >= tile.spans[r].end)) continue;
-          const F32 weight = splat(weights[r * kPartitionKeys]);
-          UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(weight, lanes[v], sums[r][v]);
-        }
-      }
-    }
-  };
-  const Span &first = tile.spans[0], &last = tile.spans[Rows - 1];
-  add_keys(first.begin, last.begin, std::false_type());
-  add_keys(last.begin, first.end, std::true_type());
-  add_keys(greater(last.begin, first.end), last.end, std::false_type());
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) store(tile.result[r].sums + feature + v * kFloats, sums[r][v]);
-  }
-}
-
-template <class T, int Rows = kTileRows>
-void attend_tile(const Tile<T>& tile, int rows) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return attend_tile<T, Rows - 1>(tile, rows);
-  }
-  compute_scores<Rows>(tile);
-  for (int r = 0; r < Rows; ++r) {
-    const Span span = {tile.spans[r].begin - tile.first_key, tile.spans[r].end - tile.first_key};
-    weigh(tile.scores + r * kPartitionKeys, span, tile.softcap, tile.result[r]);
-  }
-  constexpr int step = kVectors<Rows> * kFloats;
-  i64 feature = 0;
-  for (; feature + step <= tile.result.width; feature += step) sum_values<Rows, kVectors<Rows>>(tile, feature);
-  for (; feature < tile.result.width; feature += kFloats) sum_values<Rows, 1>(tile, feature);
-}
 
 template <class T>
 class PagedAttention {
@@ -275,50 +108,63 @@ class PagedAttention {
         sweep<float>(run, [&](auto at) INLINED {
           at.put(clamped, min(splat(65504.f), max(splat(-65504.f), at.get(from + done))));
         });
-        store_row(reinterpret_cast<char*>(halves), DType::f16, 1, clamped, run);
-        for (i64 at = 0; at < run; ++at) to[(done + at) * stride] = halves[at];
+        store_row(reinterpret_cast<char*>(stride == 1 ? to + done : halves), DType::f16, 1, clamped, run);
+        for (i64 at = 0; stride > 1 && at < run; ++at) to[(done + at) * stride] = halves[at];
       }
     }
   }
 
   void append() const {
-    // A key's features go to as many places, so each costs several times what a copied one does.
-    context_.parallel_ranges(q_.shape[0], key_heads_ * (4 * depth_ + value_depth_), [&](i64 begin, i64 end) {
-      i64 index = find(chunk_count(), begin, [&](i64 at) { return chunk_at(at).token; });
-      for (i64 token = begin; token < end; ++token) {
-        if (token == chunk_at(index).token + chunk_at(index).count) ++index;
-        const Chunk chunk = chunk_at(index);
-        const i64 position = chunk.position + token - chunk.token;
-        const i64 page = position / kPageTokens, slot = position % kPageTokens;
-        for (i64 head = 0; head < key_heads_; ++head) {
-          const HeadPages<T> pages = pages_of(chunk, head);
-          hold(pages.keys(page) + slot, kPageTokens, features(k_, token, head), depth_);
-          hold(pages.values(page) + slot * value_depth_, 1, features(v_, token, head), value_depth_);
+    const i64 tokens = q_.shape[0], tasks = lesser<i64>(tokens, greater<i64>(context_.threads(), tokens / kPageTokens));
+    context_.parallel(tasks, 0, [&](i64 task, char*) {
+      const i64 begin = task * tokens / tasks, end = (task + 1) * tokens / tasks;
+      auto each_head = [&](const auto& body) INLINED {
+        i64 index = find(chunk_count(), begin, [&](i64 at) { return chunk_at(at).token; });
+        for (i64 token = begin; token < end; ++token) {
+          if (token == chunk_at(index).token + chunk_at(index).count) ++index;
+          const Chunk chunk = chunk_at(index);
+          const i64 position = chunk.position + token - chunk.token;
+          const bool starts_page = token == begin || token == chunk.token || position % kPageTokens == 0;
+          for (i64 head = 0; head < key_heads_; ++head) body(pages_of(chunk, head), head, token, position, starts_page);
         }
-      }
+      };
+      // A key is written across its page, which is in main memory. Stores would wait for those lines a few at a time.
+      each_head([&](const HeadPages<T>& pages, i64, i64, i64 position, bool starts_page) INLINED {
+        if (starts_page) Lookahead<T>(pages, {position, position + 1}).fetch_all();
+      });
+      each_head([&](const HeadPages<T>& pages, i64 head, i64 token, i64 position, bool) INLINED {
+        const i64 page = position / kPageTokens, slot = position % kPageTokens;
+        hold(pages.keys(page) + slot, kPageTokens, features(k_, token, head), depth_);
+        hold(pages.values(page) + slot * value_depth_, 1, features(v_, token, head), value_depth_);
+      });
     });
   }
 
   // The heads that share a key head are rows of one tile: a chunk's row r is head r % group of its token r / group.
-  INLINE Span keys_of(const Chunk& chunk, i64 row) const {
-    const i64 position = chunk.position + row / group_;
-    return {left_ < 0 ? 0 : greater<i64>(0, position - left_), position + 1};
+  // These are the keys that any of some rows sees.
+  INLINE Span keys_of(const Chunk& chunk, Span rows) const {
+    const i64 begin = left_ < 0 ? 0 : greater<i64>(0, chunk.position + rows.begin / group_ - left_);
+    return {begin, chunk.position + (rows.end - 1) / group_ + 1};
   }
 
+  INLINE static Span keys_in(i64 partition) { return {partition * kPartitionKeys, (partition + 1) * kPartitionKeys}; }
+
   INLINE Span partitions_of(const Chunk& chunk, Span rows) const {
-    return {keys_of(chunk, rows.begin).begin / kPartitionKeys,
-            ceil_div(keys_of(chunk, rows.end - 1).end, kPartitionKeys)};
+    const Span keys = keys_of(chunk, rows);
+    return {keys.begin / kPartitionKeys, ceil_div(keys.end, kPartitionKeys)};
   }
 
   struct Scratch {
-    INLINE Scratch(const PagedAttention& attention, BumpAllocator& memory)
+    INLINE Scratch(const PagedAttention& attention, BumpAllocator& memory, float* partials)
         : queries(memory.take<float>(kTaskRows * attention.depth_)),
           scores(memory.take<float>(kTileRows * kPartitionKeys)),
           partition{memory.take<float>(kTileRows * Partial::floats(attention.width_)), attention.width_},
-          whole{memory.take<float>(kTaskRows * Partial::floats(attention.width_)), attention.width_} {}
+          whole{memory.take<float>(kTaskRows * Partial::floats(attention.width_)), attention.width_},
+          shared{partials, attention.width_} {}
 
     float *queries, *scores;
     Partial partition, whole;
+    Partial shared;  // by all threads
   };
 
   void load_queries(float* to, const Chunk& chunk, i64 head, Span rows) const {
@@ -335,107 +181,133 @@ class PagedAttention {
     sweep<float>(value_depth_, [&](auto at) INLINED { at.put(to, at.get(whole.sums) * factor); });
   }
 
-  // Calls take(row - rows.begin, its result) for each row that sees a key of the partition.
-  template <class Take>
-  INLINE void attend_partition(const Chunk& chunk, const HeadPages<T>& pages, Span rows, i64 partition,
-                               const Scratch& scratch, const Take& take) const {
-    const Span keys = {partition * kPartitionKeys, (partition + 1) * kPartitionKeys};
-    Span seeing = rows;
-    while (keys_of(chunk, seeing.begin).within(keys).is_empty()) ++seeing.begin;
-    while (keys_of(chunk, seeing.end - 1).within(keys).is_empty()) --seeing.end;
-    for (i64 row = seeing.begin; row < seeing.end; row += kTileRows) {
-      const int count = lesser<i64>(kTileRows, seeing.end - row);
-      const float* queries = scratch.queries + (row - rows.begin) * depth_;
-      Tile<T> tile = {pages, queries, keys.begin, {}, scratch.scores, scratch.partition, 0, softcap_};
-      for (int r = 0; r < count; ++r) tile.spans[r] = keys_of(chunk, row + r).within(keys);
-      attend_tile(tile, count);
-      for (int r = 0; r < count; ++r) take(row + r - rows.begin, scratch.partition[r]);
-    }
-  }
-
   // How a chunk's work is dealt out, for each key head: by rows, or else by partitions.
   struct Share {
     i64 first_task;
     i64 first_partial;  // in shared memory, or -1 if it is by rows
   };
 
-  void attend() const {
-    BumpAllocator memory(shared_.data);
-    Share* shares = memory.take<Share>(chunk_count() + 1);
-    const Partial partials = {memory.take<float>(0), width_};
-    if (memory.bytes > shared_.count()) return context_.malformed();
+  // Some rows of one key head, against some partitions.
+  struct Task {
+    Chunk chunk;
+    i64 head;
+    Span rows, partitions;
+    i64 first_partial;  // where its results go, or -1 if they are whole
+  };
 
-    // A few long sequences would leave threads idle, unless each is shared out. That takes memory, while there is any.
-    i64 room = (shared_.count() - memory.bytes) / (Partial::floats(width_) * sizeof(float));
-    if (context_.threads() == 1) room = 0;
+  Task task_at(const Share* shares, i64 number) const {
+    const i64 index = find(chunk_count(), number, [&](i64 at) { return shares[at].first_task; });
+    const Share share = shares[index];
+    const Chunk chunk = chunk_at(index);
+    const i64 each = (shares[index + 1].first_task - share.first_task) / key_heads_, own = number - share.first_task;
+    const i64 head = own / each, piece = own % each;
+    if (share.first_partial < 0) {
+      const Span rows = {piece * kTaskRows, lesser((piece + 1) * kTaskRows, chunk.count * group_)};
+      return {chunk, head, rows, partitions_of(chunk, rows), -1};
+    }
+    const i64 partition = partitions_of(chunk, {0, group_}).begin + piece;
+    return {chunk, head, {0, group_}, {partition, partition + 1}, share.first_partial + own * group_};
+  }
+
+  INLINE Lookahead<T> lookahead_to(const Task& task, i64 partition) const {
+    return {pages_of(task.chunk, task.head), keys_of(task.chunk, task.rows).within(keys_in(partition))};
+  }
+
+  // Adds a partition to the result of each row that sees a key of it.
+  void attend_partition(const Task& task, i64 partition, Lookahead<T> lookahead, const Scratch& scratch) const {
+    const HeadPages<T> pages = pages_of(task.chunk, task.head);
+    const Span keys = keys_in(partition);
+    auto seen_by = [&](i64 row) INLINED { return keys_of(task.chunk, {row, row + 1}).within(keys); };
+    Span rows = task.rows;
+    while (seen_by(rows.begin).is_empty()) ++rows.begin;
+    while (seen_by(rows.end - 1).is_empty()) --rows.end;
+    for (i64 row = rows.begin, tiles = ceil_div(rows.end - row, kTileRows); tiles > 0; --tiles) {
+      const i64 count = ceil_div(rows.end - row, tiles), own = row - task.rows.begin;
+      const Partial result = task.first_partial < 0 ? scratch.partition : scratch.shared[task.first_partial + own];
+      Tile<T> tile = {pages,   scratch.queries + own * depth_, keys.begin, {}, scratch.scores, result, lookahead,
+                      softcap_};
+      for (int r = 0; r < count; ++r) tile.spans[r] = seen_by(row + r);
+      attend_tile(tile, count);
+      for (int r = 0; task.first_partial < 0 && r < count; ++r) scratch.whole[own + r].add(result[r]);
+      row += count;
+    }
+    lookahead.fetch_all();
+  }
+
+  void run_task(const Task& task, Lookahead<T> after_task, const Scratch& scratch) const {
+    const Span rows = task.rows, partitions = task.partitions;
+    const i64 whole_rows = task.first_partial < 0 ? rows.end - rows.begin : 0;
+    load_queries(scratch.queries, task.chunk, task.head, rows);
+    for (i64 row = 0; row < whole_rows; ++row) scratch.whole[row].clear();
+    for (i64 partition = partitions.begin; partition < partitions.end; ++partition) {
+      if (partition > partitions.begin && context_.stopped()) return;
+      const bool is_last = partition + 1 == partitions.end;
+      attend_partition(task, partition, is_last ? after_task : lookahead_to(task, partition + 1), scratch);
+    }
+    for (i64 row = 0; row < whole_rows; ++row) write(task.chunk, task.head, rows.begin + row, scratch.whole[row]);
+  }
+
+  // A few long sequences would leave threads idle, unless each is shared out. That takes memory, while there is `room`
+  // for more partial results. Gives how many it takes.
+  i64 deal(Share* shares, i64 room) const {
     i64 tasks = 0, used = 0;
     for (i64 index = 0; index < chunk_count(); ++index) {
       const Chunk chunk = chunk_at(index);
       const i64 rows = chunk.count * group_;
       const Span partitions = partitions_of(chunk, {0, rows});
-      const i64 parts = partitions.end - partitions.begin;
-      const bool splits =
-          chunk.count == 1 && rows <= kTaskRows && parts > 1 && key_heads_ * parts * rows <= room - used;
+      const i64 parts = partitions.end - partitions.begin, partials = key_heads_ * parts * rows;
+      const bool splits = chunk.count == 1 && rows <= kTaskRows && parts > 1 && partials <= room - used;
       shares[index] = {tasks, splits ? used : -1};
       tasks += key_heads_ * (splits ? parts : ceil_div(rows, kTaskRows));
-      if (splits) used += key_heads_ * parts * rows;
+      if (splits) used += partials;
     }
     shares[chunk_count()] = {tasks, -1};
-
-    BumpAllocator measured;
-    Scratch{*this, measured};
-    context_.parallel(tasks, measured.bytes, [&](i64 task, char* bytes) {
-      const FlushTinyResults flush;
-      BumpAllocator own(bytes);
-      const Scratch scratch(*this, own);
-      const i64 index = find(chunk_count(), task, [&](i64 at) { return shares[at].first_task; });
-      const Share share = shares[index];
-      const Chunk chunk = chunk_at(index);
-      const i64 each = (shares[index + 1].first_task - share.first_task) / key_heads_;
-      const i64 head = (task - share.first_task) / each, piece = (task - share.first_task) % each;
-      if (share.first_partial < 0) return attend_rows(chunk, head, piece * kTaskRows, scratch);
-      const Span rows = {0, group_};
-      const Partial to = partials[share.first_partial + (task - share.first_task) * group_];
-      load_queries(scratch.queries, chunk, head, rows);
-      attend_partition(chunk, pages_of(chunk, head), rows, partitions_of(chunk, rows).begin + piece, scratch,
-                       [&](i64 row, Partial result) INLINED {
-                         __builtin_memcpy(to[row].sums, result.sums, Partial::floats(width_) * sizeof(float));
-                       });
-    });
-    if (!used) return;
-
-    const i64 worth_threads = used * width_ > 4 * kCheckpointElements ? chunk_count() : 1;
-    context_.parallel(worth_threads, measured.bytes, [&](i64 task, char* bytes) {
-      const FlushTinyResults flush;
-      BumpAllocator own(bytes);
-      const Partial whole = Scratch(*this, own).whole;
-      for (i64 index = task; index < chunk_count(); index += worth_threads) {
-        if (shares[index].first_partial < 0) continue;
-        const i64 parts = (shares[index + 1].first_task - shares[index].first_task) / key_heads_;
-        for (i64 head = 0; head < key_heads_; ++head) {
-          const Partial first = partials[shares[index].first_partial + head * parts * group_];
-          for (i64 row = 0; row < group_; ++row) {
-            whole.clear();
-            for (i64 part = 0; part < parts; ++part) whole.add(first[part * group_ + row]);
-            write(chunk_at(index), head, row, whole);
-          }
-        }
-      }
-    });
+    return used;
   }
 
-  void attend_rows(const Chunk& chunk, i64 head, i64 first, const Scratch& scratch) const {
-    const Span rows = {first, lesser(first + kTaskRows, chunk.count * group_)};
-    const Span partitions = partitions_of(chunk, rows);
-    const HeadPages<T> pages = pages_of(chunk, head);
-    load_queries(scratch.queries, chunk, head, rows);
-    for (i64 row = rows.begin; row < rows.end; ++row) scratch.whole[row - first].clear();
-    for (i64 partition = partitions.begin; partition < partitions.end; ++partition) {
-      if (partition > partitions.begin && context_.stopped()) return;
-      attend_partition(chunk, pages, rows, partition, scratch,
-                       [&](i64 row, Partial result) INLINED { scratch.whole[row].add(result); });
+  // Adds up the partitions of a chunk that was shared out.
+  void combine(const Share* shares, i64 index, const Scratch& scratch) const {
+    const i64 parts = (shares[index + 1].first_task - shares[index].first_task) / key_heads_;
+    for (i64 head = 0; head < key_heads_; ++head) {
+      const Partial first = scratch.shared[shares[index].first_partial + head * parts * group_];
+      for (i64 row = 0; row < group_; ++row) scratch.whole[row].clear();
+      for (i64 part = 0; part < parts; ++part) {
+        for (i64 row = 0; row < group_; ++row) scratch.whole[row].add(first[part * group_ + row]);
+      }
+      for (i64 row = 0; row < group_; ++row) write(chunk_at(index), head, row, scratch.whole[row]);
     }
-    for (i64 row = rows.begin; row < rows.end; ++row) write(chunk, head, row, scratch.whole[row - first]);
+  }
+
+  void attend() const {
+    BumpAllocator memory(shared_.data);
+    Share* shares = memory.take<Share>(chunk_count() + 1);
+    float* partials = memory.take<float>(0);
+    if (memory.bytes > shared_.count()) return context_.malformed();
+    const i64 room = (shared_.count() - memory.bytes) / (Partial::floats(width_) * sizeof(float));
+    const bool is_split = deal(shares, context_.threads() > 1 ? room : 0) > 0;
+
+    auto parallel = [&](i64 count, const auto& body) INLINED {
+      BumpAllocator measured;
+      Scratch{*this, measured, partials};
+      context_.parallel(count, measured.bytes, [&](i64 index, char* bytes) {
+        const FlushTinyResults flush;
+        BumpAllocator own(bytes);
+        body(index, Scratch(*this, own, partials));
+      });
+    };
+    const i64 tasks = shares[chunk_count()].first_task;
+    parallel(tasks, [&](i64 number, const Scratch& scratch) {
+      auto is_ours = [&](i64 other) {
+        return context_.first_taker(other, tasks) == context_.first_taker(number, tasks);
+      };
+      auto start_of = [&](const Task& task) { return lookahead_to(task, task.partitions.begin); };
+      const Task task = task_at(shares, number);
+      if (number == 0 || !is_ours(number - 1)) start_of(task).fetch_all();
+      run_task(task, is_ours(number + 1) ? start_of(task_at(shares, number + 1)) : Lookahead<T>(), scratch);
+    });
+    parallel(is_split ? chunk_count() : 0, [&](i64 index, const Scratch& scratch) {
+      if (shares[index].first_partial >= 0) combine(shares, index, scratch);
+    });
   }
 
   Context& context_;
