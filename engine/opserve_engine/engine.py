@@ -17,6 +17,7 @@ from .compiled import CompiledGraph, Effort, NotCached
 from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
 from .compiler.pipeline import Compiler, Fetches
+from .compiler.size_names import with_shared_sizes
 from .context import Context, checkpoint, current_context
 from .errors import Invalid, nearest, path, quoted, validate
 from .feeds import op_feeds
@@ -143,7 +144,8 @@ class Engine:
         }
 
     def _compiled(self, graph: Graph, constants: Mapping[str, Stored | Untyped], **options: Any) -> CompiledGraph:
-        return CompiledGraph(Compiler(graph, constants, self._backend, self._backend.folder, self.limits, **options))
+        compiler = Compiler(graph, constants, self._backend, self._backend.folder, self.limits, **options)
+        return CompiledGraph(with_shared_sizes(compiler))
 
     def _counted(self, call: Call) -> Call:
         self._hits += call.cached

@@ -340,3 +340,25 @@ def test_unnamed_sizes_can_be_named_by_including_the_graph(client):
         g.output(name, value)
     model = client.register("onnx-named-sizes", g, batch=True)
     np.testing.assert_array_equal(model.run({"a": X[0], "b": X[1]})["y"], X[0] + X[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "shapes"),
+    [
+        ({}, "a b, c d, e f"),
+        ({"batch": True}, "a b, a b, a f"),
+        ({"padding_mask": "mask"}, "a b, a b, e f"),
+        ({"batch": True, "padding_mask": "mask"}, "a b, a b, a f"),
+    ],
+)
+def test_sizes_that_the_exporter_named_apart_are_shared_as_the_options_need(options, shapes, client):
+    model = parse(
+        "g (float[a, b] x, float[c, d] mask, float[e, f] other) => (y, z) { y = Mul(x, mask) z = Neg(other) }"
+    )
+    pushed = client.register("onnx-named-apart", from_onnx(model), **options)
+    assert ", ".join(" ".join(spec["shape"]) for spec in pushed.info()["inputs"].values()) == shapes
+    inputs = {"x": X[0], "mask": np.tri(3, 4, dtype=np.float32), "other": X[1, :, :2]}
+    result = pushed.run(inputs)
+    np.testing.assert_array_equal(result["y"], np.tril(X[0]))
+    np.testing.assert_array_equal(result["z"], -inputs["other"])
+    assert not pushed.explain(inputs)["notes"]

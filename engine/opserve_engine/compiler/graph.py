@@ -44,7 +44,7 @@ class GraphSpec(Schema):
     constants: dict[Name, Any] = Field(default={})
     nodes: list[NodeSpec] = Field(default=[])
     outputs: Annotated[list[Name], Field(min_length=1)]
-    loose_sizes: bool = Field(default=False, description="Sizes of one name may differ, wherever the nodes allow it")
+    loose_sizes: bool = Field(default=False, description="Size names are an exporter's: the nodes say which are equal")
 
 
 class GradSpec(Schema):
