@@ -262,7 +262,7 @@ class _Reader:
 
     def _read(self, data_size: DataDependentSize) -> tuple[int, ...]:
         tensor = self._feeds.get(data_size.name)
-        if isinstance(tensor, Spec) and data_size.kind == "tokens":
+        if isinstance(tensor, Spec) and data_size.kind in ("tokens", "prefixes"):
             return (math.prod(tensor.shape),)
         if isinstance(tensor, Spec) or (tensor is None and any(isinstance(x, Spec) for x in self._feeds.values())):
             if data_size.optional:

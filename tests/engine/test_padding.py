@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve_engine import Invalid, Spec
+from opserve_engine import Engine, Invalid, Spec
 
 from .checks import assert_close
 from .graphs import Builder, normal
@@ -24,7 +24,13 @@ def spelled_attention(g, q, k, v, mask):
     return g.transpose(g.matmul(g.softmax(scores), v), perm=[0, 2, 1, 3])
 
 
-def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, **attrs):
+def distances(g):
+    """[t, t]: how far each key is after each query."""
+    places = g.range(limit="t")
+    return g.sub(places, g.unsqueeze(places, axes=[1]))
+
+
+def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, relative=False, **attrs):
     """One layer on looked-up tokens. Gives the builder, the hidden states and the mask as [b, t, 1] floats."""
     g = Builder()
     mask = g.input("mask", np.array(mask, np.int64), ["b", "t"])
@@ -45,6 +51,8 @@ def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, **attrs):
         "inverted": lambda: {"key_mask": g.equal(mask, 0)},
         "nothing": dict,
     }[hiding]()
+    if relative:
+        hide["bias"] = g.gather(normal(HEADS, 2 * LENGTH), distances(g), axis=1)
     attended = (
         spelled_attention(g, q, k, v, **hide) if spelled else g.attention(q, k, v, layout="bthd", **hide, **attrs)
     )
@@ -62,6 +70,7 @@ def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, **attrs):
         {"hiding": "bias"},
         {"causal": True},
         {"window": [3, 2]},
+        {"relative": True},
         {"dtype": "float16"},
         {"hiding": "mask", "spelled": True},
     ],
@@ -71,14 +80,15 @@ def test_real_positions_are_as_without_the_option(engine, padding, options):
     g, hidden, real = encoder(MASKS[padding], **options)
     pooled = g.reduce_sum(g.mul(hidden, real), axes=[1], keepdims=False)
     first = g.gather(hidden, np.int64(0), axis=1)
-    graph = g.graph(hidden, pooled, first)
+    largest = g.reduce_max(g.where(g.cast(real, to="bool"), hidden, -np.inf), axes=[1])
+    graph = g.graph(hidden, pooled, first, largest)
     full = engine.run(graph, g.feeds)
     skipping = engine.run(engine.compile(graph, padding_mask="mask"), g.feeds)
     is_real = g.feeds["mask"] == 1
     assert_close(skipping[hidden][is_real], full[hidden][is_real].astype(float), roundings=4)
     assert not skipping[hidden][~is_real].any()
-    assert_close(skipping[pooled], full[pooled].astype(float), roundings=4)
-    assert_close(skipping[first], full[first].astype(float), roundings=4)
+    for name in (pooled, first, largest):
+        assert_close(skipping[name], full[name].astype(float), roundings=4)
 
 
 @pytest.mark.parametrize("hiding", ["queries", "queries by bias"])
@@ -109,8 +119,12 @@ def test_rows_and_positions_under_other_names_are_computed(default_engine, head)
     assert_close(default_engine.run(compiled, g.feeds)[out], expected, roundings=4)
 
 
-def test_work_follows_the_real_tokens(default_engine):
-    g, hidden, _ = encoder([np.arange(LENGTH) < n for n in (70, 5, 5, 4)])
+ATTENTIONS = [{}, {"window": [3, 2]}, {"relative": True}]
+
+
+@pytest.mark.parametrize("options", ATTENTIONS, ids=str)
+def test_work_follows_the_real_tokens(default_engine, options):
+    g, hidden, _ = encoder([np.arange(LENGTH) < n for n in (70, 5, 5, 4)], **options)
     compiled = default_engine.compile(g.graph(hidden), padding_mask="mask")
     steps = default_engine.bind(compiled, g.feeds).explain()["steps"]
     assert [step["outputs"][0]["shape"] for step in steps if "matmul" in step["op"]] == [[1, 84, WIDTH]] * 4
@@ -118,13 +132,56 @@ def test_work_follows_the_real_tokens(default_engine):
     assert without_data["outputs"][hidden]["shape"] == [4, LENGTH, WIDTH]
 
 
-def test_a_row_has_the_same_bits_alone(engine):
-    g, hidden, _ = encoder(MASKS["right"])
+@pytest.mark.parametrize("options", ATTENTIONS, ids=str)
+def test_a_row_has_the_same_bits_alone(engine, options):
+    g, hidden, _ = encoder(MASKS["right"], **options)
     compiled = engine.compile(g.graph(hidden), padding_mask="mask")
     together = engine.run(compiled, g.feeds)[hidden]
     for row, length in enumerate(g.feeds["mask"].sum(1)):
         alone = engine.run(compiled, {name: x[row : row + 1, :length] for name, x in g.feeds.items()})[hidden]
         np.testing.assert_array_equal(alone[0], together[row, :length])
+
+
+FIRST_TOKEN = {
+    "gather": lambda g, x: g.gather(x, np.int64(0), axis=1),
+    "slice": lambda g, x: g.slice(x, starts=[0], ends=[1], axes=[1]),
+}
+
+
+@pytest.mark.parametrize("head", FIRST_TOKEN)
+@pytest.mark.parametrize(
+    ("options", "whole"), [({}, 2), ({"hiding": "bias"}, 2), ({"window": [3, 2]}, 3), ({"relative": True}, 3)], ids=str
+)
+def test_the_last_layer_runs_for_the_first_token_alone(engine, head, options, whole):
+    g, hidden, _ = encoder(MASKS["right"], **options)
+    first = FIRST_TOKEN[head](g, hidden)
+    compiled = engine.compile(g.graph(first), padding_mask="mask", batch=True)
+    call = engine.bind(compiled, g.feeds)
+    plan, together = call.explain(), call.run()[first]
+    rows = [np.prod(step["outputs"][0]["shape"][:-1]) for step in plan["steps"] if "matmul" in step["op"]]
+    assert (sorted(rows), plan["notes"]) == ([4] * (4 - whole) + [g.feeds["mask"].sum()] * whole, [])
+    assert_close(together, engine.run(g.graph(first), g.feeds)[first].astype(float), roundings=4)
+    for row, length in enumerate(g.feeds["mask"].sum(1)):
+        alone = engine.run(compiled, {name: x[row : row + 1, :length] for name, x in g.feeds.items()})[first]
+        np.testing.assert_array_equal(alone[0], together[row])
+
+
+def test_the_first_token_alone_gives_the_same_gradients(default_engine):
+    g, hidden, _ = encoder(MASKS["right"])
+    total = g.reduce_sum(FIRST_TOKEN["gather"](g, hidden))
+    grad = {"of": total, "wrt": [name for name, x in g.constants.items() if np.ndim(x) == 2]}
+    narrowed = default_engine.run(default_engine.compile(g.graph(total), padding_mask="mask"), g.feeds, grad=grad)
+    for name, expected in default_engine.run(g.graph(total), g.feeds, grad=grad).grads.items():
+        np.testing.assert_allclose(narrowed.grads[name], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_gap_that_is_computed_stays_hidden(default_engine):
+    g = Builder()
+    mask = g.input("mask", np.array([[1, 0, 1, 1, 0]], "float32"), ["b", "t"])
+    x = g.input("x", np.where(g.feeds[mask][..., None], normal(1, 1, 5, 8), np.float32("nan")), ["b", 1, "t", 8])
+    y = g.attention(x, x, x, bias=g.mul(g.sub(1, g.unsqueeze(mask, axes=[1, 2])), -1e4), window=[2, 2])
+    y = g.squeeze(y, axes=[1])
+    assert np.isfinite(default_engine.run(default_engine.compile(g.graph(y), padding_mask="mask"), g.feeds)[y]).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0), (2, 5)])
@@ -142,6 +199,9 @@ def test_nothing_but_padding_gives_zeros(default_engine, shape):
         ({"causal": True, "align": "bottom_right"}, None, "aligns to the padded length"),
         ({}, lambda g, x: g.reduce_mean(x, axes=[1]), "reduce_mean .* combines positions"),
         ({}, lambda g, x: g.reduce_sum(x, axes=[1]), "without masking the padding"),
+        ({}, lambda g, x: g.reduce_max(x, axes=[1]), "reduce_max .* combines positions"),
+        ({}, lambda g, x: distances(g), "follows the length, but not as the mask does"),
+        ({}, lambda g, x: g.reduce_sum(distances(g), axes=[1]), "positions cannot be told apart"),
         ({}, lambda g, x: g.softmax(x, axis=1), "softmax .* combines positions"),
         ({}, lambda g, x: g.cum_sum(x, axis=1), "cum_sum .* combines positions"),
         ({}, lambda g, x: g.gather(x, np.int64(-1), axis=1), "gather .* combines positions"),
@@ -160,7 +220,7 @@ def test_a_graph_that_depends_on_its_padding_is_refused(default_engine, options,
     assert "can be pushed or compiled without padding_mask" in caught.value.message
 
 
-@pytest.mark.parametrize("order", [{}, {"window": [70, 70]}], ids=["skipped", "computed"])
+@pytest.mark.parametrize("order", [{}, {"window": [70, 70]}], ids=str)
 def test_a_row_of_nothing_but_padding_is_read_as_its_first_position_alone(default_engine, order):
     """A bias of −10,000 on every key hides none in the plain graph, whose result then depends on the length."""
     g, hidden, _ = encoder(np.zeros((1, LENGTH)), "bias", **order)
@@ -170,9 +230,10 @@ def test_a_row_of_nothing_but_padding_is_read_as_its_first_position_alone(defaul
     assert_close(skipping, plain, roundings=4)
 
 
-def test_explain_says_when_bfloat16_runs_as_float32(default_engine):
+def test_explain_says_when_bfloat16_runs_as_float32():
+    engine = Engine(threads=1, isa="baseline")
     g, hidden, _ = encoder(MASKS["none"])
-    plan = default_engine.bind(default_engine.compile(g.graph(hidden), precision="bfloat16"), g.feeds).explain()
+    plan = engine.bind(engine.compile(g.graph(hidden), precision="bfloat16"), g.feeds).explain()
     assert plan["precision"] == "float32"
     assert plan["notes"] == ["bfloat16 is allowed, but cpu runs the products in float32."]
 

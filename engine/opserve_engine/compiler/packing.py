@@ -4,18 +4,31 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..ir import Node, Primitive, Value, on_behalf_of, scalar, schedule
 from ..ops.attention import ATTENTION
-from ..ops.elementwise import convert, sub
+from ..ops.elementwise import and_, convert, sub
 from ..ops.indexing import GATHER, gather, positions
-from ..ops.layout import CONCAT, EXPAND, RESHAPE, TRANSPOSE, broadcast_to, concat, inverse, narrow, permute, view_as
+from ..ops.layout import (
+    CONCAT,
+    EXPAND,
+    RESHAPE,
+    SLICE,
+    TRANSPOSE,
+    broadcast_to,
+    concat,
+    inverse,
+    narrow,
+    permute,
+    view_as,
+)
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
-from ..ops.reductions import cum_sum, reduce, top_k
+from ..ops.reductions import REDUCE, cum_sum, reduce, top_k
 from ..sizes import Dim, Shape
+from .matching import working_axes
 from .padding import Proof
 from .trace import DataDependentSize
 
 # ATTENTION with a batch of 1, and one more input: [rows, 2], the start and length of each row's segment. `longest`
-# bounds the lengths.
+# bounds the lengths. A pairwise mask or bias is not packed: it is read by positions within the segment.
 SEGMENTED_ATTENTION = Primitive(
     "attention",
     flops=lambda node: (node.out.count + node.inputs[0].count) * node.attrs["longest"] * 2,
@@ -29,10 +42,14 @@ class Packer:
     def __init__(self, proof: Proof, read_size: Callable[[DataDependentSize], Iterable[Dim]]) -> None:
         self._proof, self._padding = proof, proof.padding
         mask, (batch, length) = proof.padding.mask, proof.padding.mask.shape
-        [self._count] = read_size(DataDependentSize(mask.name or "", "tokens", proof.leading))
         kept = convert(proof.kept, "int64")
+        # Closing a row's gaps would change the distances between its tokens, so then only its end is skipped.
+        if proof.uses_distances:
+            kept = convert(convert(cum_sum(kept, axis=1, reverse=True), "bool"), "int64")
+        size = DataDependentSize(mask.name or "", "prefixes" if proof.uses_distances else "tokens", proof.leading)
+        [self.count] = read_size(size)
         flat = view_as(kept, (batch * length,))
-        self._places = top_k(flat, k=self._count)[1]  # of the kept tokens, in order
+        self._places = top_k(flat, k=self.count)[1]  # of the kept tokens, in order
         # Where each position is in the packed sequence. Padding points at the token before it.
         self._ranks = view_as(sub(cum_sum(flat, axis=0), scalar(1, "int64")), mask.shape)
         self._segments = concat([narrow(self._ranks, 1, 0, 1), reduce("sum", kept, [1])], axis=1)
@@ -61,24 +78,32 @@ class Packer:
             return False
         if node.primitive.elementwise:
             return True
-        shared_or_tokens = all(self._has_tokens(x) or not self._padding.token_axes(x) for x in node.inputs if x)
         if node.primitive is ATTENTION:
-            # Packing closes gaps, which keeps the order of positions but not their distances.
-            by_order_alone = node.attrs["left"] < 0 and node.attrs["right"] <= 0 and not node.inputs[5]
-            by_key = all(x.shape[2] == 1 for x in node.inputs[3:] if x)
-            return shared_or_tokens and by_order_alone and by_key and self._has_tokens(node.inputs[1])
-        return node.primitive in _PER_TOKEN and shared_or_tokens
+            q, k, v, mask, key_mask, key_lengths, bias = node.inputs
+            by_key = [x for x in (mask, key_mask, bias) if x and not self._padding.is_pairwise(x)]
+            fits = all(map(self._is_shared_or_tokens, (q, v, *by_key))) and all(x.shape[2] == 1 for x in by_key)
+            return fits and self._has_tokens(k) and not key_lengths
+        if node.primitive in (SLICE, REDUCE):
+            [x] = node.inputs
+            return self._has_tokens(x) and set(working_axes(node)).isdisjoint(self._padding.token_axes(x))
+        return node.primitive in _PER_TOKEN and all(self._is_shared_or_tokens(x) for x in node.inputs if x)
+
+    def _is_shared_or_tokens(self, value: Value) -> bool:
+        return self._has_tokens(value) or not self._padding.token_axes(value)
 
     def _packed_shape(self, value: Value) -> Shape:
         axes = self._padding.token_axes(value)
         return tuple(
-            dim if axis not in axes else self._count if axis == axes[-1] else 1 for axis, dim in enumerate(value.shape)
+            dim if axis not in axes else self.count if axis == axes[-1] else 1 for axis, dim in enumerate(value.shape)
         )
 
     def _packed_node(self, node: Node) -> Value:
         inputs = [value and self._packed_input(value, node.out) for value in node.inputs]
         shape = self._packed_shape(node.out)
         if node.primitive is ATTENTION:
+            if self._proof.uses_distances:  # gaps are packed too, and a bias alone would let their NaNs through
+                kept = view_as(self._packed_input(self._proof.kept, node.out), (1, 1, 1, self.count))
+                inputs[4] = and_(inputs[4], kept) if inputs[4] else kept
             longest = self._padding.length
             return SEGMENTED_ATTENTION([*inputs, self._segments], node.out.dtype, shape, **node.attrs, longest=longest)
         return node.primitive(inputs, node.out.dtype, shape, **node.attrs)
@@ -87,7 +112,7 @@ class Packer:
         if value in self._packed:
             return self._packed[value]
         padded = self._padded.get(value, value)
-        if not self._padding.token_axes(value):
+        if not self._padding.token_axes(value) or self._padding.is_pairwise(value):
             return padded
         like = value if self._has_tokens(value) else result
         axes = self._padding.token_axes(like)

@@ -1,10 +1,11 @@
 """Proves that a graph's results do not depend on its padding: neither on what is there nor on how much there is.
 
 The mask's length is a named size, so a value's shape shows which axis holds positions. Every node must keep positions
-apart, but for attention that hides padded keys, sums of what is zero at padding, and reads of the first positions.
-Those are then sealed against what arithmetic alone would let through, such as a NaN times a mask's zero.
+apart, but for attention that hides padded keys, reductions to which the padding adds nothing, and reads of the first
+positions. Those are then sealed against what arithmetic alone would let through, such as a NaN times a mask's zero.
 """
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from ..context import checkpoint
 from ..errors import Invalid, quoted
 from ..ir import Node, Value, on_behalf_of, scalar, schedule, sizes_constant
 from ..ops.attention import ATTENTION
-from ..ops.elementwise import add, and_, convert, less, only, or_
+from ..ops.elementwise import add, and_, convert, less, only, or_, where
 from ..ops.indexing import GATHER, IOTA, positions
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, swap, view_as
 from ..ops.norms import NORM
@@ -23,11 +24,13 @@ from ..ops.products import MATMUL
 from ..ops.reductions import CUM_SUM, REDUCE
 from ..sizes import Dim, Size, assumed, at_most, mentions, product, show
 from ..tensors import DTYPES, FLOATS
-from .matching import holds_size, number, working_axes
+from .matching import holds_size, long_axes, number, working_axes
 
 # A bias this low leaves a key a weight of exactly zero, unless scores differ by thousands.
 HIDING_BIAS = -1e4
 
+# What changes nothing in each kind of reduction.
+_NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -65,6 +68,10 @@ class Padding:
         """The axes that run over rows or positions."""
         return [axis for axis, dim in enumerate(value.shape) if self.involves(dim) or self.involves(dim, self.batch)]
 
+    def is_pairwise(self, value: Value) -> bool:
+        """Whether it has a number for each two positions, the same in every row, as a relative position bias has."""
+        return [value.shape[axis] for axis in self.token_axes(value)] == [self.length, self.length]
+
     def laid_like(self, tokens: Value, like: Value) -> Value:
         """A [batch, length] value with its axes where `like` has its rows and positions, so that the two broadcast."""
         axes = self.token_axes(like)
@@ -97,6 +104,7 @@ class Proof:
         self.leading = 1  # this many positions of every row are computed, padding or not
         self.skipped: set[Value] = set()  # values that are not worth computing at padding
         self.at_padding: dict[Value, float] = {mask: 0}  # those known to be one number there
+        self.uses_distances = False  # whether some attention depends on how far apart two positions are
         self.doubt: str | None = None
         self._unsure: set[Value] = set()  # in `at_padding`, but their dtype may round or wrap that number
         self._relies_on: dict[Node, Value] = {}  # the operand that keeps the padding out of a sum or an attention
@@ -113,7 +121,8 @@ class Proof:
         at_most(self.leading, padding.length)  # or a longer length would stand in for the real one without an error
         self.kept = or_(convert(mask, "bool"), less(positions(padding.length), sizes_constant(self.leading)))
         for value in results:
-            if self._is_length(value) or (padding.position_axis(value) is not None and value.shape[:2] != mask.shape):
+            as_mask = value.shape[:2] == mask.shape and not padding.is_pairwise(value)
+            if self._is_length(value) or (padding.position_axis(value) is not None and not as_mask):
                 shape = show(value.shape)
                 raise refusal(f"the output {quoted(value.name)} ({shape}) follows the length, but not as the mask does")
 
@@ -134,10 +143,11 @@ class Proof:
             slot = 4 if kept.shape[1:3] == (1, 1) else 3  # key_mask if it fits, else mask
             inputs[slot] = and_(inputs[slot], kept) if inputs[slot] else kept
         elif operand:
-            inputs[0] = only(padding.laid_like(convert(padding.mask, "bool"), operand), inputs[0])
+            real = padding.laid_like(convert(padding.mask, "bool"), operand)
+            inputs[0] = where(real, inputs[0], scalar(self.at_padding[operand], operand.dtype))
         outputs = node.with_inputs(inputs).outputs
         if operand and node.primitive is REDUCE and operand.dtype in FLOATS:
-            return [add(outputs[0], scalar(0, operand.dtype))]  # a sum of −0 would be +0 only beside padding
+            return [add(outputs[0], scalar(0, operand.dtype))]  # the sign of a zero could follow the padding
         return outputs
 
     def _doubt(self, node: Node) -> str | None:
@@ -169,7 +179,10 @@ class Proof:
         if not by_position:
             return None
         batch, length = padding.batch, padding.length
+        paired = self._allowed_pairs(node)
         for value in by_position:
+            if value in paired and padding.is_pairwise(value):
+                continue
             if [value.shape[axis] for axis in padding.token_axes(value)] not in (
                 [length],
                 [batch, length],
@@ -182,6 +195,8 @@ class Proof:
         if primitive is ATTENTION:
             return self._attention_objection(node)
         x = node.inputs[0]
+        if padding.is_pairwise(node.out):
+            return None
         if primitive is RESHAPE:
             return None if self._token_strides(x) == self._token_strides(node.out) else "regroups positions"
         if primitive is MATMUL:
@@ -199,6 +214,22 @@ class Proof:
             return None
         return "combines positions without masking the padding"
 
+    def _allowed_pairs(self, node: Node) -> Sequence[Value]:
+        """Pairwise values may be made element by element from what is not skipped, for attention's mask or bias."""
+        primitive, inputs = node.primitive, node.inputs
+        if primitive is ATTENTION:
+            return [
+                x for x in (inputs[3], inputs[6]) if x and self.padding.token_axes(x) == [2, 3] and x not in inputs[:3]
+            ]
+        by_element = (
+            primitive.elementwise
+            or primitive in (TRANSPOSE, EXPAND)
+            or (primitive is RESHAPE and long_axes(inputs[0].shape, node.out.shape) is not None)
+            or (primitive is GATHER and not self.padding.token_axes(inputs[0]))
+        )
+        allowed = by_element and self.padding.is_pairwise(node.out) and self.skipped.isdisjoint(inputs)
+        return [*inputs, node.out] if allowed else []
+
     def _token_strides(self, value: Value) -> set[tuple[Dim, Dim]]:
         """How far apart rows and positions lie in row-major order."""
         batch, length, strides = self.padding.batch, self.padding.length, set()
@@ -215,7 +246,7 @@ class Proof:
             return True
         if node.primitive in (REDUCE, CUM_SUM):
             self._relies_on[node] = x
-            return attrs.get("kind", "sum") == "sum" and self.at_padding.get(x) == 0
+            return self.at_padding.get(x) == _NEUTRAL.get(attrs.get("kind", "sum"), math.nan)
         read: list[Dim] = [-1]
         if node.primitive is SLICE:
             read = [attrs["starts"][axis], attrs["starts"][axis] + attrs["steps"][axis] * (node.out.shape[axis] - 1)]
@@ -233,6 +264,8 @@ class Proof:
             return "aligns to the padded length"
         if not self.padding.involves(k.shape[2]):
             return None
+        has_window = node.attrs["left"] >= 0 or node.attrs["right"] > 0
+        self.uses_distances |= has_window or any(self.padding.is_pairwise(x) for x in (mask, bias) if x)
         hiding = [x for x in (mask, key_mask) if self.at_padding.get(x) == 0]
         hiding += [bias] if self.at_padding.get(bias, 0) <= HIDING_BIAS else []
         if not hiding:
@@ -242,7 +275,7 @@ class Proof:
         return None
 
     def _learn(self, node: Node) -> None:
-        if self.padding.position_axis(node.out) is None:
+        if self.padding.position_axis(node.out) is None or self.padding.is_pairwise(node.out):
             return
         if node.primitive in (MATMUL, NORM, ATTENTION) or not self.skipped.isdisjoint(node.inputs):
             self.skipped.update(node.outputs)

@@ -13,6 +13,7 @@ from ..ops.gradients import as_seed, differentiate, require_floating
 from ..ops.record import Operand, flat
 from ..sizes import Dim, Shape, Size, mentions
 from ..tensors import Stored, Untyped
+from .first_token import narrow_to_first_token
 from .fold import ConstantFolder
 from .graph import Graph
 from .packing import Packer
@@ -81,6 +82,8 @@ class Compiler:
         if not is_single_op:
             results = simplify(self.folder.fold(simplify(results), small_only=True))
             results = recognize(results, skips_padding=bool(self.padding_mask))
+        if self.padding_mask:
+            results = narrow_to_first_token(results, tracer.value(self.padding_mask))
         obstacle = _beyond_options(fetches, self.graph) or obstacle
         proof = Proof(results, tracer.value(self.padding_mask)) if self.padding_mask and not obstacle else None
         notes, length, batching = [], None, None

@@ -117,7 +117,7 @@ class _Proof:
             return self._reshaped(node, axis, each)
         if node.primitive is EXPAND and node.inputs[0] not in self.rows:
             return Rows(axis, each)
-        maps = _axis_maps(node)
+        maps = axis_maps(node)
         if maps is None:
             return None
         found = set()
@@ -178,7 +178,7 @@ def _of_number(value: Value) -> Offsets | None:
     return Offsets(0, known.item()) if known is not None and is_number else None
 
 
-def _axis_maps(node: Node) -> Sequence[AxisMap] | None:
+def axis_maps(node: Node) -> Sequence[AxisMap] | None:
     """One for each input, or None for a primitive of which nothing is proved."""
     primitive, rank = node.primitive, node.out.rank
     if primitive.elementwise or primitive is EXPAND:
