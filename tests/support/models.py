@@ -1,4 +1,4 @@
-"""Tiny model folders with random weights, written with no PyTorch and no network."""
+"""Tiny model folders with random weights, written with no PyTorch and no network, and a model run in process."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from opserve.wire import DTYPES
+from opserve_engine import Engine
 
 WORDS = """
 the a an and of to in is it was for on with as at by that this you not are be have from one two three what where who
@@ -173,3 +174,33 @@ def write_llama(folder, *, seed=0, max_tokens=512, width=64, layers=2, dtype="fl
         },
     }
     return write_files(folder, files)
+
+
+class InProcess:
+    """A model's graph, compiled as a server compiles it."""
+
+    def __init__(self, graph):
+        self.graph, self._engine = graph, Engine(threads=2)
+        form = {key: value for key, value in graph.to_dict().items() if key != "text"}
+        self._compiled = self._engine.compile(form, padding_mask="attention_mask", batch=True)
+        self.tokenizer = Tokenizer.from_str(graph.text.tokenizer)
+        self.tokenizer.enable_truncation(graph.text.max_tokens, direction=graph.text.truncation_side)
+        self.tokenizer.enable_padding()
+
+    def tokens(self, texts):
+        rows = self.tokenizer.encode_batch(texts)
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        return {name: np.array([getattr(row, fields[name]) for row in rows], np.int64) for name in self.graph.inputs}
+
+    def bind(self, inputs):
+        return self._engine.bind(self._compiled, {name: np.asarray(inputs[name]) for name in self.graph.inputs})
+
+    def run(self, inputs):
+        """Its one output. No step may fall back on computing the padding, or on running calls apart."""
+        call = self.bind(inputs)
+        assert call.explain()["notes"] == []
+        [output] = call.run().values()
+        return output
+
+    def __call__(self, texts):
+        return self.run(self.tokens(texts))

@@ -54,6 +54,13 @@ class Layers:
     def linear(self, x: Value, layer: str) -> Value:
         return self.biased(self.graph.matmul(x, self.weight(f"{layer}.weight"), transpose_b=True), layer)
 
+    def split_linear(self, x: Value, layer: str, count: int) -> list[Value]:
+        """Several layers whose weights are stored as one. Each is a product of its own, to fuse with what follows."""
+        g, bias = self.graph, self.bias(layer)
+        weights = g.split(self.weight(f"{layer}.weight"), num_outputs=count)
+        parts = [g.matmul(x, weight, transpose_b=True) for weight in weights]
+        return parts if bias is None else [a + b for a, b in zip(parts, g.split(bias, num_outputs=count), strict=True)]
+
     def biased(self, x: Value, layer: str) -> Value:
         bias = self.bias(layer)
         return x if bias is None else x + bias

@@ -109,7 +109,7 @@ class _Loader:
     def _embedder(self, model: Transformer, hidden: Value, text: TextConfig) -> TextConfig:
         modules = self._modules
         default_pooling = "lasttoken" if self._architecture.endswith("ForCausalLM") else "mean"
-        model.graph.output("embedding", modules.output(hidden, model.mask, default_pooling))
+        model.graph.output("embedding", modules.output(model, hidden, default_pooling))
         return replace(
             text,
             prompts=modules.prompts,
@@ -124,7 +124,7 @@ class _Loader:
             logits = model.token_logits(hidden)
         elif modules.kind == "CrossEncoder" and modules.pooling:
             labels = [f"LABEL_{index}" for index in range(modules.score_count())]
-            logits = modules.output(hidden, model.mask, "mean")
+            logits = modules.output(model, hidden, "mean")
         else:
             logits = model.sequence_logits(hidden)
         if modules.kind == "CrossEncoder" and modules.prompts.get(modules.default_prompt_name or ""):

@@ -12,6 +12,7 @@ from .checkpoint import Checkpoint
 from .folder import Folder
 from .layers import ACTIVATIONS, Layers
 from .settings import Settings, unsupported
+from .transformer import Transformer
 
 # Each mode, in the order in which they are joined, and the flag that chose it before sentence-transformers 5.4.
 _POOLING_FLAGS = {
@@ -80,11 +81,12 @@ class Modules:
             raise Invalid(f'{self.config.where} has no prompt "{name}", which it names as the default')
         return name
 
-    def output(self, hidden: Value, mask: Value, default_pooling: str) -> Value:
-        g = hidden.graph
+    def output(self, model: Transformer, hidden: Value, default_pooling: str) -> Value:
+        g, mask = model.graph, model.mask
         pooled = g.cast(mask, "bool") if self.pools_prompt else g.cast(mask, "bool") & (mask != NOT_POOLED)
         poolers = {
-            "cls": pooling.first,
+            # Spelt as an index where it can be, so that the engine computes the last layer for that token alone.
+            "cls": pooling.first if model.causal or not self.pools_prompt else lambda hidden, _: hidden[:, 0],
             "max": pooling.maximum,
             "mean": pooling.mean,
             "mean_sqrt_len_tokens": pooling.total_over_root_count,

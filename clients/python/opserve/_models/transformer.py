@@ -21,17 +21,20 @@ class Transformer(Layers, ABC):
     width_key: ClassVar[str] = "hidden_size"
     heads_key: ClassVar[str] = "num_attention_heads"
     depth_key: ClassVar[str] = "num_hidden_layers"
+    positions_key: ClassVar[str] = "max_position_embeddings"
 
     def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(graph, checkpoint, self.prefix)
         self.config = config
         self.heads, self.depth = config.size(self.heads_key), config.size(self.depth_key)
+        if "head_dim" not in config and config.size(self.width_key) % self.heads:
+            raise Invalid(f'"{self.width_key}" in {config.where} must be a multiple of its {self.heads} heads')
         self.head_size = config.size("head_dim", config.size(self.width_key) // self.heads)
         self.ids, self.mask = self.input("input_ids"), self.input("attention_mask")
 
     @property
     def max_tokens(self) -> int:
-        return self.config.size("max_position_embeddings")
+        return self.config.size(self.positions_key)
 
     @abstractmethod
     def hidden_states(self) -> Value:
@@ -67,6 +70,11 @@ class Transformer(Layers, ABC):
     @cached_property
     def positions(self) -> Value:
         return self.graph.range("length")
+
+    def position_embeddings(self, layer: str = "embeddings.position_embeddings") -> Value:
+        if (rows := len(self.array(f"{layer}.weight"))) < (stated := self.config.size(self.positions_key)):
+            raise Invalid(f'{layer}.weight has {rows} rows, but "{self.positions_key}" in config.json is {stated}')
+        return self.embedding(self.positions, layer)
 
     def split_heads(self, x: Value, heads: int | None = None) -> Value:
         return self.graph.reshape(x, [0, 0, heads or self.heads, self.head_size])

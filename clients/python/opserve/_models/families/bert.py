@@ -21,7 +21,7 @@ class Bert(Transformer):
 
     def embeddings(self) -> Value:
         words = self.embedding(self.ids, "embeddings.word_embeddings")
-        return words + self.token_types() + self.embedding(self.positions, "embeddings.position_embeddings")
+        return words + self.token_types() + self.position_embeddings()
 
     def token_types(self) -> Value:
         return self.embedding(self.input("token_type_ids"), "embeddings.token_type_embeddings")

@@ -14,7 +14,7 @@ class DistilBert(Transformer):
     def hidden_states(self) -> Value:
         act = activation(self.config, "activation", "gelu")
         x = self.embedding(self.ids, "embeddings.word_embeddings")
-        x += self.embedding(self.positions, "embeddings.position_embeddings")
+        x += self.position_embeddings()
         x = self.layer_norm(x, "embeddings.LayerNorm", _EPSILON)
         for index in range(self.depth):
             layer = f"transformer.layer.{index}"

@@ -7,19 +7,15 @@ from ..transformer import Decoder
 
 class Gpt2(Decoder):
     prefix = "transformer."
-    width_key, heads_key, depth_key = "n_embd", "n_head", "n_layer"
+    width_key, heads_key, depth_key, positions_key = "n_embd", "n_head", "n_layer", "n_positions"
     token_embeddings = "wte"
     tied_by_default = True
-
-    @property
-    def max_tokens(self) -> int:
-        return self.config.size("n_positions")
 
     def hidden_states(self) -> Value:
         act = activation(self.config, "activation_function", "gelu_new")
         scale = self.head_size**-0.5 if self.config.get("scale_attn_weights", True) else 1.0
         fades = self.config.get("scale_attn_by_inverse_layer_idx", False)
-        x = self.embedding(self.ids, self.token_embeddings) + self.embedding(self.positions, "wpe")
+        x = self.embedding(self.ids, self.token_embeddings) + self.position_embeddings("wpe")
         for index in range(self.depth):
             layer = f"h.{index}"
             projected = self.project(self.norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")

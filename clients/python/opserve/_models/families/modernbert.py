@@ -13,7 +13,7 @@ class ModernBert(Transformer):
     prefix = "model."
 
     def hidden_states(self) -> Value:
-        g, config = self.graph, self.config
+        config = self.config
         act = activation(config, "hidden_activation", "gelu")
         period = config.size("global_attn_every_n_layers", 3)
         kinds = self.layer_types() or [SLIDING if index % period else FULL for index in range(self.depth)]
@@ -28,11 +28,10 @@ class ModernBert(Transformer):
         for index, kind in enumerate(kinds):
             layer = f"layers.{index}"
             normed = self.norm(x, f"{layer}.attn_norm") if index else x
-            q, k, v = g.split(self.linear(normed, f"{layer}.attn.Wqkv"), axis=-1, num_outputs=3)
+            q, k, v = self.split_linear(normed, f"{layer}.attn.Wqkv", 3)
             q, k = rotations[kind](q, self.heads), rotations[kind](k, self.heads)
             x += self.linear(self.attend(q, k, v, reach=reaches[kind]), f"{layer}.attn.Wo")
-            inner = self.linear(self.norm(x, f"{layer}.mlp_norm"), f"{layer}.mlp.Wi")
-            gate, up = g.split(inner, axis=-1, num_outputs=2)
+            gate, up = self.split_linear(self.norm(x, f"{layer}.mlp_norm"), f"{layer}.mlp.Wi", 2)
             x += self.linear(act(gate) * up, f"{layer}.mlp.Wo")
         return self.norm(x, "final_norm")
 

@@ -18,7 +18,7 @@ class MpNet(Roberta):
 
     def embeddings(self) -> Value:
         words = self.embedding(self.ids, "embeddings.word_embeddings")
-        return words + self.embedding(self.positions, "embeddings.position_embeddings")
+        return words + self.position_embeddings()
 
     def attention_block(self, x: Value, block: str) -> Value:
         attended = self.attend(*(self.linear(x, f"{block}.attn.{part}") for part in "qkv"), bias=self._distance_bias)

@@ -1,0 +1,87 @@
+"""Published models by name, from text to result, against their own libraries."""
+
+import shutil
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+
+import opserve
+from opserve._models.folder import open_folder
+from opserve._models.tokenizer import TokenizerFiles
+from tests.support.models import InProcess
+
+torch = pytest.importorskip("torch")
+
+import transformers  # noqa: E402
+from sentence_transformers import CrossEncoder, SentenceTransformer  # noqa: E402
+
+from .references import LONG_TEXT, SHORT_TEXTS, TEXTS, assert_matches, forward  # noqa: E402
+
+pytestmark = pytest.mark.model
+
+
+def load(name):
+    return InProcess(opserve.from_pretrained(f"hf://{name}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "max_tokens"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", 256),
+        ("sentence-transformers/all-mpnet-base-v2", 384),
+        ("answerdotai/ModernBERT-base", 8192),
+    ],
+)
+def test_embedders(name, max_tokens):
+    model = load(name)
+    assert (model.graph.text.task, model.graph.text.max_tokens) == ("embed", max_tokens)
+    assert_matches(model(TEXTS), SentenceTransformer(name, device="cpu").encode(TEXTS, batch_size=1))
+
+
+def test_reranker():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    model, pairs = load(name), [*(("Where is Paris?", text) for text in TEXTS), (LONG_TEXT, LONG_TEXT[:1500])]
+    assert model.graph.text.task == "rerank"
+    scores = CrossEncoder(name, device="cpu").predict(pairs, batch_size=1, activation_fn=torch.nn.Identity())
+    assert_matches(model(pairs)[:, 0], scores)
+
+
+def test_classifier():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = load(name)
+    assert (model.graph.text.task, model.graph.text.labels) == ("classify", ["NEGATIVE", "POSITIVE"])
+    pipeline = transformers.pipeline("text-classification", name, device="cpu")
+    expected = pipeline(TEXTS, truncation=True, top_k=None, function_to_apply="none")
+    assert_matches(model(TEXTS), [[x["score"] for x in sorted(row, key=lambda x: x["label"])] for row in expected])
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_language_models(name):
+    model = load(name)
+    inputs = model.tokens([SHORT_TEXTS[0]])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    assert_matches(model.run(inputs), forward(reference, inputs).logits.numpy())
+    assert model.graph.text.eos_token_ids == np.ravel(reference.generation_config.eos_token_id).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "files"),
+    [
+        ("google-bert/bert-base-cased", "bert", "tokenizer.json tokenizer_config.json"),
+        ("dslim/bert-base-NER", "bert", "vocab.txt tokenizer_config.json special_tokens_map.json added_tokens.json"),
+        ("sentence-transformers/all-mpnet-base-v2", "mpnet", "vocab.txt tokenizer_config.json special_tokens_map.json"),
+        ("FacebookAI/roberta-base", "roberta", "tokenizer.json"),
+        ("FacebookAI/roberta-base", "roberta", "vocab.json merges.txt"),
+        ("FacebookAI/xlm-roberta-base", "xlm-roberta", "tokenizer.json tokenizer_config.json"),
+        ("distilbert/distilgpt2", "gpt2", "vocab.json merges.txt"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "tokenizer.json tokenizer_config.json"),
+    ],
+)
+def test_tokenizers(tmp_path, name, model_type, files):
+    for file in ["config.json", *files.split()]:
+        shutil.copy(hf_hub_download(name, file), tmp_path)
+    ours = TokenizerFiles(open_folder(tmp_path), "", model_type).tokenizer(lower_case=False)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert [row.ids for row in ours.encode_batch(TEXTS)] == theirs(TEXTS)["input_ids"]
+    assert ours.encode(*TEXTS[3:5]).ids == theirs(*TEXTS[3:5])["input_ids"]

@@ -1,0 +1,237 @@
+"""Model folders as they come in the wild give the same model, or a refusal that names the cause."""
+
+import json
+import mmap
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from tokenizers import Tokenizer
+
+import opserve
+from tests.support.models import InProcess, write_bert, write_files, write_llama
+
+TEXTS = ["The cat sat on the mat.", "", "Crème 東京 🙂"]
+POOLING = "1_Pooling/config.json"
+
+
+def change(folder, name, *without, **settings):
+    old = json.loads((folder / name).read_text())
+    write_files(folder, {name: {key: old[key] for key in old if key not in without} | settings})
+
+
+def take_weights(folder):
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    return weights
+
+
+def add_module(folder, kind):
+    listed = json.loads((folder / "modules.json").read_text())
+    write_files(folder, {"modules.json": [*listed, {"path": "3_More", "type": kind}]})
+
+
+def sharded(folder):
+    weights = take_weights(folder)
+    places = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(weights)}
+    shards = {shard: {name: weights[name] for name in weights if places[name] == shard} for shard in places.values()}
+    write_files(folder, shards | {"model.safetensors.index.json": {"weight_map": places}})
+
+
+def from_tensorflow(folder):
+    def old(name):
+        return "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+
+    write_files(folder, {"model.safetensors": {old(name): x for name, x in take_weights(folder).items()}})
+
+
+def vocabulary_alone(folder, newline="\n", encoding="utf-8"):
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.txt").write_text("\n".join(sorted(ids, key=ids.get)) + "\n", encoding, newline=newline)
+
+
+def tokenizer_with_limits(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=32)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def new_format(folder):
+    change(folder, POOLING, "pooling_mode_mean_tokens", pooling_mode="mean")
+    change(folder, "sentence_bert_config.json", "max_seq_length")
+    change(folder, "tokenizer_config.json", model_max_length=64)
+    moved = (folder / "modules.json").read_text().replace(".models.", ".sentence_transformer.modules.any.")
+    write_files(folder, {"modules.json": moved})
+
+
+def in_a_subfolder(folder):
+    (folder / "0_Transformer").mkdir()
+    for pattern in ("config.json", "model.*", "tokenizer*", "sentence_bert*"):
+        for file in folder.glob(pattern):
+            file.rename(folder / "0_Transformer" / file.name)
+    listed = json.loads((folder / "modules.json").read_text())
+    write_files(folder, {"modules.json": [listed[0] | {"path": "0_Transformer"}, *listed[1:]]})
+
+
+def edited_on_windows(folder):
+    vocabulary_alone(folder, "\r\n", "utf-8-sig")
+    (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-16")
+
+
+def no_stated_limit(folder):
+    (folder / "sentence_bert_config.json").unlink()
+    change(folder, "tokenizer_config.json", model_max_length=1e30)
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return InProcess(opserve.from_pretrained(write_bert(tmp_path_factory.mktemp("clean"), layers=1)))(TEXTS)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        sharded,
+        from_tensorflow,
+        vocabulary_alone,
+        tokenizer_with_limits,
+        new_format,
+        in_a_subfolder,
+        edited_on_windows,
+        no_stated_limit,
+    ],
+)
+def test_a_variant_gives_the_same_model(tmp_path, clean, variant):
+    variant(write_bert(tmp_path, layers=1))
+    graph = opserve.from_pretrained(tmp_path)
+    tokenizer = Tokenizer.from_str(graph.text.tokenizer)
+    assert (graph.text.max_tokens, tokenizer.truncation, tokenizer.padding) == (64, None, None)
+    np.testing.assert_array_equal(InProcess(graph)(TEXTS), clean)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_keep_their_names_and_are_mapped(tmp_path, dtype):
+    constants = opserve.from_pretrained(write_llama(tmp_path, dtype=dtype)).constants
+    for name, stored in safetensors.numpy.load_file(tmp_path / "model.safetensors").items():
+        np.testing.assert_array_equal(constants[name], stored, strict=True)
+        memory = constants[name]
+        while isinstance(memory, np.ndarray):
+            memory = memory.base
+        assert isinstance(memory, mmap.mmap)
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "scores"),
+    [
+        ("rerank", {}, "sigmoid"),
+        ("classify", {}, "softmax"),
+        ("classify", {"problem_type": "multi_label_classification"}, "sigmoid"),
+        ("classify", {"problem_type": "regression"}, "raw"),
+        ("tag", {}, "softmax"),
+    ],
+)
+def test_the_task_is_read_from_the_folder(tmp_path, task, options, scores):
+    text = opserve.from_pretrained(write_bert(tmp_path, task, **options)).text
+    assert (text.task, text.scores) == (task, scores)
+    assert list(opserve.from_pretrained(tmp_path, task="embed").outputs) == ["embedding"]
+
+
+def test_what_generation_needs(tmp_path):
+    write_llama(tmp_path, generation={"do_sample": True, "temperature": 0.6, "top_k": 20})
+    text = opserve.from_pretrained(write_files(tmp_path, {"chat_template.jinja": "{{ messages }}"})).text
+    assert (text.eos_token_ids, text.sampling) == ([1, 3], {"temperature": 0.6, "top_k": 20})
+    assert (text.chat_template, text.special_tokens["bos_token"], text.max_tokens) == ("{{ messages }}", "<s>", 512)
+
+
+def test_old_and_new_rope_settings_agree(tmp_path):
+    old = write_llama(tmp_path / "old", layers=1, rope_theta=300, rope_scaling={"type": "linear", "factor": 2})
+    new = write_llama(
+        tmp_path / "new", layers=1, rope_parameters={"rope_type": "linear", "factor": 2, "rope_theta": 300}
+    )
+    plain = write_llama(tmp_path / "plain", layers=1)
+    old, new, plain = (InProcess(opserve.from_pretrained(folder))(TEXTS) for folder in (old, new, plain))
+    np.testing.assert_array_equal(old, new)
+    assert not np.allclose(old, plain)
+
+
+def configured(name="config.json", **settings):
+    return lambda folder: change(folder, name, **settings)
+
+
+def refusal(folder, **options):
+    with pytest.raises(opserve.Invalid) as caught:
+        opserve.from_pretrained(folder, **options)
+    assert str(folder) in caught.value.message
+    return caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (configured(model_type="t5"), '"model_type": "t5"'),
+        (configured(hidden_act="mish"), '"hidden_act": "mish"'),
+        (configured(position_embedding_type="relative_key"), "relative_key"),
+        (configured(is_decoder=True), "is_decoder"),
+        (configured(auto_map={"AutoModel": "mine.Model"}), "code of its own"),
+        (configured(quantization_config={"bits": 4}), "quantized"),
+        (configured(POOLING, pooling_mode="median"), "median"),
+        (configured(POOLING, pooling_mode_median_tokens=True), "pooling_mode_median_tokens"),
+        (lambda folder: add_module(folder, "mine.Normalize"), "mine.Normalize"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "pickle"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
+    ],
+)
+def test_what_is_not_supported_is_named_with_the_onnx_route(tmp_path, spoil, cause):
+    spoil(write_bert(tmp_path))
+    assert cause in (message := refusal(tmp_path))
+    assert "export it to ONNX" in message
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / POOLING).unlink(), f"has no {POOLING}"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json cannot be read as JSON"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "the tokenizer cannot be read"),
+        (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
+        (configured(num_attention_heads="2"), '"num_attention_heads" in config.json must be a whole number'),
+        (configured(num_attention_heads=5), '"hidden_size" in config.json must be a multiple of its 5 heads'),
+        (configured(num_hidden_layers=3), "lacks the weight encoder.layer.2."),
+        (configured(max_position_embeddings=65), "position_embeddings.weight has 64 rows"),
+        (
+            lambda folder: write_files(
+                folder, {"modules.json": [{"path": "..", "type": "sentence_transformers.models.Transformer"}]}
+            ),
+            "outside its folder",
+        ),
+    ],
+)
+def test_a_broken_folder_is_refused_with_the_cause(tmp_path, spoil, cause):
+    spoil(write_bert(tmp_path))
+    assert cause in refusal(tmp_path)
+
+
+def test_a_task_that_the_model_cannot_do_is_refused(tmp_path):
+    assert "lacks the weight classifier.weight" in refusal(write_bert(tmp_path / "a"), task="classify")
+    assert "with an encoder" in refusal(tmp_path / "a", task="generate")
+    assert "has 3 labels" in refusal(write_bert(tmp_path / "b", "classify"), task="rerank")
+    assert "QuestionAnswering" in refusal(write_bert(tmp_path / "c", "tag", architectures=["BertForQuestionAnswering"]))
+    assert '"rope_type": "su"' in refusal(write_llama(tmp_path / "d", rope_scaling={"rope_type": "su"}))
+
+
+def test_a_name_that_is_no_folder_points_to_the_hub(tmp_path):
+    with pytest.raises(opserve.NotFound, match="hf://org/name"):
+        opserve.from_pretrained(tmp_path / "org" / "name")
+
+
+def test_an_included_model_takes_other_weights(tmp_path, client):
+    model, name = opserve.from_pretrained(write_bert(tmp_path, "classify", layers=1)), "bert.pooler.dense.weight"
+    g = opserve.Graph()
+    weight = g.constant("frozen", model.constants[name]) + g.constant("change", np.float32(0.25))
+    g.output("logits", g.include(model, constants={name: weight})["logits"])
+    inputs = InProcess(model).tokens(TEXTS)
+    expected = client.run(model, inputs, constants={name: model.constants[name] + np.float32(0.25)})["logits"]
+    np.testing.assert_allclose(client.run(g, inputs)["logits"], expected, atol=1e-5)
