@@ -1,6 +1,7 @@
 # Targets: cpu (the default), cuda and ray. To skip compiling, add `--build-context wheel=<a folder with one wheel>`.
 FROM debian:bookworm-slim AS python
-RUN apt-get update && apt-get install --yes --no-install-recommends python3 && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3 \
+    && rm -rf /var/lib/apt/lists/*
 
 # pip lives in a venv of its own, so that it stays out of the final images.
 FROM python AS installer
@@ -30,7 +31,7 @@ RUN pip --python /opt/opserve/bin/python install "$(echo /dist/*.whl)[ray]"
 FROM python AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /tmp opserve && install -d -o opserve -g opserve /data
 COPY deploy/healthcheck.py /opt/healthcheck.py
-ENV PATH=/opt/opserve/bin:$PATH OPSERVE_HOST=0.0.0.0 OPSERVE_DATA_DIR=/data
+ENV PATH=/opt/opserve/bin:$PATH OPSERVE_HOST=0.0.0.0 OPSERVE_DATA_DIR=/data HF_HOME=/data/huggingface
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 VOLUME /data
@@ -47,6 +48,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc python3-
 USER 10001:10001
 COPY --from=cuda-packages /opt/opserve /opt/opserve
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility OPSERVE_DEVICES=cuda:0,cpu
+# GKE mounts the driver here, and leaves it to the image to look. PyTorch's build needs a driver for CUDA 13.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_REQUIRE_CUDA="cuda>=13.0"
 
 # KubeRay's probes call wget, and it may start `ray` from a login shell, which resets PATH.
 FROM runtime AS ray

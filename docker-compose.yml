@@ -14,6 +14,10 @@ x-server: &server
     # No key, as the ports are published on loopback only. The list of hosts keeps web pages out.
     OPSERVE_NO_AUTH: "true"
     OPSERVE_ALLOWED_HOSTS: opserve,gpu
+    # Passed on if they are set, as in OPSERVE_MODEL=hf://sentence-transformers/all-MiniLM-L6-v2 docker compose up.
+    OPSERVE_MODEL:
+    OPSERVE_PRECISION:
+    HF_TOKEN:
   volumes: ["store:/data"]
   stop_grace_period: 40s # past the drain's 30
 

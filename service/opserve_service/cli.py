@@ -29,6 +29,8 @@ def shown_default(field: FieldInfo) -> str:
             return f"{size >> 30}GiB"
         case list() as words:
             return ",".join(words)
+        case int() as count if count >= 10**6:
+            return f"{count:,}"
         case int() | float() as number:
             return f"{number:g}"
     return str(field.default)
@@ -41,7 +43,9 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     option = typer.Option(
         flag(name), help=field.description, show_default=shown_default(field) or False, metavar=metavar
     )
-    annotation = Annotated[bool, option] if switch else Annotated[str | None, option]
+    annotation: object = Annotated[bool, option] if switch else Annotated[str | None, option]
+    if name == "model":  # which may be repeated
+        annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

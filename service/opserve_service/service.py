@@ -7,14 +7,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from opserve.errors import OpserveError
 from opserve.wire import BufferPool
-from opserve_engine import Engine
+from opserve_engine import Engine, EngineError
 
 from .http.auth import Keys, Sites
 from .scheduler import Scheduler
 from .scheduler.generation import Generator, report
 from .settings import Settings
 from .store import Store, WeightCache
+from .store.preload import preload
 from .telemetry.logs import Log
 from .telemetry.metrics import Metrics, MetricTable
 from .telemetry.roster import Roster
@@ -47,6 +49,8 @@ class Service:
         self.store = Store(settings.data_dir, settings.store_quota, self.engines, cache)
         self.state = "starting"
         """Then "ready", and at last "draining" or "failed"."""
+        self.cannot_start = False
+        """Whether it failed in a way that a new process would too."""
 
     @property
     def ready(self) -> bool:
@@ -90,6 +94,15 @@ class Service:
         report(self.generators.values(), self.metrics)
 
     async def _warm(self) -> None:
+        for name, source in self.settings.models.items():
+            try:
+                await self.store.off_loop(preload, self.store, name, source, self.settings.precision)
+            except Exception as error:
+                is_expected = isinstance(error, OpserveError | EngineError | OSError)
+                log.error("cannot start: --model %s: %s", name, error, exc_info=not is_expected)
+                self.cannot_start = True
+                self._fail()
+                return
         try:
             served = await asyncio.to_thread(self.store.warm)
         except Exception:

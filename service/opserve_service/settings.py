@@ -1,24 +1,55 @@
 """Every setting of the server. Each field is a flag of `opserve serve` and an `OPSERVE_*` variable."""
 
 import ipaddress
+import os
 import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from platformdirs import user_data_path
-from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    FilePath,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from opserve_engine import MAX_RANK, Limits, usable_cpus, usable_memory
 
 GiB = 1 << 30
+GRAPH_NAME = re.compile("[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
 
 def _split(value: Any) -> Any:
     return [word for word in re.split(r"[,\s]+", value.lower()) if word] if isinstance(value, str) else value
 
 
+def _split_sources(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _named_source(given: str) -> str:
+    """As name=source, with a folder's path made absolute."""
+    name, is_named, source = given.partition("=")
+    if not (is_named and GRAPH_NAME.fullmatch(name)):
+        name, source = "", given
+    if not source:
+        raise ValueError(f"{given!r} names no folder and no hf://org/name")
+    is_on_hub = source.startswith("hf://")
+    source = source if is_on_hub else os.path.abspath(os.path.expanduser(source))
+    name = name or os.path.basename(source.partition("@")[0].rstrip("/") if is_on_hub else source)
+    if not GRAPH_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot be a graph's name; give one, as in embed={given}")
+    return f"{name}={source}"
+
+
+Sources = Annotated[list[Annotated[str, AfterValidator(_named_source)]], NoDecode, BeforeValidator(_split_sources)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -40,6 +71,11 @@ class Settings(BaseSettings):
         use_attribute_docstrings=True,
         hide_input_in_errors=True,  # it may hold the API key
     )
+
+    model: Sources = []
+    """A model to serve: hf://org/name or a folder, with name= before it to choose its name. It may be repeated."""
+    precision: Literal["float32", "bfloat16", "int16", "int8"] | None = None
+    """What the matrix products of each --model may compute in: float32, bfloat16, int16 or int8."""
 
     host: str = "127.0.0.1"
     """The address to listen on. Anything but loopback needs a key, or --no-auth."""
@@ -99,6 +135,8 @@ class Settings(BaseSettings):
     """The most rows that dynamic batching puts into one run."""
     max_batch_flops: Amount | None = None
     """The most arithmetic in one batch; a larger call runs in slices. The default suits the device."""
+    max_batch_tokens: Count | None = None
+    """The most tokens in one batch of a text route. By default 256 for each CPU thread, or 16,384 on a GPU."""
     max_texts: Count = 16_384
     """The most texts in a request to a text route."""
     max_text_chars: Count = 1 << 26
@@ -143,6 +181,10 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.precision and not self.model:
+            raise ValueError("--precision goes with --model; a pushed graph is given its own")
+        if len(self.models) < len(self.model):
+            raise ValueError("two models have the same name; give each its own, as in --model name=source")
         if self.tls_key and not self.tls_cert:
             raise ValueError("--tls-key needs --tls-cert")
         if self.no_auth and self.has_keys:
@@ -150,6 +192,11 @@ class Settings(BaseSettings):
         if not (is_loopback(self.host) or self.has_keys or self.no_auth):
             raise ValueError(f"listening on {self.host!r} needs --api-key or --key-file, or an explicit --no-auth")
         return self
+
+    @property
+    def models(self) -> dict[str, str]:
+        """The source of each, by name."""
+        return dict(given.split("=", 1) for given in self.model)
 
     @property
     def has_keys(self) -> bool:

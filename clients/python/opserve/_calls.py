@@ -49,7 +49,9 @@ def _names(names: str | Sequence[str]) -> list[str]:
 
 
 def _definition(graph: Graph | Mapping[str, Any]) -> Mapping[str, Any]:
-    return graph.to_dict() if isinstance(graph, Graph) else dict(graph)
+    """A call has no use for a tokenizer, which may be megabytes long."""
+    fields = graph.to_dict() if isinstance(graph, Graph) else graph
+    return {key: value for key, value in fields.items() if key != "text"}
 
 
 def _post(driver: Driver, route: str, body: Mapping[str, Any], keyed_by: str = "outputs") -> Flow[Result]:

@@ -8,6 +8,7 @@ import httpx
 
 from . import _calls, _uploads, wire
 from ._arrays import TensorLike, as_tensor
+from ._encoders import Encoding
 from ._generation import Generating
 from ._graph import Graph
 from ._op_calls import OpCall
@@ -28,7 +29,7 @@ def _target(graph: AnyGraph) -> _calls.Target:
     return _calls.Registered(graph) if isinstance(graph, str) else graph
 
 
-class _Base(Generating[D]):
+class _Base(Encoding[D], Generating[D]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self._driver.endpoint.url.copy_with(userinfo=b''))!r})"
 
@@ -114,13 +115,11 @@ class _Base(Generating[D]):
 
         The result is pinned to that version. `progress` forces the upload bar on or off.
         """
-        route = path("graphs", name)
         definition = (graph if isinstance(graph, Graph) else Graph.from_json(graph)).to_dict()
-        definition["constants"] = yield from _uploads.stored(self._driver, definition["constants"], progress)
         options = {"batch": batch, "precision": precision, "padding_mask": padding_mask}
-        body = {"graph": definition, "options": {key: on for key, on in options.items() if on}, "activate": activate}
-        reply = yield from self._driver.send(ApiRequest("PUT", route, body))
-        return self.graph(name, reply.document["version"])
+        chosen = {key: on for key, on in options.items() if on}
+        version = yield from _uploads.register(self._driver, name, definition, chosen, activate, progress)
+        return self.graph(name, version)
 
     def graph(self, name: str, version: int | None = None) -> RemoteGraph[D]:
         """A registered graph. With no version, each call follows the current one. Nothing is sent yet."""

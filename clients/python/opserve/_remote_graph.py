@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from . import _calls
-from ._arrays import TensorLike
+import numpy as np
+
+from . import _calls, _uploads, wire
+from ._arrays import TensorLike, as_tensors
+from ._graph.json_form import nearest
 from ._result import Result
 from ._transport import ApiRequest, D, Driven, Flow, path, remote
-from .errors import Invalid
+from .errors import Forbidden, Invalid
 
 
 class RemoteGraph(Driven[D]):
@@ -66,6 +69,30 @@ class RemoteGraph(Driven[D]):
         return list(reply.document["versions"])
 
     @remote
+    def update(
+        self, *, constants: _calls.Tensors, activate: bool = True, progress: bool | None = None
+    ) -> Flow["RemoteGraph[D]"]:
+        """Register a new version with these constants replaced, and all else kept. The result is pinned to it.
+
+        Each must have the old one's shape. Python's numbers, and float64, take its dtype if that is a float.
+        """
+        version = (yield from self._driver.send(ApiRequest("GET", self._path))).document
+        if "graph" not in version:
+            raise Forbidden("updating a graph needs a key with the role admin")
+        graph = version["graph"]
+        stored = (yield from self._driver.send(ApiRequest("GET", path("tensors")))).document["tensors"]
+        specs, kept = {entry["ref"]: entry for entry in stored}, graph["constants"]
+        for name, new in as_tensors(constants, "constants").items():
+            where = f"constants.{name}"
+            if name not in kept:
+                raise Invalid(f'graph "{self.name}" has no constant "{name}". {nearest(name, kept)}'.strip(), where)
+            old = kept[name]
+            spec: Any = specs[old["ref"]] if isinstance(old, dict) else {"dtype": None, "shape": np.shape(old)}
+            kept[name] = _conformed(new, spec["dtype"], tuple(spec["shape"]), where)
+        number = yield from _uploads.register(self._driver, self.name, graph, version["options"], activate, progress)
+        return RemoteGraph(self._driver, self.name, number)
+
+    @remote
     def activate(self, version: int | None = None) -> Flow[None]:
         """Make a version current, by default this one: a release, or a rollback."""
         chosen = self.version if version is None else version
@@ -77,3 +104,14 @@ class RemoteGraph(Driven[D]):
     def delete(self) -> Flow[None]:
         """Delete this version or, where `version` is None, every version."""
         yield from self._driver.send(ApiRequest("DELETE", self._path))
+
+
+def _conformed(new: Any, dtype: str | None, shape: tuple[int, ...], where: str) -> Any:
+    """`dtype` is None for a bare constant, which has none."""
+    if isinstance(new, wire.Ref):
+        return new
+    array = new.array if isinstance(new, wire.Bare) else new
+    if array.shape != shape:
+        raise Invalid(f"{where} must have the shape {list(shape)}, but has {list(array.shape)}", where)
+    adapts = isinstance(new, wire.Bare) or array.dtype == np.float64
+    return array.astype(wire.DTYPES[dtype], copy=False) if adapts and dtype and "float" in dtype else new

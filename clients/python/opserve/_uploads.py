@@ -21,7 +21,17 @@ def transfer_bar(shown: bool | None) -> Progress:
     return Progress(*columns, console=console, disable=console.quiet)
 
 
-def stored(driver: Driver, constants: dict[str, Any], progress: bool | None) -> Flow[dict[str, Any]]:
+def register(
+    driver: Driver, name: str, graph: dict[str, Any], options: dict[str, Any], activate: bool, progress: bool | None
+) -> Flow[int]:
+    """Gives the version's number."""
+    route = path("graphs", name)
+    constants = yield from _stored(driver, graph["constants"], progress)
+    body = {"graph": graph | {"constants": constants}, "options": options, "activate": activate}
+    return int((yield from driver.send(ApiRequest("PUT", route, body))).document["version"])
+
+
+def _stored(driver: Driver, constants: dict[str, Any], progress: bool | None) -> Flow[dict[str, Any]]:
     """The constants, with a ref in place of each large array."""
     large = {name: x for name, x in constants.items() if isinstance(x, np.ndarray) and x.nbytes >= _SMALLEST_UPLOAD}
     if not large:

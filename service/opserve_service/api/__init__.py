@@ -1,5 +1,5 @@
 """Every route, with its schemas."""
 
-from . import compute, generation, openapi, status, store, v2
+from . import compute, generation, openapi, status, store, text, v2
 
-ROUTES = [*compute.routes, *generation.routes, *store.routes, *v2.routes, *status.routes, *openapi.routes]
+ROUTES = [route for topic in (compute, text, generation, store, v2, status, openapi) for route in topic.routes]

@@ -3,17 +3,17 @@
 import re
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from opserve import wire
 from opserve._text import Task
-from opserve.errors import Invalid, NotFound, OpserveError, TooLarge, Unreadable
+from opserve.errors import Invalid, NotFound, OpserveError, TooLarge, Unavailable, Unreadable
 from opserve_engine import validate
 
 from ..http.request import Request
 from ..service import Service
+from ..settings import GRAPH_NAME
 from ..store import TextModel, listing
-from ..store.graph_files import NAME
 from .codec import decode, formats
 from .models import find_model, use_model
 from .schemas import Body
@@ -34,6 +34,17 @@ _ROUTES = {
 _MODEL = re.compile(r"(?:hf://)?(?P<name>.*?)(?::(?P<version>[0-9]{1,18}))?", re.DOTALL)
 _SURROGATE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f]..))", re.IGNORECASE)
 _BYTES_A_CHARACTER = 6  # as \uXXXX
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None = Field(description="The field at fault, such as `input[3]`.")
+    code: str = Field(description="The same stable word as on the other routes.")
+
+
+class OpenAIError(BaseModel):
+    error: ErrorDetail
 
 
 def error_form(error: OpserveError) -> dict[str, Any]:
@@ -95,7 +106,7 @@ async def find_text_model(service: Service, request: Request, asked: str | None,
     """The model that a body's `model` means. It must have one of `tasks`, if any are given."""
     name, version = split_version(asked or "")
     try:
-        if not NAME.fullmatch(name):
+        if not GRAPH_NAME.fullmatch(name):
             name = await search(service, request, name, tasks)
         try:
             model = await find_model(service, request, name, version)
@@ -104,6 +115,8 @@ async def find_text_model(service: Service, request: Request, asked: str | None,
                 raise
             model = await find_model(service, request, by_hub_id, version)
     except NotFound as error:
+        if service.settings.model and not service.ready and service.state != "draining":
+            raise Unavailable("the server is still loading its models", retry_after=1) from None
         raise NotFound(error.message, "model") from None
     use_model(request, model, None)
     if not isinstance(model, TextModel):
@@ -116,7 +129,7 @@ async def find_text_model(service: Service, request: Request, asked: str | None,
 def split_version(asked: str) -> tuple[str, int | None]:
     parts = _MODEL.fullmatch(asked)
     assert parts
-    return parts["name"], parts["version"] and int(parts["version"])
+    return parts["name"], int(parts["version"]) if parts["version"] else None
 
 
 async def search(service: Service, request: Request, wanted: str, tasks: tuple[Task, ...] = ()) -> str:

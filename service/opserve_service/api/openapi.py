@@ -12,11 +12,13 @@ from pydantic.json_schema import models_json_schema
 from opserve import __version__, wire
 
 from ..http.auth import Role
+from ..http.events import EVENT_STREAM
 from ..http.replies import Reply, json_reply
 from ..http.request import Request
 from ..http.routing import Route, Routes
 from ..service import Service
 from .compute import OPS
+from .openai_style import OpenAIError, error_form
 from .schemas import Error, OpCall
 
 Schema = dict[str, Any]
@@ -54,7 +56,8 @@ async def openapi_page(service: Service, request: Request) -> Reply:
 
 
 def document(table: Sequence[Route[Service]]) -> Schema:
-    models: list[type[BaseModel]] = [Error, *(model for route in table for model in (route.body, route.reply) if model)]
+    models: list[type[BaseModel]] = [Error, OpenAIError]
+    models += [model for route in table for model in (route.body, route.reply) if model]
     refs, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
@@ -66,7 +69,7 @@ def document(table: Sequence[Route[Service]]) -> Schema:
     components["GradSpec"]["properties"]["seed"] = _ref("AnyTensor")
     paths: dict[str, Schema] = {}
     for route in table:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+        paths.setdefault(route.path.replace(":path}", "}"), {})[route.method.lower()] = _operation(route, schemas)
     for name, record in OPS.items():
         general = paths["/v1/ops/{op}"]["post"]
         paths[f"/v1/ops/{name}"] = {"post": _op_operation(record, general, components[OpCall.__name__])}
@@ -93,6 +96,8 @@ def _operation(route: Route[Service], schemas: dict[Any, Schema]) -> Schema:
     names = re.findall(r"{(\w+)", route.path)
     reads = route.method in ("GET", "HEAD")
     success = _content(schemas.get(route.reply), route.raw if reads else (), packed)
+    success |= {EVENT_STREAM: {}} if route.streams else {}
+    error = schemas[OpenAIError if route.error_form is error_form else Error]
     operation: Schema = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", route.path)]),
         "summary": route.handler.__name__.replace("_", " ").capitalize(),
@@ -102,7 +107,7 @@ def _operation(route: Route[Service], schemas: dict[Any, Schema]) -> Schema:
         + [{"name": name, "in": "query", "schema": schema} for name, schema in route.query.items()],
         "responses": {
             "200": {"description": "Success.", "content": success},
-            "default": {"description": "An error.", "content": _content(schemas[Error], packed=False)},
+            "default": {"description": "An error.", "content": _content(error, packed=False)},
         },
     }
     if not reads and (route.body or route.raw):

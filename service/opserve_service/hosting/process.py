@@ -100,4 +100,4 @@ def serve(settings: Settings, listener: socket.socket, table: MetricTable, roste
     gc.freeze()  # what start-up made lives for ever, so no collection need walk it again
     _Server(config, service).run([listener])
     # A thread that is still planning for a caller who has left is not worth waiting for.
-    os._exit(service.state == "failed")
+    os._exit(CANNOT_START if service.cannot_start else service.state == "failed")

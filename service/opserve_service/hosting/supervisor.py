@@ -120,7 +120,10 @@ class Supervisor:
             short = now - slot.since < _SHORT_LIFE_SECONDS
             slot.pause = min(2 * slot.pause or _POLL_SECONDS, _SHORT_LIFE_SECONDS) if short else 0
             slot.child, slot.since, slot.has_started = None, now + slot.pause, True
-        if slot.child is None and now >= slot.since:
+        # The first process loads each --model, and the others wait. A replacement must not bring in a newer one.
+        if self._settings.model and self._roster.ready[0]:
+            self._settings = self._settings.model_copy(update={"model": []})
+        if slot.child is None and now >= slot.since and not (index and self._settings.model):
             arguments = (self._settings, self._listener, self._table, self._roster, index)
             slot.child = multiprocessing.get_context("fork").Process(target=process.serve, args=arguments)
             signal.pthread_sigmask(signal.SIG_BLOCK, process.SIGNALS)

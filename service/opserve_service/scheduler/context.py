@@ -36,6 +36,7 @@ class RequestContext(Context):
         self.cancel = None  # most requests end on the event loop, and need none
         self.arrived, self.timeout = perf_counter(), timeout
         self.timings = Timings()
+        self.last_job_ended = 0.0
         self.reservation = reservation
         self.is_light = True
         """Whether the request is small enough for the event loop to work through. That is decided as it is decoded."""

@@ -1,6 +1,7 @@
 """A call's way to a worker and back: choose the device, plan, admit, run."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
@@ -13,7 +14,7 @@ from ..settings import Settings
 from .admission import Budget, Reservation
 from .batching import default_max_cost
 from .context import RequestContext
-from .jobs import Job
+from .jobs import Job, cost_of
 from .run_times import QUICK_SECONDS
 from .watchdog import Watchdog
 from .worker import Worker
@@ -73,14 +74,9 @@ class Scheduler:
 
     async def run(self, context: RequestContext, bind: Binder, device: str | None, profile: bool = False) -> Result:
         worker = self.worker_for(device)
-        context.timings.device = worker.engine.device
-        call = await self.plan(context, worker, bind)
-        self.plan_hits += call.cached
-        self.plan_misses += not call.cached
+        call = await self._plan_to_run(context, worker, bind)
         context.reservation.add(call.peak_bytes, call.flops)
         context.timings.batch = 1
-        if worker.has_failed:
-            raise worker.unavailable()
         if (seconds_left := context.seconds_left) <= 0:
             raise context.why_stopped()
         rows = None if profile else batchable(call)
@@ -89,7 +85,55 @@ class Scheduler:
         if not worker.jobs and worker.engine.device == "cpu" and worker.run_times.best(call) < quick:
             return _run_on_loop(context, worker, call, Cancel(seconds_left), profile, rows)
         job = Job(call, profile, rows, self._max_batch_flops or default_max_cost(worker.engine, call))
-        return await _run_on_worker(context, worker, job)
+        worker.submit(job)
+        try:
+            return await _result(context, job)
+        finally:
+            _retire(context, worker, job)
+
+    async def run_in_turns(
+        self, context: RequestContext, worker: Worker, calls: Iterable[tuple[Binder, float]]
+    ) -> list[Result]:
+        """Runs a request's many small calls, each given with the share of a batch that it fills.
+
+        Only the next one waits in the queue, so other callers get their turns, and the worker is never idle.
+        """
+        results, jobs, held = [], deque[Job](), (0, 0)
+
+        async def finish_oldest() -> None:
+            results.append(result := await _result(context, jobs[0]))
+            _retire(context, worker, jobs.popleft())
+            context.reserve(sum(array.nbytes for array in result.values()))
+
+        context.is_light, context.timings.batch = True, 1  # however large the body was, these are quick to plan
+        try:
+            for bind, share in calls:
+                call = await self._plan_to_run(context, worker, bind)
+                # They run one at a time. Keeping the room of the largest spares a request a 429 when it is half done.
+                needed = max(held[0], call.peak_bytes), max(held[1], call.flops)
+                context.reserve(needed[0] - held[0], needed[1] - held[1])
+                held = needed
+                jobs.append(Job(call, False, batchable(call), cost_of(call) / share))
+                worker.submit(jobs[-1])
+                if len(jobs) > 1:
+                    await finish_oldest()
+            if jobs:
+                await finish_oldest()
+        finally:
+            for job in jobs:
+                assert job.done is not None
+                job.done.cancel()  # or asyncio would log an error that nobody has read
+                _retire(context, worker, job)
+        return results
+
+    async def _plan_to_run(self, context: RequestContext, worker: Worker, bind: Binder) -> Call:
+        context.timings.device = worker.engine.device
+        call = await self.plan(context, worker, bind)
+        self.plan_hits += call.cached
+        self.plan_misses += not call.cached
+        if worker.has_failed:
+            raise worker.unavailable()
+        return call
 
 
 def _run_on_loop(
@@ -111,17 +155,19 @@ def _run_on_loop(
     return result
 
 
-async def _run_on_worker(context: RequestContext, worker: Worker, job: Job) -> Result:
+async def _result(context: RequestContext, job: Job) -> Result:
     assert job.done is not None
-    worker.submit(job)
-    try:
-        return await context.wait(job.done)
-    finally:
-        timings, unfinished = context.timings, worker.retire(job)
-        timings.compile += job.compile_seconds
-        timings.compute = job.compute_seconds + unfinished
-        timings.queue = max(0, perf_counter() - job.queued - job.compile_seconds - timings.compute)
-        timings.batch, timings.runs = job.batch, job.runs.copy()
+    return await context.wait(job.done)
+
+
+def _retire(context: RequestContext, worker: Worker, job: Job) -> None:
+    """Adds the job's times to its request's. Waiting for an earlier job of the same request is not queueing."""
+    timings, computed = context.timings, job.compute_seconds + worker.retire(job)
+    waited_from, context.last_job_ended = max(job.queued, context.last_job_ended), perf_counter()
+    timings.compile += job.compile_seconds
+    timings.compute += computed
+    timings.queue += max(0, context.last_job_ended - waited_from - job.compile_seconds - computed)
+    timings.batch, timings.runs = max(timings.batch or 0, job.batch), [*timings.runs, *job.runs]
 
 
 def _kind(worker: Worker) -> str:

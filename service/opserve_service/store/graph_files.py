@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from opserve.errors import Invalid
 
+from ..settings import GRAPH_NAME
 from . import documents
 from .faults import Damaged
 
-NAME = re.compile("[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _FOLDER = re.compile(r"([a-z0-9][a-z0-9_.-]{0,127})\+([0-9a-f]{1,32})")
 
 
@@ -23,7 +23,7 @@ def folder_of(name: str) -> str:
 
     So `Bert` and `bert` stay apart where file names ignore case.
     """
-    if not NAME.fullmatch(name):
+    if not GRAPH_NAME.fullmatch(name):
         rule = 'up to 128 letters, digits, "_", "-" and ".", and starts with a letter or digit'
         raise Invalid(f"a graph's name is {rule}, but this is {name[:140]!r}", "name")
     return f"{name.lower()}+{sum(1 << at for at, letter in enumerate(name) if letter.isupper()):x}"
@@ -54,6 +54,7 @@ class Index(_File):
     current: int | None
     last: int  # The highest number ever given.
     versions: tuple[int, ...]
+    preloaded: dict[str, str | None] | None = None  # What `--model` last asked for, and what that was then.
 
 
 class Summary(_File):

@@ -178,6 +178,9 @@ class GraphFolder:
         self.folder.even_if_full(lambda: self._commit(index, current=number))
         return version
 
+    def note_preloaded(self, preloaded: dict[str, str | None]) -> None:
+        self._commit(self.index(), preloaded=preloaded)
+
     def delete(self, number: int | None) -> None:
         """Delete one version, or all."""
         index = self.require(self.mended_index())
@@ -190,7 +193,8 @@ class GraphFolder:
     def _unlist(self, index: Index, numbers: Collection[int]) -> None:
         self._bury({number: self.fingerprint(number) for number in numbers})
         versions = tuple(number for number in index.versions if number not in numbers)
-        self._commit(index, versions=versions, current=index.current if index.current in versions else None)
+        forgotten = {} if index.current in versions else {"current": None, "preloaded": None}
+        self._commit(index, versions=versions, **forgotten)
 
     def _bury(self, fingerprints: Mapping[int, str]) -> None:
         for deleted in fingerprints.items():

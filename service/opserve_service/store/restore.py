@@ -70,7 +70,9 @@ def _plan(source: GraphFolder, sound: list[int], folder: DataFolder, faults: lis
         if fault.problem() not in (known.problem() for known in faults):
             faults.append(fault)
         return None
-    merge = _Merge(graph, ours, ours.current)
+    merge = _Merge(
+        graph, ours if ours.current else ours.model_copy(update={"preloaded": theirs.preloaded}), ours.current
+    )
     tombstones = graph.tombstones()
     for number in sound:
         if number in ours.versions:

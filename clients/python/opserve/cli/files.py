@@ -1,5 +1,6 @@
 """The files that the commands read and write: graphs, and tensors by name."""
 
+import re
 import secrets
 import shutil
 import zipfile
@@ -17,7 +18,7 @@ import opserve
 
 from .. import wire
 from .._graph import Graph
-from ..errors import Invalid, OpserveError
+from ..errors import Invalid, NotFound, OpserveError
 
 _SAFETENSORS_DTYPES = dict(zip("F32 F64 F16 BF16 I8 I16 I32 I64 U8 BOOL".split(), wire.DTYPES, strict=True))  # noqa: SIM905
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, safetensors.SafetensorError
@@ -54,7 +55,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def read_graph(path: Path) -> Graph:
+def read_graph(source: str, task: Any = None) -> Graph:
+    """`source` is text, since a Path would turn hf:// into hf:/."""
+    path = Path(source)
+    if source.startswith("hf://") or path.is_dir():
+        return opserve.from_pretrained(source, task=task)
+    if task:
+        raise Invalid(f"--task goes with a model's folder or hf://org/name, but {source} is neither")
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.exists():
+        raise NotFound(f"{source}: No such file or directory. A model on the Hugging Face Hub is written hf://{source}")
     with path.open("rb") as file, _blaming(path):
         return Graph.from_json(file.read()) if path.suffix.lower() == ".json" else opserve.from_onnx(path)
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from .._text import TASKS
 from . import files
 from .terminal import (
     ApiKey,
@@ -32,7 +33,14 @@ _MOST_LISTED = 6  # Inputs or outputs of one graph. A decoder with a cache has t
 
 def push(
     name: Name,
-    file: Annotated[Path, typer.Argument(help="An ONNX file, or a graph in a .json file.", show_default=False)],
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="hf://org/name, a model's folder, an ONNX file, or a graph in a .json file.",
+            show_default=False,
+        ),
+    ],
     batch: Annotated[
         bool, typer.Option("--batch", help="Allow dynamic batching: the rows of axis 0 are independent.")
     ] = False,
@@ -42,17 +50,22 @@ def push(
     padding_mask: Annotated[
         str | None, typer.Option(help="The 0/1 input whose zeros mark padding, which is then skipped.")
     ] = None,
+    task: Annotated[
+        str | None, typer.Option(help=f"A model's task, if not the one that its folder shows: {', '.join(TASKS)}.")
+    ] = None,
     activate: Annotated[bool, typer.Option(help="Make the new version current.")] = True,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Register a graph as the next version of NAME, uploading only the weights that the server lacks."""
-    graph = files.read_graph(file)
+    graph = files.read_graph(file, task)
     with connect(url, api_key) as client:
         pushed = client.register(
             name, graph, batch=batch, precision=precision, padding_mask=padding_mask, activate=activate
         ).info()
     say(f"{name} version {pushed['version']} is {'current' if activate else 'stored'}")
+    if "text" in pushed:
+        print_wrapped("  task:    ", _text_facts(pushed["text"]))
     print_signature("  inputs:  ", pushed["inputs"])
     print_signature("  outputs: ", pushed["outputs"])
 
@@ -100,9 +113,16 @@ def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> 
         if graph.get("error"):
             print_wrapped("  error:    ", graph["error"].split(), "")
         elif graph.get("version"):
+            if "text" in graph:
+                print_wrapped("  task:     ", _text_facts(graph["text"]))
             print_wrapped("  options:  ", _flags(graph["options"]), "")
             print_signature("  inputs:   ", graph["inputs"], _MOST_LISTED)
             print_signature("  outputs:  ", graph["outputs"], _MOST_LISTED)
+
+
+def _text_facts(text: Mapping[str, Any]) -> list[str]:
+    origin = [f"from hf://{text['hub_id']}"] if text["hub_id"] else []
+    return [text["task"], f"up to {text['max_tokens']:,} tokens", *origin]
 
 
 def _ranges(numbers: Sequence[int]) -> Iterator[str]:

@@ -1,0 +1,89 @@
+"""The client's methods for text encoders. A `model` is a graph's name, `name:3` for a version, or its Hub id."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+import numpy as np
+
+from ._op_calls import Options
+from ._transport import ApiRequest, D, Driven, Flow, path, remote
+from .wire import Array
+
+Pair: TypeAlias = tuple[str, str] | Mapping[str, str]
+
+
+class TextOptions(Options, total=False):
+    truncate: bool
+
+
+class Rank(TypedDict):
+    index: int
+    relevance_score: float
+
+
+class Encoding(Driven[D]):
+    def _post_text(self, route: str, **fields: Any) -> Flow[dict[str, Any]]:
+        document = {key: value for key, value in fields.items() if value is not None}
+        request = ApiRequest("POST", path(route), document, document.pop("timeout_ms", None))
+        return (yield from self._driver.send(request)).document
+
+    @remote
+    def embed(
+        self,
+        model: str,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        **options: Unpack[TextOptions],
+    ) -> Flow[Array]:
+        """A float32 row for each text, or one vector for one string."""
+        fields = {"dimensions": dimensions, "prompt_name": prompt_name, "encoding_format": "base64", **options}
+        data = (yield from self._post_text("embeddings", model=model, input=_listed(texts), **fields))["data"]
+        values = bytearray().join(base64.b64decode(entry["embedding"]) for entry in data)
+        vectors = np.frombuffer(values, "<f4")
+        return vectors if isinstance(texts, str) else vectors.reshape(len(data), -1 if data else 0)
+
+    @remote
+    def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        raw_scores: bool = False,
+        max_tokens_per_doc: int | None = None,
+        **options: Unpack[TextOptions],
+    ) -> Flow[list[Rank]]:
+        """The index and score of each document, the most relevant first."""
+        fields = {"top_n": top_n, "raw_scores": raw_scores, "max_tokens_per_doc": max_tokens_per_doc, **options}
+        reply = yield from self._post_text("rerank", model=model, query=query, documents=_listed(documents), **fields)
+        return list(reply["results"])
+
+    @remote
+    def classify(
+        self, model: str, texts: str | Iterable[str | Pair], *, top_k: int | None = None, **options: Unpack[TextOptions]
+    ) -> Flow[list[Any]]:
+        """For each text or pair, a list of its labels, best first, or of its entities. One string gives one list."""
+        items = [
+            dict(zip(("text", "text_pair"), item, strict=True)) if isinstance(item, tuple | list) else item
+            for item in _listed(texts)
+        ]
+        data = (yield from self._post_text("classify", model=model, input=items, top_k=top_k, **options))["data"]
+        found = [entry.get("labels", entry.get("entities")) for entry in data]
+        return found[0] if isinstance(texts, str) else found
+
+    @remote
+    def tokenize(self, model: str, texts: str | Iterable[str], *, add_special_tokens: bool = True) -> Flow[list[Any]]:
+        """For each text, a list of the ids of all its tokens. One string gives one list."""
+        reply = yield from self._post_text(
+            "tokenize", model=model, input=_listed(texts), add_special_tokens=add_special_tokens
+        )
+        found = [entry["ids"] for entry in reply["data"]]
+        return found[0] if isinstance(texts, str) else found
+
+
+def _listed(texts: Iterable[Any]) -> list[Any]:
+    return [texts] if isinstance(texts, str) else list(texts)

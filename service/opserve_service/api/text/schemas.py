@@ -1,0 +1,141 @@
+"""The bodies and replies of the text routes. `inputs` checks the texts, and the replies' models only document them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from opserve._text import Task
+
+from ..openai_style import OpenAIBody
+from ..schemas import Body, described_as
+
+Texts = Annotated[Any, described_as(str | list[str])]
+
+
+class TextPair(Body):
+    text: str
+    text_pair: str | None = None
+
+
+class Document(BaseModel):
+    text: str
+
+
+class EncoderBody(OpenAIBody):
+    truncate: bool = True
+    """Whether a text over the model's limit is cut to fit. If not, it is an error."""
+    device: str | None = None
+    """A device such as "cuda:1", or a kind such as "cuda". By default, the kind that the server lists first."""
+
+
+class EmbedBody(EncoderBody):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    """Keeps the first so many values, and normalises them again if the model normalises."""
+    prompt_name: str | None = None
+    """Which of the model's prompts, such as "query", is put before each text."""
+
+
+class RerankBody(EncoderBody):
+    ignored = frozenset({"priority"})
+    unsupported = {"rank_fields": ([], ["text"]), "max_chunks_per_doc": (1,)}  # noqa: RUF012
+
+    query: str
+    documents: Annotated[Any, described_as(list[str | Document])]
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+    raw_scores: bool = False
+    """Give each logit, and not its sigmoid."""
+
+
+class ClassifyBody(EncoderBody):
+    input: Annotated[Any, described_as(str | list[str | TextPair])]
+    top_k: int | None = Field(None, ge=1)
+    """How many labels each text gets. By default, all."""
+
+
+class TokenizeBody(OpenAIBody):
+    input: Texts
+    add_special_tokens: bool = True
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    version: int
+    task: Task
+    max_tokens: int
+    hub_id: str | None
+    revision: str | None
+
+
+class ModelList(BaseModel):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class TextUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class TextReply(BaseModel):
+    model: str
+    version: int
+    usage: TextUsage
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str = Field(description="As a string, the base64 of little-endian float32 values.")
+
+
+class Embeddings(TextReply):
+    object: Literal["list"]
+    data: list[Embedding]
+
+
+class Rank(BaseModel):
+    index: int
+    relevance_score: float
+    document: Document | None = None
+
+
+class Ranking(TextReply):
+    id: str
+    results: list[Rank] = Field(description="The best first.")
+
+
+class Label(BaseModel):
+    label: str
+    score: float
+
+
+class Entity(Label):
+    text: str
+    start: int = Field(description="In characters (code points).")
+    end: int
+
+
+class Classified(BaseModel):
+    index: int
+    labels: list[Label] | None = Field(None, description="The best first.")
+    entities: list[Entity] | None = Field(None, description="From a `tag` model, in place of the labels.")
+
+
+class Classification(TextReply):
+    data: list[Classified]
+
+
+class TokenIds(BaseModel):
+    index: int
+    ids: list[int]
+
+
+class Tokenization(TextReply):
+    data: list[TokenIds]
