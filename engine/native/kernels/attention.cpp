@@ -7,11 +7,12 @@ namespace {
 // A piece takes up to this many queries through each block of keys and values while that is in cache.
 constexpr i64 kPieceQueries = 256;
 // Keys and values are fetched about this far ahead.
-constexpr i64 kPrefetchedKeys = 192;
+constexpr i64 kPrefetchedKeys = 2 * kKeyBlock;
 
 enum Slot { kOut, kWeights, kStatistics, kFirstInput, kSegments = kFirstInput + 7 };
 
 struct Piece {
+  i64 index;
   Sequence sequence;
   Range queries;
 };
@@ -41,10 +42,9 @@ class Forward {
 
   // `next` is what this thread will most likely be given after this.
   void run(const Piece& piece, const Piece& next) {
-    const auto& [sequence, queries] = piece;
+    const auto& [_, sequence, queries] = piece;
     const Head<T> head(a_, sequence, context_);
     out_ = a_.part<T>(step_[kOut], sequence);
-    weights_ = a_.part<T>(step_[kWeights], sequence), statistics_ = a_.part<T>(step_[kStatistics], sequence);
     State* end = states_;
     for (i64 first = queries.begin; first < queries.end; first += kPanel<T>) {
       start(head, *end++, queries.within({first, first + kPanel<T>}));
@@ -56,42 +56,47 @@ class Forward {
       const Matrix<T> k = head.key_rows(block, key_room_),
                       v = value_rows(head.v.from(block.begin), block.size(), queries.size());
       for (State* state = states_; state < end; ++state) {
-        const Range keys = block.within(head.keys_for(state->strip.queries));
+        const Range keys = block.within(state->keys);
         const i64 skipped = keys.begin - block.begin;
-        if (keys.size() > 0 && head.score(state->strip, keys, k.from(skipped), scores_, spare_, prefetches_)) {
-          absorb(*state, v.from(a_.bfloat16 ? skipped / 2 : skipped), keys.size());
+        if (keys.size() > 0 &&
+            head.score(state->strip, keys, k.from(skipped), {scores_, spare_, state->maximum}, prefetches_)) {
+          absorb(*state, v.from(a_.bfloat16 ? skipped / 2 : skipped), keys.size(), keys.end == state->keys.end);
         }
       }
     });
-    for (State* state = states_; state < end; ++state) finish(head, *state);
+    for (State* state = states_; state < end; ++state) finish(head, sequence, *state);
   }
 
  private:
-  // The online softmax of a strip. `total` sums its weights and `sums` its weighted values, both relative to `maximum`.
+  // The online softmax of a strip. `total` sums its weights and `sums` its weighted values, both relative to `earlier`,
+  // which is the row maximum before the scores at hand. In the end `total` is replaced by its reciprocal.
   struct State {
-    alignas(kCacheLine) T maximum[kPanel<T>], total[kPanel<T>];
+    alignas(kCacheLine) T maximum[kPanel<T>], earlier[kPanel<T>], total[kPanel<T>];
+    V checksum;  // of the results, so not finite if one of them is not
     Strip<T> strip;
+    Range keys;
     Matrix<T> sums;  // queries x features
-    bool started;
+    bool started, written;
   };
 
-  void start(const Head<T>& head, State& state, Range queries) const {
-    state.strip = head.strip(queries, state.strip.scaled), state.started = false;
-    state.strip.each_vector(
-        [&](i64 at) INLINED { store(state.maximum + at, splat(-kInfinity<T>)), store(state.total + at, V{}); });
+  INLINE void start(const Head<T>& head, State& state, Range queries) const {
+    state.strip = head.strip(queries, state.strip.scaled), state.keys = head.keys_for(queries);
+    state.started = state.written = false, state.checksum = V{};
+    UNROLL for (int at = 0; at < kPanel<T>; at += kLanes<T>) store(state.maximum + at, splat(-kInfinity<T>));
   }
 
   // A block of values as its product with this many queries takes it.
-  Matrix<T> value_rows(Matrix<T> v, i64 count, i64 queries) const {
-    // Rows with gaps, such as one head's among several, fall on few of the cache's sets and evict each other.
-    const bool stays_in_cache = v.row_stride <= a_.value_depth || queries <= 16;
+  INLINE Matrix<T> value_rows(const Matrix<T>& v, i64 count, i64 queries) const {
     const bool usable = v.column_stride == 1 && a_.value_depth % kLanes<T> == 0;
-    if (!usable || !(stays_in_cache || a_.bfloat16)) v = pack(value_room_, v, count, a_.value_depth);
-    return paired(value_room_, v, count, value_room_.row_stride);
+    // Rows with gaps, such as one head's among several, fall on few of the cache's sets and evict each other. That
+    // costs more than a copy if many tiles read them.
+    const bool in_place = usable && (v.row_stride <= a_.value_depth || queries <= 32 || a_.bfloat16);
+    return paired(value_room_, in_place ? v : pack(value_room_, v, count, a_.value_depth), count,
+                  value_room_.row_stride);
   }
 
   // The rows of x as a product takes them along its depth: in bfloat16, as pairs in `room`.
-  INLINE Matrix<T> paired(Matrix<T> room, Matrix<T> x, i64 rows, i64 columns) const {
+  INLINE Matrix<T> paired(const Matrix<T>& room, const Matrix<T>& x, i64 rows, i64 columns) const {
     if constexpr (std::is_same_v<T, float>) {
       if (a_.bfloat16) return pair_rows(room, x, rows, columns), room;
     }
@@ -104,99 +109,87 @@ class Forward {
     const Sequence owner = a_.of_keys(last ? next.sequence : piece.sequence);
     const Range coming = first_run(last ? Range{0, lesser(seen.end, owner.keys)} : Range{run.end, seen.end});
     prefetches_.clear();
+    if (last) prefetches_.add(out_.from(piece.queries.begin), piece.queries.size(), a_.value_depth);
+    if (last) prefetches_.add(a_.part<T>(a_.q, next.sequence).from(next.queries.begin), next.queries.size(), a_.depth);
     prefetches_.add(a_.part<T>(a_.k, owner).from(coming.begin), coming.size(), a_.depth);
     prefetches_.add(a_.part<T>(a_.v, owner).from(coming.begin), coming.size(), a_.value_depth);
-    if (last) {
-      prefetches_.add(out_.from(piece.queries.begin), piece.queries.size(), a_.value_depth);
-      prefetches_.add(a_.part<T>(a_.q, next.sequence).from(next.queries.begin), next.queries.size(), a_.depth);
-    }
     prefetches_.spread_over(piece.queries.size() * run.size() * (a_.depth + a_.value_depth));
   }
 
-  // Turns scores into weights relative to the new maximum, and gives the factor that brings earlier sums to it.
-  template <int Vectors = kPanelVectors>
-  void weigh(State& state, i64 count, T* keep) const {
+  // Turns scores into weights relative to the row maximum, and gives the factor that brings earlier sums to it.
+  template <bool Pairs, int Vectors = kPanelVectors>
+  INLINE void weigh(State& state, i64 count, T* keep) const {
     if constexpr (Vectors > 1) {
-      if (state.strip.width < Vectors * kLanes<T>) return weigh<Vectors - 1>(state, count, keep);
+      if (state.strip.width < Vectors * kLanes<T>) return weigh<Pairs, Vectors - 1>(state, count, keep);
     }
     constexpr int lanes = kLanes<T>, width = Vectors * lanes;
-    T *const scores = scores_, *const end = scores + count * width;
-    V maxima[2][Vectors], bases[Vectors], totals[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) maxima[0][v] = maxima[1][v] = load(state.maximum + v * lanes);
-    // From both ends, for twice the independent chains.
-    for (const T *low = scores, *high = end - width; low <= high; low += width, high -= width) {
+    V bases[Vectors], totals[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) bases[v] = base_of(load(state.maximum + v * lanes)), totals[v] = V{};
+    auto weight = [&](const T* row, int v) INLINED {
+      const V result = exp_weight(load(row + v * lanes) - bases[v]);
+      return totals[v] += result, result;
+    };
+    for (T *from = scores_, *to = from, *end = from + count * width; from < end; from += width << Pairs, to += width) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        maxima[0][v] = max(load(low + v * lanes), maxima[0][v]),
-        maxima[1][v] = max(load(high + v * lanes), maxima[1][v]);
+        V weights = weight(from, v);
+        if constexpr (Pairs) weights = pair_lanes(weights, from + width < end ? weight(from + width, v) : V{});
+        store(to + v * lanes, weights);
       }
     }
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const V maximum = max(maxima[0][v], maxima[1][v]);
-      bases[v] = base_of(maximum), totals[v] = V{};
-      store(keep + v * lanes, exp_weight(load(state.maximum + v * lanes) - bases[v]));
-      store(state.maximum + v * lanes, maximum);
-    }
-    for (T* row = scores; row < end; row += width) {
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        const V weight = exp_weight(load(row + v * lanes) - bases[v]);
-        totals[v] += weight;
-        store(row + v * lanes, weight);
+      const int at = v * lanes;
+      if (state.started) {
+        store(keep + at, exp_weight(load(state.earlier + at) - bases[v]));
+        totals[v] = fma(load(state.total + at), load(keep + at), totals[v]);
       }
-    }
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      store(state.total + v * lanes, fma(load(state.total + v * lanes), load(keep + v * lanes), totals[v]));
+      store(state.total + at, totals[v]), store(state.earlier + at, load(state.maximum + at));
     }
   }
 
-  // Takes in the scores of `count` keys, which have these values.
-  void absorb(State& state, Matrix<T> values, i64 count) {
+  // Takes in the scores of `count` keys, which have these values. With the last keys it writes the results.
+  void absorb(State& state, const Matrix<T>& values, i64 count, bool is_last) {
     const Strip<T>& strip = state.strip;
     alignas(kCacheLine) T keep[kPanel<T>];
-    weigh(state, count, keep);
-    const Matrix<T> weights = paired(strip.matrix(scores_), strip.matrix(scores_), count, strip.width);
-    multiply_block<T>({strip.queries.size(), a_.value_depth, count, weights.transposed(), values, state.sums,
-                       a_.bfloat16, state.started ? keep : nullptr},
-                      prefetches_);
-    state.started = true;
-  }
-
-  void finish(const Head<T>& head, State& state) {
-    const bool finite = write_out(state);
-    const Range queries = state.strip.queries;
-    for (i64 lane = 0; statistics_.data && lane < queries.size(); ++lane) {
-      const i64 query = queries.begin + lane;
-      *statistics_.at(query, 0) = state.maximum[lane], *statistics_.at(query, 1) = state.total[lane];
-    }
-    if (step_[kWeights]) write_weights(head, state);
-    for (i64 query = queries.begin; !finite && query < queries.end && !context_.stopped(); ++query) {
-      if (!is_finite(query)) redo_without_hidden_values(head, state, query);
-    }
-  }
-
-  // Divides the sums by the totals, and says whether all results are finite. Each maximum becomes the base of its
-  // query's weights, and each total their factor.
-  bool write_out(State& state) const {
-    const i64 count = state.strip.queries.size(), features = a_.value_depth;
-    if (!state.started) __builtin_memset(state.sums.data, 0, count * state.sums.row_stride * sizeof(T));
-    state.strip.each_vector([&](i64 at) INLINED {
-      const V total = load(state.total + at);
-      store(state.total + at, total == 0 ? V{} : 1 / total),
-          store(state.maximum + at, base_of(load(state.maximum + at)));
-    });
-    const Matrix<T> out = out_.from(state.strip.queries.begin), sums = state.sums,
-                    results = out.column_stride == 1 ? out : sums;
-    using Bits = decltype(V{} < V{});
-    Bits poison = {};
-    for (i64 query = 0; query < count; ++query) {
-      const V factor = splat(state.total[query]);
-      sweep<T>(features, [&, from = sums.at(query), to = results.at(query)](auto at) INLINED {
-        const V result =
-            fma(load(from + at.at), factor, V{});  // adding 0 turns -0 into 0, as a hidden key's term would
-        at.put(to, result), poison |= Bits(result - result);
+    a_.bfloat16 ? weigh<std::is_same_v<T, float>>(state, count, keep) : weigh<false>(state, count, keep);
+    if (is_last) {
+      strip.each_vector([&](i64 at) INLINED {
+        const V total = load(state.total + at);
+        store(state.total + at, total == 0 ? V{} : 1 / total);
       });
     }
-    if (out.column_stride != 1) copy_matrix(out, results, count, features);
-    return sum_across(V(poison))[0] == 0;
+    const bool takes_vectors = out_.column_stride == 1 && a_.value_depth % kLanes<T> == 0;
+    const Matrix<T> out = out_.from(strip.queries.begin);
+    multiply_block<Along::rows, T>({strip.queries.size(),
+                                    a_.value_depth,
+                                    count,
+                                    strip.matrix(scores_).transposed(),
+                                    {values.data, values.row_stride},
+                                    state.sums,
+                                    a_.bfloat16,
+                                    state.started ? keep : nullptr,
+                                    nullptr,
+                                    is_last ? state.total : nullptr,
+                                    takes_vectors ? Matrix<T>{out.data, out.row_stride} : state.sums,
+                                    &state.checksum},
+                                   prefetches_);
+    if (is_last && !takes_vectors) copy_matrix(out, state.sums, strip.queries.size(), a_.value_depth);
+    state.started = true, state.written = is_last;
+  }
+
+  INLINE void finish(const Head<T>& head, const Sequence& sequence, State& state) {
+    if (!state.written) absorb(state, value_room_, 0, true);
+    const Range queries = state.strip.queries;
+    if (const Matrix<T> statistics = a_.part<T>(step_[kStatistics], sequence); statistics.data) {
+      for (i64 lane = 0; lane < queries.size(); ++lane) {
+        *statistics.at(queries.begin + lane, 0) = base_of(splat(state.maximum[lane]))[0];
+        *statistics.at(queries.begin + lane, 1) = state.total[lane];
+      }
+    }
+    if (step_[kWeights]) write_weights(head, state, a_.part<T>(step_[kWeights], sequence));
+    if (sum_across(state.checksum)[0] * 0 == 0) return;
+    for (i64 query = queries.begin; query < queries.end && !context_.stopped(); ++query) {
+      if (!is_finite(query)) redo_without_hidden_values(head, state, query);
+    }
   }
 
   bool is_finite(i64 query) const {
@@ -209,32 +202,34 @@ class Forward {
   // the bits that it has beside finite ones.
   void redo_without_hidden_values(const Head<T>& head, State& state, i64 query) {
     start(head, state, {query, query + 1});
-    each_block(context_, head.keys_for(state.strip.queries), head.origin, [&](Range keys) {
-      if (!head.score(state.strip, keys, head.key_rows(keys, key_room_), scores_, spare_, prefetches_)) return;
+    each_block(context_, state.keys, head.origin, [&](Range keys) {
+      if (!head.score(state.strip, keys, head.key_rows(keys, key_room_), {scores_, spare_, state.maximum}, prefetches_))
+        return;
       const Matrix<T> v = pack(value_room_, head.v.from(keys.begin), keys.size(), a_.value_depth);
       for (i64 key = 0; key < keys.size(); ++key) {
         if (scores_[key * state.strip.width] == -kInfinity<T>) __builtin_memset(v.at(key), 0, v.row_stride * sizeof(T));
       }
-      absorb(state, paired(v, v, keys.size(), v.row_stride), keys.size());
+      absorb(state, paired(v, v, keys.size(), v.row_stride), keys.size(), false);
     });
-    write_out(state);
+    absorb(state, value_room_, 0, true);
   }
 
-  void write_weights(const Head<T>& head, const State& state) {
+  void write_weights(const Head<T>& head, const State& state, const Matrix<T>& weights) {
     const Strip<T>& strip = state.strip;
     each_block(context_, {0, a_.keys}, 0, [&](Range block) {
-      const Range keys = block.within(head.keys_for(strip.queries));
+      const Range keys = block.within(state.keys);
       T* const first = scores_ + (keys.begin - block.begin) * strip.width;
       const bool any =
-          keys.size() > 0 && head.score(strip, keys, head.key_rows(keys, key_room_), first, spare_, prefetches_);
+          keys.size() > 0 && head.score(strip, keys, head.key_rows(keys, key_room_), {first, spare_}, prefetches_);
       for (i64 key = block.begin; key < block.end; ++key) {
         T* row = scores_ + (key - block.begin) * strip.width;
         const bool seen = any && key >= keys.begin && key < keys.end;
         strip.each_vector([&](i64 at) INLINED {
-          store(row + at, seen ? exp_weight(load(row + at) - load(state.maximum + at)) * load(state.total + at) : V{});
+          store(row + at,
+                seen ? exp_weight(load(row + at) - base_of(load(state.maximum + at))) * load(state.total + at) : V{});
         });
       }
-      strip.store(weights_.from(0, block.begin), scores_, block.size());
+      strip.store(weights.from(0, block.begin), scores_, block.size());
     });
   }
 
@@ -243,7 +238,7 @@ class Forward {
   Context& context_;
   T *scores_, *spare_;
   State states_[kPieceQueries / kPanel<T>];
-  Matrix<T> key_room_, value_room_, out_, weights_, statistics_;
+  Matrix<T> key_room_, value_room_, out_;
   PrefetchQueue prefetches_;
 };
 
@@ -260,28 +255,37 @@ class Pieces {
     parts_ = ceil_div(queries, each), count = heads * parts_;
   }
 
-  // A short segment has fewer parts than the longest, and its other pieces are empty.
-  Piece operator[](i64 index) const {
-    const i64 head = index / parts_, row = head / a_.heads, part = index % parts_;
-    const Sequence sequence = a_.segments ? segment(row, head % a_.heads) : a_.whole(row, head % a_.heads);
-    // Later queries come first: under a causal mask they are the long pieces.
-    const i64 first = (ceil_div(sequence.queries, each) - 1 - part) * each;
-    return {sequence, first < 0 ? Range{} : Range{first, lesser(sequence.queries, first + each)}};
+  // The first piece from this index on.
+  Piece from(i64 index) const {
+    const i64 head = index / parts_;
+    return first_of(index, head / a_.heads, head % a_.heads, index % parts_);
   }
 
-  // The next piece that has queries, if there is one.
-  Piece after(i64 index, const Piece& piece) const {
-    const i64 next = piece.queries.begin > 0 ? index + 1 : round_up(index + 1, parts_);
-    return next < count ? (*this)[next] : Piece{};
+  INLINE Piece after(const Piece& piece) const {
+    const auto& [index, sequence, queries] = piece;
+    if (queries.begin > 0) return {index + 1, sequence, {queries.begin - each, queries.begin}};
+    if (index + 1 == count) return {count, {}, {}};
+    const bool is_last = sequence.head + 1 == a_.heads;
+    return first_of(index + 1, sequence.row + is_last, is_last ? 0 : sequence.head + 1, 0);
   }
 
   i64 count, each;  // `each` is the most queries in one
 
  private:
-  Sequence segment(i64 row, i64 head) const {
+  // Later queries come first: under a causal mask they are the long pieces. A short segment skips the parts that only
+  // longer ones have.
+  INLINE Piece first_of(i64 index, i64 row, i64 head, i64 part) const {
+    const Sequence sequence = a_.segments ? segment(row, head) : a_.whole(row, head);
+    const i64 needed = sequence.queries <= each ? 1 : ceil_div(sequence.queries, each);
+    const i64 skipped = greater<i64>(parts_ - needed - part, 0), first = (parts_ - 1 - part - skipped) * each;
+    return {index + skipped, sequence, {first, lesser(sequence.queries, first + each)}};
+  }
+
+  INLINE Sequence segment(i64 row, i64 head) const {
     const i64* bounds = a_.segments.as<i64>() + 2 * row;
     const i64 start = read(bounds), length = greater<i64>(read(bounds + 1), 0);
-    if (start < 0 || length > a_.longest || start > a_.keys - length) return context_.malformed(), Sequence{};
+    if (start < 0 || length > a_.longest || start > a_.keys - length)
+      return context_.malformed(), Sequence{row, head, 0, 0, 0};
     return {row, head, start, length, length};
   }
 
@@ -295,12 +299,13 @@ void attend(const Step& step, const Attention& a, Context& context) {
   const Pieces<T> pieces(a, context);
   BumpAllocator measured;
   Forward<T>(step, a, pieces.each, context, measured);
-  const i64 work = a.work(pieces.each, a.segments ? a.longest : a.keys);
+  const i64 keys = a.segments ? a.keys / greater<i64>(a.rows, 1) : a.keys;  // of an average sequence
+  const i64 work = a.work(a.segments ? lesser(pieces.each, keys) : pieces.each, keys);
   parallel_pieces(context, pieces.count, work, measured.bytes, [&](Range some, char* scratch) {
     BumpAllocator memory(scratch);
     Forward<T> forward(step, a, pieces.each, context, memory);
-    for (i64 index = some.begin; index < some.end; ++index) {
-      if (const Piece piece = pieces[index]; piece.queries.size()) forward.run(piece, pieces.after(index, piece));
+    for (Piece piece = pieces.from(some.begin), next; piece.index < some.end; piece = next) {
+      forward.run(piece, next = pieces.after(piece));
     }
   });
 }

@@ -108,10 +108,17 @@ INLINE Matrix<T> take_rows(BumpAllocator& memory, i64 count, i64 columns) {
 
 // Copies into such rows, with zeros in the lanes that are left over.
 template <class T>
-INLINE Matrix<T> pack(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor = 1) {
-  for (i64 row = 0; row < rows && columns % kLanes<T>; ++row)
-    store(to.at(row, columns - columns % kLanes<T>), Vec<T>{});
-  copy_matrix(to, from, rows, columns, factor);
+INLINE const Matrix<T>& pack(const Matrix<T>& to, const Matrix<T>& from, i64 rows, i64 columns, T factor = 1) {
+  const i64 to_stride = to.row_stride, from_stride = from.row_stride;
+  if (T* target = to.data, *source = from.data; from.column_stride == 1) {
+    for (; rows > 0; --rows, target += to_stride, source += from_stride) {
+      sweep<T>(columns, [&](auto at) INLINED { store(target + at.at, at.get(source) * factor); });
+    }
+  } else {
+    for (i64 row = 0; row < rows && columns % kLanes<T>; ++row)
+      store(to.at(row, columns - columns % kLanes<T>), Vec<T>{});
+    copy_matrix(to, from, rows, columns, factor);
+  }
   return to;
 }
 
@@ -135,12 +142,20 @@ struct Strip {
     for (i64 lane = 0; lane < width; lane += kLanes<T>) body(lane);
   }
   // Puts the strip's rows of x on the lanes.
-  INLINE void load(T* to, Matrix<T> x, i64 features, T factor = 1) const {
-    pack(matrix(to), x.from(queries.begin).transposed(), features, queries.size(), factor);
+  INLINE void load(T* to, const Matrix<T>& x, i64 features, T factor = 1) const {
+    transpose_onto_lanes(to, x.from(queries.begin), queries.size(), features, factor);
   }
   INLINE void store(Matrix<T> x, T* from, i64 features) const {
     copy_matrix(x.from(queries.begin), matrix(from).transposed(), queries.size(), features);
   }
+};
+
+// Where a strip's scores for a block of keys go.
+template <class T>
+struct ScoreBlock {
+  T *scores, *spare;    // keys x lanes
+  T* maxima = nullptr;  // if given, each query's is raised to its largest score
+  T* slopes = nullptr;  // if given and there is a softcap, gets its derivative
 };
 
 template <class T>
@@ -148,27 +163,47 @@ class Head {
  public:
   Head(const Attention& attention, const Sequence& sequence, Context& context);
 
-  Strip<T> strip(Range queries, T* memory) const;
+  INLINE Strip<T> strip(Range queries, T* memory) const {
+    const Strip<T> strip = {queries, round_up(queries.size(), kLanes<T>), memory};
+    strip.load(memory, q, attention_.depth, attention_.scale);
+    if constexpr (std::is_same_v<T, float>) {
+      if (attention_.bfloat16) pair_rows(strip.matrix(memory), strip.matrix(memory), attention_.depth, strip.width);
+    }
+    return strip;
+  }
+
   // The keys that lengths, padding and the window leave to any of these queries. They begin an even number of keys
   // after the origin, so that bfloat16 pairs the same keys in any strip.
-  Range keys_for(Range queries) const;
-  // These keys' rows of k as `score` takes them: where they lie if possible, and otherwise in `room`.
-  Matrix<T> key_rows(Range keys, Matrix<T> room) const;
+  INLINE Range keys_for(Range queries) const {
+    const i64 first = position_ + queries.begin - attention_.left;
+    return visible_.within({first - ((first - origin) & 1), position_ + queries.end + attention_.right});
+  }
 
-  // Fills `scores` for keys of one block, with -Inf where hidden; false if all are. `spare` is as large as `scores`.
-  // `slopes`, if given and there is a softcap, gets its derivative.
-  bool score(const Strip<T>& strip, Range keys, Matrix<T> key_rows, T* scores, T* spare, PrefetchQueue& prefetches,
-             T* slopes = nullptr) const;
+  // These keys' rows of k as `score` takes them: where they lie if possible, and otherwise in `room`.
+  INLINE Matrix<T> key_rows(Range keys, const Matrix<T>& room) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (attention_.bfloat16) {
+        return pair_rows(room.transposed(), k.from(keys.begin).transposed(), attention_.depth, keys.size()), room;
+      }
+    }
+    return k.column_stride == 1 ? k.from(keys.begin) : pack(room, k.from(keys.begin), keys.size(), attention_.depth);
+  }
+
+  // Fills `block.scores` for keys of one block, with -Inf where hidden; false if all are.
+  bool score(const Strip<T>& strip, Range keys, const Matrix<T>& key_rows, const ScoreBlock<T>& block,
+             PrefetchQueue& prefetches) const;
 
   const Matrix<T> q, k, v;
   // The first key that key_mask shows. Blocks are counted from it, so padding on either side changes no query's sums.
   i64 origin = 0;
 
  private:
+  void find_visible_keys(Context& context);
   // What is added to all scores of a key: the bias, or -Inf if a mask hides it.
   T key_addend(i64 key) const;
   enum class Coverage { none, some, all };
   Coverage pair_mask_coverage(Range queries, Range keys) const;
+  void hide_outside_window(const Strip<T>& strip, Range keys, Range inner, T* scores) const;
   void masked_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const;
 
   const Attention& attention_;

@@ -104,13 +104,13 @@ class Backward {
 
   // Adds what a block of keys and the strip give to each other's gradients.
   void absorb(const Head<T>& head, const Strip<T>& strip, Range keys) {
-    if (!head.score(strip, keys, head.key_rows(keys, room_), scores_, spare_, prefetches_, slopes_)) return;
+    if (!head.score(strip, keys, head.key_rows(keys, room_), {scores_, spare_, nullptr, slopes_}, prefetches_)) return;
     const i64 count = keys.size(), queries = strip.queries.size(), width = strip.width;
     const Matrix<T> weights = strip.matrix(scores_), d_scores = strip.matrix(d_scores_);
     // The weights' gradients, which then become those of the scores.
     const Matrix<T> given = operand(kGradWeights), v = adjacent(head.v.from(keys.begin), count, a_.value_depth);
     if (given.data) strip.load(d_scores_, given.from(0, keys.begin), count);
-    multiply_block<T>(
+    multiply_block<Along::depth, T>(
         {count, queries, a_.value_depth, v, strip.matrix(grad_), d_scores, false, given.data ? ones_ : nullptr},
         prefetches_);
     strip.each_vector([&](i64 lane) INLINED {
@@ -128,16 +128,17 @@ class Backward {
     }
     add_product({count, a_.value_depth, queries, weights, grad_rows_, d_v_.from(keys.begin)});
     add_product({count, a_.depth, queries, d_scores, query_rows_, d_k_.from(keys.begin)});
-    multiply_block<T>({queries, a_.depth, count, d_scores.transposed(), finite_keys(head.k.from(keys.begin), count),
-                       d_queries_, false, ones_},
-                      prefetches_);
+    multiply_block<Along::rows, T>({queries, a_.depth, count, d_scores.transposed(),
+                                    finite_keys(head.k.from(keys.begin), count), d_queries_, false, ones_},
+                                   prefetches_);
   }
 
   // Adds to c, whose rows need not be whole vectors.
   void add_product(BlockProduct<T> product) {
-    if (product.columns % kLanes<T> == 0) return product.keep = ones_, multiply_block(product, prefetches_);
+    if (product.columns % kLanes<T> == 0)
+      return product.keep = ones_, multiply_block<Along::depth>(product, prefetches_);
     const Matrix<T> c = product.c;
-    product.c = room_, multiply_block(product, prefetches_);
+    product.c = room_, multiply_block<Along::depth>(product, prefetches_);
     for (i64 row = 0; row < product.rows; ++row) {
       sweep<T>(product.columns, [&](auto at) INLINED { at.put(c.at(row), at.get(c.at(row)) + at.get(room_.at(row))); });
     }

@@ -19,15 +19,25 @@ INLINE void add_product(V& sum, V a, V b) {
   }
 }
 
-// The axis along which the elements of `a` are adjacent.
-enum class Along { depth, rows };
+// Keeps the compiler from working out every address before a loop and spilling them.
+template <class T>
+INLINE void hide(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
+// Steps of the depth, each a number or a pair.
+template <bool Pairs, class T>
+INLINE i64 steps_of(const BlockProduct<T>& p) {
+  return Pairs ? (p.depth + 1) >> 1 : p.depth;
+}
 
 template <class T, bool Pairs, Along Axis, int Rows, int Vectors>
 void tile(const BlockProduct<T>& p, i64 row, i64 column) {
   using V = Vec<T>;
-  constexpr int lanes = kLanes<T>, steps = Pairs || sizeof(T) == 8 || kRegisters == 32 ? 1 : 4;
+  // With 16 registers a step is so short that the loop's own instructions count.
+  constexpr int lanes = kLanes<T>, unrolled = Pairs || sizeof(T) == 8 || kRegisters == 32 ? 1 : 4;
   const i64 a_row = Axis == Along::rows ? 1 : p.a.row_stride, a_step = Axis == Along::rows ? p.a.column_stride : 1;
-  const i64 b_step = p.b.row_stride, c_step = p.c.row_stride;
+  const i64 b_step = p.b.row_stride;
   const T *a = p.a.data + row * a_row, *b = p.b.data + column;
   V sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = V{}; }
@@ -39,32 +49,49 @@ void tile(const BlockProduct<T>& p, i64 row, i64 column) {
       UNROLL for (int v = 0; v < Vectors; ++v) add_product<Pairs>(sums[r][v], left, right[v]);
     }
     a += a_step, b += b_step;
-    // Hiding the pointers keeps the compiler from working out every address before the loop and spilling them.
-    asm("" : "+r"(b));
-    if (Axis == Along::rows) asm("" : "+r"(a));
+    hide(b);
+    if (Axis == Along::rows) hide(a);
   };
-  i64 left = p.depth;
-  for (; steps > 1 && left >= steps; left -= steps) {
-    UNROLL for (int k = 0; k < steps; ++k) step();
+  i64 left = steps_of<Pairs>(p);
+  for (; unrolled > 1 && left >= unrolled; left -= unrolled) {
+    UNROLL for (int k = 0; k < unrolled; ++k) step();
   }
   _Pragma("GCC unroll 1") for (; left > 0; --left) step();
 
-  T* c = p.c.data + row * c_step + column;
-  if (const T* keep = p.keep) {
-    UNROLL for (int r = 0; r < Rows; ++r, c += c_step) {
-      const V factor = splat(keep[row + r]);
-      UNROLL for (int v = 0; v < Vectors; ++v) store(c + v * lanes, fma(load(c + v * lanes), factor, sums[r][v]));
+  // Calls body(sum, its row in the tile, its place in x).
+  auto each = [&](const Matrix<T>& x, const auto& body) INLINED {
+    const i64 stride = x.row_stride;
+    T* line = x.data + row * stride + column;
+    UNROLL for (int r = 0; r < Rows; ++r, line += stride) {
+      hide(line);
+      UNROLL for (int v = 0; v < Vectors; ++v) body(sums[r][v], r, line + v * lanes);
     }
-  } else {
-    UNROLL for (int r = 0; r < Rows; ++r, c += c_step) {
-      UNROLL for (int v = 0; v < Vectors; ++v) store(c + v * lanes, sums[r][v]);
+  };
+  if (const T* keep = p.keep) {
+    each(p.c, [&](V& sum, int r, T* c) INLINED { add_product<false>(sum, load(c), splat(keep[row + r])); });
+  }
+  if (const T* factors = p.factors; Axis == Along::rows && factors) {
+    V checksum = {};
+    each(p.out, [&](V sum, int r, T* out) INLINED {
+      // Adding 0 turns -0 into 0, as a hidden key's term would.
+      store(out, sum = fma(sum, splat(read(factors + row + r)), V{})), checksum += sum;
+    });
+    *p.checksum += checksum;
+    return;
+  }
+  each(p.c, [](V sum, int, T* c) INLINED { store(c, sum); });
+  if (T* maxima = p.maxima; Axis == Along::depth && maxima) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      V maximum = load(maxima + column + v * lanes);
+      UNROLL for (int r = 0; r < Rows; ++r) maximum = max(sums[r][v], maximum);
+      store(maxima + column + v * lanes, maximum);
     }
   }
 }
 
 // Multiplies a panel of columns, from this row on.
 template <class T, bool Pairs, Along Axis, int Vectors = kPanelVectors>
-void tiles(const BlockProduct<T>& p, i64 row, i64 column, PrefetchQueue& prefetches) {
+INLINE void tiles(const BlockProduct<T>& p, i64 row, i64 column, PrefetchQueue& prefetches) {
   if constexpr (Vectors > 1) {
     if (p.columns - column <= (Vectors - 1) * kLanes<T>) {
       return tiles<T, Pairs, Axis, Vectors - 1>(p, row, column, prefetches);
@@ -78,7 +105,7 @@ void tiles(const BlockProduct<T>& p, i64 row, i64 column, PrefetchQueue& prefetc
     } table = {tile<T, Pairs, Axis, Less + 1, Vectors>...};
     return table;
   }(std::make_integer_sequence<int, tallest>());
-  const i64 work_of_row = p.depth * (Pairs ? 2 : 1) * lesser<i64>(p.columns - column, kPanel<T>);
+  const i64 work_of_row = p.depth * lesser<i64>(p.columns - column, kPanel<T>);
   while (const i64 left = p.rows - row) {
     // A low tile has too few sums to keep the multipliers busy, so the last three share their rows evenly.
     const i64 height = left > 3 * tallest   ? tallest
@@ -95,59 +122,90 @@ void tiles(const BlockProduct<T>& p, i64 row, i64 column, PrefetchQueue& prefetc
 // as many rows as fill whole squares, and gives their count.
 template <bool Pairs, int Columns>
 i64 transposed_tiles(const BlockProduct<float>& p, PrefetchQueue& prefetches) {
-  constexpr int lanes = kLanes<float>;
-  const i64 a_row = p.a.row_stride, b_step = p.b.row_stride;
+  // One column's sums are one chain, whose latency two squares at a time hide.
+  constexpr int lanes = kLanes<float>, squares = Columns == 1 ? 2 : 1;
+  const i64 a_row = p.a.row_stride, b_step = p.b.row_stride, steps = steps_of<Pairs>(p);
   i64 row = 0;
-  for (; row + lanes <= p.rows; row += lanes) {
-    F32 sums[Columns] = {};
-    for (i64 k = 0; k < p.depth; k += lanes) {
-      prefetches.advance(lanes * lanes * (Pairs ? 2 : 1) * p.columns);
-      const float *a = p.a.at(row, k), *b = p.b.at(k);
-      F32 square[lanes];
-      UNROLL for (int i = 0; i < lanes; ++i, a += a_row) {
-        asm("" : "+r"(a));
-        square[i] = load(a);
-      }
-      transpose(square);
-      UNROLL for (int i = 0; i < lanes; ++i, b += b_step) {
-        asm("" : "+r"(b));
-        UNROLL for (int c = 0; c < Columns; ++c) add_product<Pairs>(sums[c], square[i], splat(b[c]));
+  F32 maximum = p.maxima ? load(p.maxima) : F32{};
+  while (row + squares * lanes <= p.rows) {
+    F32 sums[squares][Columns] = {};
+    for (i64 k = 0; k < steps; k += lanes) {
+      const float* a = p.a.data + row * a_row + k;
+      UNROLL for (auto& sum : sums) {
+        prefetches.advance(lanes * lanes * p.columns << Pairs);
+        F32 square[lanes];
+        UNROLL for (int i = 0; i < lanes; ++i, a += a_row) hide(a), square[i] = load(a);
+        transpose(square);
+        const float* b = p.b.data + k * b_step;
+        UNROLL for (int i = 0; i < lanes; ++i, b += b_step) {
+          hide(b);
+          UNROLL for (int c = 0; c < Columns; ++c) add_product<Pairs>(sum[c], square[i], splat(b[c]));
+        }
       }
     }
-    for (int i = 0; i < lanes; ++i) {
-      float* line = p.c.at(row + i);
-      store(line, F32{});
-      UNROLL for (int c = 0; c < Columns; ++c) line[c] = sums[c][i];
+    UNROLL for (const auto& sum : sums) {
+      F32 results[lanes];
+      UNROLL for (int i = 0; i < lanes; ++i) results[i] = sum[lesser(i, Columns - 1)];
+      transpose(results);
+      UNROLL for (const F32 result : results) store(p.c.at(row++), result), maximum = max(result, maximum);
     }
   }
+  if (p.maxima) store(p.maxima, maximum);
   return row;
 }
 
-template <class T, bool Pairs>
-INLINE void multiply_in(const BlockProduct<T>& p, PrefetchQueue& prefetches) {
+template <Along Axis, bool Pairs, class T>
+void multiply_in(const BlockProduct<T>& p, PrefetchQueue& prefetches) {
   i64 row = 0;
-  if constexpr (std::is_same_v<T, float>) {
-    if (p.columns <= kLanes<T> / 4 && p.a.column_stride == 1 && p.depth % kLanes<T> == 0 && !p.keep) {
+  if constexpr (std::is_same_v<T, float> && Axis == Along::depth) {
+    if (p.columns <= kLanes<T> / 4 && p.rows >= kLanes<T> && steps_of<Pairs>(p) % kLanes<T> == 0 && !p.keep) {
       row = (p.columns == 1 ? transposed_tiles<Pairs, 1> : transposed_tiles<Pairs, kLanes<T> / 4>)(p, prefetches);
     }
   }
-  for (i64 column = 0; column < p.columns; column += kPanel<T>) {
-    p.a.column_stride == 1 ? tiles<T, Pairs, Along::depth>(p, row, column, prefetches)
-                           : tiles<T, Pairs, Along::rows>(p, row, column, prefetches);
-  }
+  for (i64 column = 0; column < p.columns; column += kPanel<T>) tiles<T, Pairs, Axis>(p, row, column, prefetches);
 }
 
 }  // namespace
 
-template <class T>
-void multiply_block(BlockProduct<T> product, PrefetchQueue& prefetches) {
+template <Along Axis, class T>
+void multiply_block(const BlockProduct<T>& product, PrefetchQueue& prefetches) {
   if constexpr (std::is_same_v<T, float>) {
-    if (product.bfloat16) return product.depth = ceil_div(product.depth, 2), multiply_in<T, true>(product, prefetches);
+    if (product.bfloat16) return multiply_in<Axis, true>(product, prefetches);
   }
-  multiply_in<T, false>(product, prefetches);
+  multiply_in<Axis, false>(product, prefetches);
 }
 
-template void multiply_block(BlockProduct<float>, PrefetchQueue&);
-template void multiply_block(BlockProduct<double>, PrefetchQueue&);
+template <class T>
+void transpose_onto_lanes(T* to, const Matrix<T>& x, i64 rows, i64 columns, T factor) {
+  constexpr int lanes = kLanes<T>;
+  const i64 width = round_up(rows, lanes), stride = x.row_stride;
+  if (x.column_stride != 1) {
+    for (i64 column = 0; column < columns; ++column) {
+      for (i64 row = 0; row < width; ++row) *to++ = read(x.at(lesser(row, rows - 1), column)) * factor;
+    }
+    return;
+  }
+  for (i64 row = 0; row < rows; row += lanes) {
+    const T *first = x.at(row), *last = x.at(rows - 1);
+    sweep<T>(columns, [&](auto at) INLINED {
+      Vec<T> square[lanes];
+      const T* line = first;
+      UNROLL for (int i = 0; i < lanes; ++i) hide(line), square[i] = at.get(line) * factor,
+                                                         line += line == last ? 0 : stride;
+      transpose(square);
+      T* target = to + at.at * width + row;
+      UNROLL for (int i = 0; i < lanes; ++i) {
+        if (i < at.count) hide(target), store(target, square[i]), target += width;
+      }
+    });
+  }
+}
+
+template void multiply_block<Along::depth>(const BlockProduct<float>&, PrefetchQueue&);
+template void multiply_block<Along::rows>(const BlockProduct<float>&, PrefetchQueue&);
+template void multiply_block<Along::depth>(const BlockProduct<double>&, PrefetchQueue&);
+template void multiply_block<Along::rows>(const BlockProduct<double>&, PrefetchQueue&);
+template void transpose_onto_lanes(float*, const Matrix<float>&, i64, i64, float);
+template void transpose_onto_lanes(double*, const Matrix<double>&, i64, i64, double);
 
 }  // namespace opserve::ISA

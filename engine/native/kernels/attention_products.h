@@ -6,62 +6,79 @@
 
 namespace opserve::ISA {
 
-// Matrices that are needed soon. Products fetch them as they go, a row of each at a time and at an even pace, since a
-// burst of cache misses would stall them.
+// Matrices that are needed soon. Products fetch them as they go, row by row and at an even pace, since a burst of cache
+// misses would stall them.
 class PrefetchQueue {
  public:
-  INLINE void clear() { count_ = rows_ = 0; }
+  INLINE void clear() { next_ = count_ = lines_ = due_ = 0; }
 
   template <class T>
-  INLINE void add(Matrix<T> x, i64 rows, i64 columns) {
+  INLINE void add(const Matrix<T>& x, i64 rows, i64 columns) {
     if (x.column_stride != 1 || x.row_stride <= 0 || rows <= 0 || columns <= 0) return;
     constexpr i64 size = sizeof(T);
-    items_[count_++] = {reinterpret_cast<const char*>(x.data), rows, columns * size, x.row_stride * size};
-    rows_ = greater(rows_, rows);
+    // A row with a gap after it may end on a line that the next does not start on.
+    const i64 offset = x.row_stride > columns ? std::uintptr_t(x.data) % kCacheLine : 0;
+    const i64 lines = ceil_div(offset + columns * size, kCacheLine);
+    items_[count_++] = {std::uintptr_t(x.data), rows, lines, x.row_stride * size}, lines_ += rows * lines;
   }
 
   // Spreads them over products of this many multiply-adds in all.
-  INLINE void spread_over(i64 work) { row_ = due_ = 0, interval_ = float(work) / float(rows_ + 1); }
+  INLINE void spread_over(i64 work) { interval_ = float(work) / float(lines_ + 1); }
 
   // Fetches the share of this many multiply-adds.
   INLINE void advance(i64 work) {
-    i64 due = due_ + work, row = row_;
-    for (; due > 0 && row < rows_; due -= interval_, ++row) {
-      for (const Item* item = items_; item < items_ + count_; ++item) {
-        if (row >= item->rows) continue;
-        const char *line = item->data + row * item->stride, *last = line + item->bytes - 1;
-        for (; line < last; line += kCacheLine) __builtin_prefetch(line, 0, 2);
-        __builtin_prefetch(last, 0, 2);
+    i64 due = due_ + work;
+    while (due > 0 && next_ < count_) {
+      auto [row, rows, lines, stride] = items_[next_];
+      const i64 cost = lines * interval_;
+      for (; due > 0 && rows > 0; due -= cost, --rows, row += stride) {
+        for (i64 line = 0; line < lines; ++line) __builtin_prefetch(reinterpret_cast<char*>(row + line * kCacheLine));
       }
+      items_[next_].row = row, items_[next_].rows = rows, next_ += rows == 0;
     }
-    due_ = due, row_ = row;
+    due_ = due;
   }
 
  private:
   struct Item {
-    const char* data;
-    i64 rows, bytes, stride;
+    std::uintptr_t row;
+    i64 rows, lines, stride;  // `lines` is those of one row
   };
 
   Item items_[4];
-  i64 count_ = 0;
-  i64 rows_ = 0, row_ = 0;      // of the tallest matrix, and the next to fetch
-  i64 interval_ = 0, due_ = 0;  // in multiply-adds
+  i64 count_ = 0, next_ = 0, lines_ = 0;
+  i64 interval_ = 0, due_ = 0;  // in multiply-adds: between two lines, and how far behind the fetching is
 };
+
+// The axis along which the elements of a product's left operand are adjacent.
+enum class Along { depth, rows };
 
 // c = a * b. Each element is summed in the order of the depth, whatever the other sizes are.
 //
-// The rows or the columns of `a` are adjacent. The columns of `b` and `c` are adjacent and fill whole vectors, so what
-// lies past `columns` in the last one is read in `b` and overwritten in `c`.
+// The columns of all but `a` are adjacent and fill whole vectors, so what lies past `columns` in the last one is read
+// and overwritten.
 template <class T>
 struct BlockProduct {
   i64 rows, columns, depth;
   Matrix<T> a, b, c;
   bool bfloat16 = false;    // `a` and `b` hold pairs along the depth, which still counts single numbers
   const T* keep = nullptr;  // if given, each row of c is multiplied by its number here, and added
+
+  // Along::depth, for scores. If given, each is raised to the largest result in its column.
+  T* maxima = nullptr;
+
+  // Along::rows, for the last block of values. If given, each row is multiplied by its number here, and goes to `out`
+  // in place of c. All results are added to the lanes of `checksum`.
+  const T* factors = nullptr;
+  Matrix<T> out = {};
+  Vec<T>* checksum = nullptr;
 };
 
+template <Along Axis, class T>
+void multiply_block(const BlockProduct<T>& product, PrefetchQueue& prefetches);
+
+// Gives `to` a row of whole vectors for each column of `factor` * x. Lanes that are left over repeat x's last row.
 template <class T>
-void multiply_block(BlockProduct<T> product, PrefetchQueue& prefetches);
+void transpose_onto_lanes(T* to, const Matrix<T>& x, i64 rows, i64 columns, T factor);
 
 }  // namespace opserve::ISA

@@ -50,7 +50,16 @@ Head<T>::Head(const Attention& a, const Sequence& sequence, Context& context)
   length = greater<i64>(0, lesser(length, kFar / 4));
   if (a.bottom_right) position_ = length - sequence.queries;
   visible_ = {0, lesser(length, sequence.keys)};
-  if (!key_masks_[0].data && !key_masks_[1].data && !key_bias_.data) return;
+  auto surely_shows_all = [&](const Matrix<std::uint8_t>& mask) {
+    const bool is_quick = mask.column_stride == 1 && visible_.end < kCheckpointElements;
+    return !mask.data || (is_quick && !__builtin_memchr(mask.data, 0, visible_.end));
+  };
+  if (key_bias_.data || !surely_shows_all(key_masks_[0]) || !surely_shows_all(key_masks_[1]))
+    find_visible_keys(context);
+}
+
+template <class T>
+void Head<T>::find_visible_keys(Context& context) {
   auto goes_on = [&](i64 key) { return key % kCheckpointElements != kCheckpointElements - 1 || !context.stopped(); };
   auto& [begin, end] = visible_;
   while (begin < end && key_addend(end - 1) == -kInfinity<T> && goes_on(end)) --end;
@@ -58,32 +67,6 @@ Head<T>::Head(const Attention& a, const Sequence& sequence, Context& context)
   while (begin < end && key_addend(begin) == -kInfinity<T> && goes_on(begin)) ++begin;
   begin -= (begin - origin) & 1;
   for (i64 key = begin; key < end && !by_key_ && goes_on(key); ++key) by_key_ = key_addend(key) != 0;
-}
-
-template <class T>
-Strip<T> Head<T>::strip(Range queries, T* memory) const {
-  const Strip<T> strip = {queries, round_up(queries.size(), kLanes<T>), memory};
-  strip.load(memory, q, attention_.depth, attention_.scale);
-  if constexpr (std::is_same_v<T, float>) {
-    if (attention_.bfloat16) pair_rows(strip.matrix(memory), strip.matrix(memory), attention_.depth, strip.width);
-  }
-  return strip;
-}
-
-template <class T>
-Range Head<T>::keys_for(Range queries) const {
-  const i64 first = position_ + queries.begin - attention_.left;
-  return visible_.within({first - ((first - origin) & 1), position_ + queries.end + attention_.right});
-}
-
-template <class T>
-Matrix<T> Head<T>::key_rows(Range keys, Matrix<T> room) const {
-  if constexpr (std::is_same_v<T, float>) {
-    if (attention_.bfloat16) {
-      return pair_rows(room.transposed(), k.from(keys.begin).transposed(), attention_.depth, keys.size()), room;
-    }
-  }
-  return k.column_stride == 1 ? k.from(keys.begin) : pack(room, k.from(keys.begin), keys.size(), attention_.depth);
 }
 
 template <class T>
@@ -124,13 +107,29 @@ void Head<T>::masked_addends(const Strip<T>& strip, Range keys, T* rows, T* adde
       for (i64 key = 0; key < count; ++key) row[key] = keep[key * stride] ? row[key] : -kInfinity<T>;
     }
   }
-  pack<T>(strip.matrix(addends), {rows, 1, count}, count, strip.queries.size());
+  transpose_onto_lanes<T>(addends, {rows, count}, strip.queries.size(), count, 1);
 }
 
 template <class T>
-bool Head<T>::score(const Strip<T>& strip, Range keys, Matrix<T> key_rows, T* scores, T* spare,
-                    PrefetchQueue& prefetches, T* slopes) const {
+void Head<T>::hide_outside_window(const Strip<T>& strip, Range keys, Range inner, T* scores) const {
+  const i64 first = position_ + strip.queries.begin, width = strip.width;
+  const Vec<T> hidden = splat(-kInfinity<T>);
+  auto lane = [&](i64 position) { return int(greater<i64>(-1, lesser(position - first, width))); };
+  for (i64 key = keys.begin; key < keys.end; ++key, scores += width) {
+    if (key >= inner.begin && key < inner.end) continue;
+    const int lowest = lane(key - attention_.right), highest = lane(key + attention_.left);
+    strip.each_vector([&](i64 at) INLINED {
+      const auto lanes = lane_numbers<T>() + int(at);
+      store(scores + at, lanes < lowest ? hidden : lanes > highest ? hidden : load(scores + at));
+    });
+  }
+}
+
+template <class T>
+bool Head<T>::score(const Strip<T>& strip, Range keys, const Matrix<T>& key_rows, const ScoreBlock<T>& block,
+                    PrefetchQueue& prefetches) const {
   using V = Vec<T>;
+  const auto [scores, spare, maxima, slopes] = block;
   const Coverage coverage = pair_mask_coverage(strip.queries, keys);
   if (coverage == Coverage::none) return false;
   const bool by_pair = pair_bias_.data || coverage == Coverage::some;
@@ -139,20 +138,32 @@ bool Head<T>::score(const Strip<T>& strip, Range keys, Matrix<T> key_rows, T* sc
   } else if (by_pair) {
     strip.load(spare, pair_bias_.from(0, keys.begin), keys.size());
   }
-  const i64 width = strip.width;
-  multiply_block<T>({keys.size(), strip.queries.size(), attention_.depth, key_rows, strip.matrix(strip.scaled),
-                     strip.matrix(scores), attention_.bfloat16},
-                    prefetches);
+  // The keys that the window shows to every query of the strip.
+  const i64 first = position_ + strip.queries.begin, width = strip.width, count = keys.size() * width;
+  const Range inner = {first + strip.queries.size() - 1 - attention_.left, first + attention_.right + 1};
+  const bool at_edge = keys.begin < inner.begin || keys.end > inner.end;
+  const bool are_plain = !attention_.softcap && !by_pair && !by_key_ && !at_edge;
+  multiply_block<Along::depth, T>({keys.size(),
+                                   strip.queries.size(),
+                                   attention_.depth,
+                                   {key_rows.data, key_rows.row_stride},
+                                   strip.matrix(strip.scaled),
+                                   strip.matrix(scores),
+                                   attention_.bfloat16,
+                                   nullptr,
+                                   are_plain ? maxima : nullptr},
+                                  prefetches);
+  if (are_plain) return true;
 
   const V hidden = splat(-kInfinity<T>);
   if (const T cap = attention_.softcap) {
-    for (i64 at = 0; at < keys.size() * width; at += kLanes<T>) {
+    for (i64 at = 0; at < count; at += kLanes<T>) {
       const V curve = tanh(load(scores + at) / cap);
       store(scores + at, curve * cap);
       if (slopes) store(slopes + at, 1 - curve * curve);
     }
   }
-  for (i64 at = 0; by_pair && at < keys.size() * width; at += kLanes<T>) {
+  for (i64 at = 0; by_pair && at < count; at += kLanes<T>) {
     const V addend = load(spare + at);
     store(scores + at, addend == hidden ? hidden : load(scores + at) + addend);
   }
@@ -162,19 +173,14 @@ bool Head<T>::score(const Strip<T>& strip, Range keys, Matrix<T> key_rows, T* sc
     strip.each_vector([&](i64 at)
                           INLINED { store(row + at, addend == -kInfinity<T> ? hidden : load(row + at) + addend); });
   }
-  // Only keys at the window's edges are seen by some of the strip and not by the rest.
-  const i64 first = position_ + strip.queries.begin;
-  const Range inner = {first + strip.queries.size() - 1 - attention_.left, first + attention_.right + 1};
-  if (keys.begin >= inner.begin && keys.end <= inner.end) return true;
-  for (i64 key = keys.begin; key < keys.end; ++key) {
-    if (key >= inner.begin && key < inner.end) continue;
-    auto lane = [&](i64 position) { return int(greater<i64>(-1, lesser(position - first, width))); };
-    const int lowest = lane(key - attention_.right), highest = lane(key + attention_.left);
-    T* row = scores + (key - keys.begin) * width;
-    strip.each_vector([&](i64 at) INLINED {
-      const auto lanes = lane_numbers<T>() + int(at);
-      store(row + at, lanes < lowest ? hidden : lanes > highest ? hidden : load(row + at));
-    });
+  if (at_edge) hide_outside_window(strip, keys, inner, scores);
+  for (i64 lane = 0; maxima && lane < width; lane += kLanes<T>) {
+    // From both ends, for two independent chains.
+    V upper = load(maxima + lane), lower = upper;
+    for (i64 low = lane, high = count - width + lane; low <= high; low += width, high -= width) {
+      upper = max(load(scores + low), upper), lower = max(load(scores + high), lower);
+    }
+    store(maxima + lane, max(upper, lower));
   }
   return true;
 }
