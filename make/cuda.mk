@@ -28,9 +28,10 @@ test-cuda: $(CUDA_READY)
 bench-cuda: $(CUDA_READY)
 	$(CUDA_PYTHON) -m benchmarks.cuda $(ARGS)
 
-# A CUDA build of PyTorch brings the Triton that it was made for, so constraints.txt cannot pin one.
+# A CUDA build of PyTorch brings the Triton that it was made for, so constraints.txt cannot pin one. This is the one
+# that the pinned PyTorch requires.
 $(VENV)/.triton: $(VENV)/.cuda
-	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) triton==3.9.0
+	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) triton==3.7.1
 	@touch $@
 
 cuda-wheels: | $(BIN)/pip

@@ -57,6 +57,7 @@ class Engine:
         cpu.folder.cache = weight_cache
         self._backend = cpu if device == "cpu" else open_gpu(device, cpu.folder, self.limits)
         self.device, self.isa = self._backend.device, cpu.isa
+        self.max_cache_bytes = self._backend.max_state_bytes  # for one model's KV cache, or None on the CPU
         # An op is compiled for its real shapes, so it has just one binding, unless its data decides a shape.
         self._ops: Cache[tuple[CompiledGraph, Binding | None]] = Cache(1024)
         # Graphs that came with calls are weighed in bytes, and together hold no more than one call may.

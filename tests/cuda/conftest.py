@@ -52,6 +52,25 @@ def my_turn():
     return lambda *key: "FULL_TABLE" in os.environ or zlib.crc32(f"{key}".encode()) % 3 == 0
 
 
+@pytest.fixture
+def memory(gpu, monkeypatch):
+    """The device's caches, empty."""
+    from opserve_engine.backends.cuda.memory import Memory
+
+    monkeypatch.setattr(gpu, "memory", Memory(4 << 30))
+    return gpu.memory
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """The shape of each array that is sent to the device."""
+    from opserve_engine.backends.cuda.device import Transfers
+
+    shapes, upload = [], Transfers.upload
+    monkeypatch.setattr(Transfers, "upload", lambda self, x: shapes.append(x.shape) or upload(self, x))
+    return shapes
+
+
 @pytest.fixture(autouse=True)
 def dirty_memory(monkeypatch):
     """New tensors start as garbage, so an element that a kernel skips is seen."""

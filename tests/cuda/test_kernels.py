@@ -81,30 +81,39 @@ def test_residual_and_norm_are_one_step(engine, cpu, dtype, shape):
 
 
 # Shared memory for a program. sm_80 has more, but its code is that of sm_86 and sm_89, which have this.
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}
-COMPILED = ["bfloat16:4096:rows", "bfloat16:128:padded", "float32:32:everything"]
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+KERNELS = {"_norm", "_gelu", "attention", "query_gradient", "key_gradients"}
+KERNELS |= {"append_to_cache", "paged_attention", "join_parts"}
+COMPILED = [
+    "rows:bfloat16:4096",
+    "attention:bfloat16:128:padded",
+    "segments:float32:64:relative",
+    "paged:bfloat16:128:decode",
+    "paged:float32:64:prefill",
+]
 if "FULL_TABLE" in os.environ:
-    COMPILED += ["float32:16384:rows", "float16:3:rows", "bfloat16:128:dense", "float16:64:nd4j", "bfloat16:128:one"]
+    COMPILED += ["rows:float32:16384", "rows:float16:3", "paged:float32:64:one key head"]
+    COMPILED += ["attention:bfloat16:128:dense", "attention:float16:64:nd4j", "attention:bfloat16:128:one"]
+    kinds = {"attention": ("causal", "everything"), "segments": ("plain",), "paged": ("decode", "prefill")}
     COMPILED += [
-        f"{dtype}:{depth}:{kind}"
+        f"{launcher}:{dtype}:{depth}:{kind}"
         for dtype in ("float16", "float32")
         for depth in (64, 128, 256)
-        for kind in ("causal", "everything")
+        for launcher in kinds
+        for kind in kinds[launcher]
     ]
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-@pytest.mark.parametrize("what", COMPILED)
-def test_kernels_compile_ahead_of_time(capability, what):
+def test_kernels_compile_ahead_of_time(capability):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), what]
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), *COMPILED]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    names = {"_norm", "_gelu"} if what.endswith("rows") else {"attention", "query_gradient", "key_gradients"}
-    assert {kernel["kernel"] for kernel in kernels} == names
+    assert {kernel["kernel"] for kernel in kernels} == KERNELS
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability] and "tf32" not in kernel["instructions"], kernel
-        if what == "bfloat16:128:padded":
+        if kernel["for"] == "attention:bfloat16:128:padded":
             assert TENSOR_CORES[capability] in kernel["instructions"], kernel

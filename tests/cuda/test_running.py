@@ -1,39 +1,28 @@
-"""Devices, memory, recorded graphs and buckets."""
+"""Devices, memory, recorded graphs and stopping."""
 
 import os
+import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.cuda_encoder import Encoder
-from opserve_engine import Cancel, Cancelled, Engine, Invalid, Spec, TooLarge
-from opserve_engine.backends.cuda import attention, device, fused_attention, plan
-from opserve_engine.backends.cuda.buckets import bucket
+from opserve_engine import Cancel, Cancelled, Context, Engine, Invalid, Spec, TooLarge
+from opserve_engine.backends.cuda import attention, device, fused_attention, pacing, plain_attention, plan, products
 from opserve_engine.backends.cuda.memory import Memory
 from tests.engine.checks import assert_close, assert_same_bits
 from tests.engine.graphs import Builder, normal
 from tests.engine.table.case import DTYPES, INTEGERS
-from tests.engine.test_padding import test_padding_that_real_queries_see_is_computed  # noqa: F401
 
 from .watch import watched
 
-
-@pytest.fixture(autouse=True)
-def memory(gpu, monkeypatch):
-    monkeypatch.setattr(gpu, "memory", Memory(4 << 30))
-    return gpu.memory
-
-
-@pytest.fixture
-def uploads(monkeypatch):
-    """The shape of each array that is sent to the device."""
-    shapes, upload = [], device.Transfers.upload
-    monkeypatch.setattr(device.Transfers, "upload", lambda self, x: shapes.append(x.shape) or upload(self, x))
-    return shapes
+pytestmark = pytest.mark.usefixtures("memory")
 
 
 def lookup(seed=0, rows=9):
@@ -71,6 +60,58 @@ sys.modules["torch"] = None
 Engine("cuda")
 """
     assert "torch is not installed. Install opserve[cuda]" in python(code).stderr
+
+
+@pytest.mark.parametrize(
+    "error", [AssertionError("libcuda.so cannot found!"), ImportError("failed to map segment from shared object")]
+)
+def test_whatever_keeps_triton_from_working_is_an_error_at_the_start(monkeypatch, error):
+    def fail(x):
+        raise error
+
+    monkeypatch.setattr(device, "gelu", fail)
+    monkeypatch.setattr(device, "open_device", device.Device)
+    with pytest.raises(Invalid, match=f'the device "cuda" cannot be used: {error}'):
+        Engine("cuda")
+
+
+def test_the_image_looks_for_the_driver_where_gke_mounts_it():
+    [stage] = re.findall(r"AS cuda\n(.*?)\nFROM", Path(__file__).parents[2].joinpath("Dockerfile").read_text(), re.S)
+    assert re.search(r"^ENV .*LD_LIBRARY_PATH=/usr/local/nvidia/lib64\b", stage, re.M)
+
+
+def test_every_thread_selects_the_device_before_it_uses_a_stream(engine, gpu, monkeypatch):
+    inside, streams, selected, stream = threading.local(), [], gpu.selected, gpu.runtime.stream
+
+    @contextmanager
+    def selecting():
+        with selected():
+            inside.is_selected = True
+            yield
+            inside.is_selected = False
+
+    def use():
+        compiled = engine.compile(lookup()[0])
+        for _ in range(3):
+            engine.run(compiled, {"ids": [1]})
+        engine._backend.state(2, 8).copy(0, 1)
+
+    monkeypatch.setattr(gpu, "selected", selecting)
+    monkeypatch.setattr(gpu.runtime, "stream", lambda x: streams.append(vars(inside).get("is_selected")) or stream(x))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(use).result()
+    assert set(streams) == {True}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_the_second_gpu_makes_no_context_on_the_first():
+    code = """
+import torch
+from opserve_engine import Engine
+Engine("cuda:1").run_op("matmul", {"a": [[1.0]], "b": [[2.0]]})
+print([torch._C._cuda_hasPrimaryContext(index) for index in range(2)])
+"""
+    assert python(code).stdout == "[False, True]\n"
 
 
 def test_a_bad_setting_is_named(monkeypatch):
@@ -186,7 +227,7 @@ def test_a_call_is_admitted_by_device_memory(engine, memory):
     call = engine.bind_op("neg", {"x": normal(100_000)})
     assert call.peak_bytes >= 800_000
     with ThreadPoolExecutor(1) as pool:
-        with memory.reserved(memory.for_calls - call.peak_bytes + 1, None):
+        with memory.reserved(memory.for_calls - call.peak_bytes + 1):
             waiting = pool.submit(call.run)
             with pytest.raises(Cancelled):
                 call.run(Cancel(timeout=0.05))
@@ -201,7 +242,16 @@ def test_attentions_memory_is_linear_in_length(engine, op, dtype):
     assert engine.bind_op(op, inputs, {"causal": True}).peak_bytes < 1 << 30
 
 
-def test_out_of_memory_is_retried_without_the_caches_and_then_refused(engine, memory, monkeypatch):
+OUT_OF_MEMORY = {
+    "PyTorch": torch.OutOfMemoryError(),
+    "cuBLAS": RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    "Triton": RuntimeError("Triton Error [CUDA]: out of memory"),
+    "the driver": torch.AcceleratorError("CUDA error: out of memory"),
+}
+
+
+@pytest.mark.parametrize("source", OUT_OF_MEMORY)
+def test_out_of_memory_is_retried_without_the_caches_and_then_refused(engine, memory, monkeypatch, source):
     (graph, y), failures, softmax = lookup(), [], torch.Tensor.softmax
 
     def scarce(*arguments):
@@ -211,9 +261,9 @@ def test_out_of_memory_is_retried_without_the_caches_and_then_refused(engine, me
 
     monkeypatch.setattr(torch.Tensor, "softmax", scarce)
     expected = engine.run(graph, {"ids": [1]})[y]
-    failures += [torch.OutOfMemoryError()]
+    failures += [OUT_OF_MEMORY[source]]
     assert_same_bits(engine.run(graph, {"ids": [1]})[y], expected)
-    failures += [torch.OutOfMemoryError()] * 2
+    failures += [OUT_OF_MEMORY[source]] * 2
     with pytest.raises(TooLarge, match="cuda:0 has not enough free memory"):
         engine.run(graph, {"ids": [1]})
     assert len(memory.weights) == 0
@@ -221,7 +271,7 @@ def test_out_of_memory_is_retried_without_the_caches_and_then_refused(engine, me
 
 
 def test_a_call_stops_between_steps(engine, monkeypatch):
-    monkeypatch.setattr(plan, "STRETCH_FLOPS", 0)
+    monkeypatch.setattr(plan, "QUEUED_FLOPS", 0)
     cancel, select = Cancel(), torch.Tensor.index_select
     monkeypatch.setattr(torch.Tensor, "index_select", lambda *arguments: cancel.set() or select(*arguments))
     call = engine.bind(lookup(seed=7)[0], {"ids": [1]})
@@ -230,44 +280,64 @@ def test_a_call_stops_between_steps(engine, monkeypatch):
     assert [step["op"] for step in call.run(profile=True).profile] == [step["op"] for step in call.explain()["steps"]]
 
 
-def test_buckets_are_few_and_close():
-    lengths = range(4097)
-    assert all(length <= bucket(length) <= max(length + 15, 1.25 * length) for length in lengths)
-    assert len(set(map(bucket, lengths))) == 29
+LONG_STEPS = {
+    "matmul": ("matmul", {"a": normal(3, 5, 8), "b": normal(3, 8, 20)}, {}),
+    "attention": ("attention", dict.fromkeys("qkv", normal(1, 2, 40, 4)), {"causal": True}),
+    "its gradient": ("attention_bp", dict.fromkeys([*"qkv", "grad"], normal(1, 2, 40, 4)), {}),
+    "in float64": ("attention", dict.fromkeys("qkv", normal(1, 1, 4, 4, dtype="float64")), {}),
+}
 
 
-def test_nearby_lengths_share_a_recording_up_to_the_end_of_the_positions(engine, cpu, memory):
-    encoder = Encoder(1, 16, 1, 50, positions=40)
-    ours, reference = (each.compile(encoder.graph(), padding_mask="mask") for each in (engine, cpu))
-    for length in (17, 20, 32, 31, 33, 40):
-        inputs = encoder.tokens([length, 3], seed=length)
-        actual = engine.run(ours, inputs)["hidden"]
-        assert actual.flags.c_contiguous
-        assert_close(actual, cpu.run(reference, inputs)["hidden"])
-    assert len(memory.recordings) == 1
+@pytest.mark.parametrize("name", LONG_STEPS)
+def test_a_long_step_is_queued_in_pieces_and_stops_between_them(engine, cpu, gpu, monkeypatch, name):
+    monkeypatch.setattr(pacing, "PIECE_FLOPS", 1)
+    monkeypatch.setattr(plain_attention, "STRIP_SCORES", 1)
+    call, cancel, pauses, pause = Engine("cuda").bind_op(*LONG_STEPS[name]), Cancel(), [], gpu.pause
+    found = watched(call)
+    for output, expected in cpu.run_op(*LONG_STEPS[name]).items():
+        assert_close(found[output], expected, roundings=4)
+    monkeypatch.setattr(gpu, "pause", lambda: pauses.append(cancel.set()) or pause())
+    with pytest.raises(Cancelled), Context(cancel):
+        call.run()
+    assert len(pauses) == 1 and engine.run_op("neg", {"x": 1})["out"] == -1
 
 
-def test_a_bucket_past_the_end_of_a_looked_up_table_is_no_error(engine):
-    g, table = Builder(), normal(5, 3)
-    mask = g.input("mask", np.ones((1, 5), "int64"), ["b", "t"])
-    y = g.gather(table, g.expand(g.range(limit="t"), shape=["b", "t"]))
-    compiled = engine.compile(g.graph(y), padding_mask=mask)
-    assert_same_bits(engine.run(compiled, g.feeds)[y], table[None])
-    with pytest.raises(Invalid, match=r"index 5|6"):
-        engine.run(compiled, {"mask": np.ones((1, 6), "int64")})
-
-
-def test_a_position_that_only_the_bucket_has_is_out_of_range(engine):
+def test_no_kernel_loops_over_more_keys_than_memory_could_hold(engine):
     g = Builder()
-    y = g.gather(g.input("mask", np.ones((1, 3), "int64"), ["b", "t"]), np.array([0, 5, 2]), axis=1)
-    with pytest.raises(Invalid, match="index 5 is out of range"):
-        engine.run(engine.compile(g.graph(y), padding_mask="mask"), g.feeds)
+    keys = g.expand(g.input("k", normal(1, 1, 1, 4)), shape=[1, 1, 10**9, 4])
+    with pytest.raises(TooLarge, match="memory"):
+        engine.run(g.graph(g.attention("k", keys, keys)), g.feeds)
 
 
-def test_without_a_padding_mask_no_length_is_rounded(engine, uploads):
-    encoder = Encoder(1, 16, 1, 50)
-    watched(engine.bind(engine.compile(encoder.graph()), encoder.tokens([17])))
-    assert uploads.count((1, 17)) == 3
+def test_planning_stops_with_its_context(engine):
+    call = engine.bind(engine.compile(lookup()[0]), {"ids": [1]})
+    with pytest.raises(Cancelled), Context(Cancel(0)):
+        call.binding.variant.program.bind(call.binding.sizes)
+
+
+@pytest.mark.parametrize(
+    ("precision", "weighted", "plain"),
+    [("int16", "float32", "float32"), ("int8", "bfloat16", "float32"), ("bfloat16", "bfloat16", "bfloat16")],
+)
+def test_explain_says_what_each_precision_runs_as(engine, precision, weighted, plain):
+    g = Builder()
+    x = g.matmul(g.input("x", normal(1, 1, 5, 40)), normal(40, 32))
+    y = g.matmul(g.attention(x, x, x), x, transpose_b=True)
+    plan = engine.bind(engine.compile(g.graph(y), precision=precision), g.feeds).explain()
+    assert [step["precision"] for step in plan["steps"] if "precision" in step] == [weighted, plain, plain]
+    note = f"{precision} is allowed, but cuda:0 runs the products in {weighted}."
+    assert plan["precision"] == weighted and plan["notes"] == [note] * (precision != weighted)
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_half_precision_weights_keep_their_size_and_give_what_they_would_widened(engine, monkeypatch, half):
+    monkeypatch.setattr(products, "WIDENED_BYTES", 4 * 50 * 16)
+    g, table, bias = Builder(), normal(90, 50, dtype=half), normal(90)
+    wide = g.cast(table, to="float32")
+    y = g.add(g.matmul(g.gather(wide, g.input("ids", np.array([3, 89]))), wide, transpose_b=True), bias)
+    call = engine.bind(engine.compile(g.graph(y)), g.feeds)
+    assert call.weight_bytes == table.nbytes + bias.nbytes
+    assert_close(watched(call)[y], table.astype(float)[[3, 89]] @ table.astype(float).T + bias, "float32")
 
 
 def test_products_round_only_when_precision_allows(engine):

@@ -1,5 +1,6 @@
 """Checks, from the PyTorch calls that a run makes, two things that would otherwise show only on a GPU."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -33,8 +34,9 @@ class Watcher(TorchDispatchMode):
         return result
 
 
-def watched(call):
-    """The outputs of a call that could be recorded, and that holds no more device memory than it declares."""
+@contextmanager
+def watching(peak_bytes):
+    """What runs inside could be recorded, and holds no more device memory than it declares."""
     watcher, weights, keep = Watcher(), [], Memory.keep
 
     def host_bytes(device, count):
@@ -47,7 +49,11 @@ def watched(call):
         patch.object(CudaPlan, "_recording", lambda *given: None),  # it has a share of its own, like the weights
         watcher,
     ):
-        outputs = call.run().outputs
+        yield
     assert not watcher.calls & (UNRECORDABLE | {"lift_fresh"})
-    assert watcher.peak <= call.peak_bytes + sum(allocated(weight.nbytes) for weight in weights)
-    return outputs
+    assert watcher.peak <= peak_bytes + sum(allocated(weight.nbytes) for weight in weights)
+
+
+def watched(call):
+    with watching(call.peak_bytes):
+        return call.run().outputs

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from .._native import Cancel
 from ..ir import Node, Value
@@ -42,31 +42,32 @@ class Program(Protocol):
         """Allocates no tensors, and raises `TooLarge` if running would break the limits."""
 
 
+class State(Protocol):
+    """Rows of bytes that plans may write, and that outlive them. On the CPU a row takes memory once it is written."""
+
+    @property
+    def array(self) -> Any:
+        """What plans are fed: [rows, bytes], on the device. Only the backend reads more of it than its length."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Copies one row to another."""
+
+    def discard(self, row: int) -> None:
+        """Gives a row's memory back, if the device can. What it held is lost."""
+
+
 class Backend(Protocol):
     device: str
-    skips_padding: bool  # whether it runs SEGMENTED_ATTENTION
+    max_state_bytes: int | None  # how large a state should be at most, where it takes the device's own memory
 
-    def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> Program:
-        """Inputs are the values with a name and neither a node nor known contents. `free_length` is a named size
-        that may be rounded up: padding the inputs with zeros along it is proven to change no result."""
+    def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> Program:
+        """Inputs are the values with a name and neither a node nor known contents. `free_lengths` are named sizes
+        that may be rounded up: padding the inputs with zeros along them is proven to change no result."""
 
     def precision(self, wanted: str | None) -> str:
         """What float32 matrix products multiply in, when `wanted` is allowed."""
 
-
-class State(Protocol):
-    """Rows of bytes that plans may write, and that outlive them. A row takes memory only once it is written."""
-
-    @property
-    def array(self) -> Any:
-        """What plans are fed: [rows, bytes], on the device."""
-
-    def discard(self, row: int) -> None:
-        """Gives a row's memory back. What it held is lost."""
-
-
-@runtime_checkable
-class StatefulBackend(Backend, Protocol):
-    """A backend that also runs PAGED_ATTENTION, and so can generate."""
+    def skips_padding(self, results: Sequence[Value]) -> bool:
+        """Whether it can run each attention that the results need as SEGMENTED_ATTENTION."""
 
     def state(self, rows: int, row_bytes: int) -> State: ...

@@ -97,10 +97,13 @@ class Compiler:
                 batching = self._batching(fetches, tracer, results, length, obstacle)
             except Unproved as reason:
                 notes.append(f"The call is not batched: {reason}.")
-        if proof and not proof.doubt:
-            results = (
-                Packer(proof, tracer.read_size).pack(results) if self.backend.skips_padding else proof.seal(results)
-            )
+        free_lengths: list[Dim] = []
+        if proof and not proof.doubt and self.backend.skips_padding(results):
+            packer = Packer(proof, tracer.read_size)
+            results, free_lengths = packer.pack(results), [proof.padding.length, packer.count]
+        elif proof and not proof.doubt:
+            results, free_lengths = proof.seal(results), [proof.padding.length]
+            notes.append(f"Padding is not skipped: {self.backend.device} has no kernel for this graph's attention.")
         if batching:
             results = fix_order_of_sums(results, length)
         if self.padding_mask:
@@ -114,7 +117,7 @@ class Compiler:
             results += self._gradients(fetches, tracer, results.pop())
         results = simplify(results)
         grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(fetches.wrt)}
-        program = self.backend.compile(results, self.precision, length)
+        program = self.backend.compile(results, self.precision, free_lengths)
         precision = self.backend.precision(self.precision)
         if self.precision not in (None, precision):
             notes.append(f"{self.precision} is allowed, but {self.backend.device} runs the products in {precision}.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._native import Cancel
-from ..backends.base import Plan, State, StatefulBackend
+from ..backends.base import Plan, State
 from ..cache import Cache
 from ..call import weights_of
 from ..compiled import CompiledGraph
@@ -16,7 +16,7 @@ from ..compiler.paging import CACHE, CHUNKS, IDS, LENGTHS, PAGE_TOKENS, PAGES, P
 from ..context import Context, current_context
 from ..errors import Invalid
 from ..ir import current_origin
-from ..sizes import Sizes, assuming, fixed
+from ..sizes import Size, Sizes, assuming, fixed
 from ..tensors import Array
 
 # A plan takes about 300 bytes for each stage, and a step's counts of tokens and of sequences decide which it needs.
@@ -45,7 +45,7 @@ class KVCache:
         return self.pages * self.page_bytes
 
     def copy(self, source: int, target: int) -> None:
-        self.state.array[target] = self.state.array[source]
+        self.state.copy(source, target)
 
     def discard(self, page: int) -> None:
         """Gives the page's memory back until it is next written."""
@@ -70,20 +70,21 @@ class Decoder:
     """A graph from `input_ids` to `logits`, which names its `position_ids` and `last_hidden_state`, and whose tokens
     meet only in causal attention. It shares the packed weights of the graph.
 
-    A token's logits have the same bits however its sequence is cut into chunks, and whatever else is in their steps.
+    On the CPU, a token's logits have the same bits however its sequence is cut into chunks, and whatever else is in
+    their steps.
     """
 
     page_tokens = PAGE_TOKENS
 
     def __init__(self, graph: CompiledGraph) -> None:
         compiler = graph.compiler
-        if not isinstance(compiler.backend, StatefulBackend):
-            raise Invalid(f"the graph cannot generate: {compiler.backend.device} keeps no KV cache")
         self._backend = compiler.backend
         # Weights have a budget of their own, so nothing is reserved.
         with Context(current_context().cancel), assuming(current_origin) as assumptions:
             step = step_graph(compiler)
-            self._program = compiler.backend.compile([step.logits], compiler.precision, None)
+            # Zeros add only empty chunks, and tokens that no chunk has.
+            free_lengths = [Size.of(length) for name, length in LENGTHS.items() if name != CACHE]
+            self._program = compiler.backend.compile([step.logits], compiler.precision, free_lengths)
         self._assumptions, self._layers = assumptions.slacks, Counter(step.layers)
         self._plans: Cache[Plan] = Cache(_CACHED_STAGES)
         self.page_bytes, self.vocabulary = step.page_bytes, fixed(step.logits.shape[1])

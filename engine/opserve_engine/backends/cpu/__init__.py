@@ -19,7 +19,7 @@ from .state import CpuState
 
 class CpuBackend:
     device = "cpu"
-    skips_padding = True
+    max_state_bytes: int | None = None
 
     def __init__(self, threads: int, isa: str | None, limits: Limits) -> None:
         available = _native.instruction_sets()
@@ -33,7 +33,7 @@ class CpuBackend:
         self._limits = limits
         self.folder = ConstantFolder(self._plan_folding, limits)
 
-    def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CpuProgram:
+    def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> CpuProgram:
         # int16's weights are smaller anywhere, and with no precision half-precision weights keep their size.
         allowed = precision if precision in (None, "int16") else self.precision(precision)
         results = fuse(fuse_rotations(widen(results)))
@@ -43,6 +43,9 @@ class CpuBackend:
     def precision(self, wanted: str | None) -> str:
         runs = {"bfloat16": self.has_bfloat16, "int16": self.has_int16, "int8": True}
         return wanted if wanted and runs.get(wanted) else "float32"
+
+    def skips_padding(self, results: Sequence[Value]) -> bool:
+        return True
 
     def state(self, rows: int, row_bytes: int) -> CpuState:
         return CpuState(rows, row_bytes)

@@ -19,6 +19,9 @@ class CpuState:
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.array = np.frombuffer(self._memory, np.uint8).reshape(rows, row_bytes)
 
+    def copy(self, source: int, target: int) -> None:
+        self.array[target] = self.array[source]
+
     def discard(self, row: int) -> None:
         """Leaves the system's pages that the row shares with its neighbours."""
         row_bytes = self.array.shape[1]

@@ -5,7 +5,6 @@ Only `open_gpu` imports either, since both belong to an optional extra.
 
 import os
 import re
-from subprocess import CalledProcessError
 from typing import TYPE_CHECKING
 
 from ...compiler.fold import ConstantFolder
@@ -35,9 +34,12 @@ def open_gpu(device: str, folder: ConstantFolder, limits: Limits) -> "CudaBacken
             raise Invalid(f"{absent}: PyTorch {torch.__version__} {found}", "device")
         from .backend import CudaBackend
         from .device import open_device
+
+        return CudaBackend(open_device(index, settings), folder, limits)
+    except Invalid:
+        raise
     except ModuleNotFoundError as error:
         raise Invalid(f"{absent}: {error.name} is not installed. Install opserve[cuda]", "device") from None
-    try:
-        return CudaBackend(open_device(index, settings), folder, limits)
-    except (RuntimeError, OSError, CalledProcessError) as error:
-        raise Invalid(f"the device {quoted(device)} cannot be used: {error}", "device") from None
+    # Triton fails an assertion if it finds no driver, and an import if its cache's mount lets nothing run.
+    except Exception as error:
+        raise Invalid(f"the device {quoted(device)} cannot be used: {error}", "device") from error

@@ -8,17 +8,28 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ...compiler.packing import SEGMENTED_ATTENTION
+from ...errors import TooLarge
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
+from ...sizes import Dim
 from . import fused_attention, plain_attention
 from .fused_attention import MAX_DEPTH, Operands, reachable
 from .steps import CudaStep, lowers
 
+# One program visits all of a head's keys or queries, and nothing can stop it. This many take under a second.
+_LONGEST_LOOP = 1 << 22
+
+
+def kernels_take(dtype: str, *depths: Dim) -> bool:
+    return dtype != "float64" and all(isinstance(depth, int) and 0 < depth <= MAX_DEPTH for depth in depths)
+
 
 def _is_fused(step: CudaStep) -> bool:
     """The kernels neither write nor read a tensor as large as the scores, but for a mask and a bias."""
-    q, _, v, *_ = step.input_shapes
-    by_pair = step.wanted[1] if step.node.primitive is ATTENTION else step.wanted[3] or step.node.inputs[10]
-    return not by_pair and step.dtype != torch.float64 and min(q[3], v[3]) > 0 and max(q[3], v[3]) <= MAX_DEPTH
+    (q, k, v, *_), is_forward = step.input_shapes, step.node.primitive is ATTENTION
+    by_pair = step.wanted[1] if is_forward else step.wanted[3] or step.node.inputs[10]
+    loop = k[2] if is_forward else max(k[2], q[1] // max(k[1], 1) * q[2])
+    return not by_pair and loop <= _LONGEST_LOOP and kernels_take(step.node.out.dtype, q[3], v[3])
 
 
 def _scratch(step: CudaStep) -> int:
@@ -56,9 +67,9 @@ def _suits_pytorch(step: CudaStep, given: Operands) -> bool:
     return plain and halves and alike and aligned
 
 
-def _operands(step: CudaStep, inputs: Sequence[Tensor]) -> Operands:
+def _operands(step: CudaStep, inputs: Sequence[Tensor], segments: Tensor | None = None) -> Operands:
     q, k, v, mask, key_mask, key_lengths, bias = inputs[:7]
-    return Operands(q, k, v, mask, key_mask, key_lengths, bias, **step.attrs)
+    return Operands(q, k, v, mask, key_mask, key_lengths, bias, segments, **step.attrs)
 
 
 @lowers(ATTENTION, scratch=_scratch)
@@ -75,6 +86,21 @@ def _attention(step: CudaStep, *inputs: Tensor) -> list[Tensor | None]:
             fused_attention.forward(given, out, statistics)
             return [out, None, statistics]
     return plain_attention.forward(step, given)
+
+
+def _segments_scratch(step: CudaStep) -> int:
+    (_, heads, tokens, _), rows = step.input_shapes[0], step.input_shapes[7][0]
+    return heads * (rows * (step.attrs["longest"] + 4) + tokens) + step.input_bytes(7)
+
+
+@lowers(SEGMENTED_ATTENTION, scratch=_segments_scratch)
+def _segmented_attention(step: CudaStep, *inputs: Tensor) -> Tensor:
+    given = _operands(step, inputs, inputs[7])
+    out = _like(given.q, step, 0).zero_()  # the tokens that fill a bucket belong to no segment
+    if not all(reachable(x, given.longest) for x in (*inputs[:7], out) if x is not None):
+        raise TooLarge(f"{step.node.origin}: rows of {given.longest:,} tokens are too long for the GPU's kernels")
+    fused_attention.forward(given, out, None)
+    return out
 
 
 @lowers(ATTENTION_BACKWARD, scratch=_scratch)

@@ -6,32 +6,43 @@ from ...compiler.fold import ConstantFolder
 from ...compiler.matching import either_order
 from ...compiler.patterns import as_row
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Value
+from ...ir import Node, Value, schedule
 from ...limits import Limits
 from ...ops.attention import ATTENTION
-from ...ops.elementwise import convert
 from ...ops.products import MATMUL
 from ...sizes import Dim
 from ..cpu.passes import add_into_norm
+from .attention import kernels_take
 from .device import Device
-from .primitives import BIASED_MATMUL
+from .paged_attention import refuse_deep_heads
+from .precisions import RUNS_AS, keep_halves, round_operands
+from .products import BIASED_MATMUL
 from .program import CudaProgram
+from .state import CudaState
 
 
 class CudaBackend:
-    skips_padding = False
-
     def __init__(self, gpu: Device, folder: ConstantFolder, limits: Limits) -> None:
         self.device, self.gpu, self.folder, self._limits = gpu.name, gpu, folder, limits
+        # Two fit, so that a model's new version can start while its old one finishes.
+        self.max_state_bytes: int | None = gpu.memory.for_states // 2
 
-    def compile(self, results: Sequence[Value], precision: str | None, free_length: Dim | None) -> CudaProgram:
-        results = rewrite(results, _add_into_product, add_into_norm)
-        if precision == "bfloat16":
-            results = rewrite(results, _round_product, _round_attention)
-        return CudaProgram(self.folder.fold(results), self.gpu, self._limits, free_length)
+    def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> CudaProgram:
+        results = rewrite(results, _add_into_product, add_into_norm, refuse_deep_heads)
+        results = self.folder.fold(rewrite(results, keep_halves))
+        if self.precision(precision) == "bfloat16":
+            results = self.folder.fold(round_operands(results, weights_only=precision != "bfloat16"))
+        return CudaProgram(results, self.gpu, self._limits, free_lengths)
 
     def precision(self, wanted: str | None) -> str:
-        return "bfloat16" if wanted == "bfloat16" else "float32"
+        return RUNS_AS.get(wanted or "", "float32")
+
+    def skips_padding(self, results: Sequence[Value]) -> bool:
+        attentions = (node.inputs for node in schedule(results) if node.primitive is ATTENTION)
+        return all(kernels_take(q.dtype, q.shape[3], v.shape[3]) for q, _, v, *_ in attentions)
+
+    def state(self, rows: int, row_bytes: int) -> CudaState:
+        return CudaState(self.gpu, rows, row_bytes)
 
 
 def _add_into_product(node: Node, uses: Uses) -> Value | None:
@@ -41,21 +52,3 @@ def _add_into_product(node: Node, uses: Uses) -> Value | None:
         if product and alone and product.inputs[1].rank == 2 and (row := as_row(other, value)):
             return BIASED_MATMUL([*product.inputs, row], value.dtype, value.shape)
     return None
-
-
-def _rounded(operands: Sequence[Value]) -> list[Value]:
-    return [convert(value, "bfloat16") for value in operands]
-
-
-def _round_product(node: Node, uses: Uses) -> Value | None:
-    """The sums and the result stay float32."""
-    if node.primitive not in (MATMUL, BIASED_MATMUL) or node.out.dtype != "float32":
-        return None
-    return node.with_inputs([*_rounded(node.inputs[:2]), *node.inputs[2:]]).out
-
-
-def _round_attention(node: Node, uses: Uses) -> Sequence[Value] | None:
-    """Not where a gradient follows, which must find the very scores that the statistics came from."""
-    if node.primitive is not ATTENTION or node.out.dtype != "float32" or uses[node.outputs[2]]:
-        return None
-    return node.with_inputs([*_rounded(node.inputs[:3]), *node.inputs[3:]]).outputs

@@ -3,17 +3,20 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...context import checkpoint
+from ...errors import TooLarge
 from ...tensors import DTYPE_NAMES, DTYPES, Array
 from .kernels.gelu import gelu
-from .memory import Memory
+from .memory import Memory, is_out_of_memory
 from .settings import Settings
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
@@ -31,11 +34,13 @@ _queueing = threading.Lock()
 
 # Gives the same tensors each time, filled anew.
 Replay = Callable[[], list[Tensor]]
+Made = TypeVar("Made")
 
 
 class Device:
     def __init__(self, index: int, settings: Settings) -> None:
         self.name, self.settings = f"cuda:{index}", settings
+        self.place = torch.device("cpu") if settings.on_host else torch.device("cuda", index)
         # torch.cpu has streams and events of the same form, which do nothing.
         self.runtime: ModuleType = torch.cpu if settings.on_host else torch.cuda
         if settings.on_host:
@@ -43,26 +48,54 @@ class Device:
 
             mend_interpreter()
             logging.getLogger("opserve").warning("OPSERVE_CUDA_ON_HOST is set: %s is simulated on the CPU", self.name)
-            self.place, usable, stream = torch.device("cpu"), _HOST_MEMORY_BYTES, partial(self.runtime.Stream)
-        else:
-            self.place, stream = torch.device("cuda", index), partial(self.runtime.Stream, index)
-            if torch.cuda.get_device_capability(index) < (8, 0):
-                raise RuntimeError(f"{torch.cuda.get_device_name(index)} is older than compute capability 8.0")
-            usable = torch.cuda.mem_get_info(index)[0] * 9 // 10
-        self.memory = Memory(settings.memory_bytes or usable)
-        self.upload_stream, self.compute_stream, self.download_stream = stream(), stream(), stream()
         # By default cuBLAS may add the parts of a long sum in half precision.
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        with self.computing():  # what keeps Triton from working, such as no C compiler, shows now and not in a call
-            gelu(torch.zeros(1, device=self.place)).cpu()
+        with self.selected():
+            if not settings.on_host and torch.cuda.get_device_capability() < (8, 0):
+                raise RuntimeError(f"{torch.cuda.get_device_name()} is older than compute capability 8.0")
+            usable = _HOST_MEMORY_BYTES if settings.on_host else torch.cuda.mem_get_info()[0] * 9 // 10
+            self.memory = Memory(settings.memory_bytes or usable)
+            self.upload_stream, self.compute_stream, self.download_stream = (self.runtime.Stream() for _ in range(3))
+            with self.computing():  # what keeps Triton from working, such as no C compiler, shows now and not in a call
+                gelu(torch.zeros(1, device=self.place)).cpu()
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Every use of the device goes inside this. A thread starts on GPU 0, and would make a context there too."""
+        return nullcontext() if self.settings.on_host else torch.cuda.device(self.place)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Inside, what PyTorch and Triton are asked for is queued on the compute stream."""
         with _queueing, self.runtime.stream(self.compute_stream):
             yield
+
+    def pause(self) -> None:
+        """Waits for what is queued, lets other calls queue theirs, and stops if this one is cancelled. Call it
+        `computing`."""
+        computed = self.runtime.Event()
+        computed.record(self.compute_stream)
+        _queueing.release()
+        try:
+            computed.synchronize()
+        finally:
+            _queueing.acquire()
+        checkpoint()
+
+    def with_room(self, attempt: Callable[[bool], Made], what: str) -> Made:
+        """`attempt` is told whether it is the first. If something else is using the GPU, or its memory is in pieces,
+        there is a second, with all that the caches held."""
+        with self.selected():
+            for is_first in (True, False):
+                try:
+                    return attempt(is_first)
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
+                with self.computing():
+                    self.memory.release()
+        raise TooLarge(f"{self.name} has not enough free memory for {what}")
 
     def record(self, work: Replay) -> Replay:
         """`work` as a CUDA graph. It must only queue work, and read the same tensors each time. Call it `computing`."""
@@ -133,6 +166,7 @@ class Transfers:
             target = torch.empty(array.shape, dtype=TORCH_DTYPES[DTYPE_NAMES[array.dtype]], device=device.place)
             self.hold(target)
             for start in range(0, source.size, PIECE_BYTES):
+                checkpoint()
                 piece = source[start : start + PIECE_BYTES]
                 staged = device.host_bytes(piece.size)
                 staged.numpy()[:] = piece

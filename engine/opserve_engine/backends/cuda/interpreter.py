@@ -36,6 +36,9 @@ def mend_interpreter() -> None:
     builder.create_dot = lambda a, b, *rest: dot(_numbers(a), _numbers(b), *rest)
     builder.options = replace(builder.options, sanitize_overflow=False)  # its checks are computed and then dropped
     interpreter.GridExecutor.__call__ = np.errstate(all="ignore")(launch)
+    # Tensors are on the host already, and the code that would copy them keeps them alive until the next collection.
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *given: None
     # It puts itself in the language's place at every call of a function, which takes most of its time. Once will do.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)

@@ -1,19 +1,23 @@
-"""How a device's memory is shared between weights, recorded graphs and running calls. Each part is bounded."""
+"""How a device's memory is shared between weights, recorded graphs, KV caches and running calls. Each is bounded."""
 
+import re
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from ..._native import Cancel
 from ...cache import Cache
-from ...errors import Cancelled, TooLarge
+from ...context import checkpoint
+from ...errors import TooLarge
 
 # PyTorch allocates in multiples of this.
 BLOCK_BYTES = 512
 _POLL_SECONDS = 0.01
+# cuBLAS is "not initialized" when it had no room for a new thread's handle.
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC(ATION)?_FAILED|CUBLAS_STATUS_NOT_INITIALIZED")
 
 # Runs a recorded graph on the tensors given.
 Recording = Callable[[list[Tensor]], list[Tensor]]
@@ -23,9 +27,14 @@ def allocated(nbytes: int) -> int:
     return -(-nbytes // BLOCK_BYTES) * BLOCK_BYTES
 
 
-def stop_if_set(cancel: Cancel | None) -> None:
-    if cancel and cancel.is_set():
-        raise Cancelled("the call was cancelled, or ran out of time")
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only PyTorch's allocator has a class for it. The driver, Triton, cuBLAS and cuDNN say it in words."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _refuse_over(room: int, nbytes: int, what: str) -> None:
+    if nbytes > room:
+        raise TooLarge(f"the {what} would take {nbytes:,} bytes of the GPU's memory, and the limit is {room:,}")
 
 
 class Memory:
@@ -33,29 +42,38 @@ class Memory:
         self.for_weights, self.for_recordings, self.for_calls = total // 2, total // 10, total * 4 // 10
         self.weights: Cache[Tensor] = Cache(self.for_weights)
         self.recordings: Cache[Recording] = Cache(self.for_recordings)
-        self._spare = self.for_calls
+        # States borrow from the calls' share, so a worker that never generates loses nothing to them.
+        self.for_states = total * 3 // 10
+        self._states: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._running = 0
         self._freed = threading.Condition()
 
     def admit(self, peak_bytes: int, weight_bytes: int) -> None:
         """Refuses what could never fit."""
-        for what, need, room in (("call", peak_bytes, self.for_calls), ("weights", weight_bytes, self.for_weights)):
-            if need > room:
-                raise TooLarge(f"the {what} would take {need:,} bytes of the GPU's memory, and the limit is {room:,}")
+        _refuse_over(self.for_calls, peak_bytes, "call")
+        _refuse_over(self.for_weights, weight_bytes, "weights")
 
     @contextmanager
-    def reserved(self, nbytes: int, cancel: Cancel | None) -> Iterator[None]:
+    def reserved(self, nbytes: int) -> Iterator[None]:
         """Waits until the calls that are running leave room for one more."""
         with self._freed:
-            while nbytes > self._spare:
-                stop_if_set(cancel)
+            while self._running + nbytes > (room := self.for_calls - sum(self._states.values())):
+                _refuse_over(room, nbytes, "call")
+                checkpoint()
                 self._freed.wait(_POLL_SECONDS)
-            self._spare -= nbytes
+            self._running += nbytes
         try:
             yield
         finally:
             with self._freed:
-                self._spare += nbytes
+                self._running -= nbytes
                 self._freed.notify_all()
+
+    def lend(self, state: object, nbytes: int) -> None:
+        """Counts the memory of a state until the state is dropped."""
+        with self._freed:
+            _refuse_over(self.for_states, sum(self._states.values()) + nbytes, "KV caches")
+            self._states[state] = nbytes
 
     def keep(self, key: Hashable, weight: Tensor) -> Tensor:
         before = len(self.weights)

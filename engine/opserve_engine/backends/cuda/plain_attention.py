@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .fused_attention import Operands
+from .pacing import pieces
 from .steps import CudaStep, wide
 
 STRIP_SCORES = 1 << 22
@@ -56,10 +57,8 @@ def _hidden(given: Operands, rows: slice) -> Iterator[Tensor]:
 
 def _strips(given: Operands, k: Tensor) -> Iterator[_Strip]:
     batch, heads, queries, keys = given.scores
-    count = max(STRIP_SCORES // (batch * heads * keys), 1)
-    for start in range(0, queries, count):
-        rows, slopes = slice(start, start + count), None
-        scores = _times(wide(given.q[:, :, rows]) * given.factor, k.mT)
+    for rows in pieces(queries, max(STRIP_SCORES // (batch * heads * keys), 1)):
+        scores, slopes = _times(wide(given.q[:, :, rows]) * given.factor, k.mT), None
         if given.softcap:
             curve = (scores / given.softcap).tanh()
             scores, slopes = curve * given.softcap, 1 - curve * curve

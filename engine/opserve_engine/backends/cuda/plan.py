@@ -2,8 +2,8 @@
 
 import itertools
 import time
+import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,20 +11,25 @@ import torch
 from torch import Tensor
 
 from ..._native import Cancel
-from ...errors import Invalid, TooLarge
+from ...context import Context, checkpoint
+from ...errors import Invalid
 from ...ir import Value
 from ...sizes import Sizes
 from ...tensors import DTYPES, Array
 from .device import Device, Transfers
-from .memory import Recording, stop_if_set
+from .memory import Recording
+from .pacing import pausing_with
+from .state import CudaState
 from .steps import LOWERINGS, Checked, CudaStep
 
 # Queued work cannot be cancelled, so a call waits for the device after about this much, and a longer one is no graph.
-STRETCH_FLOPS = 10**11
+QUEUED_FLOPS = 10**11
 # Fewer launches than this cost less than the copies into and out of a graph.
 _MIN_RECORDED_STEPS = 4
 # A graph has a pool of its own, which grows in segments of up to 20 MiB and holds up to 32 MiB for cuBLAS.
 _RECORDING_BYTES = 64 << 20
+
+Feeds = Mapping[str, Array | CudaState]
 
 
 class Move(NamedTuple):
@@ -50,38 +55,32 @@ class CudaPlan:
         self._recording_bytes = 2 * peak_bytes + _RECORDING_BYTES
         self._worth_recording = (
             sum(not move.step.node.primitive.view for move in moves) >= _MIN_RECORDED_STEPS
-            and flops <= STRETCH_FLOPS
+            and flops <= QUEUED_FLOPS
             and self._recording_bytes <= device.memory.for_recordings // 4
         )
         self._unrecorded_runs = itertools.count(1)
         self._rules: dict[int, tuple[CudaStep, str]] = {}  # in the order of their verdicts
 
-    def run(self, feeds: Mapping[str, Array], cancel: Cancel | None, seconds: list[float] | None) -> list[Array]:
-        memory = self._device.memory
-        with memory.reserved(self.peak_bytes, cancel):
-            # Something else is using the GPU, or its memory is in pieces. The second try has all that the caches held.
-            for may_record in (seconds is None, False):
-                with suppress(torch.OutOfMemoryError):
-                    return self._attempt(feeds, cancel, seconds, may_record)
-                with self._device.computing():
-                    memory.release()
-        raise TooLarge(f"{self._device.name} has not enough free memory for the call's {self.peak_bytes:,} bytes")
+    def run(self, feeds: Feeds, cancel: Cancel | None, seconds: list[float] | None) -> list[Array]:
+        with Context(cancel), self._device.memory.reserved(self.peak_bytes):
+            return self._device.with_room(
+                lambda is_first: self._attempt(feeds, seconds, may_record=is_first and seconds is None),
+                f"the call's {self.peak_bytes:,} bytes",
+            )
 
-    def _attempt(
-        self, feeds: Mapping[str, Array], cancel: Cancel | None, seconds: list[float] | None, may_record: bool
-    ) -> list[Array]:
-        stop_if_set(cancel)
+    def _attempt(self, feeds: Feeds, seconds: list[float] | None, may_record: bool) -> list[Array]:
+        checkpoint()
         transfers = Transfers(self._device)
         times: list[float] | None = None if seconds is None else []
         try:
             if may_record and self._worth_recording and (recording := self._recording(feeds, transfers)):
                 transfers.hold(recording)
-                inputs = [self._fetch(value, feeds, transfers) for value in self._feeds]
+                inputs = [self._fetch(value, feeds, transfers) for value in self._sent(feeds)]
                 with self._device.computing():
                     outputs = recording(inputs)
                 arrays = [transfers.download(output) for output in outputs]
             else:
-                arrays = self._run_steps(feeds, transfers, cancel, times)
+                arrays = self._run_steps(feeds, transfers, times)
         finally:
             transfers.finish()
         count = len(self._results)
@@ -93,10 +92,14 @@ class CudaPlan:
             seconds += times or []
         return arrays[:count]
 
-    def _fetch(self, value: Value, feeds: Mapping[str, Array], transfers: Transfers) -> Tensor:
+    def _sent(self, feeds: Feeds) -> list[Value]:
+        return [value for value in self._feeds if not isinstance(feeds[value.name or ""], CudaState)]
+
+    def _fetch(self, value: Value, feeds: Feeds, transfers: Transfers) -> Tensor:
         """A feed or a constant, on the device."""
         if value.known is None:
-            return transfers.upload(feeds[value.name or ""])
+            fed = feeds[value.name or ""]
+            return fed.tensor if isinstance(fed, CudaState) else transfers.upload(fed)
         # A constant whose gradient is asked for has no key, and stands for itself.
         known, key, memory = value.known, value.key or value, self._device.memory
         if known.dtype == object:
@@ -126,9 +129,7 @@ class CudaPlan:
         for value in move.last_read:
             del tensors[value]
 
-    def _run_steps(
-        self, feeds: Mapping[str, Array], transfers: Transfers, cancel: Cancel | None, times: list[float] | None
-    ) -> list[Array]:
+    def _run_steps(self, feeds: Feeds, transfers: Transfers, times: list[float] | None) -> list[Array]:
         """A feed is sent just before its first reader, and a result fetched just after it is made, so that the copies
         run beside the other steps."""
         tensors: dict[Value, Tensor] = {}
@@ -143,12 +144,12 @@ class CudaPlan:
             for value in node.inputs:
                 if value and value not in tensors:
                     tensors[value] = self._fetch(value, feeds, transfers)
-            if times is not None or queued_flops > STRETCH_FLOPS:
+            if times is not None or queued_flops > QUEUED_FLOPS:
                 transfers.wait()
                 queued_flops = 0
-            stop_if_set(cancel)
+            checkpoint()
             start, queued_flops = time.perf_counter(), queued_flops + move.step.flops
-            with self._device.computing():
+            with self._device.computing(), pausing_with(self._device.pause):
                 self._advance(move, tensors, verdicts)
             if times is not None and not node.primitive.view:
                 transfers.wait()
@@ -163,17 +164,21 @@ class CudaPlan:
             results.append(transfers.download(together))
         return results
 
-    def _recording(self, feeds: Mapping[str, Array], transfers: Transfers) -> Recording | None:
+    def _recording(self, feeds: Feeds, transfers: Transfers) -> Recording | None:
         device = self._device
-        if recording := device.memory.recordings.get(self):
+        # A recording writes to the very states that it was made with, and must not keep them alive.
+        states = {x: weakref.ref(fed) for x in self._feeds if isinstance(fed := feeds[x.name or ""], CudaState)}
+        key = (self, *states.values())
+        if recording := device.memory.recordings.get(key):
             return recording
         # At the 2nd, 4th, 8th... run without one, so that plans that evict each other do not spend their time on this.
         if (runs := next(self._unrecorded_runs)) == 1 or runs.bit_count() > 1:
             return None
-        fixed = {value: self._fetch(value, feeds, transfers) for value in self._sources}
+        fixed = {value: self._fetch(value, feeds, transfers) for value in self._sources if value not in states}
+        sent = self._sent(feeds)
 
         def work() -> list[Tensor]:
-            tensors = dict(fixed)
+            tensors = fixed | {value: state.tensor for value, held in states.items() if (state := held()) is not None}
             verdicts: list[Tensor] = []
             for move in self._moves:
                 self._advance(move, tensors, verdicts)
@@ -185,8 +190,8 @@ class CudaPlan:
 
         def replayed(inputs: list[Tensor]) -> list[Tensor]:
             """On copies, so that the next call can start before this one's results have left."""
-            for value, tensor in zip(self._feeds, inputs, strict=True):
+            for value, tensor in zip(sent, inputs, strict=True):
                 fixed[value].copy_(tensor)
             return [output.clone() for output in replay()]
 
-        return device.memory.recordings.put(self, replayed, self._recording_bytes)
+        return device.memory.recordings.put(key, replayed, self._recording_bytes)

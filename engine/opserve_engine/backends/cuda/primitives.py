@@ -1,21 +1,17 @@
-"""Views, indexing, reductions and products, as PyTorch calls."""
+"""Views, indexing and reductions, as PyTorch calls."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ...ir import Primitive
 from ...ops.indexing import GATHER, IOTA, SCATTER_ADD
 from ...ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, UNSLICE
 from ...ops.norms import SOFTMAX
-from ...ops.products import MATMUL, product_flops
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
+from ...ops.scatter import SCATTER
 from .elementwise import within
 from .steps import Checked, CudaStep, lowers, per_element, wide
-
-# a·b + bias, for a matrix b and a vector bias. Like MATMUL here, it may give float32 from bfloat16 operands.
-BIASED_MATMUL = Primitive("matmul+bias", flops=product_flops)
 
 _INDEX_SCRATCH_BYTES = 40
 
@@ -85,6 +81,15 @@ def _scatter_add(step: CudaStep, updates: Tensor, indices: Tensor) -> Tensor | C
     return safe._replace(result=updates.new_zeros(shape).index_add_(axis, safe.result, updates).to(step.dtype))
 
 
+@lowers(SCATTER, scratch=lambda step: 16 * (step.count(1) + step.size) + _INDEX_SCRATCH_BYTES * step.count(2))
+def _scatter(step: CudaStep, x: Tensor, updates: Tensor, indices: Tensor) -> Tensor | Checked:
+    if not updates.numel():
+        return x.clone()
+    safe, kind = within(indices, x.shape[0]), {"max": "amax", "min": "amin"}.get(step.attrs["kind"], step.attrs["kind"])
+    places = safe.result.unsqueeze(1).expand(updates.shape)
+    return safe._replace(result=wide(x).scatter_reduce(0, places, wide(updates), kind).to(step.dtype))
+
+
 def _widest(x: Tensor) -> Tensor:
     """Long sums are taken in 64 bits, as on the CPU."""
     return x.double() if x.is_floating_point() else x.long()
@@ -143,22 +148,3 @@ def _softmax(step: CudaStep, x: Tensor) -> Tensor:
     shifted = wide(x) - peak
     others = shifted.exp().scatter_(-1, at, shifted.gather(-1, at)).sum(-1, keepdim=True)
     return shifted.sub_(others.log1p()).to(x.dtype)
-
-
-def _product_scratch(step: CudaStep) -> int:
-    """cuBLAS needs a copy of an operand with odd strides, which a constant never has."""
-    return sum(step.input_bytes(operand) for operand in (0, 1) if step.node.inputs[operand].node)
-
-
-@lowers(MATMUL, BIASED_MATMUL, scratch=_product_scratch)
-def _matmul(step: CudaStep, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    if a.dtype != step.dtype and not a.is_cuda:  # only cuBLAS gives a result wider than its operands
-        a, b = a.float(), b.float()
-    if b.ndim == 2:
-        a, multiply = a.flatten(0, -2), torch.mm
-    else:
-        a, b, multiply = a.flatten(0, -3), b.flatten(0, -3), torch.bmm
-    if a.dtype != step.dtype:
-        out = multiply(a, b, out_dtype=step.dtype)
-        return (out if bias is None else out.add_(bias)).reshape(step.shape)
-    return (multiply(a, b) if bias is None else torch.addmm(bias, a, b)).reshape(step.shape)

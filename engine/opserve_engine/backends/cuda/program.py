@@ -7,61 +7,60 @@ from typing import Any
 
 from ...cache import Cache
 from ...compiler.matching import long_axes
+from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import count_uses
+from ...context import checkpoint
 from ...errors import TooLarge
 from ...ir import Node, Value, schedule
 from ...limits import Limits
-from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.layout import RESHAPE, SLICE
-from ...ops.products import MATMUL
 from ...sizes import Dim, Size, Sizes, Undecided, assumed
 from ..base import Plan, Stage
-from . import attention, norms, primitives  # noqa: F401 (they fill LOWERINGS)
-from .buckets import PaddedPlan, bucket
+from . import attention, norms, paged_attention, primitives  # noqa: F401 (they fill LOWERINGS)
+from .buckets import PaddedPlan, rounded_up
 from .device import TORCH_DTYPES, Device
 from .memory import allocated
 from .plan import CudaPlan, Move
+from .precisions import precision_of
+from .products import PRODUCTS
 from .steps import LOWERINGS, CudaStep
 
 # For the small tensors of a step, each of which takes a whole block.
 _SLACK_BYTES = 16 << 10
+_MOST_BUCKETS = 64
 
 
 class CudaProgram:
-    def __init__(self, results: Sequence[Value], device: Device, limits: Limits, free_length: Dim | None) -> None:
+    def __init__(self, results: Sequence[Value], device: Device, limits: Limits, free_lengths: Sequence[Dim]) -> None:
         self._results, self._device, self._limits = list(results), device, limits
         self._nodes = schedule(results)
         self._uses = count_uses(self._nodes, results)
         self.stages = [
-            Stage(_describe(node), node, [out for out in node.outputs if self._uses[out]], _precision_of(node))
+            Stage(_describe(node), node, [out for out in node.outputs if self._uses[out]], precision_of(node))
             for node in self._nodes
             if not node.primitive.view
         ]
         self._sources = [value for value in self._uses if not value.node]
+        self._states = {node.inputs[3] for node in self._nodes if node.primitive is PAGED_ATTENTION}
         last_reader = {value: node for node in self._nodes for value in node.inputs if value}
         self._last_read: dict[Node, list[Value]] = defaultdict(list)
         for value in last_reader.keys() - set(results):
             self._last_read[last_reader[value]].append(value)
-        self._free_length = free_length if isinstance(free_length, Size) else None
-        self._assumptions = frozenset() if self._free_length is None else assumed()
-        self._buckets: Cache[CudaPlan] = Cache(64)
+        self._free_lengths = [length for length in free_lengths if isinstance(length, Size)]
+        self._assumptions = assumed() if self._free_lengths else frozenset()
+        self._buckets: Cache[CudaPlan] = Cache(_MOST_BUCKETS)
 
     def bind(self, sizes: Sizes) -> Plan:
-        if self._free_length is not None:
-            # A length that cannot be rounded up, such as near the end of a table of positions, runs as it is.
-            with suppress(Undecided, TooLarge):
-                return self._bind_bucket(sizes, self._free_length)
+        if self._free_lengths:
+            with suppress(Undecided, TooLarge):  # what fits only as it is runs as it is
+                return self._bind_bucket(sizes)
         return self._plan(sizes)
 
-    def _bind_bucket(self, sizes: Sizes, length: Size) -> Plan:
-        [(name,)] = length.terms
-        given = {atom: size for atom, size in sizes.items() if atom.function is None}
-        longer = Sizes(given | {name: bucket(sizes[name])})
+    def _bind_bucket(self, sizes: Sizes) -> Plan:
+        longer = rounded_up(sizes, self._free_lengths, self._assumptions)
         key = frozenset(longer.items())
-        if any(longer.evaluate(slack) < 0 for slack in self._assumptions):
-            raise Undecided
         plan = self._buckets.get(key) or self._buckets.put(key, self._plan(longer))
-        if longer[name] == sizes[name]:
+        if all(longer.evaluate(length) == sizes.evaluate(length) for length in self._free_lengths):
             return plan
         shapes = [tuple(map(sizes.evaluate, value.shape)) for value in self._results]
         return PaddedPlan(plan, shapes, lambda: self._plan(sizes))
@@ -74,6 +73,7 @@ class CudaProgram:
 
         moves = []
         for node in self._nodes:
+            checkpoint()
             step = CudaStep(
                 node,
                 {name: real(item) for name, item in node.attrs.items()},
@@ -92,17 +92,18 @@ class CudaProgram:
         return CudaPlan(self._device, moves, self._sources, self._results, sizes, peak_bytes, flops)
 
     def _peak_bytes(self, moves: Sequence[Move], sizes: Sizes) -> int:
-        """The most device memory that a run holds, beside its weights."""
+        """The most device memory that a run holds, beside its weights and its KV cache."""
 
         def own(value: Value) -> int:
             return allocated(sizes.evaluate(value.nbytes))
 
         # Feeds, and the row-major copies of results, are held for the whole call.
-        held = sum(own(value) for value in self._sources if value.known is None)
+        held = sum(own(value) for value in self._sources if value.known is None and value not in self._states)
         held += sum(own(value) for value in self._results if value.node)
         peak, readers = held, self._uses.copy()
         made: dict[Value, int] = {}
         for step, _ in moves:
+            checkpoint()
             node = step.node
             for value in node.outputs:
                 made[value] = own(value) if self._uses[value] and _may_copy(node) else 0
@@ -121,14 +122,9 @@ class CudaProgram:
 def _may_copy(node: Node) -> bool:
     if node.primitive is RESHAPE:
         [x] = node.inputs
-        is_dense = not x.node or x.node.primitive in (MATMUL, primitives.BIASED_MATMUL)
+        is_dense = not x.node or x.node.primitive in PRODUCTS
         return not is_dense and long_axes(x.shape, node.out.shape) is None
     return min(node.attrs["steps"]) < 0 if node.primitive is SLICE else not node.primitive.view
-
-
-def _precision_of(node: Node) -> str | None:
-    multiplies = node.primitive in (MATMUL, primitives.BIASED_MATMUL, ATTENTION, ATTENTION_BACKWARD)
-    return node.inputs[0].dtype if multiplies else None
 
 
 def _describe(node: Node) -> str:

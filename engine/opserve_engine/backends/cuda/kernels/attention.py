@@ -7,18 +7,18 @@ from .tiles import (
     HIDDEN,
     block_at,
     blocks_of,
-    exp_of,
     finite_part,
     head_of,
     load_rows,
     product,
     rules_of,
     scores_of,
+    softmax_step,
     store_rows,
 )
 
 # A kernel is compiled again for each argument that is 1 or a multiple of 16. That pays only for strides.
-SIZES = ["heads", "sharing", "queries", "keys", "left", "right"]
+SIZES = ["first_program", "heads", "sharing", "queries", "keys", "left", "right"]
 
 
 @triton.jit
@@ -42,11 +42,7 @@ def _attend(query_rows, k, v, i, blocks, rules, FORM: tl.constexpr, CAREFUL: tl.
             j = block_at(blocks, index, FORM, EDGE)
             key_rows = load_rows(k, j, j < rules[0][1], FORM.depth, FORM.padded_depth, EDGE)
             scores = scores_of(query_rows, key_rows, i[:, None], j[None, :], rules, FORM, EDGE)[0]
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            base = tl.where(higher == HIDDEN, 0, higher)  # −Inf less −Inf is NaN
-            weights, keep = exp_of(scores - base[:, None]), exp_of(peak - base)
-            peak, total = higher, total * keep + tl.sum(weights, 1)
-            sums *= keep[:, None]
+            weights, peak, total, sums = softmax_step(scores, peak, total, sums)
             values = load_rows(v, j, j < rules[0][1], FORM.value_depth, FORM.padded_value_depth, EDGE)
             if CAREFUL and EDGE:
                 sums += _non_finite_part(scores != HIDDEN, values)
@@ -55,20 +51,37 @@ def _attend(query_rows, k, v, i, blocks, rules, FORM: tl.constexpr, CAREFUL: tl.
     return sums, peak, total
 
 
+@triton.jit
+def _from(tensor, first, AXIS: tl.constexpr):
+    """A tensor without its elements before `first` along an axis."""
+    return tensor[0] + first * tensor[1 + AXIS], tensor[1], tensor[2], tensor[3], tensor[4]
+
+
 @triton.jit(do_not_specialize=SIZES)
 def attention(
-    out, statistics, spoilt, CAREFUL: tl.constexpr, q, k, v, masks,
+    first_program, out, statistics, spoilt, segments, CAREFUL: tl.constexpr, q, k, v, masks,
     heads, sharing, queries, keys, left, right, scale, softcap, FORM: tl.constexpr,
 ):  # fmt: skip
     """Notes which tiles are not finite, as a hidden value may have made them. A CAREFUL launch does those again, and
-    as a kernel of its own it takes none of this one's registers."""
-    tiles, program = tl.cdiv(queries, FORM.tile), tl.program_id(0)
-    if CAREFUL:  # noqa: SIM102 (one is asked while compiling, and one while running)
-        if tl.load(spoilt + program) == 0:
-            return
+    as a kernel of its own it takes none of this one's registers.
+
+    With `segments`, the batch's rows lie end to end in `keys` tokens, and `queries` bounds their lengths.
+    """
+    tiles, program = tl.cdiv(queries, FORM.tile), first_program + tl.program_id(0)
     batch, head = program // tiles // heads, program // tiles % heads
     # Later queries come first: under a causal mask they are the long programs.
     start = (tiles - 1 - program % tiles) * FORM.tile
+    if segments is not None:
+        first = tl.load(segments + 2 * batch)
+        queries = tl.minimum(tl.load(segments + 2 * batch + 1), keys - first).to(tl.int32)
+        if start >= queries:
+            return
+        keys, out, q, k, v = queries, _from(out, first, 2), _from(q, first, 2), _from(k, first, 2), _from(v, first, 2)
+        # What is the same for every query is packed like the keys. The rest has a row for each segment.
+        masks = _from(masks[0], first, 3), masks[1], _from(masks[2], first * FORM.bias_by_key, 3), masks[3]
+    if CAREFUL:  # noqa: SIM102 (one is asked while compiling, and one while running)
+        if tl.load(spoilt + program) == 0:
+            return
     i = start + tl.arange(0, FORM.tile)
     rules = rules_of(masks, batch, head, (queries, keys), (left, right), scale, softcap, FORM)
     blocks = blocks_of(start, rules[0], FORM)
@@ -77,7 +90,7 @@ def attention(
 
     sums, peak, total = _attend(query_rows, key_head, value_head, i, blocks, rules, FORM, CAREFUL)
     if FORM.can_hide and not CAREFUL:
-        tl.store(spoilt + program, tl.sum(tl.sum(sums * 0, 1), 0))  # 0, or else NaN
+        tl.store(spoilt + program, tl.sum(sums * 0))  # 0, or else NaN
 
     factor = tl.where(total == 0, 0, 1 / total)
     results = sums * factor[:, None]

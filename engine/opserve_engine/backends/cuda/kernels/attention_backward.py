@@ -37,11 +37,11 @@ def _through_softmax(scored, d_weights, base, factor, delta, FORM: tl.constexpr,
 
 @triton.jit(do_not_specialize=SIZES)
 def query_gradient(
-    d_q, deltas, out, statistics, grad, q, k, v, masks,
+    first_program, d_q, deltas, out, statistics, grad, q, k, v, masks,
     heads, sharing, queries, keys, left, right, scale, softcap, FORM: tl.constexpr,
 ):  # fmt: skip
     """Also gives each query's delta: the sum of its weights times their gradients, which is out · grad."""
-    tiles, program = tl.cdiv(queries, FORM.tile), tl.program_id(0)
+    tiles, program = tl.cdiv(queries, FORM.tile), first_program + tl.program_id(0)
     batch, head = program // tiles // heads, program // tiles % heads
     start = (tiles - 1 - program % tiles) * FORM.tile
     i = start + tl.arange(0, FORM.tile)
@@ -74,10 +74,10 @@ def query_gradient(
 
 @triton.jit(do_not_specialize=SIZES)
 def key_gradients(
-    d_k, d_v, deltas, statistics, grad, q, k, v, masks,
+    first_program, d_k, d_v, deltas, statistics, grad, q, k, v, masks,
     heads, sharing, queries, keys, left, right, scale, softcap, FORM: tl.constexpr,
 ):  # fmt: skip
-    tiles, program, key_heads = tl.cdiv(keys, FORM.tile), tl.program_id(0), heads // sharing
+    tiles, program, key_heads = tl.cdiv(keys, FORM.tile), first_program + tl.program_id(0), heads // sharing
     batch, key_head = program // tiles // key_heads, program // tiles % key_heads
     start = program % tiles * FORM.tile
     j = start + tl.arange(0, FORM.tile)

@@ -116,7 +116,7 @@ def block_at(blocks, index, FORM: tl.constexpr, EDGE: tl.constexpr):
 
 
 @triton.jit
-def _tanh(x):
+def tanh(x):
     """By its series near 0, where 1 − exp would lose the digits."""
     square = x * x
     near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
@@ -131,7 +131,7 @@ def scores_of(a, b, i, j, rules, FORM: tl.constexpr, EDGE: tl.constexpr):
     scores = product(a, tl.trans(b), None) * scale
     slopes = 1.0
     if FORM.has_softcap:
-        curve = _tanh(scores / softcap)
+        curve = tanh(scores / softcap)
         scores, slopes = curve * softcap, 1 - curve * curve
     if EDGE:
         present = j < sight[1]
@@ -162,3 +162,13 @@ def rules_of(masks, batch, head, sizes, window, scale, softcap, FORM: tl.constex
 @triton.jit
 def exp_of(difference):
     return tl.exp2(difference * 1.4426950408889634)
+
+
+@triton.jit
+def softmax_step(scores, peak, total, sums):
+    """Takes one more block into an online softmax: gives its weights, and each row's largest score, sum of weights and
+    rescaled sums of values."""
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    base = tl.where(higher == HIDDEN, 0, higher)  # −Inf less −Inf is NaN
+    weights, keep = exp_of(scores - base[:, None]), exp_of(peak - base)
+    return weights, higher, total * keep + tl.sum(weights, 1), sums * keep[:, None]

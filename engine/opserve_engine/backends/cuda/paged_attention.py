@@ -1,0 +1,101 @@
+"""Launches the kernels of attention over a paged KV cache."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ...compiler.paging import PAGE_TOKENS, PAGED_ATTENTION
+from ...compiler.rewrite import Uses
+from ...errors import Invalid
+from ...ir import Node
+from .device import TORCH_DTYPES
+from .fused_attention import MAX_DEPTH, SMALLEST_TILE, padded
+from .kernels import paged_attention as kernels
+from .steps import CudaStep, lowers
+
+# With fewer programs than this, about two for each of an H100's multiprocessors, a sequence's keys are shared out.
+_ENOUGH_PROGRAMS = 256
+_MOST_PARTS = 32
+_PREFILL_ROWS = 32
+# A shorter part would save less than the launch that joins the parts costs.
+SHORTEST_PART = 256
+_NO_BOUND = (1 << 31) - 1
+
+
+def refuse_deep_heads(node: Node, uses: Uses) -> None:
+    if node.primitive is PAGED_ATTENTION and max(x.shape[2] for x in node.inputs[:3]) > MAX_DEPTH:
+        raise Invalid(f"the graph cannot generate on a GPU, which takes heads of at most {MAX_DEPTH} features")
+
+
+def _layout(q: tuple[int, ...], v: tuple[int, ...], chunks: int, pages: int) -> tuple[int, tuple[int, int, int]]:
+    """The rows of a tile, and the grid: tiles, key heads and parts."""
+    tokens, heads, _ = q
+    sharing, is_prefill = heads // v[1], tokens >= SMALLEST_TILE * chunks
+    rows = max(padded(sharing), _PREFILL_ROWS if is_prefill else 0)
+    tiles = tokens // (rows // sharing) + chunks
+    typical_keys = pages * PAGE_TOKENS // max(chunks, 1)
+    parts = min(_ENOUGH_PROGRAMS // max(min(tiles, tokens) * v[1], 1), typical_keys // SHORTEST_PART, _MOST_PARTS)
+    return rows, (tiles, v[1], max(parts, 1))
+
+
+def attend(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    chunks: Tensor,
+    pages: Tensor,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    left: int = -1,
+) -> None:
+    """Adds k and v to `cache`, which has a row of numbers for each page, and fills `out` for the chunks' tokens."""
+    sharing, depths = q.shape[1] // k.shape[1], (q.shape[2], v.shape[2])
+    rows, grid = _layout(q.shape, v.shape, len(chunks), len(pages))
+    block = min(max(4096 // padded(max(depths)), SMALLEST_TILE), 64)  # so that keys in float32 take 16 KB
+    form = kernels.PagedForm(
+        PAGE_TOKENS, sharing, rows // sharing, rows, block, *depths, *map(padded, depths), has_softcap=softcap > 0
+    )
+    tables = (cache, cache.stride(0)), chunks, pages, len(chunks)
+    kernels.append_to_cache[grid[:2]](_by_token(k), _by_token(v), *tables, form)
+
+    partial, statistics, parts = out, None, grid[2]
+    if parts > 1:
+        partial = out.new_empty(*out.shape[:2], parts, depths[1], dtype=torch.float32)
+        statistics = partial.new_zeros(*out.shape[:2], parts, 2)
+    factor, reach = (
+        float(depths[0] ** -0.5 if scale is None else scale),
+        _NO_BOUND if left < 0 else min(left, _NO_BOUND),
+    )
+    arguments = partial, statistics, _by_token(q), *tables, parts, reach, factor, float(softcap), form
+    warps = 8 if rows < 64 else 16  # with fewer, so many rows would be multiplied in TF32 on sm_100: see TILINGS
+    kernels.paged_attention[grid](*arguments, num_warps=warps, num_stages=2, enable_fp_fusion=False)
+    if parts > 1:
+        count = math.prod(out.shape[:2])
+        kernels.join_parts[(triton.cdiv(count, rows),)](out, partial, statistics, count, parts, form)
+
+
+def _by_token(x: Tensor) -> tuple[Any, ...]:
+    x = x if x.stride(2) == 1 else x.contiguous()
+    return x, x.stride(0), x.stride(1)
+
+
+def _scratch(step: CudaStep) -> int:
+    q, _, v, _, chunks, pages = step.input_shapes
+    parts = _layout(q, v, chunks[0], pages[0])[1][2]
+    partial = 4 * q[0] * q[1] * parts * (v[2] + 2) if parts > 1 else 0
+    return partial + sum(map(step.input_bytes, range(3)))
+
+
+@lowers(PAGED_ATTENTION, scratch=_scratch)
+def _paged_attention(
+    step: CudaStep, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, chunks: Tensor, pages: Tensor
+) -> Tensor:
+    attrs, out = step.attrs, step.zeros()  # the tokens that fill a bucket belong to no chunk
+    own = cache.narrow(1, attrs["offset"], attrs["nbytes"]).view(TORCH_DTYPES[attrs["held_as"]])
+    attend(out, q, k, v, own, chunks, pages, attrs["scale"], attrs["softcap"], attrs["left"])
+    return out
