@@ -32,7 +32,8 @@ class Encoder:
         ids, types = rng.integers(0, self.words, mask.shape), rng.integers(0, 2, mask.shape)
         return {"ids": ids, "types": types, "mask": mask.astype(np.int64)}
 
-    def graph(self) -> dict[str, Any]:
+    def graph(self, pooled: bool = False) -> dict[str, Any]:
+        """Its output is `hidden`, or if `pooled` the `embedding`: the mean of the real tokens, normalised."""
         g, w = opserve.Graph(), self.weights
         ids, types, mask = (g.input(name, "int64", ["batch", "time"]) for name in ("ids", "types", "mask"))
 
@@ -50,10 +51,13 @@ class Encoder:
             seen = g.reshape(g.attention(q, k, v, key_mask=mask, layout="bthd"), shape=[0, 0, self.width])
             x = norm(linear(seen, f"o{layer}") + x, 2 * layer + 1)
             x = norm(linear(g.gelu(linear(x, f"up{layer}")), f"down{layer}") + x, 2 * layer + 2)
-        g.output("hidden", x)
+        if pooled:
+            total = g.reduce_sum(x * g.cast(mask, "float32")[..., None], [1], keepdims=False)
+            x = total / g.sqrt(g.reduce_sum(total * total, [1]))
+        g.output("embedding" if pooled else "hidden", x)
         return g.to_dict()
 
-    def in_pytorch(self, device: Any, dtype: torch.dtype) -> Any:
+    def in_pytorch(self, device: Any, dtype: torch.dtype, pooled: bool = False) -> Any:
         """A function from the inputs to the output, both on the host, that runs eagerly."""
         w = {name: torch.from_numpy(array).to(device, dtype) for name, array in self.weights.items()}
 
@@ -73,6 +77,8 @@ class Encoder:
                 seen = functional.scaled_dot_product_attention(q, k, v, keep).transpose(1, 2).flatten(2)
                 x = norm(linear(seen, f"o{layer}") + x, 2 * layer + 1)
                 x = norm(linear(functional.gelu(linear(x, f"up{layer}")), f"down{layer}") + x, 2 * layer + 2)
+            if pooled:
+                x = functional.normalize((x * mask[..., None]).sum(1))
             return x.cpu().numpy()
 
         return run

@@ -1,10 +1,11 @@
-"""What `make bench-cuda` times. Kernels get tensors that are on the device; the model is called from the host."""
+"""What `make bench-cuda` times. Kernels get tensors that are on the device; models are called from the host."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,12 +14,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from opserve_engine import Engine
 from opserve_engine.backends.cuda import fused_attention
 from opserve_engine.backends.cuda.kernels.norm import norm
+from opserve_engine.generation import Chunk, Decoder
 
+from .cuda_decoder import Llama, steps
 from .cuda_encoder import Encoder
 
 Way = Callable[[], Sequence[Any]]
 
 BFLOAT16_ERROR, FLOAT32_ERROR = 2e-2, 1e-5
+# A decoder has five times the layers, and its peer keeps even its sums of layers in bfloat16.
+DECODER_ERRORS = {"bfloat16": 0.1, "float32": 1e-4}
 BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -110,6 +115,62 @@ def model(
     )
 
 
+def embedding(
+    engine: Engine, place: torch.device, encoder: Encoder, texts: int, longest: int, precision: str
+) -> Workload:
+    """Lengths are spread evenly from a 16th of the longest. One peer sorts them into batches of 32, as
+    sentence-transformers does."""
+    lengths = np.random.default_rng(0).permutation(np.linspace(longest // 16, longest, texts).astype(int))
+    inputs, part = encoder.tokens(lengths.tolist()), [0, -1]
+    compiled = engine.compile(encoder.graph(pooled=True), precision=precision, padding_mask="mask")
+    eager, rounded = encoder.in_pytorch(place, torch.float32, pooled=True), precision == "bfloat16"
+
+    def pytorch(batch: int) -> list[Any]:
+        found = np.empty((texts, encoder.width), np.float32)
+        with torch.autocast(place.type, torch.bfloat16, enabled=rounded):
+            for rows in np.split(lengths.argsort(), range(batch, texts, batch)):
+                found[rows] = eager({name: x[rows, : lengths[rows].max()] for name, x in inputs.items()})
+        return [found]
+
+    return Workload(
+        f"embedding {texts} texts of up to {longest} tokens, {precision}",
+        None,
+        lambda: [engine.run(compiled, inputs)["embedding"]],
+        {"one batch": partial(pytorch, texts), "sorted batches": partial(pytorch, 32)},
+        [encoder.in_pytorch(place, torch.float64, pooled=True)({name: x[part] for name, x in inputs.items()})],
+        part,
+        BFLOAT16_ERROR if rounded else FLOAT32_ERROR,
+    )
+
+
+def generation(
+    engine: Engine, place: torch.device, llama: Llama, streams: int, prompt: int, new: int, precision: str
+) -> Workload:
+    """Both sides are fed the same random tokens in place of those that they would sample, so they do the same work."""
+    tokens, part = np.random.default_rng(0).integers(llama.words, size=(streams, prompt + new)), [0, -1]
+    decoder = Decoder(engine.compile(llama.graph(), precision=precision))
+    pages = -(-(prompt + new) // decoder.page_tokens)
+    cache, tables = decoder.cache(streams * pages), np.arange(streams * pages).reshape(streams, pages).tolist()
+    texts, eager = tokens.tolist(), llama.in_pytorch(place, getattr(torch, precision))
+
+    def ours() -> list[Any]:
+        for at in steps(prompt, prompt + new):
+            logits = decoder.step(
+                cache, [Chunk(x[at], at.start, table) for x, table in zip(texts, tables, strict=True)]
+            )
+        return [logits]
+
+    return Workload(
+        f"generation of {streams} × {new} tokens after {prompt}, {precision}",
+        None,
+        ours,
+        {"eager": lambda: [eager(tokens, prompt)]},
+        [llama.in_pytorch(place, torch.float64)(tokens[part], prompt + new)],
+        part,
+        DECODER_ERRORS[precision],
+    )
+
+
 def workloads(engine: Engine, place: torch.device, tiny: bool) -> Iterator[Workload]:
     for padded in (False, True):
         for backward in (False, True):
@@ -119,6 +180,11 @@ def workloads(engine: Engine, place: torch.device, tiny: bool) -> Iterator[Workl
     for precision in ("float32", "bfloat16"):
         for shape, target in [((1, 8), 3)] if tiny else [((1, 128), 3), ((256, 128), 1.3)]:
             yield model(engine, place, encoder, shape, precision, target if precision == "float32" else None)
+        yield embedding(engine, place, encoder, *((3, 16) if tiny else (256, 256)), precision)
+    llama = Llama(1, 3, 1, 16, 50) if tiny else Llama()
+    for precision in ("float32", "bfloat16"):
+        for sizes in [(1, 5, 2)] if tiny else [(1, 128, 64), (32, 128, 64)]:
+            yield generation(engine, place, llama, *sizes, precision)
 
 
 def _listed(shape: Sequence[int]) -> str:

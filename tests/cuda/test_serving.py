@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import opserve
 from benchmarks.cuda_encoder import Encoder
 from tests.support import wait_until
 from tests.support.calls import ADD, error_of
+from tests.support.models import write_bert, write_llama
 
 SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("OPSERVE_CUDA_")}
 
@@ -67,6 +69,51 @@ def test_a_server_runs_ops_graphs_and_gradients_on_either_device(start_server):
     wait_until(lambda: {"cpu", "cuda:0"} <= {line.get("device") for line in server.logs()})
 
 
+@pytest.fixture(scope="module")
+def client(start_server):
+    """Of a server whose calls go to the GPU, where two KV caches fit."""
+    server = start_server("--devices", "cuda:0,cpu", env=SETTINGS | {"OPSERVE_CUDA_MEMORY_BYTES": "4 GiB"})
+    with opserve.Client(server.url) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def cpu_client(start_server):
+    with opserve.Client(start_server().url) as client:
+        yield client
+
+
+@pytest.mark.parametrize(("precision", "atol"), [(None, 1e-5), ("int8", 0.02)])
+def test_a_server_embeds_texts_as_the_cpu_does(client, cpu_client, tmp_path, precision, atol):
+    graph, texts = opserve.from_pretrained(write_bert(tmp_path)), ["the cat sat on the mat", "", "paris", "rain " * 20]
+    client.register("embed", graph, precision=precision)
+    cpu_client.register("embed", graph)
+    np.testing.assert_allclose(client.embed("embed", texts), cpu_client.embed("embed", texts), rtol=0, atol=atol)
+
+
+def test_a_server_streams_the_cpus_tokens_and_caches_prompts(client, cpu_client, tmp_path):
+    graph, options = opserve.from_pretrained(write_llama(tmp_path, layers=1)), {"temperature": 0, "max_tokens": 4}
+    prompts = ["the cat sat on the mat " * 3, "hello world", "what is the capital of france"]
+    for each in (client, cpu_client):
+        each.register("chat", graph)
+
+    def streamed(prompt):
+        return "".join(piece.text for piece in client.complete("chat", prompt, stream=True, **options))
+
+    expected = [cpu_client.complete("chat", prompt, **options).text for prompt in prompts]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(streamed, prompts)) == expected
+    again = client.complete("chat", prompts[0], **options)
+    assert again.text == expected[0] and again.usage.cached_tokens >= 16
+
+
+def test_more_models_generate_than_caches_fit(client, tmp_path):
+    for seed in range(3):
+        client.register(f"model{seed}", opserve.from_pretrained(write_llama(tmp_path / str(seed), layers=1, seed=seed)))
+    texts = [client.complete(f"model{seed}", "hello", temperature=0, max_tokens=2).text for seed in (0, 1, 2, 0)]
+    assert texts[0] == texts[3]
+
+
 FAULTY = """
 import os, pathlib, torch
 from opserve_service.cli import main
@@ -98,8 +145,27 @@ def test_a_server_outlives_a_full_gpu_and_replaces_the_process_of_a_failed_one(s
     assert server.http.post("/v1/ops/add", json=ADD).status_code == 200
 
 
+NO_DRIVER = """
+from opserve_engine.backends.cuda import device
+from opserve_service.cli import main
+
+def gelu(x):
+    raise AssertionError("libcuda.so cannot found!")
+
+device.gelu = gelu
+main()
+"""
+
+
+def test_a_server_whose_triton_finds_no_driver_does_not_start(tmp_path):
+    command = [sys.executable, "-c", NO_DRIVER, "serve", "--devices", "cuda", "--port", "0", "--data-dir", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode and (done.stdout + done.stderr).count("cannot be used: libcuda.so cannot found") == 1
+
+
 def test_the_benchmark_runs():
     command = [sys.executable, "-m", "benchmarks.cuda", "--tiny", "--rounds", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [done.stdout.count(word) for word in ("Ceilings", "| attention", "| residual", "| MiniLM")] == [1, 4, 1, 2]
+    rows = {"Ceilings": 1, "| attention": 4, "| residual": 1, "| MiniLM": 2, "| embedding": 2, "| generation": 2}
+    assert {word: done.stdout.count(word) for word in rows} == rows
