@@ -46,8 +46,8 @@ class LanguageModel:
         if chars > _MAX_CHAT_CHARS:
             limits = f"the limit is {_MAX_CHAT_CHARS} and the model's context is {self._config.max_tokens} tokens"
             raise Invalid(f"the messages have {chars} characters, but {limits}", "messages")
-        variables = {"tools": None, "documents": None, "add_generation_prompt": True, **self._config.special_tokens}
-        variables |= {**body.chat_template_kwargs, "messages": messages}
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._config.special_tokens}
+        variables = {**defaults, **body.chat_template_kwargs, "messages": messages}
         return self._template.render(variables, chars + _CHARS_A_MESSAGE * len(messages))
 
     def tokenize(self, text: str, where: str, add_special_tokens: bool) -> list[int]:

@@ -3,15 +3,15 @@
 import secrets
 import time
 from array import array
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 from opserve import wire
 
 from ...http.events import event
 from ...http.replies import Reply
 from ...http.request import Request
-from ...scheduler.generation import Generation, Generator
+from ...scheduler.generation import Generation, Generator, Token
 from ...service import Service
 from ...store import TextModel
 from ..codec import formats
@@ -37,6 +37,7 @@ class Replier:
         self._generator, self._generation = generator, generation
         self._model = model  # its cache lasts as long as it does, whatever is released meanwhile
         self._choices = dict(zip(generation.sequences, choices, strict=True))
+        self._gaps = array("d")  # the seconds between tokens
         form = type(choices[0])
         self._head = {
             "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
@@ -47,8 +48,10 @@ class Replier:
         }
 
     async def whole(self) -> Reply:
-        async for _ in self._changes():
-            pass
+        async with self._output() as output:
+            async for tokens in output:
+                for token in tokens:
+                    self._add(token)
         media = formats(self._request)[1]
 
         def encode() -> Reply:
@@ -61,40 +64,46 @@ class Replier:
     async def events(self) -> AsyncGenerator[bytes, None]:
         has_usage = self._body.stream_options.include_usage
         head = self._head | {"usage": None} if has_usage else self._head
-        async with aclosing(self._changes()) as changes:
-            async for choices in changes:
-                if events := [event(head | {"choices": [choice.take(as_chunk=True)]}) for choice in choices]:
+        async with self._output() as output:
+            async for tokens in output:
+                # An event for each token, even if several have come, so that events too are the same under any load.
+                news = (choice for choice in map(self._add, tokens) if choice and choice.has_news)
+                if events := [event(head | {"choices": [choice.take(as_chunk=True)]}) for choice in news]:
                     yield b"".join(events)
         yield event(head | {"choices": [], "usage": self._usage()}) + _DONE if has_usage else _DONE
 
-    async def _changes(self) -> AsyncGenerator[list[Choice], None]:
-        """Gives the tokens to their choices as they come, and yields those that have something new to say."""
-        context, record = self._request.context, self._request.record
-        gaps = array("d")
+    @asynccontextmanager
+    async def _output(self) -> AsyncIterator[AsyncIterator[list[Token]]]:
+        """The tokens as they come. However the block ends, the work stops and is counted."""
         try:
-            async with aclosing(self._generator.run(context, self._generation)) as output:
-                async for tokens in output:
-                    changed = {}
-                    for token in tokens:
-                        choice = self._choices[token.sequence]
-                        if choice.finish_reason:  # it ran on while its stop string was on the way here
-                            continue
-                        if choice.tokens:
-                            gaps.append(token.time - choice.last_token_time)
-                        elif not context.timings.first_token:
-                            context.timings.first_token = token.time - context.arrived
-                        choice.add(token)
-                        changed[choice] = None
-                        if choice.finish_reason:
-                            self._generator.stop(token.sequence)
-                    yield [choice for choice in changed if choice.has_news]
+            async with aclosing(self._generator.run(self._request.context, self._generation)) as output:
+                yield output
         finally:
-            if context.timings.first_token:
-                firsts = [first for first in self._generation.sequences[:: self._body.n] if self._choices[first].tokens]
-                record.input_tokens = sum(first.prompt_length for first in firsts)
-                record.cached_tokens = sum(first.cached_tokens for first in firsts)
-                record.output_tokens = sum(choice.tokens for choice in self._choices.values())
-                self._metrics.count_generation(record, gaps)
+            self._count()
+
+    def _add(self, token: Token) -> Choice | None:
+        """Gives a token to its choice, unless that has met a stop string since the token was made."""
+        choice, context = self._choices[token.sequence], self._request.context
+        if choice.finish_reason:
+            return None
+        if choice.tokens:
+            self._gaps.append(token.time - choice.last_token_time)
+        elif not context.timings.first_token:
+            context.timings.first_token = token.time - context.arrived
+        choice.add(token)
+        if choice.finish_reason:
+            self._generator.stop(token.sequence)
+        return choice
+
+    def _count(self) -> None:
+        """A prompt counts once, by its first choice."""
+        record = self._request.record
+        if record.timings.first_token:
+            firsts = [first for first in self._generation.sequences[:: self._body.n] if self._choices[first].tokens]
+            record.input_tokens = sum(first.prompt_length for first in firsts)
+            record.cached_tokens = sum(first.cached_tokens for first in firsts)
+            record.output_tokens = sum(choice.tokens for choice in self._choices.values())
+            self._metrics.count_generation(record, self._gaps)
 
     def _usage(self) -> Json:
         record = self._request.record

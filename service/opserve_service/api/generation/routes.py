@@ -2,8 +2,10 @@
 
 import asyncio
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
 from time import perf_counter
+from typing import Any
 
 from opserve.errors import Invalid, TooLarge
 from opserve_engine.context import checkpoint
@@ -61,7 +63,7 @@ async def _generate(
     request: Request,
     model: TextModel,
     body: GenerationCall,
-    prompts: dict[str, object],
+    prompts: Mapping[str, object],
     logprobs: int | None,
     form: type[Choice],
 ) -> Reply | EventStream:
@@ -70,7 +72,7 @@ async def _generate(
     generator = service.generators[service.scheduler.worker_for(None)]
     graph = model.compiled[generator.worker.engine.device]
     paged = await context.wait(asyncio.create_task(generator.load(model, graph)))
-    schema, logits = body.response_format and body.response_format.enforced_schema, paged.decoder.vocabulary
+    schema, logits = body.response_format.enforced_schema, paged.decoder.vocabulary
     constraint = None if schema is None else await language.constraint(context, schema, logits)
     context.timings.compile += perf_counter() - start
 
@@ -112,7 +114,7 @@ def _max_tokens(body: GenerationCall, prompt_length: int, context_length: int, p
     length = min(context_length, prompt_length + (asked or 1))
     if length > paged.max_tokens:
         held = f"the KV cache holds {paged.max_tokens} of this model's; see --kv-cache-bytes"
-        raise TooLarge(f"the prompt and the reply need room for {length} tokens, but {held}", asked and "max_tokens")
+        raise TooLarge(f"the prompt and the reply need room for {length} tokens, but {held}")
     return (length if asked else min(context_length, paged.max_tokens)) - prompt_length
 
 
@@ -132,8 +134,8 @@ def _sequences(
     logprobs: int | None,
     constraint: JsonConstraint | None,
 ) -> list[Sequence]:
-    given = body.model_dump(include=_SAMPLING & body.model_fields_set)
-    settings = {name: value for name, value in model.text.sampling.items() if name in _SAMPLING} | given
+    settings: dict[str, Any] = {name: value for name, value in model.text.sampling.items() if name in _SAMPLING}
+    settings |= body.model_dump(include=_SAMPLING & body.model_fields_set)
     settings["top_k"] = max(0, int(settings.get("top_k", 0)))
     bias = {int(token): value for token, value in body.logit_bias.items()}
     sampling = Sampling(**settings, logit_bias=bias, logprobs=logprobs)

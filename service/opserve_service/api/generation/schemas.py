@@ -101,7 +101,7 @@ class GenerationCall(OpenAIBody):
     """By token id, what is added to its logit."""
     ignore_eos: bool = False
     """Go on after the model's end token."""
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     """Reply with server-sent events: a chunk in each, and then `[DONE]`."""
     stream_options: StreamOptions = StreamOptions()

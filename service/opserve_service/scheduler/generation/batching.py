@@ -12,21 +12,19 @@ from operator import attrgetter
 from .pages import BlockTable, PageAllocator
 from .sequences import Sequence
 
-# Tokens of prompts in one step. Products reach their full speed at about the second figure, and streams wait meanwhile.
-_PREFILL_TOKENS, _PREFILL_TOKENS_AMONG_STREAMS = 256, 128
-
 _BY_ARRIVAL = attrgetter("arrival")
 
 
 class ContinuousBatcher:
     """Only one thread at a time may use it, but any may read its counts."""
 
-    def __init__(self, cache_bytes: int, max_running: int) -> None:
+    def __init__(self, cache_bytes: int, max_running: int, prefill_tokens: int) -> None:
+        """A step takes `prefill_tokens` of the prompts, or half as many while any stream waits for it."""
         self.allocator = PageAllocator(cache_bytes)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.preemptions = 0
-        self._max_running = max_running
+        self._max_running, self._prefill_tokens = max_running, prefill_tokens
         self._arrivals, self._steps = itertools.count(), itertools.count(1)
         self._is_shortest_first = False
 
@@ -54,7 +52,7 @@ class ContinuousBatcher:
         step = [(sequence, 1) for sequence in members if sequence.pending == 1]
         if len(step) < len(members):
             has_streams = any(sequence.pending == 1 for sequence in self.running)
-            budget = _PREFILL_TOKENS_AMONG_STREAMS if has_streams else _PREFILL_TOKENS
+            budget = self._prefill_tokens // 2 if has_streams else self._prefill_tokens
             step += self._prefill([sequence for sequence in members if sequence.pending > 1], budget)
         return step
 

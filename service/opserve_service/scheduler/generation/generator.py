@@ -25,10 +25,16 @@ from .batching import ContinuousBatcher
 from .pages import PagedModel
 from .sequences import Generation, Sequence, Token
 
+# Tokens of prompts in one step: enough for products to reach their full speed.
+_CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 256, 2048
+
 
 class Generator:
     def __init__(self, settings: Settings, worker: Worker, watchdog: Watchdog) -> None:
-        self.batcher = ContinuousBatcher(settings.process_kv_cache, settings.max_sequences)
+        engine = worker.engine
+        cache_bytes = min(settings.process_kv_cache, engine.max_cache_bytes or settings.process_kv_cache)
+        prefill_tokens = _CPU_PREFILL_TOKENS if engine.device == "cpu" else _GPU_PREFILL_TOKENS
+        self.batcher = ContinuousBatcher(cache_bytes, settings.max_sequences, prefill_tokens)
         self.worker, self._watchdog = worker, watchdog
         self._generations: set[Generation] = set()
         self.reported_preemptions = 0
@@ -158,7 +164,7 @@ class Generator:
         for sequence, count in step:
             at, tokens = sequence.table.filled, sequence.tokens
             chunks.append(Chunk(tokens[at : at + count], at, sequence.table.numbers, at + count == len(tokens)))
-        call = model.decoder.bind(model.cache, chunks)
+        call = model.decoder.bind(self.batcher.allocator.cache_of(model), chunks)
         if job := self._job:
             job.cost = call.flops + FLOPS_A_BYTE * model.weight_bytes
         rows = iter(call.run(cancel))

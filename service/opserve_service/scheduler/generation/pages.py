@@ -8,28 +8,39 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from operator import attrgetter
 
-from opserve_engine.generation import Decoder
+from opserve.errors import Busy
+from opserve_engine import TooLarge
+from opserve_engine.generation import Decoder, KVCache
+
+from ..admission import RETRY_SECONDS
 
 Prefix = tuple[Hashable, tuple[int, ...]]
 """What a full page holds: the page before it, or for a first page its owner, and then its own tokens."""
 
 
 class PagedModel:
-    """A decoder with its KV cache. That spans the whole budget, but takes memory only for pages that are written."""
+    """A decoder with its KV cache. That spans the whole budget, but on the CPU only written pages take memory."""
 
     def __init__(self, decoder: Decoder, budget: int) -> None:
         self.decoder = decoder
         self.page_tokens, self.page_bytes = decoder.page_tokens, decoder.page_bytes
-        self.max_tokens = budget // self.page_bytes * self.page_tokens
-        self.cache = decoder.cache(max(1, budget // self.page_bytes))
+        self.max_pages = budget // self.page_bytes
+        self.max_tokens = self.max_pages * self.page_tokens
+        self.cache: KVCache | None = None
         self.weight_bytes = sum(decoder.weights().values())
         self.prefixes: dict[Prefix, Page] = {}
         self.free: list[int] = []
         """Numbers of pages that hold nothing, but still take memory."""
         self.discarded: list[int] = []
-        self.next_unused = 0
-        self.last_step = 0
+        self.next_unused = self.last_step = 0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no sequence holds a page of it."""
+        cached = sum(not page.holders for page in self.prefixes.values())
+        return cached + len(self.free) + len(self.discarded) == self.next_unused
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -95,12 +106,27 @@ class PageAllocator:
             self._idle[page] = None
             self.idle_bytes += page.model.page_bytes
 
+    def cache_of(self, model: PagedModel) -> KVCache:
+        """A GPU allocates a cache whole and has room for few, so there an idle model's may have to go."""
+        while model.cache is None:
+            try:
+                model.cache = model.decoder.cache(model.max_pages)
+            except TooLarge:
+                idle = [other for other in self._models if other.is_idle]
+                if not idle:
+                    raise Busy(
+                        "the server is busy: other models hold the KV cache", retry_after=RETRY_SECONDS
+                    ) from None
+                self.forget(min(idle, key=attrgetter("last_step")))
+        return model.cache
+
     def forget(self, model: PagedModel) -> None:
-        """For a model that no sequence will use again. Its memory goes with its last reference."""
+        """Drops the cache of an idle model."""
         for page in list(model.prefixes.values()):
             self._evict(page)
         self._free_bytes -= len(model.free) * model.page_bytes
         self._models.discard(model)
+        model.cache, model.free, model.discarded, model.next_unused = None, [], [], 0
 
     def _evict(self, page: Page) -> None:
         assert page.prefix is not None
@@ -116,7 +142,8 @@ class PageAllocator:
     def _discard(self, model: PagedModel) -> None:
         """Gives a free page's memory back, for another model to take."""
         number = model.free.pop()
-        model.cache.discard(number)
+        if model.cache is not None:
+            model.cache.discard(number)
         model.discarded.append(number)
         self._free_bytes -= model.page_bytes
 

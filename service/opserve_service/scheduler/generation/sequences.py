@@ -74,7 +74,7 @@ class Sequence:
 
     def sample(self, logits: NDArray[Any]) -> Token:
         constraint = self._constraint
-        sample = self._sampler.sample(logits, constraint and constraint.allowed())
+        sample = self._sampler.sample(logits, constraint.allowed() if constraint else None)
         self.tokens.append(sample.token)
         finish: Finish | None = None
         if sample.token in self._end_ids or (constraint and constraint.accept(sample.token)):
