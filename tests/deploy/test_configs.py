@@ -13,6 +13,7 @@ import yaml
 import opserve
 from opserve_service.settings import Settings
 from tests.deploy.support import KEY, ROOT, answers, check_projection, free_port, output_of, push_projection, require
+from tests.generation.helpers import push_llama
 from tests.support import wait_until
 
 KUBERNETES = "1.33"
@@ -36,7 +37,8 @@ def test_compose_starts_one_server_by_default_and_publishes_only_on_loopback(ser
 
 
 def test_composes_variables_let_in_prometheus_but_no_web_page(services, start_server):
-    server = start_server(env=services["opserve"]["environment"])
+    variables = services["opserve"]["environment"]
+    server = start_server(env={name: value for name, value in variables.items() if value is not None})
     [job] = yaml.safe_load((MONITORING / "prometheus.yml").read_text())["scrape_configs"]
     for target in job["static_configs"][0]["targets"]:
         assert target.partition(":")[0] in services
@@ -62,11 +64,13 @@ def test_every_query_of_the_dashboard_has_data_in_a_real_prometheus(server, tmp_
     def all_have_data():
         check_projection(client)
         client.ops.abs([-1.0])
+        client.complete("llama", "the cat", ignore_eos=True)
         empty[:] = [query for query in empty if not has_data(query)]
         return not empty
 
     with opserve.Client(server.url) as client:
         push_projection(client)
+        push_llama(client, tmp_path)
         prometheus = subprocess.Popen(
             ["prometheus", f"--web.listen-address={address}"], cwd=tmp_path, stderr=subprocess.DEVNULL
         )

@@ -5,6 +5,8 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -15,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import opserve
 from tests.deploy.cluster import BIN, URL, Cluster
 from tests.deploy.support import EXAMPLES, KEY, ROOT, check_example, check_projection, push_projection
+from tests.generation.helpers import check_streams, push_llama
 from tests.support import Server
 
 ADMIN = {"authorization": f"Bearer {KEY}"}
@@ -124,6 +127,14 @@ class TestOneCommand:
         x = np.arange(8 << 20, dtype=np.int32)
         with opserve.Client(URL, api_key=KEY) as client:
             assert np.array_equal(client.ops.neg(x), -x)
+
+    def test_streams_go_through_the_proxy(self, cluster):
+        with opserve.Client(URL, api_key=KEY) as client:
+            push_llama(client, cluster.home)
+        with httpx.Client(base_url=URL, headers=ADMIN, timeout=60) as http:
+            proxy = SimpleNamespace(http=http)
+            proxy.metric = partial(Server.metric, proxy)
+            check_streams(proxy)
 
     def test_killing_a_replica_under_load_loses_no_call(self, cluster):
         before = runs_by_process(cluster)

@@ -3,12 +3,15 @@
 import socket
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import pytest
 
+import opserve
+from tests.generation.helpers import check_streams, push_llama
 from tests.support import Server, wait_until
 from tests.support.calls import ADD, ENDLESS, call, error_of, start_call, wait_for_calls
 from tests.support.server import clean_env
@@ -37,7 +40,7 @@ def hosted(tmp_path_factory):
         try:
             wait_until(lambda: http.get("/health/ready").is_success)
             host = SimpleNamespace(http=http, port=port)
-            host.metric = lambda name: Server.metric(host, name)
+            host.metric = partial(Server.metric, host)
             yield host
         finally:
             process.kill()
@@ -60,3 +63,9 @@ def test_a_hang_up_is_seen(hosted):
     with start_call(hosted, "/v1/run", ENDLESS, "Authorization: Bearer key"):
         wait_for_calls(hosted, 1)
     wait_for_calls(hosted, 0)
+
+
+def test_streams_work(hosted, tmp_path):
+    with opserve.Client(str(hosted.http.base_url), api_key="key") as client:
+        push_llama(client, tmp_path)
+    check_streams(hosted)
