@@ -7,7 +7,8 @@ from tokenizers import processors
 
 from tests.support.models import byte_pairs, word_piece
 
-SHORT_TEXTS = [
+LONG_TEXT = " ".join(f"The river rose {metres} metres, and the city sat in the rain." for metres in range(45))
+TEXTS = [
     "The capital of France is Paris.",
     "",
     "  \t\n",
@@ -15,9 +16,8 @@ SHORT_TEXTS = [
     "東京は日本の首都です。서울은 한국의 수도입니다. 北京",
     "🙂👩‍👩‍👧 so good 🇫🇷",
     "a [SEP] b [MASK] <s> <mask> <pad> <|endoftext|>\x00\u200b c",
+    LONG_TEXT,
 ]
-LONG_TEXT = " ".join(f"The river rose {metres} metres, and the city sat in the rain." for metres in range(45))
-TEXTS = [*SHORT_TEXTS, LONG_TEXT]
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 3}
 _OWN_SIZES = {

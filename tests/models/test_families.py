@@ -104,6 +104,14 @@ def test_language_models(tmp_path, family, options):
     assert_same_logits(tmp_path, save_random(tmp_path, family, "AutoModelForCausalLM", **options), "generate")
 
 
+def test_angles_stay_right_far_into_a_context(tmp_path):
+    options = {"max_position_embeddings": 8192, "num_hidden_layers": 1, "head_dim": 64}
+    reference = save_random(tmp_path, "llama", "AutoModelForCausalLM", **options)
+    ids = np.random.default_rng(0).integers(3, 150, (1, 6000))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    assert_matches(InProcess(opserve.from_pretrained(tmp_path)).run(inputs), forward(reference, inputs).logits.numpy())
+
+
 def test_a_decoder_may_be_padded_on_the_left(tmp_path):
     save_random(tmp_path, "mistral", "AutoModelForCausalLM", sliding_window=9)
     model, right = InProcess(opserve.from_pretrained(tmp_path)), padded_batch()

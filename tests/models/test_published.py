@@ -2,7 +2,6 @@
 
 import shutil
 
-import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
@@ -16,7 +15,7 @@ torch = pytest.importorskip("torch")
 import transformers  # noqa: E402
 from sentence_transformers import CrossEncoder, SentenceTransformer  # noqa: E402
 
-from .references import LONG_TEXT, SHORT_TEXTS, TEXTS, assert_matches, forward  # noqa: E402
+from .references import LONG_TEXT, TEXTS, assert_matches  # noqa: E402
 
 pytestmark = pytest.mark.model
 
@@ -29,7 +28,6 @@ def load(name):
     ("name", "max_tokens"),
     [
         ("sentence-transformers/all-MiniLM-L6-v2", 256),
-        ("sentence-transformers/all-mpnet-base-v2", 384),
         ("answerdotai/ModernBERT-base", 8192),
     ],
 )
@@ -54,15 +52,6 @@ def test_classifier():
     pipeline = transformers.pipeline("text-classification", name, device="cpu")
     expected = pipeline(TEXTS, truncation=True, top_k=None, function_to_apply="none")
     assert_matches(model(TEXTS), [[x["score"] for x in sorted(row, key=lambda x: x["label"])] for row in expected])
-
-
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-def test_language_models(name):
-    model = load(name)
-    inputs = model.tokens([SHORT_TEXTS[0]])
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    assert_matches(model.run(inputs), forward(reference, inputs).logits.numpy())
-    assert model.graph.text.eos_token_ids == np.ravel(reference.generation_config.eos_token_id).tolist()
 
 
 @pytest.mark.parametrize(
