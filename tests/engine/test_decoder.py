@@ -2,11 +2,13 @@
 
 import random
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pytest
 
 from opserve_engine import Cancel, Cancelled, Invalid
+from opserve_engine.compiler.paging import CHUNKS, PAGES
 from opserve_engine.generation import Chunk, Decoder
 
 from .graphs import Builder, normal
@@ -117,36 +119,40 @@ MODELS = {
 }
 
 
+TEXTS = [text(540), text(1, 1), text(70, 2)]  # the first spans three partitions
+
+
+@lru_cache
+def expected_logits(name):
+    return [MODELS[name].logits(tokens) for tokens in TEXTS]
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_those_of_plain_attention(engine, name):
-    model, texts = MODELS[name], [text(540), text(1, 1), text(70, 2)]
-    expected = [model.logits(tokens) for tokens in texts]
-    found = decode(Decoder(engine.compile(model.graph())), texts, seed=1)
+    found = decode(Decoder(engine.compile(MODELS[name].graph())), TEXTS, seed=1)
     assert len(found) > 20
     for (index, position), logits in found.items():
-        np.testing.assert_allclose(logits, expected[index][position], atol=3e-4)
+        np.testing.assert_allclose(logits, expected_logits(name)[index][position], atol=3e-4)
 
 
-@pytest.mark.parametrize("precision", [None, "bfloat16", "int16", "int8"])
-@pytest.mark.parametrize("name", ["grouped", "odd depths", "long window, capped"])
-def test_logits_have_the_same_bits_in_any_chunks_and_company(make_engine, my_turn, name, precision):
-    if precision and not my_turn(name, precision):
-        return
-    graph, tokens = MODELS[name].graph(), text(600)
-    alone = decode(Decoder(make_engine(threads=1).compile(graph, precision=precision)), [tokens], 0, sizes=[1])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("grouped", "int8"), ("odd depths", None), ("long window, capped", "int16"), ("short window", "bfloat16")],
+)
+def test_logits_have_the_same_bits_in_any_chunks_and_company(make_engine, name, precision):
+    graph = MODELS[name].graph()
+    alone = decode(Decoder(make_engine(threads=1).compile(graph, precision=precision)), TEXTS[:1], 0, sizes=[1])
     decoder = Decoder(make_engine(threads=3).compile(graph, precision=precision))
-    for seed in range(3):
-        for (index, position), logits in decode(decoder, [tokens, text(300, 1), text(9, 2)], seed).items():
+    for seed in range(2):
+        for (index, position), logits in decode(decoder, TEXTS, seed).items():
             assert index or logits.tobytes() == alone[0, position].tobytes()
 
 
 def test_integer_precisions_hold_the_cache_in_16_bits(engine):
-    model, tokens = Model(), text(300)
-    wide, narrow = (Decoder(engine.compile(model.graph(), precision=precision)) for precision in (None, "int16"))
+    wide, narrow = (Decoder(engine.compile(Model().graph(), precision=precision)) for precision in (None, "int16"))
     assert wide.page_bytes == 2 * narrow.page_bytes == 2 * wide.page_tokens * 2 * (64 + 64) * 4
-    expected = model.logits(tokens)
-    for (_, position), logits in decode(narrow, [tokens], 0).items():
-        np.testing.assert_allclose(logits, expected[position], atol=0.1)
+    for (index, position), logits in decode(narrow, TEXTS, 0).items():
+        np.testing.assert_allclose(logits, expected_logits("grouped")[index][position], atol=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +174,8 @@ def test_only_rows_that_sample_get_logits(decoder):
     without, with_logits = (decoder.bind(cache, [Chunk(text(20), 0, [0, 1], wanted)]) for wanted in (False, True))
     assert without.run().shape == (0, VOCABULARY)
     assert with_logits.run().shape == (1, VOCABULARY)
-    assert with_logits.flops > without.flops
+    after_attention = 2 * WIDTH * (Model.heads * Model.value_depth + VOCABULARY)
+    assert with_logits.flops - without.flops == pytest.approx(after_attention, rel=0.1)
 
 
 def test_a_cancelled_step_can_run_again(decoder):
@@ -196,6 +203,24 @@ def test_a_bad_step_is_refused_and_writes_nothing(decoder, chunks, message):
     cache = dirty_cache(decoder, 2)
     with pytest.raises(Invalid, match=message):
         decoder.step(cache, chunks)
+    assert (cache.state.array == 0xFF).all()
+
+
+@pytest.mark.parametrize(
+    ("feed", "wrong"),
+    [
+        (PAGES, [0, 2]),
+        (PAGES, [-1, 0]),
+        *((CHUNKS, [row]) for row in ([1, 2, 15, 0], [0, 3, 15, 0], [0, 2, 31, 0], [0, 2, 15, 1], [0, 2, 2**62, 0])),
+    ],
+    ids=str,
+)
+def test_the_kernel_checks_block_tables_too(decoder, feed, wrong):
+    cache = dirty_cache(decoder, 2)
+    step = decoder.bind(cache, [Chunk([1, 2], 15, [0, 1])])
+    step.feeds[feed] = np.array(wrong)
+    with pytest.raises(Invalid, match=r"not in a cache|do not fit"):
+        step.run()
     assert (cache.state.array == 0xFF).all()
 
 

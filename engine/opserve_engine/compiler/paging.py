@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import Invalid, quoted
-from ..ir import Node, Primitive, Value, schedule
+from ..ir import Node, Primitive, Value, on_behalf_of, schedule
 from ..ops.attention import ATTENTION
 from ..ops.indexing import gather
 from ..ops.layout import swap, view_as
-from ..sizes import Atom, Dim, Size, Undecided, fixed
+from ..sizes import Atom, Dim, Size, Undecided, fixed, mentions
 from ..tensors import DTYPES
 from .graph import Graph
 from .pipeline import Compiler
@@ -46,7 +46,7 @@ def step_graph(compiler: Compiler) -> StepGraph:
     """Raises `Invalid` unless attention is the only way in which the graph's tokens meet."""
     try:
         logits, hidden, sampled, inputs = _trace(compiler)
-        attentions = [node for node in schedule([logits]) if node.primitive is ATTENTION]
+        attentions = [node for node in schedule([hidden]) if node.primitive is ATTENTION]
         if not attentions:
             raise Unproved("it has no attention")
         held_as = "float16" if compiler.precision in ("int16", "int8") else "float32"
@@ -55,7 +55,8 @@ def step_graph(compiler: Compiler) -> StepGraph:
         _prove_tokens_independent(logits, hidden, sampled, inputs)
     except (Unproved, Undecided) as reason:
         raise Invalid(f"the graph cannot generate: {str(reason) or 'it needs real sizes'}") from None
-    [logits] = simplify(compiler.folder.fold(simplify([logits]), small_only=True))
+    results = rewrite([logits], replaced=_sampled_early(sampled))
+    [logits] = simplify(compiler.folder.fold(simplify(results), small_only=True))
     return StepGraph(logits, paged.page_bytes, [(_pair_flops(node), node.attrs["left"]) for node in attentions])
 
 
@@ -160,3 +161,25 @@ def _prove_tokens_independent(logits: Value, hidden: Value, sampled: Value, inpu
     prove_rows_independent([*inputs.values(), *cuts.values()], body, _length(IDS))
     cut = Value(sampled.dtype, sampled.shape)
     prove_rows_independent([cut], rewrite([logits], replaced={sampled: cut}), _length(SAMPLED))
+
+
+def _sampled_early(sampled: Value) -> dict[Value, Value]:
+    """A replacement for the sampled hidden states, in which no other token is computed after the last attention."""
+    assert sampled.node
+    (hidden, picks), tokens = sampled.node.inputs, _length(IDS)
+    nodes = schedule([hidden])
+    last = [node for node in nodes if node.primitive is PAGED_ATTENTION][-1]
+    narrowed = {last.out: gather(last.out, picks)}
+    for node in nodes:
+        if narrowed.keys().isdisjoint(node.inputs):
+            continue
+        if any(dim != tokens and mentions(dim, tokens) for x in (*node.inputs, *node.outputs) if x for dim in x.shape):
+            return {}  # a reshape has merged the tokens with another axis
+        with on_behalf_of(node.origin):
+            inputs = [
+                narrowed.get(x) or (gather(x, picks, axis=x.shape.index(tokens)) if x and tokens in x.shape else x)
+                for x in node.inputs
+            ]
+            types = [(x.dtype, [picks.count if dim == tokens else dim for dim in x.shape]) for x in node.outputs]
+            narrowed.update(zip(node.outputs, node.primitive.emit(inputs, types, **node.attrs), strict=True))
+    return {sampled: narrowed[hidden]}
