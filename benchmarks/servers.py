@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import httpx
+
 KEY = "benchmark-key-0123456789"
 START_SECONDS = 120
 
@@ -21,21 +23,23 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def server(arguments: Sequence[str]) -> Iterator[Running]:
-    """Runs Python with these arguments and a free `--port`, and returns once it is listening."""
+def server(arguments: Sequence[str], program: str = sys.executable, health: str = "") -> Iterator[Running]:
+    """Runs a program with these arguments and a free `--port`, and returns once it is listening and, if it has a
+    `health` path, says there that it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, *arguments, "--port", str(port)]
+        command = [program, *arguments, "--port", str(port)]
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not _is_listening(port):
+            while not (_is_listening(port) and (not health or httpx.get(url + health, trust_env=False).is_success)):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise SystemExit(f"a server did not start:\n{log.read()}")
                 time.sleep(0.1)
-            yield Running(f"http://127.0.0.1:{port}", process.pid)
+            yield Running(url, process.pid)
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
@@ -48,9 +52,9 @@ def _is_listening(port: int) -> bool:
 
 
 @contextmanager
-def opserve_server(threads: int) -> Iterator[Running]:
+def opserve_server(threads: int, *flags: str) -> Iterator[Running]:
     """With its defaults, so with metrics, logs and admission, and with a key."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--threads", str(threads), "--data-dir", folder, "--api-key", KEY]
-        with server(["-m", "opserve_service", "serve", *flags]) as running:
+        usual = ["--threads", str(threads), "--data-dir", folder, "--api-key", KEY]
+        with server(["-m", "opserve_service", "serve", *usual, *flags], health="/health/ready") as running:
             yield running
