@@ -94,7 +94,10 @@ class Context {
   // Calls body(begin, end) over 0..count, in ranges that are worth a task at about `cost` operations an item.
   template <class Body>
   INLINE void parallel_ranges(i64 count, i64 cost, const Body& body) {
-    const i64 each = ceil_div(kTaskCost, greater<i64>(cost, 1));
+    const i64 worthwhile = ceil_div(count, ceil_div(kTaskCost, greater<i64>(cost, 1)));
+    // Equal shares, so that a thread meets the same rows in every step.
+    const i64 tasks = worthwhile > threads() ? round_up(worthwhile, threads()) : greater<i64>(worthwhile, 1);
+    const i64 each = greater<i64>(ceil_div(count, tasks), 1);
     parallel(ceil_div(count, each), 0, [&](i64 task, char*) { body(task * each, lesser(count, task * each + each)); });
   }
 

@@ -1,6 +1,7 @@
 """`precision: "int16"` and `"int8"`, against NumPy's float64."""
 
 import time
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -13,6 +14,21 @@ from .graphs import Builder, normal
 # A result's error, over the product of its row's and its column's norms: about twice the worst of random operands.
 TOLERANCE = {"int16": 2e-4, "int8": 1.5e-2}
 each_precision = pytest.mark.parametrize("precision", TOLERANCE)
+
+
+def engine_for(isa, with_vnni):
+    engine = Engine(threads=2, isa=isa)
+    engine._backend._runtime.has_vnni = with_vnni
+    return engine
+
+
+# Each instruction set without VNNI, and with it where the processor has it.
+WAYS = [(isa, vnni) for isa in _native.instruction_sets() for vnni in sorted({False, _native.Runtime(isa, 1).has_vnni})]
+
+
+@pytest.fixture(scope="module", params=WAYS, ids=lambda way: way[0] + "+vnni" * way[1])
+def engine(request):
+    return engine_for(*request.param)
 
 
 def product(engine, x, w, precision):
@@ -55,11 +71,12 @@ def test_odd_sizes(engine, precision):
 @each_precision
 def test_no_sum_overflows(engine, precision):
     """A row that is parallel to a column gives the largest sum that their norms allow."""
-    signs = np.array([[1, 1], [1, -1]])
-    rotation = np.kron(np.kron(np.kron(np.kron(signs, signs), signs), signs), signs)
-    spikes = [np.arange(32) < count for count in (1, 2, 3, 4, 8)] + [np.arange(32) % 4 < 2, np.ones(32)]
-    groups = np.concatenate([spikes, spikes @ rotation, np.sign(normal(20, 32)) @ rotation, normal(100, 32)])
-    for repeats in 1, 16, 200:
+    rotation, places = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6), np.arange(64)
+    # A word has elements 16 apart, and a 16-bit sum takes half of each of 8 words.
+    spikes = [places < count for count in (1, 2, 3, 4, 8, 64)] + [places % 16 < count for count in (1, 2, 8)]
+    spikes += [(places < 32) & (places % 16 < count) for count in (1, 2, 8)]
+    groups = np.concatenate([spikes, spikes @ rotation, np.sign(normal(20, 64)) @ rotation, normal(100, 64)])
+    for repeats in 1, 8, 100:
         x = np.tile(np.concatenate([groups, -groups]), repeats).astype("float32")
         with about(repeats):
             found, exact = product(engine, x, x.T.copy(), precision), x.astype(float) @ x.T
@@ -114,17 +131,13 @@ def test_batches_threads_and_fusions_change_no_bit(make_engine, precision):
 
 @each_precision
 def test_instruction_sets_agree(precision):
-    """Bit for bit, with or without VNNI. The baseline rounds twice where the others have a fused multiply-add."""
-    x, w, found = normal(11, 1700), normal(1700, 70), []
-    for isa in _native.instruction_sets()[1:]:
-        engine = Engine(threads=1, isa=isa)
-        runtime = engine._backend._runtime
-        for has_vnni in {runtime.has_vnni, False}:
-            runtime.has_vnni = has_vnni
-            found.append(product(engine, x, w, precision))
-            assert_same_bits(found[-1], found[0])
-    for each in found:
-        assert_close(product(Engine(threads=1, isa="baseline"), x, w, precision), each)
+    """Bit for bit, but for two things: the baseline rounds twice where the others have a fused multiply-add, and VNNI
+    lets int8 take finer steps."""
+    x, w, first = normal(11, 3400), normal(3400, 70), {}
+    for isa, with_vnni in reversed(WAYS):
+        found = product(engine_for(isa, with_vnni), x, w, precision)
+        expected = first.setdefault(with_vnni and precision == "int8", found)
+        (assert_close if isa == "baseline" else assert_same_bits)(found, expected)
 
 
 @each_precision
@@ -161,6 +174,16 @@ def test_explain_names_the_products_that_keep_their_precision(default_engine):
     graph = g.graph(*outputs, g.matmul(doubles, normal(64, 64, dtype="float64")))
     call = default_engine.bind(default_engine.compile(graph, precision="int8"), g.feeds)
     assert [precision for op, precision in steps(call) if op == "matmul"] == ["int8", "float32", "float32", "float64"]
+
+
+def test_weights_that_came_quantized_run_in_int8_unless_a_precision_is_given(default_engine):
+    g = Builder()
+    whole, scale = (40 * normal(64, 48)).clip(-127, 127).astype("int8"), np.float32(0.01)
+    y = g.matmul(g.input("x", x := normal(3, 64)), g.dequantize_linear(whole, scale))
+    for precision, runs_in in (None, "int8"), ("float32", "float32"):
+        call = default_engine.bind(default_engine.compile(g.graph(y), precision=precision), g.feeds)
+        assert steps(call)[-1] == ("matmul", runs_in)
+        assert_near(call.run()[y], x, whole * scale, "int8")
 
 
 def test_where_floats_are_faster_int16_only_holds_the_weights(make_engine):

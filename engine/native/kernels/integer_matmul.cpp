@@ -7,8 +7,11 @@ namespace opserve::ISA {
 namespace {
 
 // The depth is taken in runs, so that a band's part of it fits in L2 however long it is.
-constexpr i64 kRunGroups = 3 * kBlockGroups;
+constexpr i64 kRunGroups = 3 * Int16Layout::kBlockGroups;
 constexpr i64 kBandBytes = kVectorBytes == 64 ? 384 << 10 : 192 << 10, kMostBandRows = 256;
+// With this many rows for each thread, each takes rows of its own and reads all the weights. Its rows then stay in its
+// own cache from one step to the next.
+constexpr i64 kLeastOwnRows = 48;
 // Multiply-adds in one run of a task: the least that are worth handing out, and the most, for an even finish.
 constexpr i64 kLeastTaskWork = 1 << 18, kMostTaskWork = 1 << 24;
 
@@ -26,49 +29,101 @@ struct PanelProduct {
   Prefetch prefetch;
 };
 
-template <class Tile, int Rows>
-INLINE void finish_tile(const PanelProduct& p, i64 row, PacedPrefetch& prefetch) {
-  constexpr int lanes = kLanes<float>;
-  alignas(kCacheLine) float totals[Rows * kWidth];
-  auto each_vector = [&](const auto& body) INLINED {
-    if (p.columns == kWidth) {
-      each_sum<Rows>([&](int r, int v) INLINED { body(r, Position<float, false>{v * lanes, lanes}); });
-    } else {
-      for (int r = 0; r < Rows; ++r) sweep<float>(p.columns, [&](auto at) INLINED { body(r, at); });
-    }
-  };
-  each_sum<Rows>([&](int r, int v) INLINED { store(totals + r * kWidth + v * lanes, F32{}); });
-  if (p.accumulates) {
-    each_vector([&](int r, auto at) INLINED { store(totals + r * kWidth + at.at, at.get(p.out.at(row + r))); });
-  }
-  each_sum<Rows>([&](int r, int v) INLINED {
-    if (v * kVectorBytes % kCacheLine) return;
-    __builtin_prefetch(p.out.at(row + r) + v * lanes, 1);
-    if (p.residual.data) __builtin_prefetch(p.residual.at(row + r) + v * lanes);
-  });
+constexpr int kFloats = kLanes<float>;
 
-  Tile::template multiply<Rows>(totals, {p.a.at(row), p.a.row_stride}, p.b, p.groups, prefetch);
-
-  if (p.bias) {
-    each_vector([&](int r, auto at) INLINED {
-      store(totals + r * kWidth + at.at, load(totals + r * kWidth + at.at) + at.get(p.bias));
-    });
-  }
-  if (p.activate) p.activate({totals, {totals}, Rows * kWidth});
-  each_vector([&](int r, auto at) INLINED {
-    const F32 total = load(totals + r * kWidth + at.at);
-    at.put(p.out.at(row + r), p.residual.data ? total + at.get(p.residual.at(row + r)) : total);
+// Calls body(r, v, the place of that vector) over a tile of x. Hiding the pointer keeps the compiler from working out
+// every address beforehand and spilling them.
+template <int Rows, int Vectors, class T>
+INLINE void each_place(Matrix<T> x, i64 row, const auto& body) {
+  T* line = x.data + row * x.row_stride;
+  repeat<Rows>([&](int r) INLINED {
+    asm volatile("" : "+r"(line));
+    repeat<Vectors>([&](int v) INLINED { body(r, v, line + v * kFloats); });
+    line += x.row_stride;
   });
 }
 
+// The start of a tile after the first run of the depth.
+__attribute__((noinline)) void resume(const PanelProduct& p, Matrix<float> totals, i64 row, int rows) {
+  for (int r = 0; r < rows; ++r) {
+    sweep<float>(p.columns, [&](auto at) INLINED { store(totals.at(r, at.at), at.get(p.out.at(row + r))); });
+  }
+}
+
+// The end of a tile in the last panel, if that is not full.
+__attribute__((noinline)) void finish_partly(const PanelProduct& p, Matrix<float> totals, i64 row, int rows) {
+  for (int r = 0; r < rows; ++r) {
+    float* line = totals.at(r);
+    if (p.bias) sweep<float>(p.columns, [&](auto at) INLINED { at.put(line, at.get(line) + at.get(p.bias)); });
+    if (p.activate) p.activate({line, {line}, p.columns});
+    sweep<float>(p.columns, [&](auto at) INLINED {
+      at.put(p.out.at(row + r), p.residual.data ? at.get(line) + at.get(p.residual.at(row + r)) : at.get(line));
+    });
+  }
+}
+
+template <class Tile, int Rows>
+__attribute__((noinline)) void multiply_tile(const PanelProduct& __restrict p, i64 row, PacedPrefetch prefetch) {
+  constexpr int kVectors = Tile::kVectors, kWidth = Tile::kWidth;
+  auto fetch = [](int, int v, const float* place) INLINED {
+    if (v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(place);
+  };
+  each_place<Rows, kVectors>(p.out, row, fetch);
+  if (p.residual.data) each_place<Rows, kVectors>(p.residual, row, fetch);
+
+  // The totals wait in `memory` while the sums need their registers, and across calls.
+  alignas(kCacheLine) float memory[Rows * kWidth];
+  F32 totals[Rows][kVectors] = {};
+  auto each = [&](const auto& body) INLINED {
+    each_sum<Rows, kVectors>([&](int r, int v) INLINED { body(totals[r][v], memory + r * kWidth + v * kFloats, v); });
+  };
+  auto save = [&]() INLINED { each([](F32 total, float* place, int) INLINED { store(place, total); }); };
+  auto restore = [&]() INLINED { each([](F32& total, float* place, int) INLINED { total = load(place); }); };
+  if (p.accumulates || !Tile::kHoldsTotals) save();
+  if (p.accumulates) resume(p, {memory, kWidth}, row, Rows), restore();
+
+  RowPointers<Rows> a(p.a.from(row));
+  const Word* b = p.b;
+  for (int left = p.groups; left > 0; left -= Tile::kScaleGroups) {
+    Tile::multiply(a, b, lesser(left, Tile::kScaleGroups), prefetch,
+                   [&](int r, int v, U32 sum, F32 column_scales, F32 row_scale) INLINED {
+                     const F32 product = __builtin_convertvector(I32(sum), F32) * column_scales;
+                     float* place = memory + r * kWidth + v * kFloats;
+                     if constexpr (Tile::kHoldsTotals) {
+                       totals[r][v] = fma(product, row_scale, totals[r][v]);
+                     } else {
+                       store(place, fma(product, row_scale, load(place)));
+                     }
+                   });
+    if (!Tile::kHoldsTotals) asm volatile("" : "+m"(memory));
+  }
+  if (!Tile::kHoldsTotals) restore();
+
+  if (p.columns < kWidth) return save(), finish_partly(p, {memory, kWidth}, row, Rows);
+  if (const float* bias = p.bias) each([&](F32& total, float*, int v) INLINED { total += load(bias + v * kFloats); });
+  if (p.activate) save(), p.activate({memory, {memory}, Rows * kWidth}), restore();
+  if (p.residual.data) {
+    each_place<Rows, kVectors>(p.residual, row, [&](int r, int v, const float* x) INLINED { totals[r][v] += load(x); });
+  }
+  each_place<Rows, kVectors>(p.out, row, [&](int r, int v, float* place) INLINED { store(place, totals[r][v]); });
+}
+
+// For a tile of `rows`, which is at most `Rows`.
+template <class Tile, int Rows = Tile::kRows>
+INLINE void multiply_tile_of(i64 rows, const PanelProduct& p, i64 row, PacedPrefetch prefetch) {
+  if (rows == Rows) return multiply_tile<Tile, Rows>(p, row, prefetch);
+  if constexpr (Rows > 1) multiply_tile_of<Tile, Rows - 1>(rows, p, row, prefetch);
+}
+
 template <class Tile>
-void multiply_panel(const PanelProduct p) {
-  PacedPrefetch prefetch(p.prefetch, ceil_div(p.rows, kIntegerRows) * p.groups);
-  i64 row = 0;
-  for (; row + kIntegerRows <= p.rows; row += kIntegerRows) finish_tile<Tile, kIntegerRows>(p, row, prefetch);
-  if (p.rows - row == 3) finish_tile<Tile, 3>(p, row, prefetch);
-  if (p.rows - row == 2) finish_tile<Tile, 2>(p, row, prefetch);
-  if (p.rows - row == 1) finish_tile<Tile, 1>(p, row, prefetch);
+void multiply_panel(const PanelProduct& p) {
+  const i64 calls = p.groups * (kGroupWords / kPaceWords);
+  // Fetching from a null pointer would miss the TLB every time.
+  PacedPrefetch prefetch = {p.prefetch.bytes ? p.prefetch.data : reinterpret_cast<const char*>(&p),
+                            ceil_div(p.prefetch.bytes, ceil_div(p.rows, Tile::kRows) * calls)};
+  for (i64 row = 0; row < p.rows; row += Tile::kRows, prefetch.next += calls * prefetch.step) {
+    multiply_tile_of<Tile>(lesser<i64>(Tile::kRows, p.rows - row), p, row, prefetch);
+  }
 }
 
 template <class Tile>
@@ -77,14 +132,14 @@ bool operands_fit(const Step& step, i64 groups) {
   if (out.rank != 2 || !a || !b || groups <= 0 || groups > b.count()) return false;
   const i64 rows = out.shape[0], columns = out.shape[1];
   return out.fits_densely(DType::f32, rows, columns) && a.fits_densely(DType::i32, rows, Tile::row_words(groups)) &&
-         b.fits_densely(DType::i32, ceil_div(columns, kWidth), Tile::panel_words(groups)) &&
+         b.fits_densely(DType::i32, ceil_div(columns, Tile::kWidth), Tile::panel_words(groups)) &&
          bias.fits_densely(DType::f32, columns) && residual.fits(DType::f32, rows, columns) &&
          (!residual || residual.strides[1] == 1 || columns == 1) && step.integer(0) < i64(MapFunction::checked_index);
 }
 
 template <class Tile>
 void multiply(const Step& step, Context& context) {
-  const i64 groups = ceil_div(step.integer(2), kGroupDepth);
+  const i64 groups = ceil_div(step.integer(2), Tile::kGroupDepth);
   if (!operands_fit<Tile>(step, groups)) return context.malformed();
   const i64 rows = step[0].shape[0], columns = step[0].shape[1], panels = step[2].shape[0];
   const Matrix<float> out = {step[0].as<float>(), columns};
@@ -93,9 +148,10 @@ void multiply(const Step& step, Context& context) {
   const auto activation = MapFunction(step.integer(0));
   const RowFunction<float> activate = activation == MapFunction::cast ? nullptr : row_function<float>(activation);
 
-  const i64 run = lesser(groups, kRunGroups), tiles = ceil_div(rows, kIntegerRows);
-  const i64 bands = ceil_div(rows, lesser<i64>(kMostBandRows, kBandBytes / (Tile::row_words(run) * sizeof(Word))));
-  const i64 band_work = ceil_div(tiles, bands) * kIntegerRows * run * kGroupDepth * columns;
+  const i64 run = lesser(groups, kRunGroups), tiles = ceil_div(rows, Tile::kRows);
+  i64 bands = ceil_div(rows, lesser<i64>(kMostBandRows, kBandBytes / (Tile::row_words(run) * sizeof(Word))));
+  if (rows >= kLeastOwnRows * context.threads()) bands = round_up(bands, context.threads());
+  const i64 band_work = ceil_div(tiles, bands) * Tile::kRows * run * Tile::kGroupDepth * columns;
   const i64 for_threads = lesser(ceil_div(8 * context.threads(), bands), ceil_div(band_work, kLeastTaskWork));
   const i64 across = lesser(panels, greater(for_threads, ceil_div(band_work, kMostTaskWork))), tasks = bands * across;
   auto first_panel = [&](i64 task) { return task % across * panels / across; };
@@ -105,8 +161,8 @@ void multiply(const Step& step, Context& context) {
   };
 
   context.parallel(tasks, 0, [&](i64 task, char*) {
-    const i64 band = task / across, row = band * tiles / bands * kIntegerRows;
-    const i64 end_row = lesser(rows, (band + 1) * tiles / bands * kIntegerRows);
+    const i64 band = task / across, row = band * tiles / bands * Tile::kRows;
+    const i64 end_row = lesser(rows, (band + 1) * tiles / bands * Tile::kRows);
     const i64 first = first_panel(task), end = (task % across + 1) * panels / across;
     const i64 thread = context.first_taker(task, tasks);
     const Prefetch after_task = context.first_taker(task + 1, tasks) == thread
@@ -115,9 +171,9 @@ void multiply(const Step& step, Context& context) {
     for (i64 group = 0; group < groups && !(group && context.stopped()); group += run) {
       const bool last = group + run >= groups;
       for (i64 panel = first; panel < end; ++panel) {
-        const i64 column = panel * kWidth;
+        const i64 column = panel * Tile::kWidth;
         PanelProduct p = {};
-        p.rows = end_row - row, p.columns = lesser<i64>(kWidth, columns - column),
+        p.rows = end_row - row, p.columns = lesser<i64>(Tile::kWidth, columns - column),
         p.groups = lesser(run, groups - group);
         p.a = a.from(row, Tile::row_words(group)), p.b = b.at(panel, Tile::panel_words(group));
         p.out = out.from(row, column);
@@ -135,24 +191,25 @@ void multiply(const Step& step, Context& context) {
   });
 }
 
-template <template <bool> class Tile>
-void multiply_with_best(const Step& step, Context& context) {
-#ifdef __AVX2__
-  if (context.has_vnni()) return multiply<Tile<true>>(step, context);
-#endif
-  multiply<Tile<false>>(step, context);
-}
-
 }  // namespace
 
 // out [M, N] <- a [M, words], b [panels, words], bias? [N], residual? [M, N], next?; activation, format, depth
 // `quantize` makes a and b. `next` is the packed b of the next product, which is only fetched.
 void integer_matmul(const Step& step, Context& context) {
-  switch (WeightFormat(step.integer(1))) {
-    case WeightFormat::int16: return multiply_with_best<Int16Tile>(step, context);
-    case WeightFormat::int8: return multiply_with_best<Int8Tile>(step, context);
-    default: return context.malformed();
+  const auto format = WeightFormat(step.integer(1));
+#ifdef __AVX2__
+  if (context.has_vnni() && format == WeightFormat::int16) {
+    // AMD's processors add on other units than they multiply on. Three rows in five keep both kinds busy.
+    if constexpr (kRegisters == 32) {
+      if (__builtin_cpu_is("amd")) return multiply<Int16Tile<true, 5, 0b10101>>(step, context);
+    }
+    return multiply<Int16Tile<true, 6, 0>>(step, context);
   }
+  if (context.has_vnni() && format == WeightFormat::int8_vnni) return multiply<Int8Tile<true>>(step, context);
+#endif
+  if (format == WeightFormat::int16) return multiply<Int16Tile<false, 4, 0b1111>>(step, context);
+  if (format == WeightFormat::int8) return multiply<Int8Tile<false>>(step, context);
+  context.malformed();
 }
 
 }  // namespace opserve::ISA

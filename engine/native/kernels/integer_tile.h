@@ -1,5 +1,5 @@
-// The micro-kernels of integer products. Each adds some groups of a few rows, times one panel, to totals in float32.
-// Its integer sums are exact, so with or without VNNI it gives the same bits.
+// The micro-kernels of integer products. Each multiplies a few rows by a panel, over as much of the depth as shares one
+// scale. Its integer sums are exact, so however it takes them they have the same bits.
 #pragma once
 
 #include "halves.h"
@@ -7,27 +7,35 @@
 
 namespace opserve::ISA {
 
-// Every product takes an addition beside it and a register to wait in, so a tile has fewer rows than float32's.
-constexpr int kIntegerRows = 4;
+// A tile asks for memory after this many words of the depth.
+constexpr int kPaceWords = 4;
 
-// Brings memory into L2 at an even pace: some cache lines for each group that a tile multiplies.
+// Brings memory into L2 at an even pace, `step` bytes on each call. With few rows that is what sets the product's
+// speed.
 struct PacedPrefetch {
-  INLINE PacedPrefetch(const Prefetch& memory, i64 groups)
-      : next(memory.data),
-        lines(ceil_div(memory.bytes, groups * kCacheLine)),
-        step(lines ? ceil_div(memory.bytes, groups * lines) : 0) {}
-
   INLINE void operator()() {
-    _Pragma("GCC unroll 1") for (i64 line = 0; line < lines; ++line, next += step) __builtin_prefetch(next, 0, 2);
+    if (step <= kCacheLine) [[likely]] {
+      __builtin_prefetch(next, 0, 2);
+    } else {
+      _Pragma("GCC unroll 1") for (i64 at = 0; at < step; at += kCacheLine) __builtin_prefetch(next + at, 0, 2);
+    }
+    next += step;
   }
 
   const char* next;
-  i64 lines, step;
+  i64 step;
 };
 
-template <int Rows, class Body>
-INLINE void each_sum(const Body& body) {
-  UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < kPanelVectors; ++v) body(r, v); }
+// Calls body(0), body(1)... A loop would be unrolled too late for the arrays that it indexes to become registers.
+template <int Count>
+INLINE void repeat(const auto& body) {
+  [&]<int... Index>(std::integer_sequence<int, Index...>)
+      INLINED { (body(Index), ...); }(std::make_integer_sequence<int, Count>());
+}
+
+template <int Rows, int Vectors>
+INLINE void each_sum(const auto& body) {
+  repeat<Rows * Vectors>([&](int index) INLINED { body(index / Vectors, index % Vectors); });
 }
 
 // Integer additions may be reordered, and a compiler that does so runs out of registers. This keeps a sum as written.
@@ -42,107 +50,123 @@ INLINE void pin(V& sum) {
 template <int Rows>
 struct RowPointers {
   INLINE explicit RowPointers(Matrix<const Word> a) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      rows[r] = a.at(r);
-      asm volatile("" : "+r"(rows[r]));
-    }
+    repeat<Rows>([&](int r) INLINED { rows[r] = a.at(r); });
   }
   INLINE U32 splat_word(int r, int word) const { return splat(rows[r][word]); }
+  INLINE void advance(int words) {
+    repeat<Rows>([&](int r) INLINED {
+      const Word* row = rows[r] + words;
+      asm volatile("" : "+r"(row));
+      rows[r] = row;
+    });
+  }
 
   const Word* rows[Rows];
 };
 
-INLINE void add_scaled(float* total, U32 sum, F32 column_scales, U32 row_scale) {
-  const F32 product = __builtin_convertvector(I32(sum), F32) * column_scales;
-  store(total, fma(product, F32(row_scale), load(total)));
+template <int Vectors>
+INLINE void load_words(U32 (&to)[Vectors], const Word* from) {
+  UNROLL for (int v = 0; v < Vectors; ++v) to[v] = load(from + v * kLanes<float>);
 }
 
-template <bool Vnni>
+// Each `multiply` below takes up to kScaleGroups groups, moves a and b past them, and calls
+// done(row, vector, sum, the columns' scales, the row's scale). `kHoldsTotals` says whether it leaves registers for the
+// totals in float32.
+
+// Winograd's (a0 + b1)·(a1 + b0) has one multiplication where a0·b0 + a1·b1 has two. It is too large by a0·a1 + b0·b1,
+// which the corrections take away. Bit i of `WinogradRows` says whether row i is summed that way.
+template <bool Vnni, int TileRows, unsigned WinogradRows>
 struct Int16Tile : Int16Layout {
+  static constexpr int kRows = TileRows, kScaleGroups = kBlockGroups;
+  static constexpr bool kHoldsTotals = false;
+
   template <int Rows>
-  INLINE static void multiply(float* totals, Matrix<const Word> a, const Word* b, int groups, PacedPrefetch& prefetch) {
-    constexpr int lanes = kLanes<float>;
-    for (; groups > 0; groups -= kBlockGroups) {
-      const Matrix<const Word> row_header = a;
-      const Word* panel_header = b;
-      a.data += kRowHeader, b += kPanelHeader * kWidth;
-      U32 sums[Rows][kPanelVectors] = {};
-      if constexpr (!Vnni) {
-        each_sum<Rows>([&](int r, int v) INLINED {
-          sums[r][v] = *row_header.at(r, kCorrection) + load(panel_header + kCorrection * kWidth + v * lanes);
+  INLINE static void multiply(RowPointers<Rows>& a, const Word*& b, int groups, PacedPrefetch& prefetch,
+                              const auto& done) {
+    U32 sums[Rows][kVectors], even[kVectors], odd[kVectors];
+    load_words(even, b + kCorrection * kWidth);
+    each_sum<Rows, kVectors>([&](int r, int v) INLINED {
+      sums[r][v] = WinogradRows >> r & 1 ? a.splat_word(r, kCorrection) + even[v] : U32{};
+    });
+    const Word* column_scales = b + kScale * kWidth;
+    a.advance(kRowHeader), b += kPanelHeader * kWidth;
+    for (int left = groups * kGroupWords; left > 0; left -= kPaceWords) {
+      prefetch();
+      UNROLL for (int word = 0; word < kPaceWords; word += WinogradRows ? 2 : 1) {
+        load_words(even, b + word * kWidth);
+        if (WinogradRows) load_words(odd, b + (word + 1) * kWidth);
+        repeat<Rows>([&](int r) INLINED {
+          const U32 first = a.splat_word(r, word), second = WinogradRows ? a.splat_word(r, word + 1) : U32{};
+          if (WinogradRows >> r & 1) {
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              add(sums[r][v], U32(U16(first) + U16(odd[v])), U32(U16(second) + U16(even[v])));
+            }
+          } else {
+            UNROLL for (int v = 0; v < kVectors; ++v) add(sums[r][v], first, even[v]);
+            UNROLL for (int v = 0; v < kVectors && WinogradRows; ++v) add(sums[r][v], second, odd[v]);
+          }
         });
       }
-      for (int group = lesser(groups, kBlockGroups); group > 0; --group) {
-        prefetch();
-        const RowPointers<Rows> rows(a);
-        UNROLL for (int word = 0; word < kGroupWords; word += 2) {
-          U32 even[kPanelVectors], odd[kPanelVectors];
-          UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            even[v] = load(b + word * kWidth + v * lanes), odd[v] = load(b + (word + 1) * kWidth + v * lanes);
-          }
-          UNROLL for (int r = 0; r < Rows; ++r) {
-            const U32 first = rows.splat_word(r, word), second = rows.splat_word(r, word + 1);
-            UNROLL for (int v = 0; v < kPanelVectors; ++v) add(sums[r][v], first, second, even[v], odd[v]);
-          }
-        }
-        a.data += kGroupWords, b += kGroupWords * kWidth;
-      }
-      each_sum<Rows>([&](int r, int v) INLINED {
-        const F32 scales = F32(load(panel_header + kScale * kWidth + v * lanes));
-        add_scaled(totals + r * kWidth + v * lanes, sums[r][v], scales, splat(*row_header.at(r, kScale)));
-      });
+      a.advance(kPaceWords), b += kPaceWords * kWidth;
     }
+    load_words(even, column_scales);
+    each_sum<Rows, kVectors>([&](int r, int v) INLINED {
+      done(r, v, sums[r][v], F32(even[v]), F32(a.splat_word(r, kScale - kRowHeader - groups * kGroupWords)));
+    });
   }
 
  private:
-  // sum += a0·b0 + a1·b1. Winograd's (a0 + b1)·(a1 + b0) has one multiplication for two, and processors have more
-  // adders than multipliers. It is too large by a0·a1 + b0·b1, which the two corrections take away.
-  INLINE static void add(U32& sum, U32 a0, U32 a1, U32 b0, U32 b1) {
+  INLINE static void add(U32& sum, U32 a, U32 b) {
     if constexpr (Vnni) {
-      sum = dot_pairs(dot_pairs(sum, a0, b0), a1, b1);
+      sum = dot_pairs(sum, a, b);
     } else {
-      sum += multiply_pairs(U32(U16(a0) + U16(b1)), U32(U16(a1) + U16(b0))), pin(sum);
+      sum += multiply_pairs(a, b), pin(sum);
     }
   }
 };
 
 template <bool Vnni>
-struct Int8Tile : Int8Layout {
+struct Int8Tile : Int8Layout<Vnni> {
+  using L = Int8Layout<Vnni>;
+  using L::kVectors, L::kWidth;
+  static constexpr int kRows = Vnni || kRegisters == 32 ? 6 : 4, kScaleGroups = 1;
+  // A group is so short that loading and storing its totals would cost a tenth, which is why the panel is narrow.
+  static constexpr bool kHoldsTotals = Vnni && kRegisters == 32;
+
   template <int Rows>
-  INLINE static void multiply(float* totals, Matrix<const Word> a, const Word* b, int groups, PacedPrefetch& prefetch) {
-    constexpr int lanes = kLanes<float>;
-    for (int group = 0; group < groups; b += kPanelGroupWords) {
-      prefetch();
-      const RowPointers<Rows> rows(a);
-      auto word_of = [&](int r, int word) INLINED { return rows.splat_word(r, word * kBlockGroups); };
-      U32 sums[Rows][kPanelVectors];
-      each_sum<Rows>([&](int r, int v) INLINED { sums[r][v] = word_of(r, Vnni ? kCorrection : kHalfCorrections); });
-      UNROLL for (int word = 0; word < kGroupWords; ++word) {
-        U32 weights[kPanelVectors];
-        UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = load(b + word * kWidth + v * lanes);
-        UNROLL for (int r = 0; r < Rows; ++r) add(sums[r], weights, word_of(r, word));
+  INLINE static void multiply(RowPointers<Rows>& a, const Word*& b, int, PacedPrefetch& prefetch, const auto& done) {
+    U32 sums[Rows][kVectors], wide[Rows][kVectors], weights[kVectors];
+    UNROLL for (int chain = 0; chain < L::kChains; ++chain) {
+      each_sum<Rows, kVectors>([&](int r, int v) INLINED { sums[r][v] = a.splat_word(r, L::kCorrections + chain); });
+      UNROLL for (int word = chain * L::kChainWords; word < (chain + 1) * L::kChainWords; ++word) {
+        if (word % kPaceWords == 0) prefetch();
+        load_words(weights, b + word * kWidth);
+        repeat<Rows>([&](int r) INLINED { add(sums[r], weights, a.splat_word(r, word)); });
       }
-      const auto* scales = reinterpret_cast<const BrainFloat*>(b + kGroupWords * kWidth);
-      F32 column_scales[kPanelVectors];
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) column_scales[v] = widen(scales + v * lanes);
-      each_sum<Rows>([&](int r, int v) INLINED {
+      each_sum<Rows, kVectors>([&](int r, int v) INLINED {
         const U32 sum = Vnni ? sums[r][v] : multiply_pairs(sums[r][v], U32{} + 0x00010001);
-        add_scaled(totals + r * kWidth + v * lanes, sum, column_scales[v], word_of(r, kScale));
+        wide[r][v] = chain ? wide[r][v] + sum : sum;
       });
-      a.data += ++group % kBlockGroups ? 1 : kRowBlockWords - kBlockGroups + 1;
     }
+    const auto* halves = reinterpret_cast<const BrainFloat*>(b + kGroupWords * kWidth);
+    F32 scales[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = widen(halves + v * kLanes<float>);
+    each_sum<Rows, kVectors>([&](int r, int v)
+                                 INLINED { done(r, v, wide[r][v], scales[v], F32(a.splat_word(r, L::kScale))); });
+    a.advance(L::row_words(1)), b += L::panel_words(1);
   }
 
  private:
   // Without VNNI a sum is two 16-bit halves, which may wrap around on their way to a total that fits.
   INLINE static void add(U32* sums, const U32* weights, U32 activations) {
     if constexpr (Vnni) {
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[v] = dot_bytes(sums[v], weights[v], activations);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = dot_bytes(sums[v], weights[v], activations);
     } else {
-      U16 products[kPanelVectors];
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) products[v] = multiply_bytes(weights[v], activations),
-                                                     pin(products[v]);
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[v] = U32(U16(sums[v]) + products[v]), pin(sums[v]);
+      U16 products[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        products[v] = multiply_bytes(weights[v], activations), pin(products[v]);
+      }
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = U32(U16(sums[v]) + products[v]), pin(sums[v]);
     }
   }
 };

@@ -270,8 +270,8 @@ class Multiplier {
   void dequantize_b(T* panels, i64 k, i64 depth, Span columns) const {
     if constexpr (std::is_same_v<T, float>) {
       const Matrix<Word> b = {step_[2].template as<Word>(), step_[2].strides[0]};
-      for (i64 column = columns.begin; column < columns.end; column += kWidth, panels += depth * kWidth) {
-        dequantize_int16(panels, b.at(column / kWidth), k, depth);
+      for (i64 column = columns.begin; column < columns.end; column += kPanel<T>, panels += depth * kPanel<T>) {
+        dequantize_int16(panels, b.at(column / kPanel<T>), k, depth);
       }
     }
   }
@@ -311,7 +311,7 @@ bool weights_fit(const Step& step, i64 depth, i64 columns) {
     case WeightFormat::bfloat16_pairs: return b.fits_densely(DType::bf16, panels, ceil_div(depth, 2), kPanel<T>, 2);
     case WeightFormat::int16_to_float32:
       return out.dtype == DType::f32 && depth <= 2 * b.count() &&
-             b.fits_densely(DType::i32, panels, Int16Layout::panel_words(ceil_div(depth, kGroupDepth)));
+             b.fits_densely(DType::i32, panels, Int16Layout::panel_words(ceil_div(depth, Int16Layout::kGroupDepth)));
     default: return false;
   }
 }

@@ -242,18 +242,28 @@ INLINE void transpose(V* rows) {
   }
 }
 
-// Lane i of the result is the sum of rows[i], at about three instructions a row. The rows are overwritten.
-template <class V, int Size = kLanes<Lane<V>> / 2>
-INLINE V sum_each(V* rows) {
+// Lane i of the result combines the lanes of rows[i], at about three instructions a row. The rows are overwritten.
+template <class V, class Combine, int Size = kLanes<Lane<V>> / 2>
+INLINE V across_each(V* rows, const Combine& combine) {
   if constexpr (Size == 0) {
     return rows[0];
   } else {
     UNROLL for (int row = 0; row < Size; ++row) {
       exchange<Size>(rows[row], rows[row + Size]);
-      rows[row] += rows[row + Size];
+      rows[row] = combine(rows[row], rows[row + Size]);
     }
-    return sum_each<V, Size / 2>(rows);
+    return across_each<V, Combine, Size / 2>(rows, combine);
   }
+}
+
+template <class V>
+INLINE V sum_each(V* rows) {
+  return across_each(rows, [](V a, V b) INLINED { return a + b; });
+}
+
+template <class V>
+INLINE V max_each(V* rows) {
+  return across_each(rows, [](V a, V b) INLINED { return max(a, b); });
 }
 
 // 2^x to within 1e-7 of its value. Exactly 1 at 0, and 0 at -Inf.

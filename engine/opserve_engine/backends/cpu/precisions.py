@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from ...compiler.fold import constant_results
+from ...compiler.matching import is_dequantized
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
 from ...ir import Node, Primitive, Value, schedule
@@ -24,9 +25,10 @@ FORMATS = {
     "int16_to_float32": None,
     "int16": "int16",
     "int8": "int8",
+    "int8_vnni": "int8",
 }
 # The version of native/kernels/quantized.h, which is part of the key that quantized weights are kept under.
-LAYOUT = 1
+LAYOUT = 2
 
 # [..., K] -> [..., words], for a product of this `format`.
 QUANTIZE = Primitive("quantize", flops=lambda node: 8 * node.inputs[0].count)
@@ -41,25 +43,28 @@ _SMALLEST_SIDE = 32
 
 
 def choose_formats(
-    results: Sequence[Value], precision: str, panel_bytes: int, has_int16: bool, has_vnni: bool = False
+    results: Sequence[Value], precision: str | None, panel_bytes: int, has_int16: bool, has_vnni: bool = False
 ) -> list[Value]:
+    """With no `precision`, weights that their author quantized run in int8."""
     nodes = schedule(results)
     constants, sources = constant_results(nodes)
     quantized_once = cache(_quantized)
     # A gradient recomputes attention's weights in float32, and they must be the same.
     rounds_attention = precision == "bfloat16" and not any(node.primitive is ATTENTION_BACKWARD for node in nodes)
 
-    def product(node: Node, is_weight: bool) -> Value | None:
+    def product(node: Node, is_weight: bool, wanted: str | None) -> Value | None:
         a, b, *rest = node.inputs
         width = panel_bytes // DTYPES[a.dtype].itemsize
         is_large = all(not isinstance(dim, int) or dim >= _SMALLEST_SIDE for dim in b.shape[-2:])
-        allowed = precision if a.dtype == "float32" and is_large else "float32"
+        allowed = wanted if a.dtype == "float32" and is_large else "float32"
         if is_weight and allowed in ("int16", "int8"):
-            depth, weights = fixed(b.shape[0]), _quantized_weights(b, allowed, width)
+            format = "int8_vnni" if allowed == "int8" and has_vnni else allowed
+            row_words, panel_words = _words(format, depth := fixed(b.shape[0]), width)
+            weights = _quantized_weights(b, format, width, panel_words)
             if allowed == "int16" and not has_int16:
                 return node.with_inputs([a, weights, *rest], format="int16_to_float32").out
-            attrs = node.attrs | {"format": allowed, "depth": depth}
-            return INTEGER_MATMUL([quantized_once(a, allowed, depth), weights, *rest], a.dtype, node.out.shape, **attrs)
+            rows, attrs = quantized_once(a, format, row_words), node.attrs | {"format": format, "depth": depth}
+            return INTEGER_MATMUL([rows, weights, *rest], a.dtype, node.out.shape, **attrs)
         rounds = allowed == "bfloat16"
         if is_weight and fixed(b.shape[1]) >= width // 2:
             panels = _in_panels(b, width, "bfloat16", 2) if rounds else _in_panels(b, width, b.dtype, 1)
@@ -67,30 +72,34 @@ def choose_formats(
         return node.with_inputs(node.inputs, format="strided_to_bfloat16").out if rounds else None
 
     # Decided beforehand, since rewriting replaces a weight that is computed with a product, as LoRA's are.
-    right_operands = (node.inputs[1] for node in nodes if node.primitive is FUSED_MATMUL)
-    are_weights = (b in constants and b.rank == 2 and fixed(b.count) <= sources[b] for b in right_operands)
+    def decide(b: Value) -> tuple[bool, str | None]:
+        is_weight = b in constants and b.rank == 2 and fixed(b.count) <= sources[b]
+        return is_weight, precision or ("int8" if is_dequantized(b) else None)
+
+    decisions = (decide(node.inputs[1]) for node in nodes if node.primitive is FUSED_MATMUL)
 
     def rule(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
         if node.primitive in _ATTENTIONS and rounds_attention and node.out.dtype == "float32":
             return node.with_inputs(node.inputs, bfloat16=True).outputs
-        return product(node, next(are_weights)) if node.primitive is FUSED_MATMUL else None
+        return product(node, *next(decisions)) if node.primitive is FUSED_MATMUL else None
 
     return rewrite(results, rule)
 
 
-def _groups_and_blocks(depth: int) -> tuple[int, int]:
-    return -(-depth // 32), -(-depth // 512)
+def _words(format: str, depth: int, width: int) -> tuple[int, int]:
+    """The sizes of a quantized row and of a panel."""
+    if format == "int16":
+        groups, blocks = -(-depth // 32), -(-depth // 512)
+        return 16 * (groups + blocks), (16 * groups + 2 * blocks) * width
+    groups = -(-depth // 64)
+    return groups * (18 if format == "int8_vnni" else 19), groups * (16 * width + width // 2)
 
 
-def _quantized(a: Value, format: str, depth: int) -> Value:
-    groups, blocks = _groups_and_blocks(depth)
-    words = 16 * (groups + blocks) if format == "int16" else 11 * 16 * blocks
+def _quantized(a: Value, format: str, words: int) -> Value:
     return QUANTIZE([a], "int32", (*a.shape[:-1], words), format=format, layout=LAYOUT)
 
 
-def _quantized_weights(b: Value, format: str, width: int) -> Value:
-    groups, blocks = _groups_and_blocks(fixed(b.shape[0]))
-    words = (16 * groups + 2 * blocks) * width if format == "int16" else groups * (8 * width + width // 2)
+def _quantized_weights(b: Value, format: str, width: int, words: int) -> Value:
     weights = QUANTIZE_WEIGHTS([b], "int32", (-(-fixed(b.shape[1]) // width), words), format=format, layout=LAYOUT)
     weights.name = b.name
     return weights
