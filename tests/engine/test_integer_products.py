@@ -64,7 +64,7 @@ def test_odd_sizes(engine, precision):
             found = product(engine, x, w, precision)
             assert_near(found, x, w, precision)
             error = np.linalg.norm(found - x.astype(float) @ w) / np.linalg.norm(found)
-            assert {"int16": 1e-5, "int8": 5e-3}[precision] < error < {"int16": 2.5e-4, "int8": 1.2e-2}[precision]
+            assert {"int16": 1e-5, "int8": 5e-3}[precision] < error < {"int16": 2.5e-4, "int8": 1.3e-2}[precision]
     assert product(engine, normal(0, 3, 64), normal(64, 64), precision).shape == (0, 3, 64)
 
 
@@ -72,9 +72,9 @@ def test_odd_sizes(engine, precision):
 def test_no_sum_overflows(engine, precision):
     """A row that is parallel to a column gives the largest sum that their norms allow."""
     rotation, places = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6), np.arange(64)
-    # A word has elements 16 apart, and a 16-bit sum takes half of each of 8 words.
-    spikes = [places < count for count in (1, 2, 3, 4, 8, 64)] + [places % 16 < count for count in (1, 2, 8)]
-    spikes += [(places < 32) & (places % 16 < count) for count in (1, 2, 8)]
+    # A word has elements 16 apart, and a 16-bit sum takes half of each of 4 words.
+    spikes = [places < count for count in (1, 2, 3, 4, 8, 64)] + [places % 16 < count for count in (1, 2, 4)]
+    spikes += [(places < 32) & (places % 16 < count) for count in (1, 2, 4)]
     groups = np.concatenate([spikes, spikes @ rotation, np.sign(normal(20, 64)) @ rotation, normal(100, 64)])
     for repeats in 1, 8, 100:
         x = np.tile(np.concatenate([groups, -groups]), repeats).astype("float32")

@@ -129,7 +129,7 @@ template <bool Vnni>
 struct Int8Tile : Int8Layout<Vnni> {
   using L = Int8Layout<Vnni>;
   using L::kVectors, L::kWidth;
-  static constexpr int kRows = Vnni || kRegisters == 32 ? 6 : 4, kScaleGroups = 1;
+  static constexpr int kRows = Vnni || kVectorBytes == 64 ? 6 : 4, kScaleGroups = 1;
   // A group is so short that loading and storing its totals would cost a tenth, which is why the panel is narrow.
   static constexpr bool kHoldsTotals = Vnni && kRegisters == 32;
 

@@ -224,7 +224,7 @@ struct Int8Block : Int8Layout<Vnni> {
     return largest;
   }
 
-  // A 16-bit sum has 16 terms. Rounding adds at most 2 to their norm, and 202 * 162 is under 2^15. The instruction also
+  // A 16-bit sum has 8 terms. Rounding adds under 2 to their norm, and 202 * 162 is under 2^15. The instruction also
   // saturates on 255 times two neighbours whose sum is over 128, which is why activations get the smaller share.
   template <bool Weights>
   INLINE static F32 least_scale_for_16_bit_sums(const Group* rotated, int groups) {

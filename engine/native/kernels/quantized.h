@@ -38,11 +38,11 @@ void dequantize_int16(float* to, const Word* panel, i64 k, i64 depth);
 // - Activations end with the corrections that make up for the 128, one for each chain.
 //
 // A chain is the words whose products are added up in one register. With VNNI that is the whole group. Without it a
-// register holds two 16-bit sums, which have room for half of it.
+// register holds two 16-bit sums, which have room for a quarter of it unless the steps are made much coarser.
 template <bool Vnni>
 struct Int8Layout {
-  static constexpr int kGroupDepth = 4 * kGroupWords, kChains = Vnni ? 1 : 2, kChainWords = kGroupWords / kChains;
-  static constexpr int kVectors = 2, kWidth = kVectors * kLanes<float>;
+  static constexpr int kGroupDepth = 4 * kGroupWords, kChains = Vnni ? 1 : 4, kChainWords = kGroupWords / kChains;
+  static constexpr int kWidth = lesser(kPanel<float>, 32), kVectors = kWidth / kLanes<float>;
   static constexpr int kScale = kGroupWords, kCorrections = kScale + 1;
 
   static constexpr i64 row_words(i64 groups) { return groups * (kCorrections + kChains); }

@@ -40,6 +40,7 @@ INTEGER_MATMUL = Primitive("matmul", flops=lambda node: node.out.count * (2 * no
 _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION)
 # Rounding the operands of a product with a smaller side costs more than it saves.
 _SMALLEST_SIDE = 32
+_WIDEST_INT8_PANEL = 32
 
 
 def choose_formats(
@@ -59,6 +60,7 @@ def choose_formats(
         allowed = wanted if a.dtype == "float32" and is_large else "float32"
         if is_weight and allowed in ("int16", "int8"):
             format = "int8_vnni" if allowed == "int8" and has_vnni else allowed
+            width = min(width, _WIDEST_INT8_PANEL) if allowed == "int8" else width
             row_words, panel_words = _words(format, depth := fixed(b.shape[0]), width)
             weights = _quantized_weights(b, format, width, panel_words)
             if allowed == "int16" and not has_int16:
@@ -92,7 +94,7 @@ def _words(format: str, depth: int, width: int) -> tuple[int, int]:
         groups, blocks = -(-depth // 32), -(-depth // 512)
         return 16 * (groups + blocks), (16 * groups + 2 * blocks) * width
     groups = -(-depth // 64)
-    return groups * (18 if format == "int8_vnni" else 19), groups * (16 * width + width // 2)
+    return groups * (18 if format == "int8_vnni" else 21), groups * (16 * width + width // 2)
 
 
 def _quantized(a: Value, format: str, words: int) -> Value:
