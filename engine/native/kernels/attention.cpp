@@ -29,12 +29,12 @@ class Forward {
 
   // For pieces of up to `queries`.
   Forward(const Step& step, const Attention& attention, i64 queries, Context& context, BumpAllocator& memory)
-      : step_(step), a_(attention), context_(context) {
-    const i64 keys = lesser(kKeyBlock, a_.keys), width = lesser<i64>(kPanel<T>, round_up(queries, kLanes<T>));
+      : step_(step), a_(attention), context_(context), strip_queries_(a_.has_window() ? kNarrowStrip : kPanel<T>) {
+    const i64 keys = lesser(kKeyBlock, a_.keys), width = lesser(strip_queries_, round_up(queries, kLanes<T>));
     scores_ = memory.take<T>(keys * width), spare_ = memory.take<T>(keys * width);
     key_room_ = take_rows<T>(memory, keys, a_.bfloat16 ? ceil_div(a_.depth, 2) : a_.depth);
     value_room_ = take_rows<T>(memory, keys, a_.value_depth);
-    for (i64 index = 0; index < ceil_div(queries, kPanel<T>); ++index) {
+    for (i64 index = 0; index * strip_queries_ < queries; ++index) {
       states_[index].strip.scaled = memory.take<T>(a_.depth * width);
       states_[index].sums = take_rows<T>(memory, lesser(width, queries), a_.value_depth);
     }
@@ -45,17 +45,17 @@ class Forward {
     const auto& [_, sequence, queries] = piece;
     const Head<T> head(a_, sequence, context_);
     out_ = a_.part<T>(step_[kOut], sequence);
-    State* end = states_;
-    for (i64 first = queries.begin; first < queries.end; first += kPanel<T>) {
-      start(head, *end++, queries.within({first, first + kPanel<T>}));
+    end_ = states_;
+    for (i64 first = queries.begin; first < queries.end; first += strip_queries_) {
+      start(head, *end_++, queries.within({first, first + strip_queries_}));
     }
     const Range seen = head.keys_for(queries);
     Range run = {seen.begin, seen.begin};
     each_block(context_, seen, head.origin, [&](Range block) {
       if (block.begin >= run.end) prefetch_after(run = first_run({block.begin, seen.end}), seen, piece, next);
-      const Matrix<T> k = head.key_rows(block, key_room_),
-                      v = value_rows(head.v.from(block.begin), block.size(), queries.size());
-      for (State* state = states_; state < end; ++state) {
+      const Matrix<T> k = head.key_rows(block, key_room_);
+      const Matrix<T> v = value_rows(head.v.from(block.begin), block.size(), queries.size());
+      for (State* state = states_; state < end_; ++state) {
         const Range keys = block.within(state->keys);
         const i64 skipped = keys.begin - block.begin;
         if (keys.size() > 0 &&
@@ -64,10 +64,13 @@ class Forward {
         }
       }
     });
-    for (State* state = states_; state < end; ++state) finish(head, sequence, *state);
+    for (State* state = states_; state < end_; ++state) finish(head, sequence, *state);
   }
 
  private:
+  // Each query of a strip is scored against all keys that any of them sees, so under a window a narrow one wastes less.
+  static constexpr i64 kNarrowStrip = 2 * kLanes<T>;
+
   // The online softmax of a strip. `total` sums its weights and `sums` its weighted values, both relative to `earlier`,
   // which is the row maximum before the scores at hand. In the end `total` is replaced by its reciprocal.
   struct State {
@@ -107,13 +110,19 @@ class Forward {
   void prefetch_after(Range run, Range seen, const Piece& piece, const Piece& next) {
     const bool last = run.end == seen.end;
     const Sequence owner = a_.of_keys(last ? next.sequence : piece.sequence);
-    const Range coming = first_run(last ? Range{0, lesser(seen.end, owner.keys)} : Range{run.end, seen.end});
+    const i64 guess = greater<i64>(0, next.queries.begin - a_.left);  // of the next piece's first key
+    const Range coming =
+        first_run(last ? Range{guess, lesser(guess + seen.size(), owner.keys)} : Range{run.end, seen.end});
     prefetches_.clear();
     if (last) prefetches_.add(out_.from(piece.queries.begin), piece.queries.size(), a_.value_depth);
     if (last) prefetches_.add(a_.part<T>(a_.q, next.sequence).from(next.queries.begin), next.queries.size(), a_.depth);
     prefetches_.add(a_.part<T>(a_.k, owner).from(coming.begin), coming.size(), a_.depth);
     prefetches_.add(a_.part<T>(a_.v, owner).from(coming.begin), coming.size(), a_.value_depth);
-    prefetches_.spread_over(piece.queries.size() * run.size() * (a_.depth + a_.value_depth));
+    i64 scores = 0;
+    for (const State* state = states_; state < end_; ++state) {
+      scores += state->strip.queries.size() * greater<i64>(0, run.within(state->keys).size());
+    }
+    prefetches_.spread_over(scores * (a_.depth + a_.value_depth));
   }
 
   // Turns scores into weights relative to the row maximum, and gives the factor that brings earlier sums to it.
@@ -159,18 +168,17 @@ class Forward {
     }
     const bool takes_vectors = out_.column_stride == 1 && a_.value_depth % kLanes<T> == 0;
     const Matrix<T> out = out_.from(strip.queries.begin);
-    multiply_block<Along::rows, T>({strip.queries.size(),
-                                    a_.value_depth,
-                                    count,
-                                    strip.matrix(scores_).transposed(),
-                                    {values.data, values.row_stride},
-                                    state.sums,
-                                    a_.bfloat16,
-                                    state.started ? keep : nullptr,
-                                    nullptr,
-                                    is_last ? state.total : nullptr,
-                                    takes_vectors ? Matrix<T>{out.data, out.row_stride} : state.sums,
-                                    &state.checksum},
+    multiply_block<Along::rows, T>({.rows = strip.queries.size(),
+                                    .columns = a_.value_depth,
+                                    .depth = count,
+                                    .a = strip.matrix(scores_).transposed(),
+                                    .b = {values.data, values.row_stride},
+                                    .c = state.sums,
+                                    .bfloat16 = a_.bfloat16,
+                                    .keep = state.started ? keep : nullptr,
+                                    .factors = is_last ? state.total : nullptr,
+                                    .out = takes_vectors ? Matrix<T>{out.data, out.row_stride} : state.sums,
+                                    .checksum = &state.checksum},
                                    prefetches_);
     if (is_last && !takes_vectors) copy_matrix(out, state.sums, strip.queries.size(), a_.value_depth);
     state.started = true, state.written = is_last;
@@ -236,8 +244,9 @@ class Forward {
   const Step& step_;
   const Attention& a_;
   Context& context_;
+  const i64 strip_queries_;
   T *scores_, *spare_;
-  State states_[kPieceQueries / kPanel<T>];
+  State states_[kPieceQueries / kNarrowStrip], *end_;
   Matrix<T> key_room_, value_room_, out_;
   PrefetchQueue prefetches_;
 };

@@ -11,7 +11,7 @@
 
 namespace opserve::ISA {
 
-// Keys are taken in blocks of this many. A strip's scores and a block of values then fit L1 together.
+// Keys are taken in blocks of this many, a multiple of every tile's height. A strip's scores then take at most 24 KB.
 constexpr i64 kKeyBlock = 96;
 
 struct Range {
@@ -40,6 +40,8 @@ struct Attention {
   INLINE i64 work(i64 query_count, i64 key_count) const {
     return (lesser<i64>(query_count, 1024) + 8) * (lesser<i64>(key_count, 1024) + 8) * (depth + value_depth + 8);
   }
+
+  INLINE bool has_window() const { return left < keys || right < keys; }
 
   INLINE Sequence whole(i64 row, i64 head) const { return {row, head, 0, queries, keys}; }
   // The same, with the head of its keys and values.
@@ -104,22 +106,6 @@ template <class T>
 INLINE Matrix<T> take_rows(BumpAllocator& memory, i64 count, i64 columns) {
   const i64 stride = round_up(columns, kLanes<T>);
   return {memory.take<T>(count * stride), stride};
-}
-
-// Copies into such rows, with zeros in the lanes that are left over.
-template <class T>
-INLINE const Matrix<T>& pack(const Matrix<T>& to, const Matrix<T>& from, i64 rows, i64 columns, T factor = 1) {
-  const i64 to_stride = to.row_stride, from_stride = from.row_stride;
-  if (T* target = to.data, *source = from.data; from.column_stride == 1) {
-    for (; rows > 0; --rows, target += to_stride, source += from_stride) {
-      sweep<T>(columns, [&](auto at) INLINED { store(target + at.at, at.get(source) * factor); });
-    }
-  } else {
-    for (i64 row = 0; row < rows && columns % kLanes<T>; ++row)
-      store(to.at(row, columns - columns % kLanes<T>), Vec<T>{});
-    copy_matrix(to, from, rows, columns, factor);
-  }
-  return to;
 }
 
 // While a query has seen no key, its scores are taken from 0, since -Inf less -Inf is NaN.

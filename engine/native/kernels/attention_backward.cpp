@@ -61,22 +61,15 @@ class Backward {
   void run_strip(const Head<T>& head, const Strip<T>& strip, Range next) {
     const Range queries = strip.queries, seen = head.keys_for(queries);
     start(head, strip);
-    each_block(context_, seen, head.origin, [&](Range keys) {
-      prefetches_.clear();
-      if (const i64 coming = lesser(kKeyBlock, seen.end - keys.end)) {
-        prefetches_.add(head.k.from(keys.end), coming, a_.depth),
-            prefetches_.add(head.v.from(keys.end), coming, a_.value_depth);
-        prefetches_.add(d_k_.from(keys.end), coming, a_.depth),
-            prefetches_.add(d_v_.from(keys.end), coming, a_.value_depth);
-      } else if (next.size() > 0) {
-        prefetches_.add(operand(kDq).from(queries.begin), queries.size(), a_.depth);
-        prefetches_.add(head.q.from(next.begin), next.size(), a_.depth);
-        prefetches_.add(operand(kGrad).from(next.begin), next.size(), a_.value_depth);
-        prefetches_.add(operand(kOut).from(next.begin), next.size(), a_.value_depth);
-      }
-      prefetches_.spread_over(queries.size() * keys.size() * (3 * a_.depth + 2 * a_.value_depth));
-      absorb(head, strip, keys);
-    });
+    prefetches_.clear();
+    prefetches_.add(operand(kDq).from(queries.begin), queries.size(), a_.depth);
+    if (next.size() > 0) {
+      prefetches_.add(head.q.from(next.begin), next.size(), a_.depth);
+      prefetches_.add(operand(kGrad).from(next.begin), next.size(), a_.value_depth);
+      prefetches_.add(operand(kOut).from(next.begin), next.size(), a_.value_depth);
+    }
+    prefetches_.spread_over(queries.size() * lesser(seen.size(), kKeyBlock) * (3 * a_.depth + 2 * a_.value_depth));
+    each_block(context_, seen, head.origin, [&](Range keys) { absorb(head, strip, keys); });
     copy_matrix(operand(kDq).from(queries.begin), d_queries_, queries.size(), a_.depth, T(a_.scale));
   }
 

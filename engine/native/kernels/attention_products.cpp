@@ -176,15 +176,23 @@ void multiply_block(const BlockProduct<T>& product, PrefetchQueue& prefetches) {
 }
 
 template <class T>
+const Matrix<T>& pack(const Matrix<T>& to, const Matrix<T>& x, i64 rows, i64 columns, T factor) {
+  const i64 to_stride = to.row_stride, stride = x.row_stride, spare = columns % kLanes<T>;
+  if (x.column_stride != 1) {
+    for (i64 row = 0; row < rows && spare; ++row) store(to.at(row, columns - spare), Vec<T>{});
+    return copy_matrix(to, x, rows, columns, factor), to;
+  }
+  for (T *target = to.data, *source = x.data; rows > 0; --rows, target += to_stride, source += stride) {
+    sweep<T>(columns, [&](auto at) INLINED { store(target + at.at, at.get(source) * factor); });
+  }
+  return to;
+}
+
+template <class T>
 void transpose_onto_lanes(T* to, const Matrix<T>& x, i64 rows, i64 columns, T factor) {
   constexpr int lanes = kLanes<T>;
   const i64 width = round_up(rows, lanes), stride = x.row_stride;
-  if (x.column_stride != 1) {
-    for (i64 column = 0; column < columns; ++column) {
-      for (i64 row = 0; row < width; ++row) *to++ = read(x.at(lesser(row, rows - 1), column)) * factor;
-    }
-    return;
-  }
+  if (x.column_stride != 1) return void(pack<T>({to, width}, x.transposed(), columns, rows, factor));
   for (i64 row = 0; row < rows; row += lanes) {
     const T *first = x.at(row), *last = x.at(rows - 1);
     sweep<T>(columns, [&](auto at) INLINED {
@@ -205,6 +213,8 @@ template void multiply_block<Along::depth>(const BlockProduct<float>&, PrefetchQ
 template void multiply_block<Along::rows>(const BlockProduct<float>&, PrefetchQueue&);
 template void multiply_block<Along::depth>(const BlockProduct<double>&, PrefetchQueue&);
 template void multiply_block<Along::rows>(const BlockProduct<double>&, PrefetchQueue&);
+template const Matrix<float>& pack(const Matrix<float>&, const Matrix<float>&, i64, i64, float);
+template const Matrix<double>& pack(const Matrix<double>&, const Matrix<double>&, i64, i64, double);
 template void transpose_onto_lanes(float*, const Matrix<float>&, i64, i64, float);
 template void transpose_onto_lanes(double*, const Matrix<double>&, i64, i64, double);
 

@@ -77,7 +77,12 @@ struct BlockProduct {
 template <Along Axis, class T>
 void multiply_block(const BlockProduct<T>& product, PrefetchQueue& prefetches);
 
-// Gives `to` a row of whole vectors for each column of `factor` * x. Lanes that are left over repeat x's last row.
+// Copies `factor` * x into rows of whole vectors, with zeros in the lanes that are left over. Returns `to`.
+template <class T>
+const Matrix<T>& pack(const Matrix<T>& to, const Matrix<T>& x, i64 rows, i64 columns, T factor = 1);
+
+// Gives `to` a row of whole vectors for each column of `factor` * x. Lanes that are left over hold zeros or x's last
+// row.
 template <class T>
 void transpose_onto_lanes(T* to, const Matrix<T>& x, i64 rows, i64 columns, T factor);
 

@@ -143,15 +143,14 @@ bool Head<T>::score(const Strip<T>& strip, Range keys, const Matrix<T>& key_rows
   const Range inner = {first + strip.queries.size() - 1 - attention_.left, first + attention_.right + 1};
   const bool at_edge = keys.begin < inner.begin || keys.end > inner.end;
   const bool are_plain = !attention_.softcap && !by_pair && !by_key_ && !at_edge;
-  multiply_block<Along::depth, T>({keys.size(),
-                                   strip.queries.size(),
-                                   attention_.depth,
-                                   {key_rows.data, key_rows.row_stride},
-                                   strip.matrix(strip.scaled),
-                                   strip.matrix(scores),
-                                   attention_.bfloat16,
-                                   nullptr,
-                                   are_plain ? maxima : nullptr},
+  multiply_block<Along::depth, T>({.rows = keys.size(),
+                                   .columns = strip.queries.size(),
+                                   .depth = attention_.depth,
+                                   .a = {key_rows.data, key_rows.row_stride},
+                                   .b = strip.matrix(strip.scaled),
+                                   .c = strip.matrix(scores),
+                                   .bfloat16 = attention_.bfloat16,
+                                   .maxima = are_plain ? maxima : nullptr},
                                   prefetches);
   if (are_plain) return true;
 
