@@ -9,10 +9,9 @@ import pytest
 from opserve_engine import Spec
 
 from .checks import about, assert_close, assert_same_bits
-from .graphs import normal
-from .table import CASES
+from .graphs import Builder, normal
+from .table import CASES, references
 from .table.case import Given
-from .table.references import visible
 
 MASKS = ("mask", "key_mask", "key_lengths", "bias", "causal", "align", "window")
 MASKED = [
@@ -29,7 +28,7 @@ MASKED = [
 def sight(case, inputs):
     """Whether each query sees each key, as [B, key heads, query heads that share one, Tq, Tk]."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = inputs["q"].shape, inputs["k"].shape
-    seen = visible(queries, keys, **{name: x for name, x in (inputs | case.attrs).items() if name in MASKS})
+    seen = references.visible(queries, keys, **{name: x for name, x in (inputs | case.attrs).items() if name in MASKS})
     return np.broadcast_to(seen, (batch, heads, queries, keys)).reshape(batch, key_heads, -1, queries, keys)
 
 
@@ -102,6 +101,44 @@ def test_a_query_has_the_same_bits_alone_and_among_any_others(engine, option, de
     for start, count in (0, 1), (299, 1), (150, 1), (95, 2), (190, 3), (17, 4), (250, 5), (3, 70):
         with about((start, count)):
             assert_same_bits(attend(start, start + count), whole[:, :, start : start + count])
+
+
+def test_in_bfloat16_too_a_query_has_the_same_bits_alone(make_engine):
+    engine, g = make_engine(threads=2), Builder()
+    if engine.isa == "avx512" and not engine._backend.has_bfloat16:
+        pytest.skip("this processor has AVX-512, but its products do not run in bfloat16")
+    engine._backend.has_bfloat16 = True  # the other instruction sets imitate it
+    q, k, v = (normal(1, 2, 300, 64, seed=seed) for seed in range(3))
+    inputs = g.input("q", q, [1, 2, "queries", 64]), g.input("k", k), g.input("v", v)
+    out = g.attention(*inputs, key_lengths=g.input("end", np.array([300])), window=[101, 0], align="bottom_right")
+    compiled = engine.compile(g.graph(out), precision="bfloat16")
+    whole = engine.run(compiled, g.feeds)[out]
+    for start, stop in (0, 1), (150, 151), (151, 152), (190, 193), (3, 73):
+        part = engine.run(compiled, g.feeds | {"q": q[:, :, start:stop], "end": np.array([stop])})[out]
+        with about(start):
+            assert_same_bits(part, whole[:, :, start:stop])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_sizes_and_options_agree_with_the_reference(engine, target, seed):
+    """The sizes fall on both sides of those of vectors, tiles, strips, blocks and tasks."""
+    rng = np.random.default_rng([seed, *target.encode()])
+    for _ in range(12):
+        queries, keys = (int(rng.integers(1, rng.choice([6, 40, 110, 300]))) for _ in range(2))
+        depth, width = rng.choice([1, 7, 16, 32, 33, 64, 80], 2).tolist()
+        shapes = {"q": (2, 2, queries, depth), "k": (2, 1, keys, depth), "v": (2, 1, keys, width)}
+        masks = {
+            "mask": rng.random((queries, keys)) < 0.8,
+            "key_mask": np.arange(keys) >= rng.integers(keys, size=(2, 1)),
+            "key_lengths": rng.integers(keys + 1, size=2),
+            "bias": rng.standard_normal((2, queries, keys), np.float32),
+        }
+        options = {"causal": True, "window": rng.integers(-1, 99, 2).tolist(), "align": "bottom_right", "softcap": 5}
+        inputs, attrs = ({name: x for name, x in some.items() if rng.random() < 0.3} for some in (masks, options))
+        floats = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        [expected] = references.attention(**{name: x.astype(float) for name, x in floats.items()}, **inputs, **attrs)
+        with about((shapes, list(inputs), attrs)):
+            assert_close(engine.run_op("attention", floats | inputs, attrs)["out"], expected)
 
 
 def test_padding_before_the_keys_changes_no_bit(engine):
