@@ -1,15 +1,18 @@
 """Decoding over a paged KV cache, against attention written out in numpy."""
 
 import random
+import time
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 import pytest
 
-from opserve_engine import Cancel, Cancelled, Invalid
+import opserve
+from opserve_engine import Cancel, Cancelled, Engine, Invalid
 from opserve_engine.compiler.paging import CHUNKS, PAGES
 from opserve_engine.generation import Chunk, Decoder
+from tests.support.models import write_llama
 
 from .graphs import Builder, normal
 
@@ -146,6 +149,32 @@ def test_logits_have_the_same_bits_in_any_chunks_and_company(make_engine, name, 
     for seed in range(2):
         for (index, position), logits in decode(decoder, TEXTS, seed).items():
             assert index or logits.tobytes() == alone[0, position].tobytes()
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    graph = opserve.from_pretrained(write_llama(tmp_path_factory.mktemp("llama"), width=96, dtype="bfloat16"))
+    return {key: value for key, value in graph.to_dict().items() if key != "text"}
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16", "int16", "int8"])
+def test_a_llama_keeps_its_bits_and_shares_its_graphs_weights(llama, precision):
+    graph = Engine(threads=3).compile(llama, precision=precision, padding_mask="attention_mask", batch=True)
+    decoder = Decoder(graph)
+    assert decoder.weights().keys() <= graph.weights().keys()
+    alone = decode(decoder, TEXTS[2:], 0, sizes=[1])
+    for (index, position), logits in decode(decoder, TEXTS, 0, sizes=[1, 3, 20, 300]).items():
+        assert index != 2 or logits.tobytes() == alone[0, position].tobytes()
+
+
+def test_attention_over_a_long_context_stops_at_its_deadline(default_engine, llama):
+    decoder, context = Decoder(default_engine.compile(llama)), 4_000_000
+    step = decoder.bind(decoder.cache(1), [Chunk(text(4096), context, [0] * (context // 15))])
+    assert step.flops > 1e13  # minutes of work
+    started = time.process_time()
+    with pytest.raises(Cancelled):
+        step.run(Cancel(0.05))
+    assert time.process_time() - started < 1
 
 
 def test_integer_precisions_hold_the_cache_in_16_bits(engine):

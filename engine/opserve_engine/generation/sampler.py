@@ -1,8 +1,7 @@
 """Chooses a sequence's tokens from their logits."""
 
-import hashlib
 import math
-import struct
+import random
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -47,12 +46,10 @@ class Sampler:
     def __init__(self, vocabulary: int, prompt: Iterable[int], sampling: Sampling) -> None:
         if not (sampling.temperature >= 0 and sampling.top_k >= 0 and 0 < sampling.repetition_penalty < math.inf):
             raise Invalid("temperature and top_k must not be negative, and repetition_penalty must be above 0")
-        self._vocabulary, self._sampling, self._sampled = vocabulary, sampling, 0
-        self._penalizes = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (
-            1,
-            0,
-            0,
-        )
+        self._vocabulary, self._sampling = vocabulary, sampling
+        self._uniform = random.Random(sampling.seed % 2**64).random  # which would take a seed and its negative for one
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        self._penalizes = penalties != (1, 0, 0)
         # A row for each token whose logit is changed: what divides it, and what is then added.
         self._rows: dict[int, int] = {}
         self._tokens, self._divisors, self._addends = array("q"), array("d"), array("d")
@@ -87,7 +84,6 @@ class Sampler:
         return self._rows[token]
 
     def _record(self, token: int) -> None:
-        self._sampled += 1
         if self._penalizes:
             sampling, row = self._sampling, self._row(token)
             self._divisors[row] = sampling.repetition_penalty
@@ -104,10 +100,6 @@ class Sampler:
             new = np.where(old > 0, old / divisors, old * divisors) + self._addends
             adjusted[tokens] = np.minimum(new, _LARGEST)
         return adjusted
-
-    def _uniform(self) -> float:
-        counter = struct.pack("<QQ", self._sampling.seed % 2**64, self._sampled)
-        return (int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest()) >> 11) / 2**53
 
 
 def _scored(token: int, logits: Array, count: int) -> Sample:
