@@ -85,8 +85,9 @@ def test_a_folder_with_no_modules(tmp_path, family, head):
     assert_same_embeddings(tmp_path, task="embed")
 
 
-def test_a_cross_encoder_that_it_saves(tmp_path):
-    save_random(tmp_path / "body", "modernbert", "AutoModelForSequenceClassification", num_labels=1)
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_a_cross_encoder_that_it_saves(tmp_path, family):
+    save_random(tmp_path / "body", family, "AutoModelForSequenceClassification", num_labels=1)
     reference = CrossEncoder(str(tmp_path / "body"), device="cpu", max_length=50)
     reference.save(str(tmp_path / "model"), create_model_card=False)
     model, pairs = InProcess(opserve.from_pretrained(tmp_path / "model")), list(zip(TEXTS, TEXTS[::-1], strict=True))

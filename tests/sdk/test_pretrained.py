@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 import opserve
-from tests.support.models import InProcess, write_bert, write_files, write_llama
+from tests.support.models import InProcess, word_piece, write_bert, write_files, write_llama
 
 TEXTS = ["The cat sat on the mat.", "", "Crème 東京 🙂"]
 POOLING = "1_Pooling/config.json"
@@ -136,6 +137,18 @@ def test_the_task_is_read_from_the_folder(tmp_path, task, options, scores):
     text = opserve.from_pretrained(write_bert(tmp_path, task, **options)).text
     assert (text.task, text.scores) == (task, scores)
     assert list(opserve.from_pretrained(tmp_path, task="embed").outputs) == ["embedding"]
+
+
+@pytest.mark.parametrize("as_template", [False, True])
+@pytest.mark.parametrize(("inputs", "second"), [(None, 1), (["input_ids", "attention_mask"], 0)])
+def test_token_types_follow_the_tokenizers_config(tmp_path, as_template, inputs, second):
+    change(write_bert(tmp_path, "rerank"), "tokenizer_config.json", model_input_names=inputs)
+    if as_template:
+        tokenizer, pair = word_piece(), "[CLS] $A [SEP] $B:1 [SEP]:1"
+        tokenizer.post_processor = TemplateProcessing("[CLS] $A [SEP]", pair, [("[CLS]", 2), ("[SEP]", 3)])
+        tokenizer.save(str(tmp_path / "tokenizer.json"))
+    encoded = Tokenizer.from_str(opserve.from_pretrained(tmp_path).text.tokenizer).encode("cat", "dog")
+    assert (encoded.tokens, encoded.type_ids) == (["[CLS]", "cat", "[SEP]", "dog", "[SEP]"], [0, 0, 0, second, second])
 
 
 def test_what_generation_needs(tmp_path):

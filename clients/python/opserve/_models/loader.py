@@ -147,7 +147,7 @@ class _Loader:
         generation, special = self._generation, self._files.special_tokens
         ends = generation.items("eos_token_id", int) or self._config.items("eos_token_id", int)
         if not ends and "eos_token" in special:
-            ends = [self._tokenizer.token_to_id(special["eos_token"])]
+            ends = self._tokenizer.encode(special["eos_token"], add_special_tokens=False).ids
         return replace(
             text,
             chat_template=self._chat_template,

@@ -1,5 +1,6 @@
 """A folder's tokenizer, as one tokenizer.json that holds all that decides a text's tokens."""
 
+import json
 from collections.abc import Iterator
 from posixpath import join
 from typing import Any
@@ -38,6 +39,10 @@ class TokenizerFiles:
         self.config.expect(split_special_tokens=False)
         named = self.config.get("tokenizer_class", model_type.replace("qwen3", "qwen2"))
         self._kind = named.removesuffix("Fast").removesuffix("Tokenizer").lower()
+        # transformers gives a model no token types unless its tokenizer's config or class asks for them.
+        inputs = self.config.items("model_input_names", str)
+        withheld = "token_type_ids" not in inputs if inputs else self._kind in ("tokenizersbackend", "distilbert")
+        self._withholds_token_types = withheld and model_type == "bert"
         given = {key: self._token(value).content for key, value in self._named_tokens()}
         usual = {f"{role}_token": token for role, token in _SPECIAL_TOKENS.get(self._kind, {}).items()}
         self.special_tokens = {key: token for key, token in usual.items() if key not in self.config.data} | given
@@ -57,7 +62,7 @@ class TokenizerFiles:
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        return tokenizer
+        return _with_one_token_type(tokenizer) if self._withholds_token_types else tokenizer
 
     def chat_template(self) -> str | None:
         if self._has("chat_template.jinja"):
@@ -88,9 +93,10 @@ class TokenizerFiles:
             tokenizer.post_processor = processors.RobertaProcessing(with_id("sep"), with_id("cls"), True, spaced)
         elif self._kind in _WORD_PIECE:
             tokenizer.post_processor = processors.BertProcessing(with_id("sep"), with_id("cls"))
-        elif self.config.get("add_bos_token", False):
-            bos = with_id("bos")
-            tokenizer.post_processor = processors.TemplateProcessing([bos[0], "$A"], special_tokens=[bos])
+        else:
+            bos, eos = ([with_id(x)] if self.config.get(f"add_{x}_token", False) else [] for x in ("bos", "eos"))
+            single = [*dict(bos), "$A", *dict(eos)]
+            tokenizer.post_processor = processors.TemplateProcessing(single, special_tokens=bos + eos)
         return tokenizer
 
     def _word_piece(self) -> Tokenizer:
@@ -161,3 +167,17 @@ class TokenizerFiles:
 
     def _settings(self, name: str) -> Settings:
         return self._folder.settings(join(self._directory, name))
+
+
+def _with_one_token_type(tokenizer: Tokenizer) -> Tokenizer:
+    form = json.loads(tokenizer.to_str())
+    processor = form["post_processor"] or {}
+    if processor.get("type") == "BertProcessing":
+        cls, sep = tuple(processor["cls"]), tuple(processor["sep"])
+        single = [cls[0], "$A", sep[0]]
+        tokenizer.post_processor = processors.TemplateProcessing(single, [*single, "$B:0", sep[0]], [cls, sep])
+    elif processor.get("type") == "TemplateProcessing":
+        for piece in processor["pair"]:
+            next(iter(piece.values()))["type_id"] = 0
+        return Tokenizer.from_str(json.dumps(form))
+    return tokenizer

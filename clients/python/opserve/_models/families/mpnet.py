@@ -38,5 +38,5 @@ def _buckets() -> wire.Array:
     after = np.arange(-_FARTHEST, _FARTHEST + 1)
     distance, side, near = abs(after), _BUCKETS // 2, _BUCKETS // 4
     far = near + np.log2(distance.clip(near) / near) / np.log2(_FARTHEST / near) * (side - near)
-    buckets: wire.Array = np.where(distance < near, distance, far.astype(np.int64).clip(max=side - 1))
-    return buckets + side * (after > 0)
+    buckets = np.where(distance < near, distance, far.astype(np.int64).clip(max=side - 1))
+    return np.where(after > 0, buckets + side, buckets)
