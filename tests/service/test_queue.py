@@ -52,6 +52,11 @@ def test_a_query_runs_next_and_alone_whenever_it_comes():
         assert run_next(queue) == [query]
 
 
+def test_a_query_does_not_wait_for_a_job_that_almost_fills_a_batch():
+    queue = queue_of(job(CAP * 7 // 8, rows=4), query := job(CAP // 16, rows=1))
+    assert run_next(queue) == [query]
+
+
 def test_sliced_jobs_take_turns():
     first, second = job(3 * CAP, rows=3), job(3 * CAP, rows=6)
     queue = queue_of(first, second)

@@ -104,14 +104,14 @@ def _decode_mended(body: memoryview, nesting: int) -> Any:
 
 async def find_text_model(service: Service, request: Request, asked: str | None, *tasks: Task) -> TextModel:
     """The model that a body's `model` means. It must have one of `tasks`, if any are given."""
-    name, version = split_version(asked or "")
+    name, version = _split_version(asked or "")
     try:
         if not GRAPH_NAME.fullmatch(name):
-            name = await search(service, request, name, tasks)
+            name = await _search(service, request, name, tasks)
         try:
             model = await find_model(service, request, name, version)
         except NotFound as error:
-            if error.where == "version" or (by_hub_id := await search(service, request, name, tasks)) == name:
+            if error.where == "version" or (by_hub_id := await _search(service, request, name, tasks)) == name:
                 raise
             model = await find_model(service, request, by_hub_id, version)
     except NotFound as error:
@@ -126,13 +126,13 @@ async def find_text_model(service: Service, request: Request, asked: str | None,
     return model
 
 
-def split_version(asked: str) -> tuple[str, int | None]:
+def _split_version(asked: str) -> tuple[str, int | None]:
     parts = _MODEL.fullmatch(asked)
     assert parts
     return parts["name"], int(parts["version"]) if parts["version"] else None
 
 
-async def search(service: Service, request: Request, wanted: str, tasks: tuple[Task, ...] = ()) -> str:
+async def _search(service: Service, request: Request, wanted: str, tasks: tuple[Task, ...]) -> str:
     """The name of the model that has this name or Hub id or, if none is wanted, of the only one for these tasks."""
     models = await request.context.wait(service.store.look_up(listing.list_text_models, service.store.folder))
     able = [model for model in models if not tasks or model["text"]["task"] in tasks]

@@ -37,6 +37,8 @@ def fill_batch(first: Job, candidates: Iterable[Job], max_rows: int) -> list[Job
         other = job.batchable
         if job is first or other is None or other.key != lead.key:
             continue
+        if 2 * job.cost > first.max_batch_cost:  # it would gain little, and hold up a query that came first
+            continue
         grown = cost + job.cost, rows + other.rows, positions + other.rows * other.length, max(longest, other.length)
         if grown[0] <= first.max_batch_cost and grown[1] <= max_rows and grown[1] * grown[3] <= _MAX_PADDED * grown[2]:
             jobs.append(job)

@@ -86,7 +86,7 @@ def compile_stored(
     if "text" in graph:
         ref = graph["text"]["tokenizer"]["ref"]
         tokenizer, files[ref] = load(ref)
-        model = text.as_text_model(model, text.to_sent(graph["text"], tokenizer))
+        model = text.as_text_model(model, graph["text"], tokenizer)
     return Compiled(model, files)
 
 

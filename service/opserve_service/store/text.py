@@ -1,8 +1,7 @@
 """A graph's `text`: the task, tokenizer and limits that make it a text model. Its tokenizer is stored as a tensor."""
 
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -18,6 +17,8 @@ from .model import Model, Options, TextModel
 _NEEDED_INPUTS = {"input_ids", "attention_mask"}
 _KNOWN_INPUTS = {*_NEEDED_INPUTS, "token_type_ids"}
 _SUMMARY = "task", "max_tokens", "hub_id", "revision"
+# By ref. The versions of a model share their tokenizer, which can take hundreds of megabytes.
+_LOADED = WeakValueDictionary[str, Tokenizer]()
 
 
 class _Field(Schema):
@@ -26,9 +27,8 @@ class _Field(Schema):
 
 def to_stored(sent: object) -> tuple[dict[str, Any], dict[str, wire.Array]]:
     """It has a ref for its tokenizer, and no field at its default, so that a later release may add some."""
-    fields = validate(_Field, {"text": sent}, "graph", fields=TextConfig.__annotations__).model_dump(
-        exclude_defaults=True
-    )["text"]
+    checked = validate(_Field, {"text": sent}, "graph", fields=TextConfig.__annotations__)
+    fields = checked.model_dump(exclude_defaults=True)["text"]
     array = np.frombuffer(fields["tokenizer"].encode(), np.uint8)
     ref = wire.ref_of(array)
     return fields | {"tokenizer": {"ref": ref}}, {ref: array}
@@ -47,24 +47,22 @@ def with_text_defaults(options: Options) -> Options:
     return options.model_copy(update={"batch": True, "padding_mask": options.padding_mask or "attention_mask"})
 
 
-def as_text_model(model: Model, sent: dict[str, Any]) -> TextModel:
-    config = validate(_Field, {"text": sent}, "graph").text
-    source, tokenizer = _tokenizer(config.tokenizer)
+def as_text_model(model: Model, stored: dict[str, Any], source: wire.Array) -> TextModel:
+    config, ref = validate(_Field, {"text": to_sent(stored, source)}, "graph").text, stored["tokenizer"]["ref"]
+    tokenizer = _LOADED[ref] = _LOADED.get(ref) or _read_tokenizer(config.tokenizer)
     _check_config(config, tokenizer)
     _check_signature(config, model.signature)
-    return TextModel(**vars(model), text=replace(config, tokenizer=source), tokenizer=tokenizer)
+    return TextModel(**vars(model), text=config, tokenizer=tokenizer)
 
 
-@lru_cache(maxsize=8)
-def _tokenizer(source: str) -> tuple[str, Tokenizer]:
-    """Versions of one model share a tokenizer and its source, which can take a hundred megabytes."""
+def _read_tokenizer(source: str) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower
         raise Invalid(f"the tokenizer cannot be read: {error}", "graph.text.tokenizer") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return source, tokenizer
+    return tokenizer
 
 
 def _check_config(config: TextConfig, tokenizer: Tokenizer) -> None:

@@ -5,8 +5,8 @@ The tokenizer's own truncation would read all of a long text, and would keep eve
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -49,8 +49,15 @@ class _Template:
         return np.array([ids, [1] * len(ids), types], np.int32)
 
 
-@lru_cache(maxsize=16)
+_TEMPLATES = WeakKeyDictionary[Tokenizer, dict[int, _Template]]()
+
+
 def _template(tokenizer: Tokenizer, count: int) -> _Template:
+    known = _TEMPLATES.setdefault(tokenizer, {})
+    return known.get(count) or known.setdefault(count, _probed(tokenizer, count))
+
+
+def _probed(tokenizer: Tokenizer, count: int) -> _Template:
     """Read from what the tokenizer makes of a probe, since it has several ways to state one."""
     length = len(tokenizer.encode("a", add_special_tokens=False))
     probe = tokenizer.encode("a", "a" if count == 2 else None)
