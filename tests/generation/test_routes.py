@@ -188,6 +188,12 @@ def schema(definition):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": definition}}}
 
 
+def test_the_longest_chain_of_references_does_not_overflow_the_stack(served):
+    links = {str(index): {"properties": {"a": {"$ref": f"#/$defs/{index + 1}"}}} for index in range(1023)}
+    chain = {"$ref": "#/$defs/0", "$defs": links | {"1023": {}}}
+    assert complete(served, CHAT, messages=HELLO, max_tokens=1, **schema(chain))["usage"]["completion_tokens"] == 1
+
+
 def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 
@@ -209,9 +215,14 @@ def user(content):
         (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (schema({"$ref": "#/nowhere"}), "response_format", "nowhere"),
         (schema({"const": "x" * 300_000}), "response_format", "limit"),
+        (schema({"enum": list(range(5000))}), "response_format", "limit"),
         (user(" cat" * 2 * CONTEXT), "messages", str(CONTEXT)),
-        (user("cat " * 1_000_000), "messages", "in its first"),
+        (user("cat " * 1_000_000), "messages", "4000004 characters"),
+        ({"prompt": "cat " * 1_000_000}, "prompt", "in its first"),
         ({"prompt": []}, "prompt", "at least 1"),
+        ({"prompt": [300] * 100_000}, "prompt", "has 100000 tokens"),
+        ({"prompt": [[300] * 9, [300] * 100_000]}, "prompt[1]", "has 100000 tokens"),
+        ({"prompt": [[300] * 400] * 100 + [[-1] * 400]}, "prompt[100]", "-1"),
         ({"prompt": [5, -1]}, "prompt", "-1"),
         ({"prompt": [[5], [1.5]]}, "prompt[1]", "1.5"),
         ({"prompt": [[5], []]}, "prompt[1]", "no tokens"),

@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from opserve.errors import Invalid
-from opserve_engine.context import checkpoint
+from opserve_engine.context import checkpoint, reserving
 
 from ...scheduler import RequestContext
 from ...store import TextModel
@@ -16,11 +16,10 @@ from .grammars import JsonConstraint
 from .schemas import ChatCall
 from .templates import ChatTemplate
 
-# No text has this many characters for each token, unless it is made of long runs of one character.
-_CHARS_A_TOKEN = 16
+_CHARS_A_TOKEN = 16  # more than any text has, unless it is made of long runs of one character
 _ALWAYS_COUNTED_CHARS = 1 << 18
-_MAX_CHAT_CHARS = 16 << 20
-_CHARS_A_MESSAGE = 64
+_CHARS_A_MESSAGE = 64  # what a template may put around each
+_TOKENIZING_BYTES = 200  # for each byte of a text
 
 
 class LanguageModel:
@@ -32,6 +31,7 @@ class LanguageModel:
         self._thread = ThreadPoolExecutor(1, "opserve-template")
         self._template = ChatTemplate(model.text.chat_template or "")
         self._grammar_tokenizer: LLTokenizer | None = None
+        self._plausible_chars = max(_CHARS_A_TOKEN * model.text.max_tokens, _ALWAYS_COUNTED_CHARS)
         weakref.finalize(self, self._template.close).atexit = False
 
     async def render(self, context: RequestContext, body: ChatCall) -> str:
@@ -43,21 +43,22 @@ class LanguageModel:
         messages = [message.for_template() for message in body.messages]
         chars = sum(len(text) for message in messages for text in message.values())
         chars += sum(len(f"{name}{value}") for name, value in body.chat_template_kwargs.items())
-        if chars > _MAX_CHAT_CHARS:
-            limits = f"the limit is {_MAX_CHAT_CHARS} and the model's context is {self._config.max_tokens} tokens"
-            raise Invalid(f"the messages have {chars} characters, but {limits}", "messages")
+        if chars > 4 * self._plausible_chars:
+            limit = f"the model's context is {self._config.max_tokens} tokens"
+            raise Invalid(f"the messages have {chars} characters, but {limit}", "messages")
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._config.special_tokens}
         variables = {**defaults, **body.chat_template_kwargs, "messages": messages}
         return self._template.render(variables, chars + _CHARS_A_MESSAGE * len(messages))
 
     def tokenize(self, text: str, where: str, add_special_tokens: bool) -> list[int]:
         """A text that is far too long is refused as soon as a part of it is."""
-        limit = self._config.max_tokens
-        chars = max(_CHARS_A_TOKEN * limit, _ALWAYS_COUNTED_CHARS)
+        limit, chars = self._config.max_tokens, self._plausible_chars
         while True:
             checkpoint()
-            # Of the tokenizer's methods, only those for batches release the GIL.
-            (encoding,) = self._tokenizer.encode_batch_fast([text[:chars]], add_special_tokens=add_special_tokens)
+            part = text[:chars]
+            with reserving(_TOKENIZING_BYTES * len(part.encode())):
+                # Of the tokenizer's methods, only those for batches release the GIL.
+                (encoding,) = self._tokenizer.encode_batch_fast([part], add_special_tokens=add_special_tokens)
             if chars >= len(text):
                 return list(encoding.ids)
             if len(encoding) > 2 * limit:

@@ -122,7 +122,8 @@ def _bytes_needed(body: GenerationCall, prompt_length: int, max_tokens: int, log
     """All that a choice will take outside the KV cache: its row of logits, its tokens, and what waits to be sent."""
     unsent = min(max_tokens, 2 * UNREAD_TOKENS) if body.stream else max_tokens
     entries = 0 if logprobs is None else unsent * (1 + logprobs)
-    return 4 * logits + _BYTES_A_TOKEN * (prompt_length + max_tokens) + _BYTES_A_LOGPROB * entries
+    tokens = prompt_length + max_tokens + len(body.logit_bias)
+    return 4 * logits + _BYTES_A_TOKEN * tokens + _BYTES_A_LOGPROB * entries
 
 
 def _sequences(

@@ -4,15 +4,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from opserve.wire.numbers import LongList
+from opserve_engine.context import checkpoint, current_context
+
 from ..openai_style import OpenAIBody
 from ..schemas import Body
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
+_MAX_TOP_LOGPROBS = 20
+_BYTES_AN_ID = 40  # as a Python int in a list
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenCount = Annotated[int, Field(ge=1)]
-TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TopCount = Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)]
 FinishReason = Literal["stop", "length"]
 
 
@@ -25,7 +29,23 @@ def _as_parts(value: object) -> object:
 
 
 def _as_prompts(value: object) -> object:
-    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _listed(value)
+    prompts = _listed(_unfolded(value))
+    if not (isinstance(prompts, list) and prompts):
+        return prompts
+    return [prompts] if isinstance(prompts[0], int) else [_unfolded(prompt) for prompt in prompts[: MAX_CHOICES + 1]]
+
+
+def _unfolded(value: object) -> object:
+    """The codec reads a long list of numbers into arrays."""
+    if not isinstance(value, LongList):
+        return value
+    items: list[Any] = []
+    for run in value.runs:
+        checkpoint()
+        if not isinstance(run, list):
+            current_context().reserve(_BYTES_AN_ID * run.size)
+        items += run if isinstance(run, list) else run.tolist()
+    return items
 
 
 class Part(Body):
@@ -76,7 +96,7 @@ class GenerationCall(OpenAIBody):
     """The most tokens of each choice. A choice also ends where the context is full."""
     max_completion_tokens: TokenCount | None = None
     """The same, and wins over `max_tokens`."""
-    temperature: float = Field(default=1, ge=0, allow_inf_nan=False)
+    temperature: float = Field(default=1, ge=0, le=100)
     """0 always takes the likeliest token."""
     top_p: float = Field(default=1, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1)

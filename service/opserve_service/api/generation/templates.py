@@ -63,5 +63,6 @@ class ChatTemplate:
         process, self._process = self._process, None
         if process is None:
             return None
+        process.kill()
         process.communicate()
         return process.returncode

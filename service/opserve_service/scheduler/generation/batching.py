@@ -35,10 +35,14 @@ class ContinuousBatcher:
         self.waiting.append(sequence)
 
     def drop_ended(self) -> None:
-        for sequence in [sequence for sequence in self.running if sequence.is_over]:
+        ended = {sequence for sequence in self.running + self.waiting if sequence.is_over}
+        if not ended:
+            return
+        for sequence in sorted(ended, key=_BY_ARRIVAL):
             sequence.table.clear()
-            self.running.remove(sequence)
-        self.waiting = [sequence for sequence in self.waiting if not sequence.is_over]
+            del sequence.generation  # that cycle would keep a request's memory until a collection
+        self.running = [sequence for sequence in self.running if sequence not in ended]
+        self.waiting = [sequence for sequence in self.waiting if sequence not in ended]
 
     def next_step(self) -> list[tuple[Sequence, int]]:
         """Sequences of one model, each with the count of its tokens to compute. Models take turns."""

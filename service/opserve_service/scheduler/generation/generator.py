@@ -86,6 +86,7 @@ class Generator:
         finally:
             self._generations.remove(generation)
             self.stop(*generation.sequences)
+            generation.error = None  # its traceback holds this frame
             timings = context.timings
             timings.device, timings.batch = self.worker.engine.device, generation.largest_batch or None
             timings.queue, timings.compute = (generation.started or perf_counter()) - queued, generation.compute_seconds
