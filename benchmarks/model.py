@@ -95,7 +95,7 @@ def _evaluator() -> Any:
 
 
 @cache
-def _client(threads: int) -> Any:
+def client(threads: int) -> Any:
     import opserve
 
     return opserve.Client(cleanup.enter_context(opserve_server(threads)).url, api_key=KEY)
@@ -105,7 +105,7 @@ def over_http(work: MiniLM, inputs: Arrays, threads: int) -> Sequence[Way]:
     import opserve
 
     mask = "attention_mask" if work.padded else None
-    model = _client(threads).register(
+    model = client(threads).register(
         "minilm", opserve.from_onnx(minilm_path()), padding_mask=mask, precision=work.precision
     )
     return [lambda: list(model.run(inputs).values())]

@@ -184,3 +184,11 @@ def test_loose_sizes_of_one_name_may_differ_where_the_nodes_allow_it(default_eng
     for graph in g.graph(joined), g.graph(total) | loose:
         with pytest.raises(Invalid, match='"n" is 3 in input "a", but 5 in input "b"'):
             default_engine.run(graph, inputs)
+
+
+def test_a_size_may_be_worked_out_from_floating_constants(default_engine):
+    g = Builder()
+    side = g.cast(g.sqrt(np.float32([16])), to="int64")
+    shape = g.concat([np.array([-1]), side, side], axis=0)
+    [y] = g.node("reshape", {"x": g.input("x", normal(3, 16), ["b", 16]), "shape": shape})
+    assert default_engine.compile(g.graph(y)).outputs[y]["shape"] == ["b", 4, 4]

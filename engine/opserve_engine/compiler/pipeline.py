@@ -13,6 +13,7 @@ from ..ops.gradients import as_seed, differentiate, require_floating
 from ..ops.record import Operand, flat
 from ..sizes import Dim, Shape, Size, mentions
 from ..tensors import Stored, Untyped
+from .channels_last import keep_channels_last
 from .first_token import narrow_to_first_token
 from .fold import ConstantFolder
 from .graph import Graph
@@ -63,7 +64,7 @@ class Compiler:
     ) -> Tracer:
         """Traces the nodes that `fetches` need, or without any all of them."""
         values = {name: Value(dtype, checked_shape(shape), name=name) for name, (dtype, shape) in feeds.items()}
-        tracer = Tracer(values, size_names, self.constants, read_size, fetches.wrt if fetches else ())
+        tracer = Tracer(values, size_names, self.constants, read_size, fetches.wrt if fetches else (), self.folder)
         tracer.run(self.graph.needed_for(self.roots(fetches))[0] if fetches else self.graph.nodes)
         return tracer
 
@@ -115,7 +116,7 @@ class Compiler:
             ]
         if fetches.of:
             results += self._gradients(fetches, tracer, results.pop())
-        results = simplify(results)
+        results = simplify(keep_channels_last(results))
         grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(fetches.wrt)}
         program = self.backend.compile(results, self.precision, free_lengths)
         precision = self.backend.precision(self.precision)

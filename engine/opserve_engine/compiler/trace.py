@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..errors import EngineError, Invalid, nearest, path, quoted
-from ..ir import Origin, Value, constant, current_origin, on_behalf_of
+from ..ir import SMALL, Origin, Value, constant, current_origin, on_behalf_of
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element
 from ..sizes import Atom, Dim, Size, Undecided, fixed, guessed, show
-from ..tensors import Array, Stored, Untyped
+from ..tensors import FLOATS, Array, Stored, Untyped
+from .fold import ConstantFolder
 from .graph import BRANCHES, GraphNode, only_in_branches
+from .matching import MAX_CHAIN
 
 MAX_SIZES = 4096
 
@@ -59,6 +61,20 @@ def takes_of(node: GraphNode, part: str) -> Takes:
     return node.op.inputs[part].takes if part in node.op.inputs else INDEX
 
 
+def _is_rounded_constant(value: Value) -> bool:
+    """Whether it is a few integers that a few nodes make of a few floating constants."""
+    if value.dtype in FLOATS or not (value.node and any(x and x.dtype in FLOATS for x in value.node.inputs)):
+        return False
+    sources = [value]
+    for source in sources:
+        if len(sources) > MAX_CHAIN or not (isinstance(source.count, int) and source.count <= SMALL):
+            return False
+        if not (source.key or source.node):
+            return False
+        sources += filter(None, source.node.inputs if source.node else ())
+    return True
+
+
 @contextmanager
 def _blaming(node: GraphNode) -> Iterator[None]:
     try:
@@ -75,7 +91,8 @@ def _blaming(node: GraphNode) -> Iterator[None]:
 
 class Tracer:
     """`values` starts as the call's own tensors, which take the place of any constants of the same name. Constants in
-    `varied` are kept from folding, so that gradients can reach them."""
+    `varied` are kept from folding, so that gradients can reach them. `folder` works out integers that come from
+    floating constants, so that a size like int(√196) is known."""
 
     def __init__(
         self,
@@ -84,9 +101,10 @@ class Tracer:
         constants: Mapping[str, Stored | Untyped],
         read_size: Callable[[DataDependentSize], Iterable[Dim]],
         varied: Iterable[str] = (),
+        folder: ConstantFolder | None = None,
     ) -> None:
         self.values, self._constants, self.read_size, self._varied = values, constants, read_size, set(varied)
-        self._size_names = size_names
+        self._size_names, self._folder = size_names, folder
         self.fed = list(values)
         self.sized_by_data: Origin | None = None  # the first node that read a data-dependent size
         self._from_guesses: set[str] = set()
@@ -181,6 +199,8 @@ class Tracer:
                 f"it names {len(node.outputs)} outputs, but with these arguments the op gives {given}", "outputs"
             )
         for name, value in zip(node.outputs or (), results, strict=False):
+            if self._folder and _is_rounded_constant(value):
+                [value] = self._folder.fold([value])
             self.values[name] = value
             value.name = value.name or name
 

@@ -35,7 +35,7 @@ class Site:
     version: int  # the opset that last changed the op
     outputs: Sequence[str]
     types: dict[Value, TypeProto]
-    constants: Mapping[Value, wire.Array]
+    constants: dict[Value, wire.Array]
     sources: Mapping[Value, Source]
 
     def dtype(self, value: Value) -> str:

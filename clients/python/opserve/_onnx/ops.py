@@ -14,7 +14,7 @@ from .tensors import Unsupported, dtype_name
 
 # Our names for the inputs, and the ops that take them. Where older opsets have an attribute, it has the same name.
 _TWINS = {
-    "x": "Abs ArgMax ArgMin Ceil Cos Erf Exp Flatten Floor Gelu Identity IsInf IsNaN LeakyRelu Log LpNormalization Neg "
+    "x": "Abs ArgMax ArgMin Ceil Cos Erf Exp Flatten Floor Gelu IsInf IsNaN LeakyRelu Log LpNormalization Neg "
     "Not Reciprocal Relu Round Shape Sigmoid Sign Sin Size Softplus Sqrt Swish Tanh Transpose",
     "a b": "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Mod Or Sub Xor",
     "x axes": "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
@@ -97,7 +97,18 @@ def _holds(dtype: str, at: Site, exponent: Value) -> bool:
 # `saturate` and `round_mode` concern only 8-bit floats.
 @converts("Cast")
 def _cast(at: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return at.cast(x, dtype_name(to))
+    out = at.cast(x, dtype := dtype_name(to))
+    if x in at.constants and at.constants[x].size <= wire.MAX_RANK and dtype in ("float32", "float64"):
+        at.constants[out] = at.constants[x].astype(dtype)  # as the float16 converter leaves a Resize's scales
+    return out
+
+
+@converts("Identity")
+def _identity(at: Site, x: Value) -> Value:
+    out = at.graph.identity(x)
+    if x in at.constants:  # PyTorch stores equal constants once
+        at.constants[out] = at.constants[x]
+    return out
 
 
 @converts("CastLike")

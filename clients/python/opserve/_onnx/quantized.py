@@ -14,7 +14,7 @@ import numpy as np
 from .._graph import Value
 from .converter import CONVERTERS, Site, converts
 from .tensors import Unsupported, dtype_name
-from .windows import conv, global_pool
+from .windows import average_pool, conv, global_pool
 
 
 # `saturate` concerns only 8-bit floats.
@@ -203,10 +203,10 @@ def _softmax(at: Site, x: Value, *, opset: int, axis: int = -1) -> Value:
     return at.graph.softmax(x, axis=axis)
 
 
-def _global_average(at: Site, x: Value, *, channels_last: int = 0) -> Value:
+def _average(at: Site, x: Value, *, channels_last: int = 0, **placement: Any) -> Value:
     if channels_last:
         raise Unsupported("channels last")
-    return global_pool("reduce_mean", at, x)
+    return average_pool(at, x, **placement) if placement else global_pool("reduce_mean", at, x)
 
 
 _BETWEEN_INTEGERS: dict[str, Callable[..., Value]] = {
@@ -215,7 +215,8 @@ _BETWEEN_INTEGERS: dict[str, Callable[..., Value]] = {
     "Sigmoid": lambda at, x: at.graph.sigmoid(x),
     "LeakyRelu": lambda at, x, alpha=0.01: at.graph.leaky_relu(x, alpha=alpha),
     "Softmax": _softmax,
-    "GlobalAveragePool": _global_average,
+    "AveragePool": _average,
+    "GlobalAveragePool": _average,
 }
 for _op, _function in _BETWEEN_INTEGERS.items():
     CONVERTERS[f"com.microsoft.QLinear{_op}"] = functools.partial(_between_integers, _function)

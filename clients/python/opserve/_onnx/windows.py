@@ -24,6 +24,33 @@ def _placed(placement: dict[str, Any]) -> dict[str, Any]:
     return placement | {"auto_pad": placement.get("auto_pad") or "NOTSET"}
 
 
+@converts("ConvTranspose")
+def _conv_transpose(
+    at: Site,
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    kernel_shape: object = None,
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    **placement: Any,
+) -> Value:
+    """The gradient of a convolution at its input, cut by `pads`."""
+    g, axes = at.graph, (at.rank(filters) or 2) - 2
+    if output_shape or _placed(placement)["auto_pad"].startswith("SAME") or not axes:
+        raise Unsupported("without explicit pads")
+    strides, dilations = (placement.get(name, [1] * axes) for name in ("strides", "dilations"))
+    sizes = (g.shape(x, start=2) - 1) * strides + (g.shape(filters, start=2) - 1) * dilations + 1
+    shape = g.concat([at.size(x, 0), at.size(filters, 1) * group, sizes], axis=0)
+    whole = g.expand(g.cast_like(0, x), shape=shape)
+    whole, _ = g.conv_bp(whole, filters, grad=x, strides=strides, dilations=dilations, group=group)
+    margins = np.array([0] * axes + (output_padding or [0] * axes)) - placement.get("pads", 0)
+    out = g.pad(whole, pads=margins.tolist(), axes=[*range(2, 2 + axes)])
+    return out if bias is None else out + g.reshape(bias, [-1] + [1] * axes)
+
+
 @converts("MaxPool")
 def _max_pool(at: Site, x: Value, *, storage_order: int = 0, **placement: Any) -> Value:
     if at.wants(1):
@@ -32,7 +59,7 @@ def _max_pool(at: Site, x: Value, *, storage_order: int = 0, **placement: Any) -
 
 
 @converts("AveragePool")
-def _average_pool(at: Site, x: Value, **placement: Any) -> Value:
+def average_pool(at: Site, x: Value, **placement: Any) -> Value:
     return at.graph.node("average_pool", {"x": x}, _placed(placement))[0]
 
 
@@ -62,7 +89,15 @@ def _instance_norm(at: Site, x: Value, gain: Value, bias: Value, *, epsilon: flo
 
 
 @converts("Resize")
-def _resize(
+def _resize(at: Site, x: Value, *inputs: Value | None, **attrs: Any) -> Value:
+    dtype = at.dtype(x)
+    if attrs["mode"] == "nearest" or dtype not in ("uint8", "int8"):
+        return _resized(at, x, *inputs, **attrs)
+    floats = _resized(at, at.cast(x, "float32"), *inputs, **attrs)
+    return at.graph.node("quantize_linear", {"x": floats, "scale": 1}, {"to": dtype})[0]
+
+
+def _resized(
     at: Site,
     x: Value,
     region: Value | None = None,
