@@ -15,8 +15,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from opserve_engine.backends.cuda import fused_attention, paged_attention
-from opserve_engine.backends.cuda.kernels.gelu import gelu
+from opserve_engine.backends.cuda.kernels.activation import NAMES, activate
 from opserve_engine.backends.cuda.kernels.norm import norm
+from opserve_engine.backends.cuda.kernels.rotary import rotate
 
 
 def report(kernel, purpose):
@@ -94,7 +95,9 @@ def launch_rows(dtype, width):
     x, row = torch.empty(64, width, dtype=dtype), torch.empty(width, dtype=dtype)
     norm(x, x, row, row, 1e-5, centered=True)
     norm(x, None, None, None, 0.0, centered=False)
-    gelu(x)
+    for name in NAMES:
+        activate(name, x, x if name == "swish" else None)
+    rotate(*[torch.empty(1, 4, 64, 32)] * 4)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from opserve_engine.backends.cuda import plain_attention
 from tests.engine.checks import assert_close
 from tests.engine.graphs import Builder, normal
 
+from .watch import watched
+
 J = np.arange(300)
 ATTENTIONS = {
     "dense": ("bfloat16", 128, {}),
@@ -80,10 +82,45 @@ def test_residual_and_norm_are_one_step(engine, cpu, dtype, shape):
     assert_close(call.run()[y], cpu.run(g.graph(y), g.feeds)[y], roundings=2)
 
 
+@pytest.mark.parametrize(("name", "attrs"), [("swish", {}), ("gelu", {}), ("gelu", {"approximate": "tanh"})])
+def test_an_activation_and_its_gate_are_one_step(engine, cpu, name, attrs):
+    g, x = Builder(), 4 * normal(3, 1500)
+    x[0, :4] = np.inf, -np.inf, np.nan, -200
+    y = g.mul(g.transpose(g.input("gate", normal(1500, 3, seed=1))), getattr(g, name)(g.input("x", x), **attrs))
+    call = engine.bind(g.graph(y), g.feeds)
+    [step] = call.explain()["steps"]
+    assert step["op"].endswith("+mul")
+    assert_close(watched(call)[y], cpu.run(g.graph(y), g.feeds)[y])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 40, 24), (2, 40, 3 * 24)])
+def test_a_rotation_is_one_step(engine, cpu, shape):
+    g = Builder()
+    cos, sin = (g.input(name, normal(2, 40, 12, seed=seed)) for seed, name in enumerate(["cos", "sin"]))
+    y = g.rotary_embedding(g.input("x", normal(*shape)), cos, sin, num_heads=3)
+    call = engine.bind(g.graph(y), g.feeds)
+    assert [step["op"] for step in call.explain()["steps"]] == ["rotary"]
+    assert_close(watched(call)[y], cpu.run(g.graph(y), g.feeds)[y])
+
+
+def test_norms_and_activations_round_for_the_product_that_follows(engine, cpu):
+    g = Builder()
+    y = g.matmul(g.gelu(g.matmul(g.rms_norm(g.input("x", normal(5, 40))), normal(40, 40) / 6)), normal(40, 8) / 6)
+    call = engine.bind(engine.compile(g.graph(y), precision="bfloat16"), g.feeds)
+    assert [step["op"] for step in call.explain()["steps"]] == ["rms_norm", "matmul", "gelu", "matmul"]
+    np.testing.assert_allclose(call.run()[y], cpu.run(g.graph(y), g.feeds)[y], atol=0.02)
+
+
+def test_constants_are_folded_before_anything_is_fused(engine, cpu):
+    g = Builder()
+    y = g.matmul(g.input("x", normal(2, 20)), g.add(g.matmul(normal(20, 30), normal(30, 20)), normal(20)))
+    assert_close(engine.run(engine.compile(g.graph(y)), g.feeds)[y], cpu.run(g.graph(y), g.feeds)[y])
+
+
 # Shared memory for a program. sm_80 has more, but its code is that of sm_86 and sm_89, which have this.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-KERNELS = {"_norm", "_gelu", "attention", "query_gradient", "key_gradients"}
+KERNELS = {"_norm", "_activate", "_rotate", "attention", "query_gradient", "key_gradients"}
 KERNELS |= {"append_to_cache", "paged_attention", "join_parts"}
 COMPILED = [
     "rows:bfloat16:4096",

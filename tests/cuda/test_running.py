@@ -66,10 +66,10 @@ Engine("cuda")
     "error", [AssertionError("libcuda.so cannot found!"), ImportError("failed to map segment from shared object")]
 )
 def test_whatever_keeps_triton_from_working_is_an_error_at_the_start(monkeypatch, error):
-    def fail(x):
+    def fail(*given):
         raise error
 
-    monkeypatch.setattr(device, "gelu", fail)
+    monkeypatch.setattr(device, "activate", fail)
     monkeypatch.setattr(device, "open_device", device.Device)
     with pytest.raises(Invalid, match=f'the device "cuda" cannot be used: {error}'):
         Engine("cuda")

@@ -12,7 +12,7 @@ import torch
 
 import opserve
 from benchmarks.cuda_encoder import Encoder
-from tests.support import wait_until
+from tests.support import Server, wait_until
 from tests.support.calls import ADD, error_of
 from tests.support.models import write_bert, write_llama
 
@@ -70,16 +70,16 @@ def test_a_server_runs_ops_graphs_and_gradients_on_either_device(start_server):
 
 
 @pytest.fixture(scope="module")
-def client(start_server):
+def client(tmp_path_factory):
     """Of a server whose calls go to the GPU, where two KV caches fit."""
-    server = start_server("--devices", "cuda:0,cpu", env=SETTINGS | {"OPSERVE_CUDA_MEMORY_BYTES": "4 GiB"})
-    with opserve.Client(server.url) as client:
+    store, env = tmp_path_factory.mktemp("store"), SETTINGS | {"OPSERVE_CUDA_MEMORY_BYTES": "4 GiB"}
+    with Server("--devices", "cuda:0,cpu", data_dir=store, env=env) as server, opserve.Client(server.url) as client:
         yield client
 
 
-@pytest.fixture(scope="module")
-def cpu_client(start_server):
-    with opserve.Client(start_server().url) as client:
+@pytest.fixture
+def cpu_client(server):
+    with opserve.Client(server.url) as client:
         yield client
 
 
@@ -149,10 +149,10 @@ NO_DRIVER = """
 from opserve_engine.backends.cuda import device
 from opserve_service.cli import main
 
-def gelu(x):
+def activate(*given):
     raise AssertionError("libcuda.so cannot found!")
 
-device.gelu = gelu
+device.activate = activate
 main()
 """
 

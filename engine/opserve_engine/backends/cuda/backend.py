@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 
 from ...compiler.fold import ConstantFolder
-from ...compiler.matching import either_order
-from ...compiler.patterns import as_row
-from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Value, schedule
+from ...compiler.rewrite import rewrite
+from ...ir import Value, schedule
 from ...limits import Limits
 from ...ops.attention import ATTENTION
-from ...ops.products import MATMUL
 from ...sizes import Dim
-from ..cpu.passes import add_into_norm
 from .attention import kernels_take
 from .device import Device
+from .fusions import fuse
 from .paged_attention import refuse_deep_heads
 from .precisions import RUNS_AS, keep_halves, round_operands
-from .products import BIASED_MATMUL
 from .program import CudaProgram
 from .state import CudaState
 
@@ -28,8 +24,8 @@ class CudaBackend:
         self.max_state_bytes: int | None = gpu.memory.for_states // 2
 
     def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> CudaProgram:
-        results = rewrite(results, _add_into_product, add_into_norm, refuse_deep_heads)
-        results = self.folder.fold(rewrite(results, keep_halves))
+        # Folding runs on the CPU, which knows nothing of these fusions, so it comes first.
+        results = fuse(self.folder.fold(rewrite(results, keep_halves, refuse_deep_heads)))
         if self.precision(precision) == "bfloat16":
             results = self.folder.fold(round_operands(results, weights_only=precision != "bfloat16"))
         return CudaProgram(results, self.gpu, self._limits, free_lengths)
@@ -43,12 +39,3 @@ class CudaBackend:
 
     def state(self, rows: int, row_bytes: int) -> CudaState:
         return CudaState(self.gpu, rows, row_bytes)
-
-
-def _add_into_product(node: Node, uses: Uses) -> Value | None:
-    for value, other in either_order(node.out, "add"):
-        product = value.made_by(MATMUL)
-        alone = uses[value] == 1 and value.shape == node.out.shape
-        if product and alone and product.inputs[1].rank == 2 and (row := as_row(other, value)):
-            return BIASED_MATMUL([*product.inputs, row], value.dtype, value.shape)
-    return None

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...context import checkpoint
 from ...errors import TooLarge
 from ...tensors import DTYPE_NAMES, DTYPES, Array
-from .kernels.gelu import gelu
+from .kernels.activation import activate
 from .memory import Memory, is_out_of_memory
 from .settings import Settings
 
@@ -59,7 +59,7 @@ class Device:
             self.memory = Memory(settings.memory_bytes or usable)
             self.upload_stream, self.compute_stream, self.download_stream = (self.runtime.Stream() for _ in range(3))
             with self.computing():  # what keeps Triton from working, such as no C compiler, shows now and not in a call
-                gelu(torch.zeros(1, device=self.place)).cpu()
+                activate("gelu", torch.zeros(1, device=self.place)).cpu()
 
     def selected(self) -> AbstractContextManager[object]:
         """Every use of the device goes inside this. A thread starts on GPU 0, and would make a context there too."""

@@ -6,12 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ...ir import Primitive
 from ...ops.elementwise import ELEMENTWISE
 from ...tensors import FLOATS
-from .kernels.gelu import gelu
+from ..cpu.rotary import ROTARY
+from .kernels import activation
+from .kernels.rotary import rotate
 from .steps import Checked, CudaStep, checked, lowers, wide
 
 _SQRT_TWO_OVER_PI, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+# For each activation that has a kernel: (x, gate) -> the activation of x, times gate.
+GATED = {ELEMENTWISE[name]: Primitive(f"{name}+mul") for name in activation.NAMES}
 
 _DIRECT: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name)
@@ -38,12 +44,17 @@ def _gelu_tanh_backward(x: Tensor, grad: Tensor) -> Tensor:
     return (gate + x * gate * (1 - gate) * (2 * _SQRT_TWO_OVER_PI) * (1 + 3 * _CUBIC * x * x)) * grad
 
 
-# Computed wide, and rounded once. The clamps make −Inf give 0, not NaN.
+# For float64, which the kernel does not take. The clamps make −Inf give 0, not NaN.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: x.clamp(min=-64) * _normal_cdf(x),
+    "gelu_tanh": lambda x: x.clamp(min=-64) * _tanh_gate(x),
+    "swish": lambda x: x.clamp(min=-1000) * x.sigmoid(),
+}
+
+# Computed wide, and rounded once.
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "sign": lambda x: torch.where(x.isnan() | (x == 0), x, x.sign()),
     "softplus": lambda x: x.relu() + (-x.abs()).exp().log1p(),
-    "swish": lambda x: x.clamp(min=-1000) * x.sigmoid(),
-    "gelu_tanh": lambda x: x.clamp(min=-64) * _tanh_gate(x),
     "gelu_backward": _gelu_backward,
     "gelu_tanh_backward": _gelu_tanh_backward,
 }
@@ -67,9 +78,21 @@ def _formula(step: CudaStep, *inputs: Tensor) -> Tensor:
     return _FORMULAS[step.node.primitive.name](*map(wide, inputs)).to(step.dtype)
 
 
-@lowers(ELEMENTWISE["gelu"], scratch=lambda step: step.nbytes() * (3 if step.dtype == torch.float64 else 1))
-def _gelu(step: CudaStep, x: Tensor) -> Tensor:
-    return x.clamp(min=-64) * _normal_cdf(x) if x.dtype == torch.float64 else gelu(x.contiguous())
+def _activation_scratch(step: CudaStep) -> int:
+    return _temporaries(step) if step.dtype == torch.float64 else len(step.node.inputs) * step.input_bytes(0)
+
+
+@lowers(*GATED, *GATED.values(), scratch=_activation_scratch)
+def _activation(step: CudaStep, x: Tensor, gate: Tensor | None = None) -> Tensor:
+    name = step.node.primitive.name.removesuffix("+mul")
+    return _ACTIVATIONS[name](x) if x.dtype == torch.float64 else activation.activate(name, x, gate, step.dtype)
+
+
+@lowers(ROTARY, scratch=lambda step: 8 * step.size if len(step.shape) > 4 else 0)
+def _rotary(step: CudaStep, *inputs: Tensor) -> Tensor:
+    shape = (1, 1, 1, *step.shape[:-1], step.shape[-1] // 2)
+    x, y, cos, sin = (operand.expand(shape).flatten(0, -4) for operand in inputs)
+    return rotate(x, y, cos, sin).view(step.shape)
 
 
 @lowers(ELEMENTWISE["cast"], scratch=lambda step: _unless_floats(step) if step.node.inputs[0].dtype in FLOATS else 0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .kernels.attention import attention
 from .kernels.attention_backward import key_gradients, query_gradient
-from .kernels.tiles import Form
+from .kernels.tiles import Form, strided
 from .pacing import piece_size, pieces
 
 MAX_DEPTH = 256
@@ -81,7 +81,7 @@ def reachable(tensor: Tensor, longest: int | None = None) -> bool:
 def forward(given: Operands, out: Tensor, statistics: Tensor | None) -> None:
     batch, heads, queries, _ = given.scores
     spoilt = out.new_empty(batch, heads, triton.cdiv(queries, SMALLEST_TILE), dtype=torch.float32)
-    results = _strided(out), statistics, spoilt, None if given.segments is None else given.segments.contiguous()
+    results = strided(out), statistics, spoilt, None if given.segments is None else given.segments.contiguous()
     _launch(attention, given, *results, False)
     if given.can_hide:  # left to itself, ptxas gives this one 32 registers on sm_80, and kilobytes of stack
         _launch(attention, given, *results, True, maxnreg=255)
@@ -89,15 +89,10 @@ def forward(given: Operands, out: Tensor, statistics: Tensor | None) -> None:
 
 def backward(given: Operands, out: Tensor, statistics: Tensor, grad: Tensor, into: list[Tensor]) -> None:
     """Fills d_q, d_k and d_v."""
-    d_q, d_k, d_v = map(_strided, into)
+    d_q, d_k, d_v = map(strided, into)
     statistics, deltas = statistics.contiguous(), statistics.new_empty(given.scores[:3])
-    _launch(query_gradient, given, d_q, deltas, _strided(out), statistics, _strided(grad))
-    _launch(key_gradients, given, d_k, d_v, deltas, statistics, _strided(grad))
-
-
-def _strided(tensor: Tensor) -> tuple[Any, ...]:
-    # The stride of an axis of size 1 is arbitrary, and each new kind of stride would compile the kernel again.
-    return tensor, *(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    _launch(query_gradient, given, d_q, deltas, strided(out), statistics, strided(grad))
+    _launch(key_gradients, given, d_k, d_v, deltas, statistics, strided(grad))
 
 
 def padded(size: int) -> int:
@@ -146,10 +141,10 @@ def _launch(kernel: Any, given: Operands, *results: Any, **options: int) -> None
         first_pass=int(mask is not None or bias is not None),
     )
     # q stands in for what is absent, and is then never read.
-    masks = tuple(_strided(q if x is None else x) for x in (key_mask, mask, bias, given.key_lengths))
+    masks = tuple(strided(q if x is None else x) for x in (key_mask, mask, bias, given.key_lengths))
     sizes = heads, sharing, queries, k.shape[2]
     window = (_NO_BOUND if reach < 0 else reach for reach in (given.left, given.right))
-    arguments = *results, *map(_strided, (q, k, v)), masks, *sizes, *window, given.factor, float(given.softcap), form
+    arguments = *results, *map(strided, (q, k, v)), masks, *sizes, *window, given.factor, float(given.softcap), form
     flops_each = 2 * tile * visited * (form.padded_depth + form.padded_value_depth)
     for piece in pieces(batch * tiled_heads * triton.cdiv(tiled, tile), piece_size(flops_each)):
         # Fused with its scaling, a huge score less the largest would be its rounding error rather than 0, and overflow.

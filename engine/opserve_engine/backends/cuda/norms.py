@@ -49,10 +49,10 @@ def _norm(
     step: CudaStep, x: Tensor, gain: Tensor | None, bias: Tensor | None, residual: Tensor | None = None
 ) -> Tensor:
     if _is_fused(step):
-        return kernel.norm(x, residual, gain, bias, **step.attrs)
+        return kernel.norm(x, residual, gain, bias, dtype=step.dtype, **step.attrs)
     out, _ = _normalized(wide(x if residual is None else x + residual), **step.attrs)
     out = out if gain is None else out * gain
-    return (out if bias is None else out + bias).to(x.dtype)
+    return (out if bias is None else out + bias).to(step.dtype)
 
 
 @lowers(NORM_BACKWARD, scratch=per_element(56))

@@ -7,17 +7,21 @@ from ...compiler.matching import MAX_CHAIN, beneath_views
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Value
+from ...ir import Node, Value, on_behalf_of
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.indexing import GATHER
+from ...ops.norms import NORM
 from ...tensors import HALVES
+from ..cpu.passes import ADD_NORM
+from .elementwise import GATED
 from .products import PRODUCTS
 
 # No kernel here multiplies integers. Each precision runs as the fastest one that keeps its promise.
 RUNS_AS = {"bfloat16": "bfloat16", "int8": "bfloat16"}
 
 _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION, PAGED_ATTENTION)
+_STORE_ANY_DTYPE = {NORM, ADD_NORM, *GATED, *GATED.values()}
 
 
 def keep_halves(node: Node, uses: Uses) -> Value | None:
@@ -61,7 +65,19 @@ def round_operands(results: Sequence[Value], weights_only: bool) -> list[Value]:
         count = 1 if node.primitive is PAGED_ATTENTION else 3  # its keys and values are rounded as they leave the cache
         return node.with_inputs([*map(rounded, node.inputs[:count]), *node.inputs[count:]]).outputs
 
-    return rewrite(results, product, attention)
+    return rewrite(rewrite(results, product, attention), _round_in_place)
+
+
+def _round_in_place(node: Node, uses: Uses) -> Value | None:
+    """A kernel whose result is only rounded stores the bfloat16 itself."""
+    if node.primitive is not ELEMENTWISE["cast"] or (node.inputs[0].dtype, node.out.dtype) != ("float32", "bfloat16"):
+        return None
+    [x] = node.inputs
+    if uses[x] > 1 or not x.node or x.node.primitive not in _STORE_ANY_DTYPE:
+        return None
+    with on_behalf_of(x.node.origin):
+        rounded: Value = x.node.primitive(x.node.inputs, "bfloat16", x.shape, **x.node.attrs)
+    return rounded
 
 
 def precision_of(node: Node) -> str | None:

@@ -52,9 +52,15 @@ def _norm(
 
 
 def norm(
-    x: Tensor, residual: Tensor | None, gain: Tensor | None, bias: Tensor | None, epsilon: float, centered: bool
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    centered: bool,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    out, width = torch.empty(x.shape, dtype=x.dtype, device=x.device), x.shape[-1]
+    out, width = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device), x.shape[-1]
     count, columns = x.numel() // width, triton.next_power_of_2(width)
     rows = max(_TILE // columns, 1)
     operands = [None if tensor is None else tensor.contiguous() for tensor in (x, residual, gain, bias)]

@@ -6,9 +6,11 @@ if `solid` the key mask hides no more than that.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 HIDDEN = tl.constexpr(float("-inf"))
 
@@ -32,6 +34,11 @@ class Form:
     bottom_right: bool
     can_hide: bool
     first_pass: int  # 0 if inner blocks, whose keys are all seen, get a pass of their own before the edges'; else 1
+
+
+def strided(tensor: Tensor) -> tuple[Any, ...]:
+    # The stride of an axis of size 1 is arbitrary, and each new kind of stride would compile the kernel again.
+    return tensor, *(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 @triton.jit
