@@ -90,6 +90,8 @@ CASES = [
     ("QLinearSigmoid", [*quantized(3, 4), *RESULT], "y", {}),
     ("QLinearLeakyRelu", [*quantized(3, 4), *RESULT], "y", {"alpha": 0.3}),
     ("QLinearSoftmax", [*quantized(2, 3, 4), np.float32(1 / 256), np.uint8(0)], "y", {"opset": 11, "axis": 1}),
+    ("QLinearAveragePool", [*quantized(2, 3, 8), *RESULT], "y", {"kernel_shape": [3], "strides": [2]}),
+    ("QLinearGlobalAveragePool", [*quantized(2, 3, 4, 4), *RESULT], "y", {}),
     ("QLinearConcat", [*RESULT, *quantized(3, 4), *quantized(3, 2)], "y", {"axis": 1}),
     ("QLinearWhere", [MASK == 1, *quantized(2, 5), *quantized(5), *RESULT], "y", {}),
 ]

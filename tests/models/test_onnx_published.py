@@ -1,5 +1,6 @@
 """Published vision, speech and quantised models, each from one `opserve push` to ONNX Runtime's answers."""
 
+import os
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -7,8 +8,10 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 
+import opserve
 from benchmarks.exports import VIT, WHISPER_ENCODER
 from benchmarks.model import least_cosine, minilm_path
+from opserve_engine import Engine
 from tests.onnx_import.encoders import onnx_runtime
 
 pytestmark = pytest.mark.model
@@ -52,7 +55,6 @@ def test_quantised_minilm(push):
     model = push(path, "--batch", "--padding-mask", "attention_mask")
     found, theirs = model.run(inputs)["last_hidden_state"], onnx_runtime(path)(inputs)
     exact = onnx_runtime(minilm_path())(inputs)
-    print(*(least_cosine(a, b, mask) for a, b in [(found, theirs), (found, exact), (theirs, exact)]))
     assert least_cosine(found, theirs, mask) > 0.985
     assert least_cosine(found, exact, mask) > least_cosine(theirs, exact, mask)
 
@@ -61,3 +63,9 @@ def test_quantised_minilm(push):
     plan = model.explain(inputs)
     assert [step["precision"] for step in plan["steps"] if "matmul" in step["op"]] == ["int8"] * 36
     assert not plan["notes"] and sum(step["op"] == "attention" for step in plan["steps"]) == 6
+
+
+def test_quantised_weights_stay_in_8_bits():
+    path = minilm_path("onnx/model_quantized.onnx")
+    held = Engine(threads=1).compile(opserve.from_onnx(path).to_dict()).weights()
+    assert sum(held.values()) < 1.1 * os.path.getsize(path)

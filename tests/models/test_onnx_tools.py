@@ -248,11 +248,6 @@ def test_what_the_tools_write(name, originals, engine, tmp_path):
         tool(path, path := tmp_path / f"{index}.onnx")
     assert set(written.split()) <= {node.op_type for node in onnx.load(path).graph.node}
     error, plan = run(engine, path, texts(4, 23) if kind == "bert" else images(3, 41, 26), **options)
-    print(
-        f"\n{name}: {error:.2g}",
-        len(plan["steps"]),
-        [step["precision"] for step in plan["steps"] if "matmul" in step["op"]],
-    )
     assert error < tolerance and not plan["notes"]
     if options is PADDED:
         assert sum(step["op"] == "attention" for step in plan["steps"]) == 2

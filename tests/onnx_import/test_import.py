@@ -270,6 +270,16 @@ def test_an_if_on_a_size(declared, size, engine):
     assert compiled.prepare() == declared.isdigit()
 
 
+def test_an_if_on_a_computed_value(run):
+    model = parse("""g (float[A, B, C] x) => (y) <float zero = {0}> {
+        total = ReduceSum <keepdims = 0> (x)
+        flag = Less(total, zero)
+        y = If(flag) <then_branch = t () => (p) { p = Neg(x) }, else_branch = f () => (q) { q = Identity(x) }>
+    }""")
+    for x in abs(X), -abs(X):
+        np.testing.assert_array_equal(run(model, x=x)["y"], abs(X))
+
+
 def test_a_branch_that_a_stored_condition_rules_out_may_need_anything(run):
     model = parse("""g (float[A, B, C] x) => (y) <bool training = {0}> {
         y = If(training) <then_branch = t () => (p) { p = Bernoulli(x) },

@@ -5,6 +5,7 @@ import pkgutil
 import re
 import warnings
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -46,6 +47,7 @@ OPS = sorted([*filter(onnx.defs.has, CONVERTERS), *INLINED, "Constant", "If"])
 COMPLETE = {
     "Attention",
     "Conv",
+    "ConvTranspose",
     "LayerNormalization",
     "RMSNormalization",
     "MatMul",
@@ -103,6 +105,12 @@ def test_op(op, cases, engine):
             raise
     print(f"\n{op}:", *(f"{outcomes.count(kind)} {kind}" for kind in ("passed", "refused")))
     assert "passed" in outcomes
+
+
+def test_the_docs_list_every_op():
+    page = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+    listed = re.findall(r"\w+", page.partition("## Ops")[2].partition("\n## ")[0])
+    assert {op.removeprefix("com.microsoft.") for op in (*OPS, *CONVERTERS)} <= set(listed)
 
 
 @pytest.mark.parametrize("op", sorted(COMPLETE))

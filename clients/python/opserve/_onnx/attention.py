@@ -76,13 +76,17 @@ def _attention(
             scores = scores if visible is None else g.where(visible, scores, -math.inf)
         extra = [scores]
     if joined_heads:
-        out = g.reshape(g.transpose(out, perm=SWAP_HEADS_AND_TIME), [0, 0, -1])
+        out = join_heads(g, out)
     out, *extra = (g.cast(x, to=dtype) if mixed else x for x in (out, *extra))
     return [out, *(x if at.wants(index) else None for index, x in enumerate(present, 1)), *extra]
 
 
 def split_heads(g: Graph, x: Value, count: int) -> Value:
     return g.transpose(g.reshape(x, [0, 0, count, -1]), perm=SWAP_HEADS_AND_TIME)
+
+
+def join_heads(g: Graph, heads: Value) -> Value:
+    return g.reshape(g.transpose(heads, perm=SWAP_HEADS_AND_TIME), [0, 0, -1])
 
 
 def _for_every_key(at: Site, mask: Value, k: Value, hidden: float) -> Value:

@@ -5,15 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .._graph import Graph, Value
-from .attention import SWAP_HEADS_AND_TIME, split_heads
+from .._graph import Value
+from .attention import SWAP_HEADS_AND_TIME, join_heads, split_heads
 from .converter import Site, converts
 from .quantized import activations, weights
 from .tensors import Unsupported
-
-
-def _joined(g: Graph, heads: Value) -> Value:
-    return g.reshape(g.transpose(heads, perm=SWAP_HEADS_AND_TIME), [0, 0, -1])
 
 
 def _attend(
@@ -38,7 +34,7 @@ def _attend(
     align = {"align": "bottom_right"} if unidirectional else {}
     inputs = {"q": q, "k": k, "v": v} | ({} if bias is None else {"bias": bias})
     [out] = g.node("attention", inputs, {"scale": scale or None, "causal": bool(unidirectional), **align})
-    return at.typed(_joined(g, out), dtype, 3)
+    return at.typed(join_heads(g, out), dtype, 3)
 
 
 def _kept(at: Site, mask: Value, k: Value) -> Value:
@@ -176,7 +172,7 @@ def _rotary_embedding(
     if in_heads or num_heads:
         return turn(x, cos, sin, position_ids, num_heads=num_heads, rotary_embedding_dim=rotary_embedding_dim)
     heads = g.reshape(x, g.concat([np.array([0, 0, -1]), at.size(cos, 1) * 2], axis=0))
-    return _joined(g, turn(g.transpose(heads, perm=SWAP_HEADS_AND_TIME), cos, sin, position_ids))
+    return join_heads(g, turn(g.transpose(heads, perm=SWAP_HEADS_AND_TIME), cos, sin, position_ids))
 
 
 @converts("com.microsoft.GroupQueryAttention")
@@ -232,7 +228,7 @@ def _group_query_attention(
         window=[max(local_window_size - 1, -1), 0],
         align="bottom_right",
     )
-    return [at.typed(_joined(g, out), dtype, 3), *(at.typed(g.identity(x), dtype, 4) for x in (k, v))]
+    return [at.typed(join_heads(g, out), dtype, 3), *(at.typed(g.identity(x), dtype, 4) for x in (k, v))]
 
 
 def _appended(at: Site, past: Value, new: Value, first: Value, length: Value) -> Value:

@@ -1,4 +1,7 @@
-"""Converters for ONNX's ops. Most have a twin among ours, with the same attributes."""
+"""Converters for ONNX's ops. Most have a twin among ours, with the same attributes.
+
+Mul and Gather are in quantized.py, since they may be the last step of a quantized product or lookup.
+"""
 
 import functools
 import re
@@ -169,16 +172,16 @@ def _gemm(
     return product if c is None else product + c * beta
 
 
-def _softmax(op: str, at: Site, x: Value, *, axis: int) -> Value:
+def softmax(at: Site, x: Value, *, axis: int = -1, opset: int | None = None, op: str = "softmax") -> Value:
     g = at.graph
-    if at.version >= 13 or axis == -1:
+    if (opset or at.version) >= 13 or axis == -1:
         return g.node(op, {"x": x}, {"axis": axis})[0]
     # Older opsets take all the axes from `axis` on as one.
     return g.reshape(g.node(op, {"x": g.flatten(x, axis=axis)})[0], shape=g.shape(x), allowzero=True)
 
 
-CONVERTERS["Softmax"] = functools.partial(_softmax, "softmax")
-CONVERTERS["LogSoftmax"] = functools.partial(_softmax, "log_softmax")
+CONVERTERS["Softmax"] = softmax
+CONVERTERS["LogSoftmax"] = functools.partial(softmax, op="log_softmax")
 
 
 def axes_from(at: Site, x: Value, axis: int) -> list[int] | Value:

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._graph import Value
 from .converter import CONVERTERS, Site, converts
+from .ops import softmax
 from .tensors import Unsupported, dtype_name
 from .windows import average_pool, conv, global_pool
 
@@ -197,12 +198,6 @@ def _between_integers(function: Callable[..., Value], at: Site, *inputs: Any, **
     return _requantized(at, out, scale, zero_point, operands[0], at.broadcast_rank(*operands[::3]))
 
 
-def _softmax(at: Site, x: Value, *, opset: int, axis: int = -1) -> Value:
-    if opset < 13 and axis != -1:
-        return at.graph.reshape(at.graph.softmax(at.graph.flatten(x, axis=axis)), shape=at.graph.shape(x))
-    return at.graph.softmax(x, axis=axis)
-
-
 def _average(at: Site, x: Value, *, channels_last: int = 0, **placement: Any) -> Value:
     if channels_last:
         raise Unsupported("channels last")
@@ -214,7 +209,7 @@ _BETWEEN_INTEGERS: dict[str, Callable[..., Value]] = {
     "Mul": lambda at, a, b: a * b,
     "Sigmoid": lambda at, x: at.graph.sigmoid(x),
     "LeakyRelu": lambda at, x, alpha=0.01: at.graph.leaky_relu(x, alpha=alpha),
-    "Softmax": _softmax,
+    "Softmax": lambda at, x, opset, axis=-1: softmax(at, x, axis=axis, opset=opset),
     "AveragePool": _average,
     "GlobalAveragePool": _average,
 }

@@ -37,17 +37,23 @@ def _conv_transpose(
     output_shape: list[int] | None = None,
     **placement: Any,
 ) -> Value:
-    """The gradient of a convolution at its input, cut by `pads`."""
-    g, axes = at.graph, (at.rank(filters) or 2) - 2
-    if output_shape or _placed(placement)["auto_pad"].startswith("SAME") or not axes:
-        raise Unsupported("without explicit pads")
+    """The gradient of a convolution at its input, cut by `pads` or to the size that is asked for."""
+    g, axes, auto_pad = at.graph, (at.rank(filters) or 2) - 2, _placed(placement)["auto_pad"]
+    if not axes:
+        raise Unsupported("filters of unknown rank")
     strides, dilations = (placement.get(name, [1] * axes) for name in ("strides", "dilations"))
     sizes = (g.shape(x, start=2) - 1) * strides + (g.shape(filters, start=2) - 1) * dilations + 1
     shape = g.concat([at.size(x, 0), at.size(filters, 1) * group, sizes], axis=0)
     whole = g.expand(g.cast_like(0, x), shape=shape)
     whole, _ = g.conv_bp(whole, filters, grad=x, strides=strides, dilations=dilations, group=group)
-    margins = np.array([0] * axes + (output_padding or [0] * axes)) - placement.get("pads", 0)
-    out = g.pad(whole, pads=margins.tolist(), axes=[*range(2, 2 + axes)])
+    extra = output_padding or [0] * axes
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = np.array(output_shape[-axes:]) if output_shape else g.shape(x, start=2) * strides
+        front = (g.relu(sizes + extra - wanted) + int(auto_pad != "SAME_UPPER")) / 2
+        margins = g.concat([-front, wanted - sizes + front], axis=0)
+    else:
+        margins = (np.array([0] * axes + extra) - placement.get("pads", 0)).tolist()
+    out = g.pad(whole, pads=margins, axes=[*range(2, 2 + axes)])
     return out if bias is None else out + g.reshape(bias, [-1] + [1] * axes)
 
 
