@@ -43,6 +43,22 @@ def quoted(name: object) -> str:
     return f'"{text}"' if len(text) <= 200 else f'"{text[:200]}..."'
 
 
+def described(given: object) -> str:
+    """A caller's value in JSON's words, as a message ends with it: "..., but is a list"."""
+    match given:
+        case None:
+            return "null"
+        case bool():
+            return str(given).lower()
+        case dict():
+            return "an object"
+        case list() | tuple():
+            return "a list" if given else "an empty list"
+        case bytes() | bytearray() | memoryview():
+            return "binary data"
+    return f"{given!r:.80}"
+
+
 def similar(name: object, known: Iterable[str]) -> list[str]:
     """A few known names that are close to `name`, the closest first."""
     text, words = str(name)[:100], [word for word in known if len(word) <= 200]
@@ -84,8 +100,6 @@ def validate(model: type[Model], data: Any, where: str = "", noun: str = "field"
         raise Invalid(f"there is no {noun} {quoted(name)}.{hint}", location)
     if fault["type"] == "missing":
         raise Invalid(f"the {noun} {quoted(fault['loc'][-1])} is missing", location)
-    given = fault["input"]
-    received = f"{given!r:.80}" if isinstance(given, str | int | float | None) else f"a {type(given).__name__}"
     rule = "should be an object" if fault["type"] == "model_type" else fault["msg"].removeprefix("Value error, ")
     rule = rule.removeprefix("Input ").removeprefix("List ").removeprefix("String ").removeprefix("Dictionary ")
-    raise Invalid(f"{location or 'the body'} {rule}, but is {received}", location or None)
+    raise Invalid(f"{location or 'the body'} {rule}, but is {described(fault['input'])}", location or None)

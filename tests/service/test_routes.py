@@ -214,6 +214,22 @@ def test_a_bad_field_is_named(server, change):
     assert error_of(reply, 422, "invalid")["where"].startswith(*change)
 
 
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [([0.5] * 100_000, "a long list of numbers"), ([1], "a list"), ({"a": 1}, "an object"), (True, "true")],
+    ids=["long list", "list", "object", "bool"],
+)
+def test_a_wrong_value_is_described_in_jsons_words(server, value, words):
+    graph = {"nodes": [node("neg", {"x": value}, "y")], "outputs": ["y"]}
+    for path, body in ("/v1/ops/add", {"device": value}), ("/v1/run", {"graph": graph}):
+        assert server.http.post(path, json=body).json()["error"].endswith(f"but is {words}")
+
+
+def test_no_schema_of_the_openapi_document_is_named_after_its_module(server):
+    """As pydantic names two models that have one name."""
+    assert [name for name in server.http.get("/openapi.json").json()["components"]["schemas"] if "__" in name] == []
+
+
 def test_unknown_routes_and_methods_get_json_errors(server):
     for path in ("/", "/v1/nothing", "/v1/ops/add/", "/v1/info%0A", "/%FF"):
         error_of(server.http.get(path), 404, "not_found")

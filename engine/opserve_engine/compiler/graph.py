@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ..context import checkpoint
-from ..errors import EngineError, Invalid, TooLarge, UnknownOp, nearest, path, quoted, validate
+from ..errors import EngineError, Invalid, TooLarge, UnknownOp, described, nearest, path, quoted, validate
 from ..ir import Origin
 from ..limits import Limits
 from ..ops import OPS
@@ -177,7 +177,7 @@ def parse_node(
             if not (isinstance(operand, list) and operand and all(isinstance(item, str) for item in operand)):
                 raise refuse(f"{name} must be a list of one or more tensors", "inputs", name)
         elif not isinstance(operand, str):
-            raise refuse(f"{name} must be the name of one value, but is a {type(operand).__name__}", "inputs", name)
+            raise refuse(f"{name} must be the name of one value, but is {described(operand)}", "inputs", name)
     for name, spec in op.inputs.items():
         if not spec.optional and name not in given:
             raise refuse(f"the input {quoted(name)} is missing", "inputs", name)

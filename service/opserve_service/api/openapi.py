@@ -75,7 +75,7 @@ def document(table: Sequence[Route[Service]]) -> Schema:
         paths[f"/v1/ops/{name}"] = {"post": _op_operation(record, general, components[OpCall.__name__])}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "opserve", "version": __version__, "description": "Tensor ops and op graphs over HTTP."},
+        "info": {"title": "opserve", "version": __version__, "description": "Models, graphs and tensor ops over HTTP."},
         "servers": [{"url": "."}],  # wherever this document was found, so behind any path prefix
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},

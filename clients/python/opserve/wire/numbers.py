@@ -28,6 +28,10 @@ class LongList:
 
     runs: list[Array | list[Any]]
 
+    def __repr__(self) -> str:
+        """As messages show it, the engine's too."""
+        return "a long list of numbers"
+
 
 def show(value: Any) -> str:
     """A caller's value, short enough for a message."""
@@ -35,7 +39,7 @@ def show(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, bytes | memoryview):
         return "binary data"
-    return "a long list" if type(value) is LongList else reprlib.repr(value)
+    return reprlib.repr(value)
 
 
 def to_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:

@@ -52,7 +52,7 @@ class Collection(_Body):
     """Younger tensors stay, because a graph that uses them may be on its way."""
 
 
-class StoredTensor(_Body):
+class TensorData(_Body):
     dtype: str
     shape: list[int]
     data: list[Any]

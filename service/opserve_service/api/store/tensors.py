@@ -23,7 +23,7 @@ routes = Routes[Service]("Store")
     "POST",
     "/v1/tensors",
     Role.ADMIN,
-    body=schemas.StoredTensor,
+    body=schemas.TensorData,
     reply=schemas.NewTensor,
     query={"temporary": {"type": "boolean", "default": False}},
     raw=[wire.NPY],
@@ -86,7 +86,7 @@ async def list_tensors(service: Service, request: Request) -> Reply:
     return await encode(request, {"tensors": await store.off_loop(listing.list_tensors, store.tensors)})
 
 
-@routes.add("GET", "/v1/tensors/{ref}", Role.COMPUTE, reply=schemas.StoredTensor)
+@routes.add("GET", "/v1/tensors/{ref}", Role.COMPUTE, reply=schemas.TensorData)
 async def get_tensor(service: Service, request: Request) -> Reply:
     """A stored tensor."""
     store = service.store
