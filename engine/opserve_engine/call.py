@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ._native import Cancel
 from .backends.base import Plan, Program
 from .blame import Excess, with_excess, with_sources
-from .compiler.trace import DataDependentSize
+from .compiler.data_sizes import DataDependentSize
 from .context import checkpoint, current_context
 from .errors import Invalid, quoted
 from .ir import Value, schedule

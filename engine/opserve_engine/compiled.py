@@ -12,10 +12,10 @@ from typing import Any
 from .blame import excesses, with_excess
 from .cache import Cache
 from .call import Binding, Call, Variant
+from .compiler.data_sizes import DataDependentSize
 from .compiler.graph import check_names
 from .compiler.padding import refusal
 from .compiler.pipeline import SEED, Compiler, Fetches
-from .compiler.trace import DataDependentSize
 from .context import checkpoint, reserving
 from .errors import Invalid, TooLarge, path, quoted
 from .feeds import SizesDiffer, check_inputs, gather_feeds

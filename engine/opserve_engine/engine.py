@@ -2,10 +2,9 @@
 
 import os
 import uuid
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 from . import _native
 from .backends.base import PRECISIONS
@@ -18,24 +17,15 @@ from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
 from .compiler.pipeline import Compiler, Fetches
 from .compiler.size_names import with_shared_sizes
-from .context import Context, checkpoint, current_context
-from .errors import Invalid, nearest, path, quoted, validate
-from .feeds import op_feeds
-from .ir import SMALL, Origin, small_key
+from .context import Context, current_context
+from .errors import Invalid, nearest, quoted, validate
+from .feeds import as_constant, op_feeds
+from .ir import Origin
 from .limits import Limits, usable_cpus
-from .tensors import MAX_RANK, Spec, Stored, Tensor, Untyped, as_tensor, dtype_of
+from .sent_graphs import SentGraphs
+from .tensors import MAX_RANK, Stored, Tensor, Untyped, dtype_of
 
 _WHOLE = Fetches()
-_MOST_SENT_GRAPHS = 64
-_BYTES_A_CHARACTER = 100  # roughly what a compiled graph takes for each character of its text
-
-
-class _SentGraph(NamedTuple):
-    """A graph that came with a call."""
-
-    key: Hashable
-    compiled: CompiledGraph
-    nbytes: int  # what it holds before any constant is folded
 
 
 class Engine:
@@ -58,10 +48,10 @@ class Engine:
         self._backend = cpu if device == "cpu" else open_gpu(device, cpu.folder, self.limits)
         self.device, self.isa = self._backend.device, cpu.isa
         self.max_cache_bytes = self._backend.max_state_bytes  # for one model's KV cache, or None on the CPU
+        self._compiled = partial(_compiled, backend=self._backend, folder=cpu.folder, limits=self.limits)
         # An op is compiled for its real shapes, so it has just one binding, unless its data decides a shape.
         self._ops: Cache[tuple[CompiledGraph, Binding | None]] = Cache(1024)
-        # Graphs that came with calls are weighed in bytes, and together hold no more than one call may.
-        self._graphs: Cache[_SentGraph] = Cache(self.limits.memory_bytes)
+        self._graphs = SentGraphs(self.limits, self._compiled)
         self._hits = self._misses = 0
 
     def run_op(self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -125,7 +115,7 @@ class Engine:
         if padding_mask is not None and padding_mask not in parsed.inputs:
             message = f"the graph has no input {quoted(padding_mask)}.{nearest(padding_mask, parsed.inputs)}"
             raise Invalid(message, "options.padding_mask")
-        constants = {name: _constant(name, given) for name, given in parsed.constants.items()}
+        constants = {name: as_constant(name, given) for name, given in parsed.constants.items()}
         own = {
             name: x if isinstance(x, Stored | Untyped) else Stored(uuid.uuid4().hex, x) for name, x in constants.items()
         }
@@ -143,10 +133,6 @@ class Engine:
             "plans": plans,
             "pooled_bytes": _native.pooled_bytes(),
         }
-
-    def _compiled(self, graph: Graph, constants: Mapping[str, Stored | Untyped], **options: Any) -> CompiledGraph:
-        compiler = Compiler(graph, constants, self._backend, self._backend.folder, self.limits, **options)
-        return CompiledGraph(with_shared_sizes(compiler))
 
     def _counted(self, call: Call) -> Call:
         self._hits += call.cached
@@ -180,7 +166,7 @@ class Engine:
     ) -> Call:
         sent = None
         if not isinstance(graph, CompiledGraph):
-            sent, inline = self._cached_graph(graph, effort)
+            sent, inline = self._graphs.find(graph, effort)
             graph, constants = sent.compiled, {**inline, **(constants or {})}
         if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
             raise Invalid("outputs must be a list of names", "outputs")
@@ -193,59 +179,12 @@ class Engine:
             return self._counted(graph.bind(fetches, feeds, effort))
         finally:
             if sent and effort is Effort.ANY:  # binding may have folded constants, even if it then failed
-                self._keep(sent)
-
-    def _keep(self, sent: _SentGraph) -> _SentGraph:
-        nbytes = sent.nbytes + sum(sent.compiled.weights().values())
-        return self._graphs.put(sent.key, sent, max(nbytes, self.limits.memory_bytes // _MOST_SENT_GRAPHS))
-
-    def _cached_graph(self, graph: Mapping[str, Any], effort: Effort) -> tuple[_SentGraph, dict[str, Tensor]]:
-        """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph
-        would cost more than packing them saves."""
-        given = graph.get("constants", {}) if isinstance(graph, Mapping) else None
-        if not isinstance(given, Mapping):
-            parse_graph(graph, self.limits)  # raises
-            given = {}
-        own: dict[str, Stored | Untyped] = {}
-        inline: dict[str, Tensor] = {}
-        for name, item in given.items():
-            tensor = _constant(name, item)
-            if isinstance(tensor, Stored | Untyped):
-                own[name] = tensor
-            elif tensor.size <= SMALL:
-                own[name] = Stored(small_key(tensor), tensor)
-            else:
-                inline[name] = tensor
-        specs = {name: Spec(dtype_of(x), x.shape) for name, x in inline.items()}
-        structure = repr([item for item in graph.items() if item[0] != "constants"])
-        key: Hashable = (structure, *specs.items(), *[(name, x.key) for name, x in own.items()])
-        if sent := self._graphs.get(key):
-            return sent, inline
-        if effort is not Effort.ANY:
-            raise NotCached
-        # The cache must neither keep a request's memory alive nor see it change.
-        own = {name: _detached(x) for name, x in own.items()}
-        compiled = self._compiled(parse_graph({**graph, "constants": own | specs}, self.limits), own)
-        compiled.verify(specs)
-        nbytes = _BYTES_A_CHARACTER * len(structure) + sum(
-            x.array.nbytes for x in own.values() if isinstance(x, Untyped)
-        )
-        return self._keep(_SentGraph(key, compiled, nbytes)), inline
+                self._graphs.keep(sent)
 
 
-def _constant(name: str, given: Any) -> Stored | Untyped | np.ndarray[Any, Any]:
-    checkpoint()
-    where = path("constants", str(name))
-    tensor = as_tensor(given, where)
-    if isinstance(tensor, Spec):
-        raise Invalid(f"the constant {quoted(name)} has no data", where)
-    return Stored(given.key, tensor) if isinstance(given, Stored) and not isinstance(tensor, Untyped) else tensor
-
-
-def _detached(constant: Stored | Untyped) -> Stored | Untyped:
-    if isinstance(constant, Untyped):
-        return Untyped(constant.array.copy())
-    return Stored(constant.key, constant.array.copy()) if constant.array.size <= SMALL else constant
+def _compiled(graph: Graph, constants: Mapping[str, Stored | Untyped], **fields: Any) -> CompiledGraph:
+    """`fields` are the rest of the `Compiler`'s."""
+    return CompiledGraph(with_shared_sizes(Compiler(graph, constants, **fields)))
 
 
 def _declared(name: str, tensor: Tensor) -> InputSpec:

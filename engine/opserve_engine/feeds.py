@@ -10,7 +10,7 @@ from .context import checkpoint
 from .errors import Invalid, TooLarge, nearest, path, quoted
 from .ops.record import FREE, INDEX, Op
 from .sizes import show
-from .tensors import Stored, Tensor, Untyped, as_tensor, dtype_of
+from .tensors import Array, Spec, Stored, Tensor, Untyped, as_tensor, dtype_of
 
 
 class SizesDiffer(Invalid):
@@ -46,6 +46,15 @@ def gather_feeds(
     if seed is not None:
         feeds[SEED] = _typed(seed, "float64", "grad.seed")
     return feeds
+
+
+def as_constant(name: str, given: Any) -> Stored | Untyped | Array:
+    checkpoint()
+    where = path("constants", str(name))
+    tensor = as_tensor(given, where)
+    if isinstance(tensor, Spec):
+        raise Invalid(f"the constant {quoted(name)} has no data", where)
+    return Stored(given.key, tensor) if isinstance(given, Stored) and not isinstance(tensor, Untyped) else tensor
 
 
 def _typed(given: Any, dtype: str, where: str) -> Tensor:

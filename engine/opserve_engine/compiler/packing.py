@@ -23,9 +23,9 @@ from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
 from ..ops.reductions import REDUCE, cum_sum, reduce, top_k
 from ..sizes import Dim, Shape
+from .data_sizes import DataDependentSize
 from .matching import working_axes
 from .padding import Proof
-from .trace import DataDependentSize
 
 # ATTENTION with a batch of 1, and one more input: [rows, 2], the start and length of each row's segment. `longest`
 # bounds the lengths. A pairwise mask or bias is not packed: it is read by positions within the segment.

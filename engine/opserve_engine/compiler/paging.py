@@ -10,12 +10,13 @@ from ..ops.indexing import gather
 from ..ops.layout import swap, view_as
 from ..sizes import Atom, Dim, Size, Undecided, fixed, mentions
 from ..tensors import DTYPES
+from .data_sizes import DataDependentSize
 from .graph import Graph
 from .pipeline import Compiler
 from .rewrite import Uses, rewrite
 from .rows import Unproved, prove_rows_independent
 from .simplify import simplify
-from .trace import DataDependentSize, Tracer
+from .trace import Tracer
 
 PAGE_TOKENS = 16
 

@@ -14,6 +14,7 @@ from ..ops.record import Operand, flat
 from ..sizes import Dim, Shape, Size, mentions
 from ..tensors import Stored, Untyped
 from .channels_last import keep_channels_last
+from .data_sizes import DataDependentSize
 from .first_token import narrow_to_first_token
 from .fold import ConstantFolder
 from .graph import Graph
@@ -22,7 +23,7 @@ from .padding import Proof, zero_at_padding
 from .patterns import recognize
 from .rows import Unproved, fix_order_of_sums, prove_rows_independent
 from .simplify import simplify
-from .trace import DataDependentSize, Tracer
+from .trace import Tracer
 
 # The feed that holds a gradient's seed. No value of a graph has this name.
 SEED = ""

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..errors import Invalid
 from ..ir import current_origin
-from ..sizes import Atom, Dim, Size, Undecided, assuming
+from ..sizes import Atom, Dim, Shape, Size, Undecided, assuming
+from .data_sizes import DataDependentSize
 from .graph import Graph, GraphNode
 from .pipeline import Compiler
-from .trace import DataDependentSize
 
 
 def with_shared_sizes(compiler: Compiler) -> Compiler:
@@ -37,8 +37,9 @@ def with_shared_sizes(compiler: Compiler) -> Compiler:
 
 def _needed_equal(compiler: Compiler, names: list[str]) -> list[list[str]]:
     sizes: dict[Any, Dim] = {name: Size.of(Atom(name)) for name in names}
-    types = {
-        name: (x.dtype, tuple(sizes.get(dim, dim) for dim in x.shape)) for name, x in compiler.graph.inputs.items()
+    types: dict[str, tuple[str, Shape]] = {
+        name: (x.dtype, tuple(sizes[dim] if isinstance(dim, str) else dim for dim in x.shape))
+        for name, x in compiler.graph.inputs.items()
     }
     with assuming(current_origin) as assumptions, suppress(Undecided, Invalid):
         compiler.trace(None, types, sizes, DataDependentSize.symbols)

@@ -3,47 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ..errors import EngineError, Invalid, nearest, path, quoted
 from ..ir import SMALL, Origin, Value, constant, current_origin, on_behalf_of
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element
-from ..sizes import Atom, Dim, Size, Undecided, fixed, guessed, show
-from ..tensors import FLOATS, Array, Stored, Untyped
+from ..sizes import Dim, Undecided, fixed, guessed, show
+from ..tensors import FLOATS, Stored, Untyped
+from .data_sizes import DataDependentSize
 from .fold import ConstantFolder
 from .graph import BRANCHES, GraphNode, only_in_branches
 from .matching import MAX_CHAIN
 
 MAX_SIZES = 4096
-
-
-class DataDependentSize(NamedTuple):
-    """Numbers that shapes depend on, read from a named value when a call is bound."""
-
-    name: str
-    # The first `length` elements; the largest; how many tokens a mask keeps, with each row's first `length`; or how
-    # many if each row is kept whole up to its last token.
-    kind: Literal["elements", "largest", "tokens", "prefixes"]
-    length: int = 1
-    optional: bool = False  # zero will do when there is no data
-
-    def atoms(self) -> list[Atom]:
-        if self.kind == "elements":
-            return [Atom(f"{self.name}[{index}]", self.kind) for index in range(self.length)]
-        return [Atom(f"{'max' if self.kind == 'largest' else self.kind}({self.name})", self.kind)]
-
-    def symbols(self) -> list[Dim]:
-        return [Size.of(atom) for atom in self.atoms()]
-
-    def read(self, array: Array) -> tuple[int, ...]:
-        if self.kind == "tokens":
-            return (array[:, : self.length].size + int(np.count_nonzero(array[:, self.length :])),)
-        if self.kind == "prefixes":
-            rest = np.logical_or.accumulate(array[:, self.length :][:, ::-1] != 0, axis=1)
-            return (array[:, : self.length].size + int(np.count_nonzero(rest)),)
-        return (int(array.max(initial=0)),) if self.kind == "largest" else tuple(array.ravel().tolist())
 
 
 def bare_dtypes(parts: Iterable[tuple[Takes, str | Untyped]]) -> list[str]:

@@ -90,7 +90,8 @@ def _attention(step: CudaStep, *inputs: Tensor) -> list[Tensor | None]:
 
 def _segments_scratch(step: CudaStep) -> int:
     (_, heads, tokens, _), rows = step.input_shapes[0], step.input_shapes[7][0]
-    return heads * (rows * (step.attrs["longest"] + 4) + tokens) + step.input_bytes(7)
+    longest: int = step.attrs["longest"]
+    return heads * (rows * (longest + 4) + tokens) + step.input_bytes(7)
 
 
 @lowers(SEGMENTED_ATTENTION, scratch=_segments_scratch)

@@ -57,9 +57,8 @@ def attend(
     sharing, depths = q.shape[1] // k.shape[1], (q.shape[2], v.shape[2])
     rows, grid = _layout(q.shape, v.shape, len(chunks), len(pages))
     block = min(max(4096 // padded(max(depths)), SMALLEST_TILE), 64)  # so that keys in float32 take 16 KB
-    form = kernels.PagedForm(
-        PAGE_TOKENS, sharing, rows // sharing, rows, block, *depths, *map(padded, depths), has_softcap=softcap > 0
-    )
+    padded_depths = padded(depths[0]), padded(depths[1])
+    form = kernels.PagedForm(PAGE_TOKENS, sharing, rows // sharing, rows, block, *depths, *padded_depths, softcap > 0)
     tables = (cache, cache.stride(0)), chunks, pages, len(chunks)
     kernels.append_to_cache[grid[:2]](_by_token(k), _by_token(v), *tables, form)
 
