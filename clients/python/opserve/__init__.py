@@ -1,4 +1,4 @@
-"""The Python SDK of opserve: run ops and graphs on a server, with arrays in and arrays out."""
+"""The Python SDK of opserve: call models, graphs and ops on a server, with text or arrays."""
 
 from typing import TYPE_CHECKING, Any
 

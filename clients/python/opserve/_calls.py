@@ -55,8 +55,7 @@ def _definition(graph: Graph | Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _post(driver: Driver, route: str, body: Mapping[str, Any], keyed_by: str = "outputs") -> Flow[Result]:
-    document = {key: value for key, value in body.items() if value is not None}
-    reply = yield from driver.send(ApiRequest("POST", route, document, document.pop("timeout_ms", None)))
+    reply = yield from driver.send(ApiRequest.call(route, body))
     return Result(reply.document, reply.request_id, keyed_by)
 
 
@@ -106,5 +105,4 @@ def explain(driver: Driver, graph: Target, inputs: Described, options: Mapping[s
         if isinstance(graph, Registered)
         else {"graph": _definition(graph)}
     )
-    document = {key: value for key, value in body.items() if value is not None}
-    return (yield from driver.send(ApiRequest("POST", path("explain"), document))).document
+    return (yield from driver.send(ApiRequest.call(path("explain"), body))).document

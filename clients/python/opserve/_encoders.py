@@ -24,9 +24,7 @@ class Rank(TypedDict):
 
 class Encoding(Driven[D]):
     def _post_text(self, route: str, **fields: Any) -> Flow[dict[str, Any]]:
-        document = {key: value for key, value in fields.items() if value is not None}
-        request = ApiRequest("POST", path(route), document, document.pop("timeout_ms", None))
-        return (yield from self._driver.send(request)).document
+        return (yield from self._driver.send(ApiRequest.call(path(route), fields))).document
 
     @remote
     def embed(

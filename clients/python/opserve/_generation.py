@@ -111,16 +111,14 @@ class Generating(Driven[D]):
             body |= {"logprobs": True, "top_logprobs": top}
         return self._driver.drive(self._generate(path("chat", "completions"), body, stream))
 
-    def _generate(self, route: str, given: dict[str, Any], stream: bool) -> Flow[Any]:
-        body = {name: value for name, value in given.items() if value is not None}
-        if "logit_bias" in body:
-            body["logit_bias"] = {str(token): bias for token, bias in body["logit_bias"].items()}
-        if "schema" in body:
-            body["response_format"] = {"type": "json_schema", "json_schema": {"schema": body.pop("schema")}}
+    def _generate(self, route: str, body: dict[str, Any], stream: bool) -> Flow[Any]:
+        if biases := body.get("logit_bias"):
+            body["logit_bias"] = {str(token): bias for token, bias in biases.items()}
+        if (schema := body.pop("schema", None)) is not None:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        request = ApiRequest("POST", route, body, body.pop("timeout_ms", None), streams=stream)
-        reply = yield from self._driver.send(request)
+        reply = yield from self._driver.send(ApiRequest.call(route, body, streams=stream))
         if stream:
             return self._driver.stream(reply, _chunk_reader())
         return _completion(reply.document["choices"][0], reply.document["usage"])

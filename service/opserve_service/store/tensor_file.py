@@ -14,19 +14,7 @@ from .folder import TENSORS
 REF = re.compile("sha256:[0-9a-f]{64}")
 LONGEST_HEADER = 4096
 
-_CODES = {
-    "float32": "F32",
-    "float64": "F64",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "int8": "I8",
-    "int16": "I16",
-    "int32": "I32",
-    "int64": "I64",
-    "uint8": "U8",
-    "bool": "BOOL",
-}
-_DTYPES = {code: name for name, code in _CODES.items()}
+_CODES = {name: code for code, name in wire.SAFETENSORS_DTYPES.items()}
 
 
 def digest_of(ref: str) -> str:
@@ -52,7 +40,8 @@ def read_header(ref: str, start: bytes, file_size: int) -> tuple[wire.Spec, int]
     offset = 8 + int.from_bytes(start[:8], "little")
     try:
         entry = json.loads(start[8:offset])["tensor"]
-        spec = wire.tensor({"dtype": _DTYPES[entry["dtype"]], "shape": entry["shape"]}, "", specs=True)
+        dtype = wire.SAFETENSORS_DTYPES[entry["dtype"]]
+        spec = wire.tensor({"dtype": dtype, "shape": entry["shape"]}, "", specs=True)
         begin, end = entry["data_offsets"]
     except (ValueError, TypeError, KeyError, RecursionError, Invalid):
         raise Damaged(file_of(ref), "its header cannot be read") from None

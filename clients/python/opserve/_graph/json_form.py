@@ -11,8 +11,15 @@ import orjson
 from .. import wire
 from ..errors import Invalid
 
-_GRAPH = {"format": int, "inputs": Mapping, "constants": Mapping, "nodes": list, "outputs": list, "text": Mapping}
-_GRAPH |= {"loose_sizes": bool}
+_GRAPH = {
+    "format": int,
+    "inputs": Mapping,
+    "constants": Mapping,
+    "nodes": list,
+    "outputs": list,
+    "text": Mapping,
+    "loose_sizes": bool,
+}
 _INPUT = {"dtype": str, "shape": list}
 _NODE = {"op": str, "name": str, "inputs": Mapping, "attrs": Mapping, "outputs": list}
 _KINDS = {bool: "true or false", int: "a number", str: "text", list: "a list", Mapping: "an object"}

@@ -240,7 +240,7 @@ class Importer:
             made = CONVERTERS[op_type](site, *inputs, **attrs)
         except Unsupported as lack:
             raise Unsupported(f"{op_type} ({lack})") from None
-        results = [made] if isinstance(made, Value) else [*made]
+        results: list[Value | None] = [made] if isinstance(made, Value) else [*made]
         for value in results:
             if value is not None:
                 self._sources.setdefault(value, Source(op_type, inputs, attrs, results))

@@ -112,8 +112,8 @@ def _dynamic_product(at: Site, sums: Value, scales: Value) -> Value | None:
     product = cast and at.source(cast.inputs[0], "MatMulInteger", "ConvInteger")
     if not (product and scaling):
         return None
-    x, stored, x_zero, zero = [*product.inputs, None, None][:4]
-    x_scale, scale = scaling.inputs
+    (x, stored), (x_scale, scale) = product.inputs[:2], scaling.inputs
+    x_zero, zero = [*product.inputs[2:], None, None][:2]
     before, is_conv = _before_quantizing(at, x, x_scale, x_zero), product.op_type == "ConvInteger"
     if before is None or at.rank(scale) not in (0, 1) or (is_conv and at.rank(scale)):
         return None
@@ -192,7 +192,8 @@ def _requantized(at: Site, out: Value, scale: Value, zero_point: Value | None, l
 
 def _between_integers(function: Callable[..., Value], at: Site, *inputs: Any, **attrs: Any) -> Value:
     """A QLinear op. It takes each operand with its scale and zero point, and then those of its result."""
-    *operands, scale, zero_point = inputs if len(inputs) % 3 == 2 else (*inputs, None)
+    count = len(inputs) - 1 if len(inputs) % 3 == 1 else len(inputs) - 2
+    operands, scale, zero_point = inputs[:count], inputs[count], (*inputs, None)[count + 1]
     floats = [at.graph.dequantize_linear(*operands[first : first + 3]) for first in range(0, len(operands), 3)]
     out = function(at, *floats, **attrs)
     return _requantized(at, out, scale, zero_point, operands[0], at.broadcast_rank(*operands[::3]))

@@ -14,7 +14,7 @@ from ..errors import Invalid
 
 _DTYPES: dict[int, str] = {helper.np_dtype_to_tensor_dtype(dtype): name for name, dtype in wire.DTYPES.items()}
 # Stored weights of these types get a byte for each number. Only DequantizeLinear takes them.
-_NARROW = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
+_NARROW: dict[int, type[np.generic]] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
 # Exporters write these for a size that is merely unknown, so two of them need not be equal.
 _NO_NAMES = ("", "?", "-1", "None")
 

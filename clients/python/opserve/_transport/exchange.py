@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -68,6 +68,12 @@ class ApiRequest:
     on_sent: Callable[[int], Any] | None = None  # Told how much of the body the current attempt has sent.
     download: Callable[[int], Callable[[bytes], None]] | None = None  # From a good reply's size to its writer.
     streams: bool = False  # A good reply's body is left on its connection, as `Reply.body`.
+
+    @classmethod
+    def call(cls, path: str, fields: Mapping[str, Any], streams: bool = False) -> Self:
+        """A POST of the fields that are not None. Any `timeout_ms` among them is the request's own."""
+        document = {key: value for key, value in fields.items() if value is not None}
+        return cls("POST", path, document, document.pop("timeout_ms", None), streams=streams)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The client commands. The server's own command adds `serve` to `app`."""
+"""The client commands. The server's own command adds `serve` and `cluster` to `app`."""
 
 import io
 import sys
@@ -33,14 +33,22 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     cls=_Commands,
-    help="Run tensor ops and graphs on an opserve server.",
+    help="Run models, graphs and tensor ops on an opserve server.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (graphs.push, graphs.run, explain.explain, ops.ops, graphs.graphs, graphs.activate, graphs.delete):
+for command in (
+    graphs.push,
+    chat.chat,
+    graphs.run,
+    explain.explain,
+    graphs.graphs,
+    graphs.activate,
+    graphs.delete,
+    ops.ops,
+):
     app.command()(command)
-app.command()(chat.chat)
 app.add_typer(store.app, name="store")
 
 

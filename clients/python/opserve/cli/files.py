@@ -20,7 +20,6 @@ from .. import wire
 from .._graph import Graph
 from ..errors import Invalid, NotFound, OpserveError
 
-_SAFETENSORS_DTYPES = dict(zip("F32 F64 F16 BF16 I8 I16 I32 I64 U8 BOOL".split(), wire.DTYPES, strict=True))  # noqa: SIM905
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, safetensors.SafetensorError
 
 Arrays = Mapping[str, wire.Array]
@@ -84,7 +83,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     tensors = {
         name: {
             **entry,
-            "dtype": _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]),
+            "dtype": wire.SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]),
             "data": memoryview(entry["data"]),
         }
         for name, entry in safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]

@@ -12,7 +12,20 @@ from .checkpoints import checkpoint, reserve
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
-from .values import DTYPES, MAX_RANK, Array, Bare, Flat, Ref, Spec, Tensor, dtype_name, raw_bytes, ref_of
+from .values import (
+    DTYPES,
+    MAX_RANK,
+    SAFETENSORS_DTYPES,
+    Array,
+    Bare,
+    Flat,
+    Ref,
+    Spec,
+    Tensor,
+    dtype_name,
+    raw_bytes,
+    ref_of,
+)
 
 __all__ = [
     "DTYPES",
@@ -21,6 +34,7 @@ __all__ = [
     "MAX_RANK",
     "MSGPACK",
     "NPY",
+    "SAFETENSORS_DTYPES",
     "Array",
     "Bare",
     "Buffer",

@@ -17,6 +17,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
     for name in ("float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64", "uint8", "bool")
 }
+SAFETENSORS_DTYPES = dict(
+    zip(("F32", "F64", "F16", "BF16", "I8", "I16", "I32", "I64", "U8", "BOOL"), DTYPES, strict=True)
+)
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
