@@ -18,7 +18,7 @@ serve: $(VENV)/.project
 
 # One process for each core. `make test ARGS="-n 0"` runs in one, as a debugger needs.
 test: $(VENV)/.test
-	$(BIN)/pytest -m "not model" --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not model" --ignore tests/models --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The tests that download a model, or need PyTorch or matplotlib.
 test-models: $(VENV)/.test $(VENV)/.models
