@@ -13,6 +13,7 @@ import pytest
 import opserve
 from tests.deploy.builders import Buildah, Docker
 from tests.deploy.support import KEY, ROOT, answers, check_projection, free_port, push_projection
+from tests.generation.helpers import push_llama
 from tests.support import wait_until
 
 
@@ -60,6 +61,14 @@ def test_it_serves_unprivileged_on_a_read_only_root(image, tmp_path):
         assert httpx.get(f"{url}/v1/info").status_code == 401
         x = np.arange(30 << 20, dtype=np.int32)  # 120 MiB, twice Docker's /dev/shm
         assert np.array_equal(client.ops.neg(x), -x)
+
+
+def test_the_hubs_cache_is_writable_and_a_chat_works_on_a_read_only_root(image, tmp_path):
+    probe = "import os, hf_xet, huggingface_hub.constants as c; os.makedirs(c.HF_HUB_CACHE); os.mkdir(c.HF_XET_CACHE)"
+    with serving(image, tmp_path / "log") as (url, env), opserve.Client(url, api_key=KEY) as client:
+        assert image.beside(["python", "-c", probe], env) == 0
+        push_llama(client, tmp_path)
+        assert client.chat("llama", "hello", schema={"const": "yes"}).text == '"yes"'
 
 
 def test_the_health_check_follows_the_server(image, tmp_path):

@@ -80,13 +80,23 @@ def test_a_streamed_chat_adds_up_to_the_whole_one(served):
     assert (last.choices, last.usage.completion_tokens, last.usage.prompt_tokens) == ([], 80, whole.usage.prompt_tokens)
     assert whole.choices[0].message.content != whole.choices[1].message.content
     for choice in whole.choices:
-        pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert [piece.delta.role for piece in pieces] == ["assistant"] + [None] * (len(pieces) - 1)
+        opening, *pieces = (chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index)
+        assert (opening.delta.role, opening.delta.content, opening.logprobs.content) == ("assistant", "", [])
+        assert {piece.delta.role for piece in pieces} == {None}
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
         assert "".join(piece.delta.content for piece in pieces) == choice.message.content
         assert [piece.logprobs.content for piece in pieces] == [[entry] for entry in choice.logprobs.content]
         spelled = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
         assert spelled.decode(errors="replace") == choice.message.content
+
+
+def test_openais_helper_gathers_a_stream_into_the_whole_reply(served):
+    options = {"model": "llama", "messages": HELLO, "seed": 3, "n": 2, "logprobs": True}
+    options |= schema({"enum": ["yes", "no"]})
+    with served.openai.chat.completions.stream(**options) as stream:
+        gathered = stream.get_final_completion()
+    for ours, whole in zip(gathered.choices, served.openai.chat.completions.create(**options).choices, strict=True):
+        assert (ours.message.content, ours.logprobs.content) == (whole.message.content, whole.logprobs.content)
 
 
 def test_several_prompts_each_get_what_they_would_alone(served):
@@ -180,8 +190,10 @@ def test_langchain_chats_streams_and_parses(served):
 def test_fields_that_change_nothing_are_accepted(served):
     idle = {"user": "u", "store": False, "metadata": {"a": "b"}, "tools": [], "tool_choice": "none", "stop": [""]}
     idle |= {"seed": None, "response_format": {"type": "text"}, "service_tier": "auto", "stream_options": {}}
+    idle |= {"prompt_cache_options": {"mode": "explicit"}}
+    idle |= user([{"type": "text", "text": "hello world", "prompt_cache_breakpoint": {"mode": "explicit"}}])
     plain = complete(served, CHAT, messages=HELLO, max_tokens=5)
-    assert complete(served, CHAT, messages=HELLO, max_tokens=5, **idle)["choices"] == plain["choices"]
+    assert complete(served, CHAT, max_tokens=5, **idle)["choices"] == plain["choices"]
 
 
 def schema(definition):

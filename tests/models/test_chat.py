@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import opserve
+from tests.generation.helpers import PAGE_TOKENS
 from tests.support import Server
 
 pytestmark = pytest.mark.model
@@ -49,7 +50,8 @@ def test_a_second_turn_reuses_the_first(chat):
     first = chat(QUESTION, max_tokens=24)
     turns = [*QUESTION, first.choices[0].message, {"role": "user", "content": "And of Germany?"}]
     second = chat(turns, max_tokens=12)
-    assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens
+    computed = first.usage.total_tokens - 1  # the last token was only sampled
+    assert second.usage.prompt_tokens_details.cached_tokens == computed // PAGE_TOKENS * PAGE_TOKENS > 0
     assert "Berlin" in second.choices[0].message.content
 
 

@@ -13,7 +13,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer  # noqa: E40
 
 from tests.support.models import write_bert  # noqa: E402
 
-from .references import LONG_TEXT, SHORT_TEXTS, TEXTS, assert_matches, save_random  # noqa: E402
+from .references import LONG_TEXT, TEXTS, assert_matches, save_random  # noqa: E402
 
 pytestmark = pytest.mark.model
 
@@ -36,8 +36,9 @@ def test_embeddings(client):
     vectors = client.embed("all-MiniLM-L6-v2", texts)
     assert_matches(vectors, model.encode(texts))
     np.testing.assert_array_equal(vectors, [client.embed(EMBEDDER, text) for text in texts])
-    expected = model.encode(SHORT_TEXTS, truncate_dim=64, normalize_embeddings=True)
-    assert_matches(client.embed(EMBEDDER, SHORT_TEXTS, dimensions=64), expected)
+    expected = model.encode(TEXTS[:-1], truncate_dim=64, normalize_embeddings=True)
+    assert_matches(client.embed(EMBEDDER, TEXTS[:-1], dimensions=64), expected)
+    assert_matches(client.embed(EMBEDDER, TEXTS[0], prompt_name="query"), model.encode(TEXTS[0], prompt_name="query"))
     assert client.tokenize(EMBEDDER, texts) == model.tokenizer(texts)["input_ids"]
 
 
@@ -91,7 +92,7 @@ def test_tagging(client):
     texts = [
         "🙂 Angela Merkel met José Nuñez of the European Central Bank in São Paulo, then flew to Reykjavik.",
         "Wolfgang Amadeus Mozart and Szczepanski",
-        *SHORT_TEXTS,
+        *TEXTS[:-1],
     ]
     pipeline = transformers.pipeline("token-classification", TAGGER, aggregation_strategy="simple", device="cpu")
     found = client.classify(TAGGER, texts)

@@ -193,6 +193,7 @@ def refusal(folder, **options):
         (configured(POOLING, pooling_mode_median_tokens=True), "pooling_mode_median_tokens"),
         (lambda folder: add_module(folder, "mine.Normalize"), "mine.Normalize"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "pickle"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "no model.safetensors"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
     ],
 )

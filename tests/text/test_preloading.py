@@ -17,7 +17,7 @@ from opserve_service.settings import Settings
 from opserve_service.store import Store
 from opserve_service.store.preload import preload
 from tests.support import wait_until
-from tests.support.models import write_bert
+from tests.support.models import write_bert, write_files
 from tests.support.server import SERVE, clean_env
 
 
@@ -103,6 +103,24 @@ def test_from_nothing_then_unchanged_then_with_no_network(start_server, hub, tmp
     server = start()
     assert embed(server).json() == expected
     wait_until(lambda: "serving the model that the store has" in server.output())
+
+
+def test_with_no_network_the_cache_stands_in_only_if_it_is_whole(client, server, name, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    store, commit = Store(server.data_dir, 1 << 30, [Engine("cpu", 1)]), "a" * 40
+    snapshot = write_bert(write_files(tmp_path / "models--org--tiny", {"refs/main": commit}) / "snapshots" / commit)
+
+    def restart(precision=None):
+        preload(store, name, "hf://org/tiny", precision)
+        return client.graph(name).info()["version"]
+
+    first = restart()
+    assert restart("int8") == first + 1
+    (snapshot / "model.safetensors").unlink()  # as after a download that was cut short
+    assert restart() == first + 1
+    with pytest.raises(opserve.Unreachable, match="may be incomplete"):
+        opserve.from_pretrained("hf://org/tiny")
 
 
 def test_a_model_that_cannot_be_loaded_ends_the_server(hub, tmp_path):

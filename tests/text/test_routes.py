@@ -34,6 +34,8 @@ def test_a_prompt_is_read_but_not_pooled(client, folders):
     encoding = encoded(folders["embed"], "query: the cat")
     expected = run(client, "embed", encoding, mask=[2, 2, 2, 1, 1, 1])
     np.testing.assert_array_equal(client.embed("embed", "the cat", prompt_name="query"), expected)
+    plain = client.embed("embed", "the cat")
+    np.testing.assert_array_equal(client.embed("embed", "the cat", prompt_name="document"), plain)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -50,12 +52,19 @@ def test_a_long_text_is_cut_as_if_it_had_been_read_whole(client, folders, name, 
 
 @pytest.mark.parametrize("query_words", [0, 3, 30, 31, 45, 100, 400])
 def test_pairs_are_cut_longest_first(client, folders, query_words):
-    query, documents = "cat " * query_words, ["dog " * count for count in (0, 3, 30, 31, 45, 61, 100, 400, 500)]
+    query, documents = "cat " * query_words, ["dog " * count for count in (0, 3, 30, 31, 45, 61, 100, 300, 400, 500)]
     ranks = client.rerank("rerank", query, documents, raw_scores=True)
     logits = [run(client, "rerank", encoded(folders["rerank"], query, document))[0] for document in documents]
     assert [(rank["index"], rank["relevance_score"]) for rank in ranks] == sorted(
         enumerate(logits), key=lambda x: -x[1]
     )
+
+
+def test_the_longer_of_two_long_texts_keeps_the_odd_token(client, folders):
+    pairs = [("cat " * 400, "dog " * 300), ("cat   " * 300, "dog " * 400), ("cat   " * 400, "dog " * 300)]
+    for labels, pair in zip(client.classify("classify", pairs), pairs, strict=True):
+        logits = run(client, "classify", encoded(folders["classify"], *pair)).astype(float)
+        assert labels[0]["score"] == pytest.approx(np.exp(logits.max()) / np.exp(logits).sum(), rel=1e-9)
 
 
 def test_rerank_options(client, server):
@@ -173,6 +182,7 @@ def test_a_model_is_found_by_name_version_or_hub_id(client, server, folders, nam
         ("embeddings", {"input": "a", "timeout_ms": 0.001}, 504, None, "did not finish"),
         ("embeddings", {"input": [""] * 3001}, 413, "input", "--max-texts"),
         ("embeddings", {"input": ["a " * 62] * 2500}, 413, "input", "--max-request-tokens"),
+        ("rerank", {"query": "a", "documents": [7]}, 422, "documents[0]", "must be a string"),
         ("rerank", {"query": "a", "documents": [{"title": "b"}]}, 422, "documents[0].text", "missing"),
         ("rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, 422, "rank_fields", "not supported"),
         ("rerank", {"query": "a " * 40, "documents": ["b " * 40], "truncate": False}, 422, "documents[0]", "64"),
@@ -209,6 +219,8 @@ def test_a_huge_text_is_cut_and_more_is_refused(client):
     np.testing.assert_array_equal(
         client.embed("embed", ["a", "cat " * 12_500_000])[1], client.embed("embed", "cat " * 99)
     )
+    last_read, unread = (" " * (1024 * 64 - offset) + "a" for offset in (1, 0))
+    np.testing.assert_array_equal(client.embed("embed", [last_read, unread]), client.embed("embed", ["a", ""]))
     with pytest.raises(opserve.TooLarge, match="--max-text-chars"):
         client.embed("embed", ["a" * (1 << 25)] * 2 + ["a"])
 

@@ -52,11 +52,22 @@ def error_form(error: OpserveError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": kind, "param": error.where, "code": error.code}}
 
 
-class OpenAIBody(Body):
+class Lenient(Body):
     """Stock clients send more than they need to, so a null counts as left out."""
 
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    """Fields that change nothing, beside `user`, `store` and `metadata`."""
+    ignored: ClassVar[set[str]] = set()
+    """Fields that change nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None and name not in cls.ignored}
+
+
+class OpenAIBody(Lenient):
+    ignored: ClassVar = {"user", "store", "metadata"}
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     """Fields that would change the result, each with those of its values that do not."""
 
@@ -67,14 +78,13 @@ class OpenAIBody(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_fields(cls, data: Any) -> Any:
+    def _refuse_unsupported(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         for name, idle_values in cls.unsupported.items():
             if data.get(name) not in (None, *idle_values):
                 raise Invalid(f"{name} is not supported", name)
-        idle = {"user", "store", "metadata", *cls.ignored, *cls.unsupported}
-        return {name: value for name, value in data.items() if value is not None and name not in idle}
+        return {name: value for name, value in data.items() if name not in cls.unsupported}
 
 
 B = TypeVar("B", bound=OpenAIBody)

@@ -56,4 +56,4 @@ def _file_names(folder: Folder, directory: str) -> list[str]:
     if any(join(directory, name) in folder for name in _PICKLED):
         advice = "Load the model with its own library and save it again, which writes model.safetensors."
         raise unsupported(f"{join(directory, _PICKLED[0])}, a pickle that can run code,", advice)
-    raise Invalid(f"the model has no {whole}")
+    raise unsupported(f"A model with no {whole}")

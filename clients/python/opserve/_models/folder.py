@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from ..errors import Invalid, NotFound, OpserveError, Unreachable
-from .settings import Settings
+from .settings import Settings, unsupported
 
 _HUB_SOURCE = re.compile(r"hf://(?P<id>[^@]+?)/?(@(?P<revision>.+))?")
 _HUB_TIMEOUT = 10  # seconds, after which the cache stands in for the Hub
@@ -20,8 +20,9 @@ _FIRST_FILES = "config.json", "modules.json"  # every model has one of these at 
 
 
 class Folder:
-    def __init__(self, root: Path, hub_id: str | None = None) -> None:
-        self._root, self.hub_id = root, hub_id
+    def __init__(self, root: Path, hub_id: str | None = None, is_offline: bool = False) -> None:
+        """One that `is_offline` is as much of a repository as the Hub's cache holds."""
+        self._root, self.hub_id, self.is_offline = root, hub_id, is_offline
         self.revision = root.name if hub_id else None  # the Hub's cache names a folder for its commit
 
     def __contains__(self, name: str) -> bool:
@@ -62,7 +63,7 @@ class HubFolder(Folder):
             info = huggingface_hub.model_info(hub_id, revision=revision, timeout=_HUB_TIMEOUT)
             self._names = {file.rfilename for file in info.siblings or []}
             if not (first := next((name for name in _FIRST_FILES if name in self._names), None)):
-                raise Invalid("the model has no config.json")
+                raise unsupported(f"hf://{hub_id}, which has no config.json,")
             # Only a download by the revision's name makes the cache remember its commit, for when there is no network.
             snapshot = Path(huggingface_hub.hf_hub_download(hub_id, first, revision=revision)).parent
         super().__init__(snapshot, hub_id)
@@ -90,7 +91,7 @@ def _open_hub(hub_id: str, revision: str | None) -> Folder:
     except Unreachable:
         for name in _FIRST_FILES:
             if isinstance(cached := huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision), str):
-                return Folder(Path(cached).parent, hub_id)
+                return Folder(Path(cached).parent, hub_id, is_offline=True)
         raise
 
 

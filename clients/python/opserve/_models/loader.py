@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from .._graph import Graph, Value
 from .._text import TASKS, Scores, Task, TextConfig
-from ..errors import Invalid
+from ..errors import Invalid, Unreachable
 from .checkpoint import Checkpoint
 from .families import FAMILIES
 from .folder import Folder, open_folder
@@ -41,6 +41,9 @@ def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None)
     try:
         return _Loader(folder, task).graph()
     except Invalid as error:
+        if folder.is_offline:
+            cause = "the Hugging Face Hub cannot be reached, and the copy in its cache may be incomplete"
+            raise Unreachable(f"{source}: {cause}: {error.message}") from None
         raise Invalid(f"{source}: {error.message}") from None
 
 

@@ -86,7 +86,7 @@ class TokenizerFiles:
 
         def with_id(role: str) -> tuple[str, int]:
             token = self.special_tokens[f"{role}_token"]
-            return token, tokenizer.token_to_id(token)
+            return token, tokenizer.get_vocab()[token]
 
         if self._kind in ("roberta", "mpnet"):
             spaced = self.config.get("add_prefix_space", False)
@@ -110,7 +110,7 @@ class TokenizerFiles:
 
     def _byte_pairs(self) -> Tokenizer:
         lines = self._text("merges.txt").split("\n")
-        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
         tokenizer = Tokenizer(models.BPE(self._settings("vocab.json").data, merges))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()

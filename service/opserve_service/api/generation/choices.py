@@ -27,7 +27,6 @@ class Choice:
         # What has not yet been taken: pieces of text, and each sample with its offset in the text.
         self._pieces: list[str] = []
         self._samples: list[tuple[Sample, int]] = []
-        self._has_begun = False
 
     def add(self, token: Token) -> None:
         self.tokens, self.last_token_time = self.tokens + 1, token.time
@@ -39,7 +38,11 @@ class Choice:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._pieces or self._samples or self.finish_reason or not self._has_begun)
+        return bool(self._pieces or self._samples or self.finish_reason)
+
+    def opening(self) -> list[Json]:
+        """What a stream says of it before its first token."""
+        return []
 
     def take(self, as_chunk: bool) -> Json:
         """All that has come since it was last taken."""
@@ -49,7 +52,7 @@ class Choice:
             "logprobs": self._logprobs() if self._has_logprobs else None,
             "finish_reason": self.finish_reason,
         }
-        self._pieces, self._samples, self._has_begun = [], [], True
+        self._pieces, self._samples = [], []
         return choice
 
     def _text(self, text: str, as_chunk: bool) -> Json:
@@ -85,9 +88,12 @@ class CompletionChoice(Choice):
 class ChatChoice(Choice):
     id_prefix, whole_object, chunk_object, starts_text = "chatcmpl", "chat.completion", "chat.completion.chunk", True
 
+    def opening(self) -> list[Json]:
+        """The role comes alone, since OpenAI's client would count a log-probability beside it twice."""
+        return [self.take(as_chunk=True) | {"delta": {"role": "assistant", "content": ""}}]
+
     def _text(self, text: str, as_chunk: bool) -> Json:
-        message = {"content": text} if self._has_begun else {"role": "assistant", "content": text}
-        return {"delta" if as_chunk else "message": message}
+        return {"delta": {"content": text}} if as_chunk else {"message": {"role": "assistant", "content": text}}
 
     def _logprobs(self) -> Json:
         content = [

@@ -64,12 +64,15 @@ class Replier:
     async def events(self) -> AsyncGenerator[bytes, None]:
         has_usage = self._body.stream_options.include_usage
         head = self._head | {"usage": None} if has_usage else self._head
+        unsent = [part for choice in self._choices.values() for part in choice.opening()]
         async with self._output() as output:
             async for tokens in output:
                 # An event for each token, even if several have come, so that events too are the same under any load.
                 news = (choice for choice in map(self._add, tokens) if choice and choice.has_news)
-                if events := [event(head | {"choices": [choice.take(as_chunk=True)]}) for choice in news]:
-                    yield b"".join(events)
+                unsent += (choice.take(as_chunk=True) for choice in news)
+                if unsent:
+                    yield b"".join(event(head | {"choices": [part]}) for part in unsent)
+                    unsent.clear()
         yield event(head | {"choices": [], "usage": self._usage()}) + _DONE if has_usage else _DONE
 
     @asynccontextmanager

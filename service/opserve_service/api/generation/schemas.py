@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from opserve.wire.numbers import LongList
 from opserve_engine.context import checkpoint, current_context
 
-from ..openai_style import OpenAIBody
+from ..openai_style import Lenient, OpenAIBody
 from ..schemas import Body
 
 MAX_CHOICES = 128
@@ -48,23 +48,14 @@ def _unfolded(value: object) -> object:
     return items
 
 
-class Part(Body):
-    """An object inside a body. A null stands for a field that is left out."""
+class StreamOptions(Lenient):
+    ignored: ClassVar = {"include_obfuscation"}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-class StreamOptions(Part):
     include_usage: bool = False
     """End with a chunk that has `usage` and no choices."""
-    include_obfuscation: bool = False
-    """Accepted, and changes nothing."""
 
 
-class JsonSchema(Part):
+class JsonSchema(Lenient):
     definition: dict[str, Any] = Field(default={}, alias="schema")
     name: str = ""
     description: str = ""
@@ -72,7 +63,7 @@ class JsonSchema(Part):
     """The schema is enforced either way."""
 
 
-class ResponseFormat(Part):
+class ResponseFormat(Lenient):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -141,7 +132,9 @@ class CompletionCall(GenerationCall):
     """Report each token's log-probability, and those of this many of the likeliest."""
 
 
-class TextPart(Part):
+class TextPart(Lenient):
+    ignored: ClassVar = {"cache_control", "prompt_cache_breakpoint"}
+
     type: Literal["text"]
     text: str
 
@@ -153,7 +146,10 @@ class TextPart(Part):
         return data
 
 
-class Message(Part):
+class Message(Lenient):
+    # A reply's message may be sent back as a client has filled it in.
+    ignored: ClassVar = {"annotations", "parsed", "refusal", "tool_calls"}
+
     role: Literal["system", "developer", "user", "assistant"]
     """A template sees `developer` as `system`."""
     content: Annotated[list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
@@ -162,15 +158,11 @@ class Message(Part):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_tools(cls, data: Any) -> Any:
-        """A reply's message may be sent back as a client has filled it in."""
-        if not isinstance(data, dict):
-            return data
-        if used := next(filter(data.get, ("tool_calls", "tool_call_id", "function_call", "audio")), None):
-            raise ValueError(f"should have no {used}, which is not supported")
-        return {
-            key: value for key, value in data.items() if key not in ("tool_calls", "annotations", "refusal", "parsed")
-        }
+    def _has_no_tools(cls, data: Any) -> Any:
+        for name in "tool_calls", "tool_call_id", "function_call", "audio":
+            if isinstance(data, dict) and data.get(name):
+                raise ValueError(f"should have no {name}, which is not supported")
+        return data
 
     def for_template(self) -> dict[str, str]:
         role, content = self.role.replace("developer", "system"), "\n".join(part.text for part in self.content)
@@ -178,16 +170,15 @@ class Message(Part):
 
 
 class ChatCall(GenerationCall):
-    ignored: ClassVar = frozenset(
-        {
-            "parallel_tool_calls",
-            "prediction",
-            "prompt_cache_key",
-            "prompt_cache_retention",
-            "safety_identifier",
-            "service_tier",
-        }
-    )
+    ignored: ClassVar = OpenAIBody.ignored | {
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+    }
     unsupported: ClassVar = {
         "tools": ([],),
         "tool_choice": ("none", "auto"),
@@ -195,6 +186,7 @@ class ChatCall(GenerationCall):
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
+        "moderation": (),
         "reasoning_effort": (),
         "verbosity": (),
         "web_search_options": (),

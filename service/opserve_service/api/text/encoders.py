@@ -32,6 +32,7 @@ routes = Routes[Service]("Text", error_form)
 
 _VALUES_AN_ENTRY = 32  # An object of a reply takes about the time and memory of this many numbers.
 _LEAST_NORM = 1e-12
+_USUAL_PROMPTS = {"query": "", "document": ""}  # which sentence-transformers gives to every model
 
 
 @routes.add("POST", "/v1/embeddings", Role.INFER, body=schemas.EmbedBody, reply=schemas.Embeddings)
@@ -60,10 +61,9 @@ async def embed(service: Service, request: Request) -> Reply:
 
 
 def _prompt(model: TextModel, asked: str | None) -> str:
-    prompts, name = model.text.prompts, model.text.default_prompt_name if asked is None else asked
+    prompts, name = _USUAL_PROMPTS | model.text.prompts, model.text.default_prompt_name if asked is None else asked
     if name is not None and name not in prompts:
-        known = ", ".join(prompts) or "none"
-        raise Invalid(f'"{model.name}" has no prompt {name[:100]!r}; its prompts are: {known}', "prompt_name")
+        raise Invalid(f'"{model.name}" has no prompt {name[:100]!r}, only {", ".join(prompts)}', "prompt_name")
     return "" if name is None else prompts[name]
 
 

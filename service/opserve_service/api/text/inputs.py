@@ -8,10 +8,11 @@ from opserve.wire.numbers import LongList
 
 from ...settings import Settings
 
-_NUMBERS = int, LongList
-
 
 def texts(given: Any, settings: Settings) -> list[str]:
+    if _holds_token_ids(given):
+        reason = "input must be text, not token ids, which may be another tokenizer's"
+        raise Invalid(f"{reason}. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False", "input")
     items = _listed([given] if isinstance(given, str) else given, "input", settings)
     return _within_limit([_string(item, f"input[{index}]") for index, item in enumerate(items)], settings)
 
@@ -35,11 +36,13 @@ def documents(given: Any, query: str, settings: Settings) -> list[str]:
     return _within_limit(found, settings, [query])
 
 
+def _holds_token_ids(given: Any) -> bool:
+    if isinstance(given, list) and given:
+        return type(given[0]) is int or _holds_token_ids(given[0])
+    return isinstance(given, LongList)
+
+
 def _listed(given: Any, where: str, settings: Settings) -> list[Any]:
-    first = given[0] if isinstance(given, list) and given else given
-    if isinstance(first[0] if isinstance(first, list) and first else first, _NUMBERS):
-        reason = f"{where} must be text, not token ids, which may be another tokenizer's"
-        raise Invalid(f"{reason}. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False", where)
     if not isinstance(given, list):
         raise Invalid(f"{where} must be a list of texts", where)
     if len(given) > settings.max_texts:
@@ -55,7 +58,7 @@ def _text_field(item: Any, where: str) -> str:
 
 def _string(item: Any, where: str) -> str:
     if not isinstance(item, str):
-        found = "null or missing" if item is None else f"a {type(item).__name__}"
+        found = "null or missing" if item is None else f"of the type {type(item).__name__}"
         raise Invalid(f"{where} must be a string, but is {found}", where)
     return item
 

@@ -1,6 +1,6 @@
 """The bodies and replies of the text routes. `inputs` checks the texts, and the replies' models only document them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
@@ -38,8 +38,8 @@ class EmbedBody(EncoderBody):
 
 
 class RerankBody(EncoderBody):
-    ignored = frozenset({"priority"})
-    unsupported = {"rank_fields": ([], ["text"]), "max_chunks_per_doc": (1,)}  # noqa: RUF012
+    ignored: ClassVar = OpenAIBody.ignored | {"priority"}
+    unsupported: ClassVar = {"rank_fields": ([], ["text"]), "max_chunks_per_doc": (1,)}
 
     query: str
     documents: Annotated[Any, described_as(list[str | Document])]

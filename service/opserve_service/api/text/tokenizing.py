@@ -19,7 +19,8 @@ from ...http.request import Request
 from ...scheduler.token_batches import Tokens
 from ...store import TextModel
 
-MOST_CHARS_READ = 1 << 22  # of one text: a few seconds, which nothing can interrupt
+_MOST_CHARS = 1 << 22  # read of one text: a few seconds, which nothing can interrupt
+_MOST_CHARS_A_TOKEN = 1024  # on average, so that megabytes of white space or of one word are not read to their end
 _GROUP_CHARS = 1 << 15  # a few milliseconds, after which other requests get the thread
 _LEAST_CHARS_A_TEXT = 32  # what even an empty one costs
 _CHARS_A_TOKEN = 6  # more than most text has, so the first guess at how much to read is usually enough
@@ -81,6 +82,8 @@ class Tokenizing:
         self._request, self._field, self._truncate = request, field, truncate
         self._tokenizer, self._limit = model.tokenizer, model.text.max_tokens
         self._keeps_end = model.text.truncation_side == "left"
+        self._most_chars = min(_MOST_CHARS_A_TOKEN * self._limit, _MOST_CHARS)
+        self._first_guess = min(_CHARS_A_TOKEN * (self._limit + _SPARE_TOKENS), self._most_chars)
 
     async def singles(self, texts: Sequence[str], prompt: str = "", pools_prompt: bool = True) -> list[Tokens]:
         def tokenize(group: range) -> list[Tokens]:
@@ -98,8 +101,9 @@ class Tokenizing:
         """A text whose second is None stands alone."""
 
         def tokenize(group: range) -> list[Tokens]:
-            left = self._enough_of([firsts[index] for index in group])
-            right = self._enough_of([seconds[index] or "" for index in group])
+            whole = any(seconds[index] for index in group)
+            left = self._enough_of([firsts[index] for index in group], whole)
+            right = self._enough_of([seconds[index] or "" for index in group], whole)
             return [
                 self._single(index, first.ids) if seconds[index] is None else self._pair(index, first.ids, second.ids)
                 for index, first, second in zip(group, left, right, strict=True)
@@ -108,11 +112,11 @@ class Tokenizing:
         return await self._in_groups([len(a) + len(b or "") for a, b in zip(firsts, seconds, strict=True)], tokenize)
 
     async def with_query(self, query: str, documents: Sequence[str], most_each: int | None) -> list[Tokens]:
-        [encoding] = await self._request.context.offload(self._enough_of, [query])
+        [encoding] = await self._request.context.offload(self._enough_of, [query], True)
         asked = encoding.ids
 
         def tokenize(group: range) -> list[Tokens]:
-            encodings = self._enough_of([documents[index] for index in group])
+            encodings = self._enough_of([documents[index] for index in group], whole=len(asked) > self._limit)
             return [
                 self._pair(index, asked, self._kept(encoding.ids, most_each or len(encoding)))
                 for index, encoding in zip(group, encodings, strict=True)
@@ -142,9 +146,9 @@ class Tokenizing:
     async def whole(self, texts: Sequence[str], add_special_tokens: bool) -> list[Tokens]:
         """The ids of all their tokens, whatever the model's limit."""
         for index, text in enumerate(texts):
-            if len(text) > MOST_CHARS_READ:
+            if len(text) > _MOST_CHARS:
                 where = f"{self._field}[{index}]"
-                limit = f"at most {MOST_CHARS_READ:,} are tokenized as one text"
+                limit = f"at most {_MOST_CHARS:,} are tokenized as one text"
                 raise TooLarge(f"{where} has {len(text):,} characters, but {limit}", where)
 
         def tokenize(group: range) -> list[Tokens]:
@@ -166,13 +170,12 @@ class Tokenizing:
 
     # The rest runs on a thread.
 
-    @property
-    def _first_guess(self) -> int:
-        return min(_CHARS_A_TOKEN * (self._limit + _SPARE_TOKENS), MOST_CHARS_READ)
+    def _enough_of(self, texts: list[str], whole: bool = False) -> list[Encoding]:
+        """Each text's tokens, or more of them than the model reads.
 
-    def _enough_of(self, texts: list[str]) -> list[Encoding]:
-        """Each text's tokens, or more of them than the model reads."""
-        encode, guess = self._tokenizer.encode_batch_fast, self._first_guess
+        Two long texts of a pair must be read `whole`, since the longer one keeps an odd token.
+        """
+        encode, guess = self._tokenizer.encode_batch_fast, self._most_chars if whole else self._first_guess
         encodings = _encode(encode, [self._kept(text, guess) for text in texts])
         return [
             encoding if self._suffices(text, guess, encoding) else self._read_enough(text, encode, 4 * guess)[0]
@@ -181,12 +184,12 @@ class Tokenizing:
 
     def _read_enough(self, text: str, encode: Callable[..., Any], size: int = 0) -> tuple[Encoding, int]:
         """Also how many characters that took."""
-        size = min(size or self._first_guess, MOST_CHARS_READ, len(text))
+        size = min(size or self._first_guess, self._most_chars, len(text))
         [encoding] = _encode(encode, [self._kept(text, size)])
         return (encoding, size) if self._suffices(text, size, encoding) else self._read_enough(text, encode, 4 * size)
 
     def _suffices(self, text: str, size: int, encoding: Encoding) -> bool:
-        return size >= min(len(text), MOST_CHARS_READ) or len(encoding) >= self._limit + _SPARE_TOKENS
+        return size >= min(len(text), self._most_chars) or len(encoding) >= self._limit + _SPARE_TOKENS
 
     def _kept(self, items: Any, count: int) -> Any:
         return items[max(0, len(items) - count) :] if self._keeps_end else items[:count]
