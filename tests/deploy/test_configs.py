@@ -64,7 +64,7 @@ def test_every_query_of_the_dashboard_has_data_in_a_real_prometheus(server, tmp_
     def all_have_data():
         check_projection(client)
         client.ops.abs([-1.0])
-        client.complete("llama", "the cat", ignore_eos=True)
+        client.complete("llama", "the cat " * 20, ignore_eos=True)  # long enough to leave a page in the prefix cache
         empty[:] = [query for query in empty if not has_data(query)]
         return not empty
 
