@@ -5,17 +5,18 @@ import os
 import platform
 import re
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from opserve_engine import Engine, _native, usable_cpus
 
-from . import growth, libraries, memory, model
-from .harness import compare
+from . import generation, growth, integers, large_model, libraries, memory, model, text, vision_and_speech
+from .harness import Library, Row, Workload, compare
 from .kernels import KERNELS
-from .report import draw_chart, print_cells, print_header, print_table
+from .report import draw_chart, print_listing, print_table
 from .serving import SERVING, compare_servers
 
-TABLES = ["kernels", "model", "serving", "memory", "growth"]
+TABLES = ["kernels", "model", "integers", "text", "onnx", "generation", "large-model", "serving", "memory", "growth"]
 # What holds each library to AVX2. ONNX Runtime has no such switch, so it is left out where that would matter.
 AVX2_ONLY = {
     "OPSERVE_ISA": "avx2",
@@ -23,6 +24,7 @@ AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
+    "CT2_FORCE_CPU_ISA": "AVX2",
 }
 
 
@@ -32,52 +34,68 @@ def processor() -> str:
     return found[1] if found else platform.machine()
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--only", default="", help="a pattern that a workload's name must hold")
-    parser.add_argument("--rounds", type=int, default=15, help="the last three tables take a third as many")
+    parser.add_argument("--rounds", type=int, default=15, help="the tables from text on take a third as many")
     parser.add_argument("--threads", type=int, default=usable_cpus())
     parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
+    parser.add_argument("--llama-server", default=shutil.which("llama-server"), help="llama.cpp's server, as a peer")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this picture file")
     args = parser.parse_args()
-    if "serving" in args.tables and not shutil.which("wrk"):
-        parser.error("the serving table needs the program wrk: install it, or choose other --tables")
+    if {"serving", "text"} & set(args.tables) and not shutil.which("wrk"):
+        parser.error("the serving and text tables need the program wrk: install it, or choose other --tables")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
     left_out = "ONNX Runtime" if args.avx2 and "avx512" in _native.instruction_sets() else None
     os.environ.update(AVX2_ONLY if args.avx2 else {})
-    isa = Engine(threads=1).isa
-    print(caption := f"{processor()}, {isa}, {args.threads} threads")
-    long_rounds = -(-args.rounds // 3)
-    ceiling, tables = _native.Runtime(isa, args.threads).fma_ceiling, {}
+    isa, threads, few_rounds = Engine(threads=1).isa, args.threads, -(-args.rounds // 3)
+    print(caption := f"{processor()}, {isa}, {threads} threads")
+    ceiling = _native.Runtime(isa, threads).fma_ceiling
+    is_chosen = re.compile(args.only).search
+    charted: dict[str, list[Row]] = {}
 
-    for table, workloads, peers in (
-        ("kernels", KERNELS, libraries.LIBRARIES),
-        ("model", [*model.MODELS, model.BFLOAT16] if model.runs_bfloat16() else model.MODELS, model.LIBRARIES),
-    ):
-        if table in args.tables:
-            peers = {name: library for name, library in peers.items() if name != left_out}
-            chosen = [workload for workload in workloads if re.search(args.only, workload.name)]
-            rows = compare(chosen, peers, args.threads, args.rounds, ceiling)
-            tables[table.title()] = print_table(f"{table.title()}, in ms", list(peers), rows)
+    def timed(title: str, workloads: Sequence[Workload], peers: Mapping[str, Library], rounds: int) -> None:
+        peers = {name: library for name, library in peers.items() if name != left_out}
+        rows = compare([each for each in workloads if is_chosen(each.name)], peers, threads, rounds, ceiling)
+        has_ceiling = any(workload.flops() for workload in workloads)
+        charted[title] = print_table(f"{title}, in ms", list(peers), rows, has_ceiling=has_ceiling)
+
+    if "kernels" in args.tables:
+        timed("Kernels", KERNELS, libraries.LIBRARIES, args.rounds)
     if "model" in args.tables:
-        extra = growth.new_length_seconds(args.threads)
+        timed("Model", model.MODELS + [model.BFLOAT16] * model.runs_bfloat16(), model.LIBRARIES, args.rounds)
+        extra = growth.new_length_seconds(threads)
         print(f"\nMiniLM's first call at a new length takes {1000 * extra:.2f} ms more than a repeat.")
         how = "" if model.runs_bfloat16() else ", with the instructions imitated"
-        print(f"In bfloat16 its embeddings keep a cosine of {model.bfloat16_cosine(args.threads):.5f} or more{how}.")
+        print(f"In bfloat16 its embeddings keep a cosine of {model.bfloat16_cosine(threads):.5f} or more{how}.")
+    if "integers" in args.tables:
+        timed("Integer precisions", integers.WORKLOADS, integers.LIBRARIES, args.rounds)
+    if "text" in args.tables:
+        timed("Text", text.WORKLOADS, text.LIBRARIES, few_rounds)
+        precisions = [each.precision for each in text.WORKLOADS if is_chosen(each.name)]
+        print_listing("Text under load", text.LOAD_COLUMNS, text.under_load(threads, precisions))
+    if "onnx" in args.tables:
+        timed("Vision and speech", vision_and_speech.WORKLOADS, vision_and_speech.LIBRARIES, few_rounds)
+    if "generation" in args.tables:
+        figures = [each for each in generation.FIGURES if is_chosen(each.name)]
+        charted["Generation"] = generation.print_generation(figures, threads, few_rounds, args.llama_server)
+    if "large-model" in args.tables:
+        print_listing("A larger model", large_model.COLUMNS, large_model.small_and_large(threads))
     if "serving" in args.tables:
-        rows = compare_servers([each for each in SERVING if re.search(args.only, each.name)], args.threads, long_rounds)
+        rows = compare_servers([each for each in SERVING if is_chosen(each.name)], threads, few_rounds)
         names = ["opserve", "mosec", "mosec, batching", "FastAPI"]
-        tables["Serving"] = print_table("Serving, in requests a second", names, rows, per_second=True)
+        charted["Serving"] = print_table("Serving, in requests a second", names, rows, per_second=True)
     if "memory" in args.tables:
-        print_header("Memory", memory.COLUMNS)
-        for cells in memory.large_calls(args.threads, long_rounds):
-            print_cells(cells)
+        print_listing("Memory", memory.COLUMNS, memory.large_calls(threads, few_rounds))
     if "growth" in args.tables:
-        print_header("Growth", ["Workload", "Grown to", "Work", "Time"])
-        for cells in growth.tenfold(args.threads, long_rounds):
-            print_cells(cells)
+        print_listing("Growth", ["Workload", "Grown to", "Work", "Time"], growth.tenfold(threads, few_rounds))
     if args.chart:
-        draw_chart({title: rows for title, rows in tables.items() if rows}, caption, args.chart)
+        draw_chart({title: rows for title, rows in charted.items() if rows}, caption, args.chart)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """SmolLM2 in int8 beside llama.cpp's server in Q8_0, both streamed through OpenAI's client."""
 
-import argparse
 import asyncio
 import itertools
-import shutil
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -20,11 +18,12 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import opserve
-from opserve_engine import Engine, usable_cpus
+from opserve_engine import Engine
 from opserve_engine.generation import Chunk, Decoder
 
-from .harness import REST_SECONDS
-from .report import print_cells, print_header
+from . import llama_cpp
+from .harness import REST_SECONDS, Row
+from .report import print_cells, print_header, verdict
 from .servers import KEY, opserve_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -166,49 +165,40 @@ def mean_divergence(folder: Path, ids: list[int], threads: int) -> float:
     return statistics.fmean(np.exp(exact) @ (exact - rounded) for exact, rounded in pairs)
 
 
-def print_generation(threads: int, rounds: int, llama_server: str | None = None, gguf: Path | None = None) -> None:
-    """Without `llama-server`, by that path or on PATH, the table has opserve's figures alone."""
-    folder, llama_server = smollm2_folder(), llama_server or shutil.which("llama-server")
+def print_generation(figures: list[Figure], threads: int, rounds: int, llama_server: str | None) -> list[Row]:
+    """Without `llama_server`, the table has opserve's figures alone."""
+    folder = smollm2_folder()
     with ExitStack() as running:
         # llama.cpp touches its whole cache as it starts. This one is small enough to be all in use by the first figure.
         flags = ["--model", f"model={folder}", "--precision", "int8", "--kv-cache-bytes", "128MiB"]
         urls = [running.enter_context(opserve_server(threads, *flags)).url]
         if llama_server:
-            from . import llama_cpp
-
-            gguf = gguf or llama_cpp.write_gguf(folder, Path(running.enter_context(TemporaryDirectory()), "model.gguf"))
+            gguf = llama_cpp.write_gguf(folder, Path(running.enter_context(TemporaryDirectory()), "model.gguf"))
             for settings in llama_cpp.SETTINGS:
                 peer = llama_cpp.llama_server(llama_server, gguf, threads, STREAMS, LONGEST_PROMPT + 96, settings)
                 urls.append(running.enter_context(peer).url)
-        asyncio.run(_print_figures(urls, folder, rounds))
+        rows = asyncio.run(_print_figures(figures, urls, folder, rounds))
     divergence = mean_divergence(folder, Texts(folder).ids[:1024], threads)
     print(f"\nIn int8, SmolLM2's next token has a mean KL divergence of {divergence:.4f} from float32's.")
+    return rows
 
 
-async def _print_figures(urls: list[str], folder: Path, rounds: int) -> None:
-    callers = [caller_of(url, Texts(folder)) for url in urls]
+async def _print_figures(figures: list[Figure], urls: list[str], folder: Path, rounds: int) -> list[Row]:
+    callers, rows = [caller_of(url, Texts(folder)) for url in urls], []
     for caller in callers:
         await caller.check()
     for _ in range(10):
         await callers[0].prompt()
     print_header("Generation", ["Workload", "opserve", "llama.cpp", "Ratio", "Target"])
-    for figure in FIGURES:
+    for figure in figures:
         ours, *peers = await medians(figure, callers, rounds)
         compared = ["", "", ""]
-        if peers:
-            best = max(peers) if figure.target else min(peers)
-            ratio = ours / best if figure.target else best / ours
-            target = f"{figure.target:g}×{'' if ratio >= figure.target else ', short'}" if figure.target else ""
-            compared = [f"{best:,.0f}", f"{ratio:.2f}×", target]
+        if peers and figure.target:
+            rows.append(Row(figure.name, figure.target, {"opserve": 1 / ours, "llama.cpp": 1 / max(peers)}))
+            compared = [f"{max(peers):,.0f}", *verdict(rows[-1])]
+        elif peers:
+            compared = [f"{min(peers):,.0f}", f"{min(peers) / ours:.2f}×", ""]
         print_cells([figure.name, f"{ours:,.0f}", *compared])
     for caller in callers:
         await caller.client.close()
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
-    parser.add_argument("--threads", type=int, default=usable_cpus())
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-server", help="llama.cpp's server, if it is not on PATH")
-    parser.add_argument("--gguf", type=Path, help="SmolLM2 in Q8_0; by default it is converted")
-    print_generation(**vars(parser.parse_args()))
+    return rows

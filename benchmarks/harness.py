@@ -18,6 +18,8 @@ Way = Callable[[], Sequence[Any]]
 TURN_SECONDS = 0.12
 # Long enough for a library's idle threads to stop spinning before the next one's turn.
 REST_SECONDS = 0.06
+# Work at this share of the ceiling meets its target whatever its ratio, unless it has an `enough_share` of its own.
+ENOUGH_OF_CEILING = 0.9
 
 
 class Workload(Protocol):
@@ -59,6 +61,7 @@ class Row:
     ceiling_share: float | None = None
     ceiling: float | None = None  # GFLOP/s
     cosines: dict[str, float] = field(default_factory=dict)  # the worst, to float32
+    enough_share: float = ENOUGH_OF_CEILING
 
     @property
     def best_peer(self) -> str:
@@ -70,7 +73,7 @@ class Row:
 
     @property
     def met(self) -> bool:
-        return self.ratio >= self.target or (self.ceiling_share or 0) >= 0.9
+        return self.ratio >= self.target or (self.ceiling_share or 0) >= self.enough_share
 
 
 # In a library's own process: its ways for the current workload, and what it has to close at the end.
@@ -154,4 +157,6 @@ def compare(
                 continue
             # The ceiling drifts, so each of our turns is set against the one measured just before it.
             shares = [flops / taken / 1e9 / top for taken, top in zip(times["opserve", 0], ceilings, strict=True)]
-            yield Row(workload.name, workload.target, seconds, statistics.median(shares), statistics.median(ceilings))
+            share, top = statistics.median(shares), statistics.median(ceilings)
+            enough = getattr(workload, "enough_share", ENOUGH_OF_CEILING)
+            yield Row(workload.name, workload.target, seconds, share, top, enough_share=enough)

@@ -30,6 +30,7 @@ class Attention:
     kind: str = "dense"  # or "causal", or "padded"
     keys: int | None = None
     backward: bool = False
+    enough_share = 0.8  # of the ceiling, since the softmax is no part of `flops`
 
     @property
     def name(self) -> str:

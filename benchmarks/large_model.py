@@ -1,11 +1,11 @@
 """How loading, memory and speed grow from SmolLM2 to a Llama of a billion random weights, both in int8. On Linux."""
 
-import argparse
 import asyncio
 import json
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,12 +13,11 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from opserve_engine import usable_cpus
-
 from .generation import FILES, Texts, caller_of, smollm2_folder
-from .report import print_cells, print_header
+from .report import figure
 from .servers import opserve_server
 
+COLUMNS = ["Figure", "SmolLM2, 135M", "Random, 1.07B", "Growth"]
 # The shape of Llama 3.2 1B, with SmolLM2's vocabulary.
 WIDTH, INNER, LAYERS, HEADS, KEY_HEADS = 2048, 8192, 16, 32, 8
 
@@ -72,17 +71,9 @@ async def _measure(folder: Path, threads: int) -> dict[str, float]:
     return figures
 
 
-def print_large_model(threads: int) -> None:
+def small_and_large(threads: int) -> Iterator[list[str]]:
     with TemporaryDirectory() as scratch:
         folders = [folder := smollm2_folder(), write_large_model(Path(scratch, "large"), folder)]
         small, large = (asyncio.run(_measure(folder, threads)) for folder in folders)
-    print_header("A larger model", ["Figure", "SmolLM2, 135M", "Random, 1.07B", "Growth"])
     for name in small:
-        cells = (f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in (small[name], large[name]))
-        print_cells([name, *cells, f"{large[name] / small[name]:.1f}×"])
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.large_model", description=__doc__)
-    parser.add_argument("--threads", type=int, default=usable_cpus())
-    print_large_model(parser.parse_args().threads)
+        yield [name, figure(small[name]), figure(large[name]), f"{large[name] / small[name]:.1f}×"]

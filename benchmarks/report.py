@@ -17,21 +17,32 @@ def print_header(title: str, columns: Sequence[str]) -> None:
     print_cells(["---", *["--:"] * (len(columns) - 1)])
 
 
-def print_table(title: str, names: Sequence[str], rows: Iterable[Row], per_second: bool = False) -> list[Row]:
+def print_listing(title: str, columns: Sequence[str], lines: Iterable[Iterable[str]]) -> None:
+    print_header(title, columns)
+    for cells in lines:
+        print_cells(cells)
+
+
+def print_table(
+    title: str, names: Sequence[str], rows: Iterable[Row], per_second: bool = False, has_ceiling: bool = False
+) -> list[Row]:
     """Prints each row as soon as it is measured."""
-    print_header(title, ["Workload", *names, "Ratio", "Target", *([] if per_second else ["Of ceiling (GFLOP/s)"])])
+    print_header(title, ["Workload", *names, "Ratio", "Target", *["Of ceiling (GFLOP/s)"] * has_ceiling])
     printed = []
     for row in rows:
         figures = {name: 1 / seconds if per_second else 1000 * seconds for name, seconds in row.seconds.items()}
-        cells = [_figure(figures[name]) + _cosine(row.cosines.get(name)) if name in figures else "" for name in names]
+        cells = [figure(figures[name]) + _cosine(row.cosines.get(name)) if name in figures else "" for name in names]
         share = f"{row.ceiling_share:.0%} ({row.ceiling:.0f})" if row.ceiling_share else ""
-        verdict = f"{row.target:g}×{'' if row.met else ', short'}"
-        print_cells([row.name, *cells, f"{row.ratio:.2f}×", verdict, *([] if per_second else [share])])
+        print_cells([row.name, *cells, *verdict(row), *[share] * has_ceiling])
         printed.append(row)
     return printed
 
 
-def _figure(number: float) -> str:
+def verdict(row: Row) -> list[str]:
+    return [f"{row.ratio:.2f}×", f"{row.target:g}×{'' if row.met else ', short'}"]
+
+
+def figure(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 

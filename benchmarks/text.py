@@ -18,16 +18,23 @@ from typing import Any
 
 import numpy as np
 
-from .harness import Arrays, Library, Row, Way, cleanup, compare
+from .harness import Arrays, Library, Way, cleanup
 from .libraries import onnx_session
 from .model import minilm_path
-from .report import print_cells, print_header, print_table
 from .servers import KEY, opserve_server
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS, PEERS_BATCH = 256, 32
 QUERY_CLIENTS, INGEST_CLIENTS, BUDGET_TOKENS = 32, 4, 1024
 RATE_SECONDS, LATENCY_SECONDS = 2, 8
+LOAD_COLUMNS = [
+    "MiniLM",
+    f"Sentences a second, {QUERY_CLIENTS} clients",
+    "A query alone, ms",
+    "During ingest, median",
+    "99th percentile",
+    f"Target: {BUDGET_TOKENS:,} tokens",
+]
 
 
 @cache
@@ -163,7 +170,7 @@ def _load(url: str, inputs: Sequence[str | list[str]], clients: int, seconds: in
                 wrk.send_signal(signal.SIGINT)
 
 
-def under_load(url: str, precision: str) -> list[str]:
+def _rate_and_latency(url: str, precision: str) -> list[str]:
     embeddings, queries = _served(url, precision), sentences()
 
     def compute_ms_a_token() -> float:
@@ -197,13 +204,7 @@ def under_load(url: str, precision: str) -> list[str]:
     ]
 
 
-def print_tables(threads: int, rounds: int, only: str = "") -> list[Row]:
-    """`only` is a pattern that a workload's name must hold."""
-    chosen = [work for work in WORKLOADS if re.search(only, work.name)]
-    rows = print_table("Text, in ms", list(LIBRARIES), compare(chosen, LIBRARIES, threads, rounds, lambda: 0))
-    columns = [f"Sentences a second, {QUERY_CLIENTS} clients", "A query alone, ms", "During ingest, median"]
-    print_header("Text under load", ["MiniLM", *columns, "99th percentile", f"Target: {BUDGET_TOKENS:,} tokens"])
+def under_load(threads: int, precisions: Sequence[str]) -> Iterator[list[str]]:
     with opserve_server(threads) as running:
-        for work in chosen:
-            print_cells(under_load(running.url, work.precision))
-    return rows
+        for precision in precisions:
+            yield _rate_and_latency(running.url, precision)

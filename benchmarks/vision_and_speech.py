@@ -1,6 +1,6 @@
 """ViT and Whisper's encoder, pushed as ONNX files and called over HTTP, beside peers in float32 called in process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from .exports import VIT, WHISPER_ENCODER, Export
-from .harness import Arrays, Library, Row, Way, compare
+from .harness import Arrays, Library, Way
 from .libraries import onnx_session, openvino_request
 from .model import client
-from .report import print_table
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,3 @@ def _openvino(work: Pushed, inputs: Arrays, threads: int) -> Sequence[Way]:
 
 WORKLOADS = [Pushed(model, precision) for model in (VIT, WHISPER_ENCODER) for precision in (None, "int16")]
 LIBRARIES: Mapping[str, Library] = {"opserve": _over_http, "ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}
-
-
-def print_vision_and_speech(threads: int, rounds: int, ceiling: Callable[[], float]) -> list[Row]:
-    rows = compare(WORKLOADS, LIBRARIES, threads, rounds, ceiling)
-    return print_table("Vision and speech from ONNX files, in ms", list(LIBRARIES), rows)
