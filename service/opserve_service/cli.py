@@ -29,7 +29,7 @@ def shown_default(field: FieldInfo) -> str:
             return f"{size >> 30}GiB"
         case list() as words:
             return ",".join(words)
-        case int() as count if count >= 10**6:
+        case int() as count if 10**4 <= count < 10**9:
             return f"{count:,}"
         case int() | float() as number:
             return f"{number:g}"
