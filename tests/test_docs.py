@@ -14,14 +14,24 @@ ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
 
 
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_the_op_reference_is_current():
     assert (ROOT / "docs/ops.md").read_text() == generate_ops.page(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def exists(file, anchor):
+        target = page.parent / (file or page.name)
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    assert [link for link in links if not exists(*link)] == []
 
 
 def test_the_readmes_curl_call(server):
