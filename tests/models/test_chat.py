@@ -27,32 +27,41 @@ def chat(tmp_path_factory):
         yield lambda messages, **options: create(model=NAME, messages=messages, temperature=0, **options)
 
 
-def test_a_greedy_chat_is_that_of_transformers(chat):
+@pytest.fixture(scope="module")
+def reference():
+    """Gives a greedy answer's text and log-probabilities, and the length of its prompt."""
     tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
-    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    made = model.generate(
-        **prompt, max_new_tokens=24, do_sample=False, output_logits=True, return_dict_in_generate=True
-    )
-    length = prompt["input_ids"].shape[1]
-    text = tokenizer.decode(made.sequences[0, length:], skip_special_tokens=True)
 
+    def answer(messages):
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        made = model.generate(
+            **prompt, max_new_tokens=24, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+        length = prompt["input_ids"].shape[1]
+        text = tokenizer.decode(made.sequences[0, length:], skip_special_tokens=True)
+        return text, torch.cat(made.logits).log_softmax(-1).amax(-1), length
+
+    return answer
+
+
+def test_a_greedy_chat_is_that_of_transformers(chat, reference):
+    text, expected, length = reference(QUESTION)
     reply = chat(QUESTION, max_tokens=24, logprobs=True)
     [choice] = reply.choices
     assert (choice.message.content, reply.usage.prompt_tokens) == (text, length)
-    expected = torch.cat(made.logits).log_softmax(-1).amax(-1)
     np.testing.assert_allclose([entry.logprob for entry in choice.logprobs.content], expected, atol=1e-3)
     chunks = [chunk.choices[0] for chunk in chat(QUESTION, max_tokens=24, logprobs=True, stream=True)]
     assert "".join(chunk.delta.content for chunk in chunks) == text
     assert [entry for chunk in chunks for entry in chunk.logprobs.content] == choice.logprobs.content
 
 
-def test_a_second_turn_reuses_the_first(chat):
+def test_a_second_turn_reuses_the_first(chat, reference):
     first = chat(QUESTION, max_tokens=24)
-    turns = [*QUESTION, first.choices[0].message, {"role": "user", "content": "And of Germany?"}]
-    second = chat(turns, max_tokens=12)
+    turns = [*QUESTION, first.choices[0].message.model_dump(), {"role": "user", "content": "And of Germany?"}]
+    second = chat(turns, max_tokens=24)
     computed = first.usage.total_tokens - 1  # the last token was only sampled
     assert second.usage.prompt_tokens_details.cached_tokens == computed // PAGE_TOKENS * PAGE_TOKENS > 0
-    assert "Berlin" in second.choices[0].message.content
+    assert second.choices[0].message.content == reference(turns)[0]
 
 
 def test_an_answer_follows_a_schema(chat):
