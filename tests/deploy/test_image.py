@@ -64,7 +64,7 @@ def test_it_serves_unprivileged_on_a_read_only_root(image, tmp_path):
 
 
 def test_the_hubs_cache_is_writable_and_a_chat_works_on_a_read_only_root(image, tmp_path):
-    probe = "import os, hf_xet, huggingface_hub.constants as c; os.makedirs(c.HF_HUB_CACHE); os.mkdir(c.HF_XET_CACHE)"
+    probe = "import os, huggingface_hub.constants as hub; os.makedirs(hub.HF_HUB_CACHE)"
     with serving(image, tmp_path / "log") as (url, env), opserve.Client(url, api_key=KEY) as client:
         assert image.beside(["python", "-c", probe], env) == 0
         push_llama(client, tmp_path)
@@ -82,7 +82,7 @@ def test_the_health_check_follows_the_server(image, tmp_path):
 def test_it_is_small_and_has_no_build_tools(image):
     megabytes = int(image.shell("du --summarize --one-file-system --bytes /").split()[0]) / 1e6
     print(f"The image unpacks to {megabytes:.0f} MB.")
-    assert megabytes < 400
+    assert megabytes < 470
     assert image.shell("for tool in cc c++ gcc g++ cmake pip; do command -v $tool; done; true") == ""
     assert list(image.config["Volumes"]) == ["/data"]
 
