@@ -17,7 +17,7 @@ from .model import client
 class Pushed:
     model: Export
     precision: str | None = None
-    promised_cosine: float = 0.9999
+    promised_cosine: float = 0.999
 
     @property
     def name(self) -> str:

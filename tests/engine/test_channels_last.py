@@ -13,6 +13,7 @@ def test_activations_and_residuals_join_convolutions(default_engine):
     call = default_engine.bind(default_engine.compile(g.graph(y), batch=True), g.feeds)
     assert [step["op"] for step in call.explain()["steps"]] == [
         "gather",
+        "copy",  # the filters are too small to be packed
         "matmul+relu",
         "matmul+residual",
         "mul",

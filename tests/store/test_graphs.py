@@ -1,6 +1,8 @@
 import asyncio
+import os
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +12,7 @@ from opserve import NotFound, Unavailable
 from opserve_engine import Engine, Limits
 from opserve_service.store import Options, Store
 from opserve_service.store.graphs import GraphFolder
+from opserve_service.store.indexes import SETTLED_SECONDS
 from tests.store.helpers import Api, contents, ref_of, scaling, to_array, typed, weights
 
 BINARY_ATTR = {"op": "layer_norm", "inputs": {"x": "x"}, "attrs": {"epsilon": b"0.1"}, "outputs": ["y"]}
@@ -235,3 +238,15 @@ def test_a_graph_that_seems_absent_is_never_overwritten(tmp_path, monkeypatch, v
     with pytest.raises(Unavailable, match="lookupcache=positive"):
         store.put_graph("g", scaling(9), Options(), activate=True)
     assert {path: path.read_bytes() for path in tmp_path.glob("graphs/*/*")} == before
+
+
+def test_a_remembered_index_hides_no_release(api, peer):
+    api.put("g", 1)
+    api.put("g", 2)
+    for version in (1, 2, 1):
+        os.utime(api.server.data_dir / "graphs/g+0/index.json", (0, time.time() - 2 * SETTLED_SECONDS))
+        assert peer.serves("g") == peer.serves("g") == (3 - version, 3 - version)
+        api.activate("g", version)
+        assert peer.serves("g") == (version, version)
+    api("DELETE", "/v1/graphs/g")
+    peer.run("g", 404)

@@ -1,4 +1,4 @@
-"""The versions that this process has compiled. The index on disk, read on every call, says which one to use."""
+"""The versions that this process has compiled. The index on disk, checked on every call, says which one to use."""
 
 import gc
 import threading

@@ -22,6 +22,7 @@ from .faults import Damaged, Fault
 from .folder import DataFolder
 from .graph_files import Index, Summary, Version, fingerprint
 from .graphs import GraphFolder, all_graphs
+from .indexes import Indexes
 from .model import Model, Options
 from .registry import Compiled, Registry
 from .tensor_file import file_of
@@ -41,6 +42,7 @@ class Store:
         self.folder = DataFolder(data_dir, quota)
         self.tensors = Tensors(self.folder)
         self._engines, self._cache = engines, cache
+        self._indexes = Indexes(self.folder)
         self._registry = Registry(engines[0].limits.weight_bytes, self._compile_version)
         # Threads of its own, so that a slow disk holds up no call that does not need it.
         self.threads = ThreadPoolExecutor(16, "opserve-store")
@@ -64,10 +66,14 @@ class Store:
         return Stored(ref, self.tensors.load(ref).array)
 
     async def model(self, name: str, version: int | None = None, wait: Waiter = lambda future: future) -> Model:
-        """A version, by default the current one, as of this moment in any process. Usually one small read.
+        """A version, by default the current one, as of this moment in any process. Usually one `stat`.
 
         Everything is awaited through `wait`, which may give up. A compilation then goes on for the next caller.
         """
+        if index := self._indexes.unchanged(name):
+            number = index.current if version is None else version
+            if number in index.versions and (model := self._registry.find(index, number)):
+                return model
         graph, failed = self.graph(name), None
         while True:
             found: Model | Future[Model]
@@ -80,7 +86,7 @@ class Store:
                 failed = index
 
     def _find(self, graph: GraphFolder, version: int | None) -> tuple[Index, Model | Future[Model]]:
-        index = graph.index()
+        index = self._indexes.read(graph)
         number = graph.resolve(index, version)
         return index, self._registry.find(index, number) or self._registry.start(graph, index, number)
 
