@@ -67,7 +67,7 @@ class Llama:
 
         def attention(x: Tensor, layer: str, cache: Tensor, turns: tuple[Tensor, Tensor], new: slice) -> Tensor:
             projected = (functional.linear(x, w[f"{layer}.{name}_proj"]) for name in "qkv")
-            q, k, v = (y.unflatten(2, (-1, self.depth)).transpose(1, 2) for y in projected)
+            q, k, v = (torch.unflatten(y, 2, (-1, self.depth)).transpose(1, 2) for y in projected)
             q, k = (y * turns[0][new] + y.roll(self.depth // 2, 3) * turns[1][new] for y in (q, k))
             cache[0, :, :, new], cache[1, :, :, new] = k, v
             keys, values = cache[:, :, :, : new.stop]

@@ -62,7 +62,7 @@ class Caller:
         """When each piece of text arrived."""
         times = [] if times is None else times
         usage = None
-        options = GREEDY | {"max_tokens": tokens, "stream_options": {"include_usage": True}}
+        options: dict[str, Any] = GREEDY | {"max_tokens": tokens, "stream_options": {"include_usage": True}}
         async with await self.client.completions.create(prompt=prompt, **options) as chunks:
             async for chunk in chunks:
                 usage = chunk.usage or usage

@@ -159,4 +159,4 @@ def compare(
             shares = [flops / taken / 1e9 / top for taken, top in zip(times["opserve", 0], ceilings, strict=True)]
             share, top = statistics.median(shares), statistics.median(ceilings)
             enough = getattr(workload, "enough_share", ENOUGH_OF_CEILING)
-            yield Row(workload.name, workload.target, seconds, share, top, enough_share=enough)
+            yield Row(workload.name, workload.target, seconds, share, top, cosines, enough)

@@ -19,6 +19,11 @@ def minilm_path(file: str = "onnx/model.onnx") -> str:
     return str(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))
 
 
+def minilm_flops(length: int) -> int:
+    """6 layers of width 384, each with 12 × 384² weights and one attention."""
+    return 6 * (2 * 12 * 384**2 * length + 4 * 384 * length**2)
+
+
 def tokens(lengths: Sequence[int], seed: int = 0) -> dict[str, Any]:
     mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
     ids = np.random.default_rng(seed).integers(1000, 30000, mask.shape) * mask
@@ -41,10 +46,9 @@ class MiniLM:
         return [int(n) for n in np.linspace(8 if self.padded else self.length, self.length, self.batch)]
 
     def flops(self) -> float | None:
-        """Of the real tokens: 6 layers of width 384, each with 12 × 384² weights and one attention."""
         if self.precision:  # the ceiling is that of float32
             return None
-        return float(sum(6 * (2 * 12 * 384**2 * n + 4 * 384 * n**2) for n in self.lengths()))
+        return sum(map(minilm_flops, self.lengths()))
 
     def inputs(self) -> Arrays:
         return tokens(self.lengths())

@@ -20,7 +20,7 @@ import numpy as np
 
 from .harness import Arrays, Library, Way, cleanup
 from .libraries import onnx_session
-from .model import minilm_path
+from .model import minilm_flops, minilm_path
 from .servers import KEY, opserve_server
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -63,8 +63,9 @@ class Paragraphs:
     def name(self) -> str:
         return f"MiniLM, 256 paragraphs, {self.precision}"
 
-    def flops(self) -> None:
-        return None
+    def flops(self) -> float | None:
+        lengths = (len(encoding) for encoding in _tokenizer().encode_batch_fast(paragraphs()))
+        return sum(map(minilm_flops, lengths)) if self.precision == "float32" else None
 
     def inputs(self) -> Arrays:
         return {"texts": paragraphs()}
@@ -85,12 +86,18 @@ def _in_float32() -> Any:
     return _onnx_embedder(minilm_path(), 2)(paragraphs())
 
 
-def _onnx_embedder(file: str, threads: int) -> Any:
+@cache
+def _tokenizer() -> Any:
     from tokenizers import Tokenizer
 
-    session, tokenizer = onnx_session(file, threads), Tokenizer.from_file(minilm_path("tokenizer.json"))
+    tokenizer = Tokenizer.from_file(minilm_path("tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(MAX_TOKENS)
+    return tokenizer
+
+
+def _onnx_embedder(file: str, threads: int) -> Any:
+    session, tokenizer = onnx_session(file, threads), _tokenizer()
 
     def embed(texts: list[str]) -> Any:
         rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]

@@ -102,4 +102,6 @@ def validate(model: type[Model], data: Any, where: str = "", noun: str = "field"
         raise Invalid(f"the {noun} {quoted(fault['loc'][-1])} is missing", location)
     rule = "should be an object" if fault["type"] == "model_type" else fault["msg"].removeprefix("Value error, ")
     rule = rule.removeprefix("Input ").removeprefix("List ").removeprefix("String ").removeprefix("Dictionary ")
-    raise Invalid(f"{location or 'the body'} {rule}, but is {described(fault['input'])}", location or None)
+    kind_fits = fault["type"] in ("value_error", "too_short", "too_long") and isinstance(fault["input"], dict | list)
+    found = "" if kind_fits else f", but is {described(fault['input'])}"
+    raise Invalid(f"{location or 'the body'} {rule}{found}", location or None)

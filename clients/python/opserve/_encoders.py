@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from ._op_calls import Options
+from ._text import encodable
 from ._transport import ApiRequest, D, Driven, Flow, path, remote
 from .wire import Array
 
@@ -24,7 +25,7 @@ class Rank(TypedDict):
 
 class Encoding(Driven[D]):
     def _post_text(self, route: str, **fields: Any) -> Flow[dict[str, Any]]:
-        return (yield from self._driver.send(ApiRequest.call(path(route), fields))).document
+        return (yield from self._driver.send(ApiRequest.call(path(route), encodable(fields)))).document
 
     @remote
     def embed(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
+from ._text import encodable
 from ._transport import ApiRequest, AsyncStream, Awaiting, Blocking, D, Driven, Flow, Stream, path
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -118,7 +119,7 @@ class Generating(Driven[D]):
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        reply = yield from self._driver.send(ApiRequest.call(route, body, streams=stream))
+        reply = yield from self._driver.send(ApiRequest.call(route, encodable(body), streams=stream))
         if stream:
             return self._driver.stream(reply, _chunk_reader())
         return _completion(reply.document["choices"][0], reply.document["usage"])

@@ -54,3 +54,12 @@ class TextConfig:
         if missing := [key for key in ("task", "tokenizer", "max_tokens") if key not in data]:
             raise Invalid(f'text needs the field "{missing[0]}"', "text")
         return cls(**data)
+
+
+def encodable(value: Any) -> Any:
+    """UTF-8 has no form for half of a surrogate pair. It becomes U+FFFD, as when the server finds one in JSON."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {key: encodable(item) for key, item in value.items()}
+    return [encodable(item) for item in value] if isinstance(value, list) else value

@@ -84,6 +84,7 @@ class Gateway(Generic[S]):
                 raise request.forbidden(route.role, "this route")
             return route
         if by_method:
+            request.error_form = next(iter(by_method.values()))[0].error_form
             raise WrongMethod(method, sorted(by_method))
         raise NotFound(f"there is no route {path[:200]!r}; /docs lists them")
 

@@ -9,11 +9,11 @@ from ...errors import Invalid, quoted
 from ...ir import Value
 from ...limits import Limits
 from ...sizes import Dim, Sizes
+from ..fusions import fuse_rotations
 from .dtypes import round_in_place, widen
 from .passes import fuse
 from .precisions import choose_formats
 from .program import CpuPlan, CpuProgram
-from .rotary import fuse_rotations
 from .state import CpuState
 
 

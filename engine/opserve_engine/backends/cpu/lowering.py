@@ -16,9 +16,9 @@ from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...ops.scatter import SCATTER
 from ...sizes import Dim, Shape, fixed, larger, product, smaller
-from .passes import ADD_NORM, FUSED_MATMUL
+from ..fusions import ADD_NORM, ROTARY
+from .passes import FUSED_MATMUL
 from .precisions import INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
-from .rotary import ROTARY
 from .steps import Steps
 from .views import View
 

@@ -7,13 +7,11 @@ from ...compiler.patterns import as_row
 from ...compiler.rewrite import Uses, rewrite
 from ...ir import Node, Primitive, Value
 from ...ops.elementwise import ELEMENTWISE, convert
-from ...ops.norms import NORM
 from ...ops.products import MATMUL, product_flops
+from ..fusions import add_into_norm
 
 # activation(a·b + bias) + residual, from (a, b, bias?, residual?). `format` says how b is held: see precisions.py.
 FUSED_MATMUL = Primitive("matmul", flops=product_flops)
-# NORM of x + residual, from (x, gain?, bias?, residual).
-ADD_NORM = Primitive("add+layer_norm", flops=NORM.flops)
 ACTIVATIONS = {ELEMENTWISE[name] for name in ("relu", "gelu", "gelu_tanh", "swish", "tanh", "sigmoid")}
 
 
@@ -49,13 +47,4 @@ def _extend_product(node: Node, uses: Uses) -> Value | None:
             if not bias and not product.attrs["activation"] and (row := as_row(other, value)):
                 return extended(product, [a, b, convert(row, value.dtype), None])
             return extended(product, [a, b, bias, convert(other, value.dtype)])
-    return None
-
-
-def add_into_norm(node: Node, uses: Uses) -> Value | None:
-    if node.primitive is NORM and uses[total := node.inputs[0]] == 1:
-        for x, residual in either_order(total, "add"):
-            if x.shape == residual.shape:
-                x, residual = convert(x, total.dtype), convert(residual, total.dtype)
-                return ADD_NORM([x, *node.inputs[1:], residual], x.dtype, x.shape, **node.attrs)
     return None

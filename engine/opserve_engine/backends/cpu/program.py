@@ -17,9 +17,10 @@ from ...ops.norms import NORM
 from ...sizes import Dim, Size, Sizes
 from ...tensors import DTYPES, Array
 from ..base import Stage
+from ..fusions import ADD_NORM
 from .lowering import LOWERINGS
 from .memory import plan_memory
-from .passes import ADD_NORM, FUSED_MATMUL
+from .passes import FUSED_MATMUL
 from .precisions import INTEGER_MATMUL, precision_of
 from .steps import CpuStep, Steps
 from .views import Buffer

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...ir import Primitive
 from ...ops.elementwise import ELEMENTWISE
 from ...tensors import FLOATS
-from ..cpu.rotary import ROTARY
+from ..fusions import ROTARY
 from .kernels import activation
 from .kernels.rotary import rotate
 from .steps import Checked, CudaStep, checked, lowers, wide

@@ -7,8 +7,7 @@ from ...compiler.patterns import as_row
 from ...compiler.rewrite import Uses, rewrite
 from ...ir import Node, Value
 from ...ops.products import MATMUL
-from ..cpu.passes import add_into_norm
-from ..cpu.rotary import fuse_rotations
+from ..fusions import add_into_norm, fuse_rotations
 from .elementwise import GATED
 from .products import BIASED_MATMUL
 

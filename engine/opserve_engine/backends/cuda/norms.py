@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...ops.norms import NORM, NORM_BACKWARD
-from ..cpu.passes import ADD_NORM
+from ..fusions import ADD_NORM
 from .kernels import norm as kernel
 from .steps import CudaStep, lowers, per_element, wide
 

@@ -13,7 +13,7 @@ from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.indexing import GATHER
 from ...ops.norms import NORM
 from ...tensors import HALVES
-from ..cpu.passes import ADD_NORM
+from ..fusions import ADD_NORM
 from .elementwise import GATED
 from .products import PRODUCTS
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from opserve.errors import Invalid, TooLarge
 from opserve.wire.numbers import LongList
+from opserve_engine.errors import described
 
 from ...settings import Settings
 
@@ -58,7 +59,7 @@ def _text_field(item: Any, where: str) -> str:
 
 def _string(item: Any, where: str) -> str:
     if not isinstance(item, str):
-        found = "null or missing" if item is None else f"of the type {type(item).__name__}"
+        found = "null or missing" if item is None else described(item)
         raise Invalid(f"{where} must be a string, but is {found}", where)
     return item
 
