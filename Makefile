@@ -11,6 +11,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --quiet --disable-pip-version-check --constraint constraints.txt
 PROJECT := $(if $(WHEEL),$(WHEEL),--config-settings build-dir=build --editable .)
 
+# The tests start many servers, and each would otherwise compile all of its Python again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test test-models lint docs bench soak
 
 serve: $(VENV)/.project

@@ -94,7 +94,8 @@ class Server:
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
         reply = self.http.get("/metrics").raise_for_status()
-        samples = (sample for family in text_string_to_metric_families(reply.text) for sample in family.samples)
+        lines = "\n".join(line for line in reply.text.splitlines() if line.startswith(name))  # the parser is slow
+        samples = (sample for family in text_string_to_metric_families(lines) for sample in family.samples)
         wanted = {label: str(value) for label, value in labels.items()}.items()
         return sum(sample.value for sample in samples if sample.name == name and wanted <= sample.labels.items())
 

@@ -128,6 +128,14 @@ def test_a_text_with_no_tokens_spoils_no_other(client, name, tmp_path):
     assert np.isfinite(vectors).all()
 
 
+def test_the_sdk_reads_half_a_surrogate_pair_as_the_server_does(client):
+    assert client.embed("embed", ["a \ud83d b"]).tolist() == client.embed("embed", ["a \ufffd b"]).tolist()
+
+
+def test_a_wrong_method_is_refused_in_openais_form(server):
+    assert server.http.get("/v1/embeddings").json()["error"]["code"] == "method_not_allowed"
+
+
 def test_the_async_client(client, server):
     async def calls():
         async with opserve.AsyncClient(server.url, api_key=server.infer_key) as awaiting:

@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from ..errors import Invalid, NotFound, OpserveError, Unreachable
 from .settings import Settings, unsupported
@@ -97,6 +96,8 @@ def _open_hub(hub_id: str, revision: str | None) -> Folder:
 
 @contextmanager
 def _asking_the_hub(wanted: str) -> Iterator[None]:
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError  # slow to import, as it brings an HTTP client
+
     try:
         yield
     except OpserveError:
