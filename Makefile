@@ -19,14 +19,17 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: $(VENV)/.project
 	$(BIN)/opserve serve $(ARGS)
 
-# One process for each core. `make test ARGS="-n 0"` runs in one, as a debugger needs.
+# The tests often wait for a server, so one process more than there are cores keeps them busy.
+# `make test ARGS="-n 0"` runs in one, as a debugger needs.
 test: $(VENV)/.test
-	$(BIN)/pytest -m "not model" --ignore tests/models --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not model" --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 1)) \
+	  --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The tests that download a model, or need PyTorch or matplotlib.
 test-models: $(VENV)/.test $(VENV)/.models
 	$(BIN)/pytest tests/models tests/onnx_import/test_minilm.py tests/onnx_import/test_exports.py \
-	  tests/engine/test_batching_models.py tests/sdk/test_torch.py tests/sdk/test_examples.py $(ARGS)
+	  tests/engine/test_batching_models.py tests/sdk/test_torch.py tests/sdk/test_examples.py \
+	  --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.models
 	$(BIN)/ruff check

@@ -87,11 +87,11 @@ def test_a_call_on_the_event_loop_keeps_its_deadline(faulty):
 def test_a_slow_disk_holds_up_only_the_calls_that_need_it(faulty):
     server, file = faulty
     graph = {"inputs": {"x": {"dtype": "float32", "shape": []}}, "nodes": [node("neg", {"x": "x"}, "y")]}
-    call(server, "/v1/graphs/g", {"graph": graph | {"outputs": ["y"]}}, "PUT")
+    call(server, "/v1/graphs/never-called", {"graph": graph | {"outputs": ["y"]}}, "PUT")
     body, pids = {"inputs": {"x": 1}}, server.pids()
     with fault(file, "slow disk"):
-        waiting = start_call(server, "/v1/graphs/g/run", body)
-        error_of(server.http.post("/v1/graphs/g/run", json=body | {"timeout_ms": 100}), 504, "deadline")
+        waiting = start_call(server, "/v1/graphs/never-called/run", body)
+        error_of(server.http.post("/v1/graphs/never-called/run", json=body | {"timeout_ms": 100}), 504, "deadline")
         assert server.is_ready()
         call(server, "/v1/ops/add", ADD)
     with waiting:
