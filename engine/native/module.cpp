@@ -99,7 +99,9 @@ NB_MODULE(_native, module) {
                      "Stops a run between tiles: when set from any thread, or after `timeout` seconds.")
       .def(nb::init<std::optional<double>>(), "timeout"_a = nb::none())
       .def("set", &Cancel::set)
-      .def("is_set", &Cancel::is_set);
+      .def("is_set", &Cancel::is_set)
+      .def("pause", &Cancel::pause, "Holds a run on the CPU before its next step, until `resume` or `set`.")
+      .def("resume", &Cancel::resume);
 
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)

@@ -101,9 +101,7 @@ bool lies_within(const Operand& operand, i64 offset, i64 bytes) {
 class Run final : public Context {
  public:
   Run(Runtime& runtime, const Cancel* cancel) : runtime_(runtime), threads_(runtime.threads), cancel_(cancel) {}
-  ~Run() {
-    if (holds_pool_) threads_.release();
-  }
+  ~Run() { release_pool(); }
 
   int threads() const override { return threads_.count(); }
 
@@ -122,6 +120,10 @@ class Run final : public Context {
     if (end(State::refused)) std::snprintf(reason_, sizeof reason_, format, a, b);
   }
 
+  void give_way_if_paused() {
+    if (cancel_ && cancel_->is_paused() && !stopped()) release_pool(), cancel_->wait_while_paused();
+  }
+
   // Whether to go on after `step`.
   bool check(i64 step) {
     if (state_ == State::refused) throw Refusal{step, reason_};
@@ -131,6 +133,10 @@ class Run final : public Context {
 
  private:
   enum class State { running, cancelled, refused, out_of_memory };
+
+  void release_pool() {
+    if (std::exchange(holds_pool_, false)) threads_.release();
+  }
 
   bool end(State why) {
     State running = State::running;
@@ -276,6 +282,7 @@ std::optional<std::vector<Block>> Plan::run(Runtime& runtime, std::span<const st
     }
     step.parameters = entry.parameters.data();
     step.parameter_count = entry.parameters.size();
+    run.give_way_if_paused();
     const auto start = seconds.empty() ? Clock::time_point() : Clock::now();
     if (!run.stopped() && entry.has_work) kernel_at(runtime.kernels, entry.kernel)(step, run);
     if (!run.check(index)) return std::nullopt;

@@ -17,12 +17,18 @@ namespace opserve {
 class Cancel {
  public:
   explicit Cancel(std::optional<double> timeout_seconds);
-  void set() { set_ = true; }
+  void set() { set_ = true, resume(); }
   bool is_set() const { return set_ || (deadline_ && Clock::now() >= *deadline_); }
+
+  // A paused run waits before its next step, and leaves its threads to other runs.
+  void pause() { paused_ = true; }
+  void resume() { paused_ = false, paused_.notify_all(); }
+  bool is_paused() const { return paused_; }
+  void wait_while_paused() const { paused_.wait(true); }
 
  private:
   using Clock = std::chrono::steady_clock;
-  std::atomic<bool> set_ = false;
+  std::atomic<bool> set_ = false, paused_ = false;
   std::optional<Clock::time_point> deadline_;
 };
 

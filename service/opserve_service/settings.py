@@ -136,7 +136,7 @@ class Settings(BaseSettings):
     max_batch_flops: Amount | None = None
     """The most arithmetic in one batch; a larger call runs in slices. The default suits the device."""
     max_batch_tokens: Count | None = None
-    """The most tokens in one batch of a text route. By default 192 for each CPU thread, or 16,384 on a GPU."""
+    """The most tokens in one batch of a text route. By default 256 for each CPU thread, or 16,384 on a GPU."""
     max_texts: Count = 16_384
     """The most texts in a request to a text route."""
     max_text_chars: Count = 1 << 26

@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -215,3 +215,20 @@ def test_usable_cpus_follow_affinity_and_quota(tmp_path, monkeypatch, membership
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cpus(tmp_path, tmp_path / "membership") == expected
+
+
+def test_a_paused_run_waits_while_others_run_and_then_ends_or_is_cancelled(layer):
+    engine = Engine(threads=2)
+    call = engine.bind(layer.graph(layer.y), layer.feeds)
+    resumed, cancelled = Cancel(), Cancel()
+    with ThreadPoolExecutor(2) as pool:
+        resumed.pause()
+        cancelled.pause()
+        first, second = pool.submit(call.run, resumed), pool.submit(call.run, cancelled)
+        expected = call.run()[layer.y]
+        finished = wait([first, second], 0.05).done
+        resumed.resume()
+        cancelled.set()
+        assert not finished
+        assert_same_bits(first.result()[layer.y], expected)
+        assert isinstance(second.exception(), Cancelled)

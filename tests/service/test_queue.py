@@ -81,3 +81,17 @@ def test_slices_are_even_and_within_the_cap():
         8,
         1,
     ]
+
+
+def test_bulk_work_yields_to_queries_but_not_for_ever():
+    queue = queue_of(job(8 * CAP, rows=8))
+    run = queue.take(queue.waiting[0])
+    assert [run.yields_to(job(CAP // 8, rows=1)), run.yields_to(job(CAP // 2, rows=1))] == [True, False]
+    assert not run.yields_to(job(CAP // 8))  # nothing bounds a call that cannot be batched
+    run.paused_for = CAP // 2
+    assert not run.yields_to(job(CAP // 8, rows=1))
+
+
+def test_a_batch_of_queries_yields_to_none():
+    queue = queue_of(*(job(CAP // 16, rows=1) for _ in range(8)))
+    assert not queue.take(queue.waiting[0]).yields_to(job(CAP // 16, rows=1))

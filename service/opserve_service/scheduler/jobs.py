@@ -14,6 +14,7 @@ from opserve_engine import Call, Cancel, Result
 from opserve_engine.batching import Batchable
 
 FLOPS_A_BYTE = 16  # about what a core computes in the time that it moves a byte
+_PREEMPTING_RATIO = 4
 
 
 def cost_of(call: Call) -> int:
@@ -73,3 +74,13 @@ class Run:
     started: float = field(default_factory=perf_counter)
     cancel: Cancel = field(default_factory=Cancel)
     ended: Future[None] = field(default_factory=Future)
+    preempted: Run | None = None
+    """The run that is paused until this one ends."""
+    paused_for: float = 0
+    """The cost of the runs that have preempted this one."""
+
+    def yields_to(self, job: Job) -> bool:
+        """Bulk work yields to a query, but only so often. A batch of several callers' jobs has waited enough."""
+        is_bulk = len(self.jobs) == 1 and self.jobs[0].batchable is not None
+        is_query = job.batchable is not None and _PREEMPTING_RATIO * job.step_cost <= self.cost
+        return is_bulk and is_query and 2 * self.paused_for < self.cost

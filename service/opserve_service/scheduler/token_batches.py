@@ -12,8 +12,8 @@ INPUTS = "input_ids", "attention_mask", "token_type_ids"
 Tokens: TypeAlias = Array
 """One text as its model reads it: a row for each of INPUTS, and a column for each token."""
 
-# Enough for the kernels' full speed, and few enough for a query to wait for.
-_TOKENS_A_CPU_THREAD, _TOKENS_A_GPU = 192, 16_384
+# Enough for the kernels' full speed, and few enough for callers to take turns often.
+_TOKENS_A_CPU_THREAD, _TOKENS_A_GPU = 256, 16_384
 _MAX_PADDED = 2  # Padding is skipped, but takes memory, so a batch holds at most this many budgets of positions.
 
 

@@ -72,7 +72,7 @@ class Worker:
             self._queue.add(job)
             if self._main_run is None:
                 self._wake_main.notify()
-            elif self._may_pass(job):
+            elif self._may_preempt(job) or self._may_pass(job):
                 self._wake_passing.notify()
 
     def retire(self, job: Job) -> float:
@@ -109,10 +109,19 @@ class Worker:
         return self._main_run
 
     def _take_passing(self) -> Run | None:
+        if (main := self._main_run) and (first := next(filter(self._may_preempt, self._queue.waiting), None)):
+            run = self._queue.take(first, self._may_preempt)
+            run.preempted = main
+            main.paused_for += run.cost
+            main.cancel.pause()
+            return run
         if first := next(filter(self._may_pass, self._queue.waiting), None):
             return self._queue.take(first, self._is_short)
         self._wake_passing.wait(_PATIENCE_SECONDS)
         return None
+
+    def _may_preempt(self, job: Job) -> bool:
+        return self._main_run is not None and self._main_run.yields_to(job) and self.engine.device == "cpu"
 
     def _is_short(self, job: Job) -> bool:
         run = self._main_run
@@ -128,6 +137,8 @@ class Worker:
         return perf_counter() - since >= _PATIENCE_SECONDS
 
     def _finish(self, run: Run, outcomes: dict[Job, Outcome]) -> None:
+        if run.preempted:
+            run.preempted.cancel.resume()
         with self._lock:
             self._queue.advance(run)
             if run is self._main_run:
