@@ -35,6 +35,8 @@ def test_minilm(default_engine):
 
 @pytest.mark.parametrize(("kind", "exporter", "opset"), [("bert", "torchscript", 17), ("roberta", "dynamo", 18)])
 def test_exports(default_engine, tmp_path, kind, exporter, opset):
-    exports = pytest.importorskip("tests.onnx_import.test_exports")
+    pytest.importorskip("torch")
+    from tests.onnx_import import test_exports as exports
+
     exports.export(tmp_path / "model.onnx", kind, "sdpa", exporter, opset)
     check_model(default_engine, tmp_path / "model.onnx")

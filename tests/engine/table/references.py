@@ -291,7 +291,8 @@ def dequantize_linear(x, scale, zero_point=0, **layout):
 
 @reference
 def log_softmax(x, axis=-1):
-    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    with np.errstate(invalid="ignore"):  # a row of -Inf is NaN
+        shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
