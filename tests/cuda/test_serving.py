@@ -29,7 +29,7 @@ def test_minilm_matches_the_cpu(engine, cpu):
     inputs = tokens(["input_ids", "attention_mask", "token_type_ids"], 2, 11, vocabulary=30522)
     call = engine.bind(engine.compile(graph, padding_mask="attention_mask"), inputs)
     ops = [step["op"] for step in call.explain()["steps"]]
-    assert [ops.count(op) for op in ("attention", "add+layer_norm", "matmul+bias", "gelu")] == [6, 12, 36, 6]
+    assert [ops.count(op) for op in ("attention", "add+layer_norm", "matmul+bias", "gelu")] == [6, 13, 36, 6]
     expected = cpu.run(graph, inputs)["last_hidden_state"] * inputs["attention_mask"][..., None]
     np.testing.assert_allclose(call.run()["last_hidden_state"], expected, rtol=0, atol=2e-5)
 
