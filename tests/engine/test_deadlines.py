@@ -25,7 +25,7 @@ from .table.case import each, tensors
 DEADLINE = 0.002
 # Of the processor's time, which a busy machine does not stretch. Stopping takes a few milliseconds.
 MOST_SECONDS = 1
-SIZES = [1 << bits for bits in range(40, 16, -2)]
+SIZES = [1 << bits for bits in range(40, 10, -2)]
 # These read shapes alone.
 NEVER_LONG = {"shape", "size"}
 # Binding reads the whole of this op's input, which no request could make as large as the zeros here.

@@ -216,7 +216,7 @@ def test_gradients_pass_straight_through_the_rounding(default_engine, precision)
 def test_a_huge_product_stops_soon(precision):
     _native.poison_memory(False)  # which would write the whole result
     engine, g = Engine(threads=2, limits=Limits(memory_bytes=1 << 34)), Builder()
-    y = g.matmul(g.expand(g.input("x", normal(1, 1024)), shape=[1 << 19, 1024]), normal(1024, 1024))
+    y = g.matmul(g.expand(g.input("x", normal(1, 4096)), shape=[1 << 15, 4096]), normal(4096, 4096))
     call = engine.bind(engine.compile(g.graph(y), precision=precision), g.feeds)
     start = time.process_time()
     with pytest.raises(Cancelled):

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from opserve.errors import NotFound, OpserveError
 
 from ..scheduler import HungUp
+from ..telemetry.record import HUNG_UP
 from .auth import Role
 from .events import EventStream
 from .replies import Reply, WrongMethod, error_reply, send_reply
@@ -48,6 +49,9 @@ class Gateway(Generic[S]):
                 reply = await route.handler(server, request)
             except HungUp:
                 pass
+            except asyncio.CancelledError:
+                server.metrics.count_request(record, perf_counter() - context.arrived)
+                raise
             except Exception as error:
                 reply = error_reply(self._failed(error, request), request.error_form)
             if isinstance(reply, EventStream):
@@ -103,6 +107,10 @@ class Gateway(Generic[S]):
                 async with asyncio.timeout(context.seconds_left + request.settings.stall_seconds):
                     if await stream.send(record.headers(), send, describe):
                         record.status = 200
+        except asyncio.CancelledError:
+            if self._server.state == "ready":  # so this is how the host, such as Ray, reports a hang-up
+                record.status, record.failure = HUNG_UP, None
+            raise
         finally:
             self._server.metrics.count_request(record, perf_counter() - context.arrived)
 

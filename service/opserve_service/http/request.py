@@ -36,6 +36,7 @@ class Server(Protocol):
     scheduler: Scheduler
     metrics: Metrics
     log: Log
+    state: str
 
 
 class RequestIds:
