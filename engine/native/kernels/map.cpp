@@ -13,21 +13,34 @@ constexpr i64 kChunk = 512;
 // A long row is cut into pieces of this many for the threads to share.
 constexpr i64 kPiece = 16384;
 
-// Calls body(offsets, count) for runs along `inner` that together cover the loop.
+// The cost of writing one element, where a dense output's is 1. The system clears a whole page at the first write to
+// it, so a thin slice of a large tensor costs by the memory that it spans.
+i64 cost_of_write(const Operand& out) {
+  constexpr i64 kFreeGap = 64;
+  i64 span = 1;
+  for (int axis = 0; axis < out.rank; ++axis) {
+    span += (out.shape[axis] - 1) * greater(out.strides[axis], -out.strides[axis]);
+  }
+  return greater<i64>(1, span / greater<i64>(out.count(), 1) / kFreeGap);
+}
+
+// Calls body(offsets, count) for runs along `inner` that together cover the loop over `out`.
 template <class Body>
-INLINE void each_run(const MapLoop& loop, const MapLoop::Axis& inner, Context& context, const Body& body) {
-  if (inner.size <= kPiece) {
-    return context.parallel_ranges(loop.count(), inner.size + 16, [&](i64 begin, i64 end) {
+INLINE void each_run(const Operand& out, const MapLoop& loop, const MapLoop::Axis& inner, Context& context,
+                     const Body& body) {
+  const i64 cost = cost_of_write(out), piece = ceil_div(kPiece, cost);
+  if (inner.size <= piece) {
+    return context.parallel_ranges(loop.count(), inner.size * cost + 16, [&](i64 begin, i64 end) {
       loop.each(begin, end, [&](const i64* offsets) { body(offsets, inner.size); });
     });
   }
-  const i64 pieces = ceil_div(inner.size, kPiece);
+  const i64 pieces = ceil_div(inner.size, piece);
   context.parallel(loop.count() * pieces, 0, [&](i64 task, char*) {
-    const i64 row = task / pieces, start = task % pieces * kPiece;
+    const i64 row = task / pieces, start = task % pieces * piece;
     loop.each(row, row + 1, [&](const i64* offsets) {
       i64 moved[4];
       for (int k = 0; k < 4; ++k) moved[k] = offsets[k] + start * inner.strides[k];
-      body(moved, lesser(kPiece, inner.size - start));
+      body(moved, lesser(piece, inner.size - start));
     });
   });
 }
@@ -38,7 +51,7 @@ void apply(const Step& step, const MapLoop& loop, const MapLoop::Axis& inner, in
   if (!function) return context.malformed();
   bool direct[4], all_direct = true;
   for (int k = 0; k <= inputs; ++k) all_direct &= direct[k] = step[k].dtype == kDType<T> && inner.strides[k] == 1;
-  each_run(loop, inner, context, [&](const i64* offsets, i64 count) {
+  each_run(step[0], loop, inner, context, [&](const i64* offsets, i64 count) {
     alignas(kCacheLine) T buffers[4][kChunk];
     for (i64 done = 0, chunk = all_direct ? count : kChunk; done < count; done += chunk) {
       auto place = [&](int k) {
@@ -63,19 +76,19 @@ void copy_turned(const Step& step, MapLoop loop, const MapLoop::Axis& inner, Con
   constexpr i64 kSide = 64;
   const MapLoop::Axis turned = loop.pop();
   const i64 across = ceil_div(inner.size, kSide), blocks = ceil_div(turned.size, kSide) * across;
-  context.parallel_ranges(loop.count() * blocks, lesser(turned.size, kSide) * lesser(inner.size, kSide),
-                          [&](i64 begin, i64 end) {
-                            for (i64 block = begin; block < end; ++block) {
-                              const i64 row = block % blocks / across * kSide, column = block % across * kSide;
-                              loop.each(block / blocks, block / blocks + 1, [&](const i64* offsets) {
-                                auto matrix = [&](int k) {
-                                  return Matrix<T>{step[k].as<T>() + offsets[k], turned.strides[k], inner.strides[k]};
-                                };
-                                copy_matrix(matrix(0).from(row, column), matrix(1).from(row, column),
-                                            lesser(kSide, turned.size - row), lesser(kSide, inner.size - column));
-                              });
-                            }
-                          });
+  const i64 cost = lesser(turned.size, kSide) * lesser(inner.size, kSide) * cost_of_write(step[0]);
+  context.parallel_ranges(loop.count() * blocks, cost, [&](i64 begin, i64 end) {
+    for (i64 block = begin; block < end; ++block) {
+      const i64 row = block % blocks / across * kSide, column = block % across * kSide;
+      loop.each(block / blocks, block / blocks + 1, [&](const i64* offsets) {
+        auto matrix = [&](int k) {
+          return Matrix<T>{step[k].as<T>() + offsets[k], turned.strides[k], inner.strides[k]};
+        };
+        copy_matrix(matrix(0).from(row, column), matrix(1).from(row, column), lesser(kSide, turned.size - row),
+                    lesser(kSide, inner.size - column));
+      });
+    }
+  });
 }
 
 // Whether a faster way than `apply` has done the copy.
@@ -83,7 +96,7 @@ bool copy(const Step& step, MapLoop loop, const MapLoop::Axis& inner, Context& c
   const DType dtype = step[0].dtype;
   if (inner.strides[0] != 1) return false;
   if (inner.strides[1] == 1) {
-    each_run(loop, inner, context, [&, bytes = size_of(dtype)](const i64* offsets, i64 count) {
+    each_run(step[0], loop, inner, context, [&, bytes = size_of(dtype)](const i64* offsets, i64 count) {
       __builtin_memmove(step[0].data + offsets[0] * bytes, step[1].data + offsets[1] * bytes, count * bytes);
     });
     return true;
