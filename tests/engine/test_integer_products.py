@@ -143,7 +143,8 @@ def test_instruction_sets_agree(precision):
 @each_precision
 def test_fusions_stay_and_an_input_is_quantized_once(default_engine, precision):
     g = Builder()
-    y = layers(g, g.input("x", normal(2, 5, 96), ["batch", "time", 96]))
+    # A width that no format pads, so that the sizes compare alike on every processor.
+    y = layers(g, g.input("x", normal(2, 5, 128), ["batch", "time", 128]), width=128)
     exact, call = (
         default_engine.bind(default_engine.compile(g.graph(y), precision=p), g.feeds) for p in (None, precision)
     )
