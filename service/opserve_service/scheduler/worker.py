@@ -109,11 +109,12 @@ class Worker:
         return self._main_run
 
     def _take_passing(self) -> Run | None:
-        if (main := self._main_run) and (first := next(filter(self._may_preempt, self._queue.waiting), None)):
+        # No local names the main run: that would keep its bodies through the wait below.
+        if self._main_run and (first := next(filter(self._may_preempt, self._queue.waiting), None)):
             run = self._queue.take(first, self._may_preempt)
-            run.preempted = main
-            main.paused_for += run.cost
-            main.cancel.pause()
+            run.preempted = self._main_run
+            run.preempted.paused_for += run.cost
+            run.preempted.cancel.pause()
             return run
         if first := next(filter(self._may_pass, self._queue.waiting), None):
             return self._queue.take(first, self._is_short)

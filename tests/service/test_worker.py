@@ -1,0 +1,33 @@
+"""A worker's threads, with no server around them."""
+
+import asyncio
+import time
+import weakref
+
+from opserve_engine import Engine
+from opserve_service.scheduler import worker as worker_module
+from opserve_service.scheduler.jobs import SteppedJob
+from tests.support import wait_until
+
+
+def test_no_idle_thread_holds_a_finished_job(monkeypatch):
+    """A job holds its request's body, so the next request would need a second buffer."""
+    monkeypatch.setattr(worker_module, "_PATIENCE_SECONDS", 1000)
+    worker = worker_module.Worker(Engine(threads=1), budget=None, watchdog=None, max_batch_rows=1)
+
+    def wake_the_other_thread(cancel):
+        with worker._lock:
+            worker._wake_passing.notify()
+        time.sleep(0.05)
+        return False
+
+    async def run():
+        worker.start(on_failure=None)
+        worker.submit(job := SteppedJob(wake_the_other_thread))
+        await job.done
+        worker.retire(job)
+        return weakref.ref(job)
+
+    finished = asyncio.run(run())
+    wait_until(lambda: finished() is None)
+    worker.stop()
