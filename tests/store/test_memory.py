@@ -43,6 +43,16 @@ def test_processes_share_packed_weights_and_let_go_of_deleted_ones(api, peer):
     assert len(api.refs()) == 1
 
 
+@needs_proc
+def test_only_the_packed_copy_of_weights_stays_resident(api, peer):
+    api.put("resident", weights(9, WIDTH))
+    for each in api, peer:
+        assert factor(each, "resident") == 9
+        (pid,) = each.server.pids()
+        maps = Path(f"/proc/{pid}/smaps").read_text()
+        assert set(re.findall(rf"{re.escape(str(api.dir))}/(?:tensors|tmp)/.*?\nRss: +(\d+)", maps, re.DOTALL)) == {"0"}
+
+
 def test_the_cache_may_be_damaged_or_deleted(api, peer):
     api.put("damaged", weights(5, WIDTH))
     (file,) = (api.dir / "cache").iterdir()

@@ -8,6 +8,7 @@ from opserve.errors import Invalid, NotFound
 from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
 from . import text
+from .files import release_pages
 from .model import Model, Options
 from .registry import Compiled
 from .tensors import Mapped
@@ -68,7 +69,7 @@ def compile_stored(
     name: str, graph: dict[str, Any], options: Options, engines: Sequence[Engine], load: Callable[[str], Mapped]
 ) -> Compiled:
     """Its model is version 0, until `Compiled.numbered`."""
-    constants, files = {}, {}
+    constants, files, arrays = {}, {}, []
     for constant, value in graph["constants"].items():
         if not isinstance(value, dict):
             constants[constant] = value
@@ -78,8 +79,11 @@ def compile_stored(
         except NotFound as error:
             raise NotFound(error.message, f"graph.constants.{constant}") from None
         constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
+        arrays.append(array)
     source = without_text(graph) | {"constants": constants}
     compiled = {engine.device: engine.compile(source, **dict(options)) for engine in engines}
+    for array in arrays:  # checking and packing have read them all, but calls read the packed copies
+        release_pages(array)
     if options.batch:
         _check_rows(compiled[engines[0].device])
     model = Model(name, 0, compiled, options)

@@ -23,6 +23,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -30,6 +31,7 @@ class _Mapping:
     """Mapped memory as NumPy sees it. Every view keeps this object alive."""
 
     def __init__(self, address: int, size: int) -> None:
+        self.address, self.size = address, size
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
         weakref.finalize(self, _libc.munmap, address, size).atexit = False  # Workers may compute until the very end.
 
@@ -66,6 +68,15 @@ def map_file(path: str) -> tuple[Array, Stamp]:
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
     return np.asarray(_Mapping(address, size)), file_stamp
+
+
+def release_pages(view: Array) -> None:
+    """Takes a mapped file out of this process's resident memory. Whatever is read again comes back by itself."""
+    owner: object = view
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, _Mapping):
+        _libc.madvise(owner.address, owner.size, mmap.MADV_DONTNEED)
 
 
 def write_file(path: str, pieces: Iterable[Buffer] = ()) -> None:
