@@ -27,9 +27,8 @@ test: $(VENV)/.test
 
 # The tests that download a model, or need PyTorch or matplotlib.
 test-models: $(VENV)/.test $(VENV)/.models
-	$(BIN)/pytest tests/models tests/onnx_import/test_minilm.py tests/onnx_import/test_exports.py \
-	  tests/engine/test_batching_models.py tests/sdk/test_torch.py tests/sdk/test_examples.py \
-	  --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests/models tests/onnx_import/test_minilm.py tests/engine/test_batching_models.py \
+	  tests/sdk/test_examples.py --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.models
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import gc
 import signal
 from contextlib import ExitStack
 
@@ -8,6 +9,11 @@ from tests.support import Server
 
 # A run that is ended from outside still stops its servers.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
+gc.set_threshold(20_000)  # compiling graphs makes many objects
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk the thousands of tests
 
 
 @pytest.fixture(scope="session")

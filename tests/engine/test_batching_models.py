@@ -33,10 +33,11 @@ def test_minilm(default_engine):
     check_model(default_engine, hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
+@pytest.mark.model
 @pytest.mark.parametrize(("kind", "exporter", "opset"), [("bert", "torchscript", 17), ("roberta", "dynamo", 18)])
 def test_exports(default_engine, tmp_path, kind, exporter, opset):
     pytest.importorskip("torch")
-    from tests.onnx_import import test_exports as exports
+    from tests.models import test_onnx_exports as exports
 
     exports.export(tmp_path / "model.onnx", kind, "sdpa", exporter, opset)
     check_model(default_engine, tmp_path / "model.onnx")

@@ -19,6 +19,7 @@ def test_encoder_block(server):
     assert "float32[4, 128, 768]" in run("encoder_block.py", server.url)
 
 
+@pytest.mark.model
 def test_training_reverses_sequences(server, tmp_path):
     pytest.importorskip("matplotlib")
     assert "Reversed" in run("train_reverse.py", server.url, "--picture", tmp_path / "reverse.png")

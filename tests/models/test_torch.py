@@ -10,6 +10,8 @@ torch = pytest.importorskip("torch")
 
 from opserve.torch import function  # noqa: E402
 
+pytestmark = pytest.mark.model
+
 
 def test_torch_tensors_go_in(client):
     x = torch.arange(6.0, requires_grad=True).reshape(2, 3).T

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import opserve
+from opserve_engine import Engine
 from opserve_engine.compiler.pipeline import Compiler
 from tests.onnx_import.encoders import SHAPES, assert_fused, onnx_runtime, tokens
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 
 LAYERS = 2
 
@@ -55,10 +56,11 @@ def export(path, kind, attention, exporter, opset):
         ("roberta", "sdpa", "dynamo", 23),
     ],
 )
-def test_export_matches_fuses_and_compiles_once(kind, attention, exporter, opset, engine, tmp_path, monkeypatch):
+def test_export_matches_fuses_and_compiles_once(kind, attention, exporter, opset, tmp_path, monkeypatch):
     path = tmp_path / "model.onnx"
     export(path, kind, attention, exporter, opset)
     reference = onnx_runtime(path)
+    engine = Engine()
     compiled = engine.compile(opserve.from_onnx(path).to_dict())
     assert compiled.prepare()
     assert compiled.outputs == {"hidden": {"dtype": "float32", "shape": ["batch", "time", 32]}}
