@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from pydantic import ByteSize
@@ -23,7 +22,7 @@ from .http.auth import Keys
 from .http.replies import error_reply, send_reply
 from .service import Service
 from .settings import is_loopback
-from .telemetry.metrics import MetricTable
+from .telemetry.metrics import MetricTable, exposition_of
 
 __all__ = ["build"]
 
@@ -59,8 +58,8 @@ class _Table(MetricTable):
         super().__init__(1)
         self._fleet = _FleetMetrics()
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._fleet)
+    def exposition(self) -> list[bytes]:
+        return exposition_of(self._fleet)
 
 
 class _BehindProxy:

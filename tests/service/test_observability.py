@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -63,10 +64,24 @@ def test_past_a_bound_graphs_are_counted_together():
     metrics = Metrics(table := MetricTable(1), 0)
     for version in range(10_000):
         metrics.cells("requests_total", ("/v1/graphs/{name}/run", "", "g" * 128, str(version), "200"))[0] += 1
-    samples = next(iter(table.collect())).samples
+    samples = list(next(iter(table.collect())).samples)
     assert len(samples) < 5000
     assert sum(sample.value for sample in samples) == 10_000
     assert samples[-1].labels["graph"] == "(other)"
+
+
+def test_a_scrape_takes_little_more_memory_than_its_text():
+    metrics = Metrics(table := MetricTable(1), 0)
+    for version in range(100):
+        for histogram in ("request", "queue", "compile", "compute"):
+            metrics.cells(f"{histogram}_seconds", ("/v1/graphs/{name}/run", "", "g", str(version)))[0] += 1
+    tracemalloc.start()
+    try:
+        text = b"".join(table.exposition())
+        assert tracemalloc.get_traced_memory()[1] < 2.5 * len(text)
+    finally:
+        tracemalloc.stop()
+    assert text.count(b'le="+Inf"') == 400
 
 
 def test_the_log_explains_a_call(server):

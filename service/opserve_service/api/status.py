@@ -66,4 +66,4 @@ async def ready(service: Service, request: Request) -> Reply:
 async def metrics(service: Service, request: Request) -> Reply:
     """Prometheus metrics, added up over all processes."""
     service.sample()
-    return Reply([await asyncio.to_thread(service.metrics.table.exposition)], CONTENT_TYPE_PLAIN_0_0_4)
+    return Reply(await asyncio.to_thread(service.metrics.table.exposition), CONTENT_TYPE_PLAIN_0_0_4)

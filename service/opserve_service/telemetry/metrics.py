@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import Metric, Sample
 from prometheus_client.registry import Collector
 
 from .record import Record, Timings
@@ -105,29 +105,40 @@ class MetricTable(Collector):
                 if cells.any() or key[0] in _UNLABELLED:  # a row still at zero may have half of its key
                     totals[key[0]][key[1:]] = totals[key[0]].get(key[1:], 0) + cells
         for name, family in FAMILIES.items():
-            metric = _metric(f"opserve_{name}", family, totals[name])
-            metric.samples = [
-                sample._replace(labels={label: text for label, text in sample.labels.items() if text})
-                for sample in metric.samples
-            ]
+            metric = Metric(f"opserve_{name.removesuffix('_total')}", family.help, family.kind)
+            # Made as they are read: a full table has a hundred thousand, and the heap would keep their room.
+            metric.samples = cast(list[Sample], _samples(f"opserve_{name}", family, totals[name]))
             yield metric
 
-    def exposition(self) -> bytes:
-        return generate_latest(self)
+    def exposition(self) -> list[bytes]:
+        return exposition_of(self)
 
 
-def _metric(name: str, family: Family, series: dict[tuple[str, ...], Any]) -> Metric:
-    if family.kind == "histogram":
-        histogram = HistogramMetricFamily(name, family.help, labels=family.labels)
-        bounds = [*map(str, map(float, family.buckets)), "+Inf"]
-        for labels, cells in series.items():
-            histogram.add_metric(labels, list(zip(bounds, np.cumsum(cells), strict=False)), cells[-1])
-        return histogram
-    kind = CounterMetricFamily if family.kind == "counter" else GaugeMetricFamily
-    metric = kind(name, family.help, labels=family.labels)
-    for labels, cells in series.items():
-        metric.add_metric(labels, cells[0])
-    return metric
+@dataclass
+class _OneMetric(Collector):
+    metric: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.metric]
+
+
+def exposition_of(collector: Collector) -> list[bytes]:
+    """One metric at a time: as Python objects, the lines of all would take several times the memory of their text."""
+    return [generate_latest(_OneMetric(metric)) for metric in collector.collect()]
+
+
+def _samples(name: str, family: Family, series: dict[tuple[str, ...], Any]) -> Iterator[Sample]:
+    bounds = [*map(str, map(float, family.buckets)), "+Inf"]
+    for texts, cells in series.items():
+        labels = {label: text for label, text in zip(family.labels, texts, strict=True) if text}
+        if family.kind != "histogram":
+            yield Sample(name, labels, cells[0])
+            continue
+        counts = np.cumsum(cells[: len(bounds)]).tolist()
+        for bound, count in zip(bounds, counts, strict=True):
+            yield Sample(f"{name}_bucket", labels | {"le": bound}, count)
+        yield Sample(f"{name}_count", labels, counts[-1])
+        yield Sample(f"{name}_sum", labels, cells[-1])
 
 
 class Metrics:
