@@ -39,11 +39,13 @@ INLINE void each_sum(const auto& body) {
 }
 
 // Integer additions may be reordered, and a compiler that does so runs out of registers. This keeps a sum as written.
+// It takes a copy, because GCC leaves an array in memory if assembly names one of its elements.
 template <class V>
-INLINE void pin(V& sum) {
+INLINE V pinned(V sum) {
 #ifdef __x86_64__
   asm volatile("" : "+v"(sum));
 #endif
+  return sum;
 }
 
 // A pointer to each row. Hiding them keeps the compiler from working out every word's offset and spilling those.
@@ -120,7 +122,7 @@ struct Int16Tile : Int16Layout {
     if constexpr (Vnni) {
       sum = dot_pairs(sum, a, b);
     } else {
-      sum += multiply_pairs(a, b), pin(sum);
+      sum = pinned(sum + multiply_pairs(a, b));
     }
   }
 };
@@ -163,10 +165,8 @@ struct Int8Tile : Int8Layout<Vnni> {
       UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = dot_bytes(sums[v], weights[v], activations);
     } else {
       U16 products[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        products[v] = multiply_bytes(weights[v], activations), pin(products[v]);
-      }
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = U32(U16(sums[v]) + products[v]), pin(sums[v]);
+      UNROLL for (int v = 0; v < kVectors; ++v) products[v] = pinned(multiply_bytes(weights[v], activations));
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = pinned(U32(U16(sums[v]) + products[v]));
     }
   }
 };
