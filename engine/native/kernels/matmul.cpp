@@ -10,7 +10,7 @@ namespace opserve::ISA {
 namespace {
 
 // Products are summed in runs of this depth. It is fixed, so an element's bits do not depend on the other sizes.
-constexpr i64 kDepth = kVectorBytes == 64 ? 384 : 256;
+constexpr i64 kDepth = 384;
 // A block of b, of about this size, and a band of a, kBandRows x kDepth, share L2: 1 MiB beside AVX-512, else half.
 constexpr i64 kBlockBytes = kVectorBytes == 64 ? 384 << 10 : 256 << 10, kBandRows = 16 * kTileRows;
 // A task has at most this many rows, which bounds the time between checks for cancelling.
