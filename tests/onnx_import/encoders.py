@@ -27,6 +27,8 @@ def onnx_runtime(path):
     runtime = pytest.importorskip("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
+    # Without this its 8-bit products saturate on processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)[0]
 
