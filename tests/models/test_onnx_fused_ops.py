@@ -5,9 +5,9 @@ import pytest
 
 import opserve
 from opserve_engine import Engine
+from tests.onnx_import.encoders import onnx_session
 
 onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.model
 rng = np.random.default_rng(0)
 
@@ -114,7 +114,7 @@ def test_op(op, inputs, outputs, attrs):
     )
     opsets = [helper.make_opsetid("", 14), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
-    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
+    expected = onnx_session(model.SerializeToString()).run(None, given)
     found = Engine(threads=1).run(opserve.from_onnx(model).to_dict(), given)
     for ours, theirs in zip(found.values(), expected, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)

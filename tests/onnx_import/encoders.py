@@ -22,14 +22,19 @@ def tokens(names, batch, length, vocabulary=100):
     return {name: inputs[name] for name in names}
 
 
-def onnx_runtime(path):
-    """A function from inputs to the model's first output."""
+def onnx_session(model):
+    """ONNX Runtime as a reference, for a path or a model's bytes."""
     runtime = pytest.importorskip("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     # Without this its 8-bit products saturate on processors that lack VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime(path):
+    """A function from inputs to the model's first output."""
+    session = onnx_session(path)
     return lambda inputs: session.run(None, inputs)[0]
 
 
