@@ -10,11 +10,22 @@ from pathlib import Path
 COMMAND = (sys.executable, __file__, "serve")
 
 
+def _write(file, text):
+    """A reader sees all of the text or none. Each thread has its own draft, since several may meet a fault at once."""
+    draft = file.with_suffix(f".draft{threading.get_native_id()}")
+    draft.write_text(text)
+    draft.rename(file)
+
+
+def _read(file):
+    with suppress(FileNotFoundError):
+        return file.read_text()
+    return None
+
+
 @contextmanager
 def fault(file, name):
-    draft = file.with_suffix(".draft")
-    draft.write_text(name)
-    draft.rename(file)
+    _write(file, name)
     try:
         yield
     finally:
@@ -23,19 +34,15 @@ def fault(file, name):
 
 def reached(file):
     """The name of the last thread that met a fault."""
-    with suppress(FileNotFoundError):
-        return file.with_suffix(".reached").read_text()
-    return None
+    return _read(file.with_suffix(".reached"))
 
 
 def _is_on(name):
     file = Path(os.environ["FAULT"])
-    with suppress(FileNotFoundError):
-        if file.read_text() == name:
-            file.with_suffix(".draft2").write_text(threading.current_thread().name)
-            file.with_suffix(".draft2").rename(file.with_suffix(".reached"))
-            return True
-    return False
+    if _read(file) != name:
+        return False
+    _write(file.with_suffix(".reached"), threading.current_thread().name)
+    return True
 
 
 def _hang_on(name, function):
