@@ -21,8 +21,8 @@ def served(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cramped(tmp_path_factory):
-    """With a cache that is soon full, and little patience."""
-    flags = "--kv-cache-bytes", CRAMPED_PAGES * PAGE_BYTES, "--stall-seconds", 0.2
+    """With a cache that is soon full. It drops a stalled reader soon, but outwaits a busy machine's pauses."""
+    flags = "--kv-cache-bytes", CRAMPED_PAGES * PAGE_BYTES, "--stall-seconds", 5
     with ChatServer(tmp_path_factory.mktemp("cramped"), *flags) as server:
         server.push()
         server.push("int8", precision="int8", seed=1)

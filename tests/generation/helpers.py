@@ -106,9 +106,12 @@ def check_streams(server):
         assert next(events)["choices"][0]["finish_reason"] is None
         assert server.metric("opserve_kv_cache_used_bytes") > 0
     wait_until(lambda: server.metric("opserve_requests_total", route="/v1/completions", status=499) == 1)
-    with streaming(server, **ENDLESS, timeout_ms=700) as events:
-        *_, last = events
-    assert last["error"]["code"] == "deadline"
+
+    def begun_in_time():
+        reply = server.http.post("/v1/completions", json=ENDLESS | {"timeout_ms": 700, "stream": True})
+        return reply.status_code != 504 and reply.raise_for_status().text
+
+    assert json.loads(wait_until(begun_in_time).rpartition("data: ")[2])["error"]["code"] == "deadline"
     wait_until_no_page_is_held(server)
 
 

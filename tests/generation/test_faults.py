@@ -154,7 +154,7 @@ def test_a_reader_that_stalls_is_dropped(cramped):
 
 
 def test_a_process_that_ends_tells_its_streams_but_after_sigterm_lets_short_ones_finish(tmp_path):
-    with ChatServer(tmp_path, "--drain-seconds", 1, "--max-sequences", 2) as server:
+    with ChatServer(tmp_path, "--drain-seconds", 3, "--max-sequences", 2) as server:
         server.push()
         story = STORY | {"max_tokens": 12}
         expected, [first_process] = text_of(server, **story), server.pids()

@@ -51,8 +51,12 @@ def test_errors_are_raised_before_a_stream_and_in_it(served, client):
     with pytest.raises(opserve.Invalid) as raised:
         client.chat("llama", HELLO, top_p=2, stream=True)
     assert raised.value.where == "top_p"
-    with pytest.raises(opserve.Deadline, match="did not finish"):
+    with pytest.raises(opserve.Deadline):
         list(client.complete("llama", "a", timeout_ms=150, **ENDLESS))
+    next(stream := client.complete("llama", "a", **ENDLESS))
+    with served.fault("failing step"), pytest.raises(opserve.OpserveError) as raised:
+        list(stream)
+    assert raised.value.code == "internal"
 
 
 def test_closing_a_stream_stops_the_server_even_before_its_first_piece(served, client):

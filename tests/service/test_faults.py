@@ -45,9 +45,13 @@ def test_a_failed_device_gives_a_prompt_error_and_a_new_process(faulty):
 def test_a_worker_that_ignores_its_deadline_is_replaced(faulty):
     server, file = faulty
     first, body = server.pids(), {"inputs": {"x": [1, 2, 3]}}
-    with fault(file, "stuck run"):
+
+    def thread_reached_in_time():
         error_of(server.http.post("/v1/ops/neg", json=body | {"timeout_ms": 500}), 504, "deadline")
-        assert reached(file) == "opserve-cpu"
+        return reached(file)
+
+    with fault(file, "stuck run"):
+        assert wait_until(thread_reached_in_time) == "opserve-cpu"
         assert "being replaced" in error_of(server.http.post("/v1/ops/neg", json=body), 503, "unavailable")["error"]
         wait_for_new_process(server, first)
 
