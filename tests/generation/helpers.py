@@ -77,10 +77,14 @@ def refusal(server, status, route="/v1/completions", **body):
 def streaming(server, route="/v1/completions", **body):
     """The events as they come, with "[DONE]" as itself. Leaving the block hangs up."""
     with server.http.stream("POST", route, json=GREEDY | body | {"stream": True}) as reply:
-        assert reply.status_code == 200, reply.read()
-        assert reply.headers["content-type"].startswith("text/event-stream")
-        lines = (line.removeprefix("data: ") for line in _lines(reply) if line)
-        yield (line if line == "[DONE]" else json.loads(line) for line in lines)
+        yield _events(reply)
+
+
+def _events(reply):
+    assert reply.status_code == 200, reply.read()
+    assert reply.headers["content-type"].startswith("text/event-stream")
+    lines = (line.removeprefix("data: ") for line in _lines(reply) if line)
+    return (line if line == "[DONE]" else json.loads(line) for line in lines)
 
 
 def _lines(reply):
@@ -109,9 +113,10 @@ def check_streams(server):
 
     def begun_in_time():
         reply = server.http.post("/v1/completions", json=ENDLESS | {"timeout_ms": 700, "stream": True})
-        return reply.status_code != 504 and reply.raise_for_status().text
+        return reply.status_code != 504 and _events(reply)
 
-    assert json.loads(wait_until(begun_in_time).rpartition("data: ")[2])["error"]["code"] == "deadline"
+    *_, last = wait_until(begun_in_time)
+    assert last["error"]["code"] == "deadline"
     wait_until_no_page_is_held(server)
 
 
