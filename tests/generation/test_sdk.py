@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import opserve
 from opserve.cli import app
 from tests.generation.helpers import CONTEXT, HELLO, complete, wait_until_no_page_is_held
+from tests.support import wait_until
 
 OPTIONS = {"temperature": 1, "seed": 2, "max_tokens": 30, "ignore_eos": True}
 ENDLESS = {"max_tokens": CONTEXT, "ignore_eos": True, "stream": True}
@@ -51,8 +52,14 @@ def test_errors_are_raised_before_a_stream_and_in_it(served, client):
     with pytest.raises(opserve.Invalid) as raised:
         client.chat("llama", HELLO, top_p=2, stream=True)
     assert raised.value.where == "top_p"
-    with pytest.raises(opserve.Deadline):
-        list(client.complete("llama", "a", timeout_ms=150, **ENDLESS))
+
+    def server_ended_it():
+        """On a busy machine the SDK may give up first."""
+        with pytest.raises(opserve.Deadline) as raised:
+            list(client.complete("llama", "a", timeout_ms=150, **ENDLESS))
+        return "did not finish" in str(raised.value)
+
+    wait_until(server_ended_it)
     next(stream := client.complete("llama", "a", **ENDLESS))
     with served.fault("failing step"), pytest.raises(opserve.OpserveError) as raised:
         list(stream)
