@@ -1,7 +1,9 @@
 """All the work and memory that a request causes, in any stage, is counted, and stops at its deadline or hang-up."""
 
 import json
+import os
 import re
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,15 +26,17 @@ def server(tmp_path_factory):
         yield running
 
 
-def has_stopped_working(server):
-    """No thread of the process is running, at any of many looks."""
+def cpu_seconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def has_stopped_working(server, seconds=0.3):
+    """It uses under a tenth of a core. Even an idle server uses about a hundredth, for its heartbeat and its log."""
     (pid,) = server.pids()
-
-    def is_asleep():
-        states = (stat.read_text().rpartition(") ")[2][0] for stat in Path(f"/proc/{pid}/task").glob("*/stat"))
-        return "R" not in states
-
-    return all(is_asleep() for _ in range(200))
+    before = cpu_seconds(pid)
+    time.sleep(seconds)
+    return cpu_seconds(pid) - before < seconds / 10
 
 
 def memory(server, field):
