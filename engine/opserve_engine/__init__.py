@@ -1,15 +1,18 @@
 """opserve's engine: runs ops and graphs of ops on native kernels, in process."""
 
+from opserve.context import Context
+from opserve.errors import Cancelled, Invalid, TooLarge
+
 from ._native import Cancel
-from .call import Call, Result
 from .catalogue import catalogue
-from .compiled import CompiledGraph
 from .compiler.graph import GradSpec, GraphSpec
-from .context import Context
+from .core.limits import Limits, usable_cpus, usable_memory
+from .core.messages import nearest
+from .core.tensors import MAX_RANK, Spec, Stored, Untyped
+from .core.validation import validate
 from .engine import Engine
-from .errors import Cancelled, EngineError, Invalid, TooLarge, UnknownOp, nearest, validate
-from .limits import Limits, usable_cpus, usable_memory
-from .tensors import MAX_RANK, Spec, Stored, Untyped
+from .runtime.call import Call, Result
+from .runtime.compiled import CompiledGraph
 
 __all__ = [
     "MAX_RANK",
@@ -19,7 +22,6 @@ __all__ = [
     "CompiledGraph",
     "Context",
     "Engine",
-    "EngineError",
     "GradSpec",
     "GraphSpec",
     "Invalid",
@@ -28,7 +30,6 @@ __all__ = [
     "Spec",
     "Stored",
     "TooLarge",
-    "UnknownOp",
     "Untyped",
     "catalogue",
     "nearest",

@@ -8,12 +8,12 @@ from pydantic import TypeAdapter
 
 from .compiler.graph import parse_node
 from .compiler.trace import Tracer
-from .feeds import op_feeds
-from .ir import Origin, Value
+from .core.ir import Origin, Value
+from .core.sizes import fixed
+from .core.tensors import dtype_of
 from .ops import OPS
 from .ops.record import Op
-from .sizes import fixed
-from .tensors import dtype_of
+from .runtime.feeds import op_feeds
 
 
 @cache

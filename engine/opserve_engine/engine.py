@@ -6,24 +6,27 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from opserve.context import Context, current_context
+from opserve.errors import Invalid
+
 from . import _native
 from .backends.base import PRECISIONS
 from .backends.cpu import CpuBackend
 from .backends.cuda import open_gpu
-from .cache import Cache
-from .call import Binding, Call, Result
-from .compiled import CompiledGraph, Effort, NotCached
 from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
 from .compiler.pipeline import Compiler, Fetches
 from .compiler.size_names import with_shared_sizes
-from .context import Context, current_context
-from .errors import Invalid, nearest, quoted, validate
-from .feeds import as_constant, op_feeds
-from .ir import Origin
-from .limits import Limits, usable_cpus
-from .sent_graphs import SentGraphs
-from .tensors import MAX_RANK, Stored, Tensor, Untyped, dtype_of
+from .core.cache import Cache
+from .core.ir import Origin
+from .core.limits import Limits, usable_cpus
+from .core.messages import nearest, quoted
+from .core.tensors import MAX_RANK, Stored, Tensor, Untyped, dtype_of
+from .core.validation import validate
+from .runtime.call import Binding, Call, Result
+from .runtime.compiled import CompiledGraph, Effort, NotCached
+from .runtime.feeds import as_constant, op_feeds
+from .runtime.sent_graphs import SentGraphs
 
 _WHOLE = Fetches()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opserve.errors import OpserveError
 from opserve.wire import BufferPool
-from opserve_engine import Engine, EngineError
+from opserve_engine import Engine
 
 from .http.auth import Keys, Sites
 from .scheduler import Scheduler
@@ -98,7 +98,7 @@ class Service:
             try:
                 await self.store.off_loop(preload, self.store, name, source, self.settings.precision)
             except Exception as error:
-                is_expected = isinstance(error, OpserveError | EngineError | OSError)
+                is_expected = isinstance(error, OpserveError | OSError)
                 log.error("cannot start: --model %s: %s", name, error, exc_info=not is_expected)
                 self.cannot_start = True
                 self._fail()

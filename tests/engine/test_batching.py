@@ -9,7 +9,7 @@ import pytest
 
 from opserve_engine import Invalid, Spec
 from opserve_engine.backends.base import PRECISIONS
-from opserve_engine.batching import batchable, merge, split
+from opserve_engine.runtime.batching import batchable, merge, split
 
 from .checks import about, assert_close, assert_same_bits
 from .graphs import Builder, normal

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opserve_engine import Cancelled, Context, Engine, Limits, TooLarge
-from opserve_engine.batching import batchable
+from opserve_engine.runtime.batching import batchable
 
 from .checks import assert_same_bits, pairs
 from .graphs import Builder, normal

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 
+from opserve.context import Context
 from opserve_engine import Cancel, Cancelled, Engine, Invalid, Limits, TooLarge, catalogue
 from opserve_engine.backends.cpu.steps import Steps
-from opserve_engine.context import Context
 
 from .checks import about
 from .graphs import Builder, normal

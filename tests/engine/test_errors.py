@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve_engine import Engine, Invalid, Limits, Spec, TooLarge, UnknownOp
+from opserve_engine import Engine, Invalid, Limits, Spec, TooLarge
 
 from .graphs import Builder, normal
 
@@ -97,7 +97,7 @@ def test_an_empty_gather_reads_no_index(default_engine):
 
 
 def test_unknown_names_get_the_nearest(default_engine):
-    assert '"matmul"' in refusal(UnknownOp, default_engine.run_op, "matmull", {}).message
+    assert '"matmul"' in refusal(Invalid, default_engine.run_op, "matmull", {}).message
     assert refusal(Invalid, Engine, device="tpu").where == "device"
     assert "baseline" in refusal(Invalid, Engine, isa="mmx").message
 

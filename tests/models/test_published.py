@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import opserve
-from opserve._models.folder import open_folder
-from opserve._models.tokenizer import TokenizerFiles
+from opserve.models.folder import open_folder
+from opserve.models.tokenizer import TokenizerFiles
 from tests.support.models import InProcess
 
 torch = pytest.importorskip("torch")

@@ -1,6 +1,5 @@
 """The codec reaches its checkpoint throughout a long job, and stops there."""
 
-import contextvars
 import json
 import tracemalloc
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 from opserve import wire
+from opserve.context import Context
 from opserve.wire.pieces import PIECE
 from tests.sdk.test_wire import FORMATS, each_format, f32
 
@@ -27,14 +27,13 @@ def stop_at(count, work, *args):
     """Run the work with a checkpoint that raises when it is reached for the `count`th time."""
     left = iter(range(count - 1))
 
-    def check():
-        if next(left, None) is None:
-            raise Stopped
+    class Stopping(Context):
+        def check(self):
+            if next(left, None) is None:
+                raise Stopped
 
-    context = contextvars.Context()
-    context.run(wire.checkpoint.set, check)
-    with pytest.raises(Stopped):
-        context.run(work, *args)
+    with Stopping(), pytest.raises(Stopped):
+        work(*args)
 
 
 @each_format

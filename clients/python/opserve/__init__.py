@@ -7,7 +7,6 @@ from ._generation import Completion
 from ._graph import Graph, Value
 from ._remote_graph import RemoteGraph
 from ._result import Result
-from ._text import TextConfig
 from .errors import (
     Busy,
     Deadline,
@@ -23,11 +22,12 @@ from .errors import (
     Unreachable,
     Unreadable,
 )
+from .text import TextConfig
 from .wire import Ref, Spec
 
 if TYPE_CHECKING:
-    from ._models import from_pretrained as from_pretrained
     from ._onnx import from_onnx as from_onnx
+    from .models import from_pretrained as from_pretrained
 
 __version__ = "0.1.0"
 
@@ -60,7 +60,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "from_pretrained":
-        from ._models import from_pretrained
+        from .models import from_pretrained
 
         return from_pretrained
     if name != "from_onnx":

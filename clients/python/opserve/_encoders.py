@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from ._op_calls import Options
-from ._text import encodable
 from ._transport import ApiRequest, D, Driven, Flow, path, remote
+from .text import encodable
 from .wire import Array
 
 Pair: TypeAlias = tuple[str, str] | Mapping[str, str]

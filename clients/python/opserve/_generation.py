@@ -6,8 +6,8 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
-from ._text import encodable
 from ._transport import ApiRequest, AsyncStream, Awaiting, Blocking, D, Driven, Flow, Stream, path
+from .text import encodable
 
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]

@@ -1,4 +1,4 @@
-"""One exception for each error code of the HTTP API. The server raises them, and the SDK raises them again."""
+"""One exception for each error code of the HTTP API. The engine and the server raise them, and the SDK again."""
 
 from typing import Any
 
@@ -90,6 +90,10 @@ class Deadline(OpserveError):
     """The call's time ran out."""
 
     status, code = 504, "deadline"
+
+
+class Cancelled(Deadline):
+    """Work was stopped, since nobody wants it any more or its time ran out."""
 
 
 class StoreFull(OpserveError):

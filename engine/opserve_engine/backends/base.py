@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .._native import Cancel
-from ..ir import Node, Value
-from ..sizes import Dim, Sizes
-from ..tensors import Array
+from ..core.ir import Node, Value
+from ..core.sizes import Dim, Sizes
+from ..core.tensors import Array
 
 # What a graph may allow its matrix products to compute in.
 PRECISIONS = ("float32", "bfloat16", "int16", "int8")

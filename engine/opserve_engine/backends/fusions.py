@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..compiler.matching import either_order, operands
 from ..compiler.rewrite import Uses, rewrite
-from ..ir import Node, Primitive, Value
+from ..core.ir import Node, Primitive, Value
 from ..ops.elementwise import convert
 from ..ops.layout import CONCAT
 from ..ops.norms import NORM

@@ -6,7 +6,7 @@ This runs after the patterns are recognised, since it would hide an attention's 
 
 from collections.abc import Sequence
 
-from ..ir import Node, Value
+from ..core.ir import Node, Value
 from ..ops.layout import TRANSPOSE, inverse, permute, with_rank
 from .rewrite import Uses, rewrite
 

@@ -4,8 +4,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..sizes import Atom, Dim, Size
-from ..tensors import Array
+from ..core.sizes import Atom, Dim, Size
+from ..core.tensors import Array
 
 
 class DataDependentSize(NamedTuple):

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..ir import Node, Value, on_behalf_of, schedule
+from ..core.ir import Node, Value, on_behalf_of, schedule
+from ..core.sizes import Dim, Size, at_most, product
+from ..core.tensors import FLOATS
 from ..ops.attention import ATTENTION
 from ..ops.indexing import GATHER
 from ..ops.layout import RESHAPE, SLICE, narrow
 from ..ops.rules import replaced
-from ..sizes import Dim, Size, at_most, product
-from ..tensors import FLOATS
 from .matching import number
 from .rows import axis_maps
 

@@ -6,14 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ..context import checkpoint
-from ..errors import EngineError, Invalid, TooLarge, UnknownOp, described, nearest, path, quoted, validate
-from ..ir import Origin
-from ..limits import Limits
+from opserve.context import checkpoint
+from opserve.errors import Invalid, OpserveError, TooLarge
+
+from ..core.ir import Origin
+from ..core.limits import Limits
+from ..core.messages import described, nearest, path, quoted
+from ..core.tensors import MAX_RANK, DTypeName
+from ..core.validation import Schema, validate
 from ..ops import OPS
 from ..ops.record import Op, SizeSchema, flat
-from ..tensors import MAX_RANK, DTypeName
-from ..validation import Schema
 
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 BRANCHES = ("then", "otherwise")  # the inputs of `if`
@@ -63,7 +65,7 @@ class GraphNode:
     outputs: list[str] | None  # None for a single op, whose results keep the op's names
     origin: Origin
 
-    def explain(self, error: EngineError) -> EngineError:
+    def explain(self, error: OpserveError) -> OpserveError:
         """An op's complaint about one of its parts, with the node's name and the part's path."""
         part = error.where or ""
         section = "inputs" if part.partition("[")[0] in self.inputs else "attrs" if part in self.op.attrs else None
@@ -113,7 +115,7 @@ def not_given(known: Iterable[str], given: Container[str]) -> list[str]:
 
 def find_op(name: str, where: str | None = None) -> Op:
     if name not in OPS:
-        raise (Invalid if where else UnknownOp)(f"there is no op {quoted(name)}.{nearest(name, OPS)}", where)
+        raise Invalid(f"there is no op {quoted(name)}.{nearest(name, OPS)}", where)
     return OPS[name]
 
 

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ..ir import Node, Value
+from ..core.ir import Node, Value
+from ..core.sizes import Dim, Shape, mentions
+from ..core.tensors import HALVES
 from ..ops.elementwise import ELEMENTWISE
 from ..ops.layout import EXPAND, SLICE
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.reductions import TOP_K
-from ..sizes import Dim, Shape, mentions
-from ..tensors import HALVES
 
 # A rule follows a chain of nodes only this far, or many readers of one long chain would take quadratic time.
 MAX_CHAIN = 32

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ..ir import Node, Primitive, Value, on_behalf_of, scalar, schedule
+from ..core.ir import Node, Primitive, Value, on_behalf_of, scalar, schedule
+from ..core.sizes import Dim, Shape
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import and_, convert, sub
 from ..ops.indexing import GATHER, gather, positions
@@ -22,7 +23,6 @@ from ..ops.layout import (
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
 from ..ops.reductions import REDUCE, cum_sum, reduce, top_k
-from ..sizes import Dim, Shape
 from .data_sizes import DataDependentSize
 from .matching import working_axes
 from .padding import Proof

@@ -12,9 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..context import checkpoint
-from ..errors import Invalid, quoted
-from ..ir import Node, Value, on_behalf_of, scalar, schedule, sizes_constant
+from opserve.context import checkpoint
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Value, on_behalf_of, scalar, schedule, sizes_constant
+from ..core.messages import quoted
+from ..core.sizes import Dim, Size, assumed, at_most, mentions, product, show
+from ..core.tensors import DTYPES, FLOATS
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import add, and_, convert, less, only, or_, where
 from ..ops.indexing import GATHER, IOTA, positions
@@ -22,8 +26,6 @@ from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, swap, view_a
 from ..ops.norms import NORM
 from ..ops.products import MATMUL
 from ..ops.reductions import CUM_SUM, REDUCE
-from ..sizes import Dim, Size, assumed, at_most, mentions, product, show
-from ..tensors import DTYPES, FLOATS
 from .matching import holds_size, long_axes, number, working_axes
 
 # A bias this low leaves a key a weight of exactly zero, unless scores differ by thousands.

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import Invalid, quoted
-from ..ir import Node, Primitive, Value, on_behalf_of, schedule
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Primitive, Value, on_behalf_of, schedule
+from ..core.messages import quoted
+from ..core.sizes import Atom, Dim, Size, Undecided, fixed, mentions
+from ..core.tensors import DTYPES
 from ..ops.attention import ATTENTION
 from ..ops.indexing import gather
 from ..ops.layout import swap, view_as
-from ..sizes import Atom, Dim, Size, Undecided, fixed, mentions
-from ..tensors import DTYPES
 from .data_sizes import DataDependentSize
 from .graph import Graph
 from .pipeline import Compiler

@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from ..errors import Invalid
-from ..ir import Node, Value, scalar
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Value, scalar
+from ..core.sizes import Shape
+from ..core.tensors import FLOATS
 from ..ops.activations import gelu, swish
 from ..ops.attention import attention
 from ..ops.elementwise import ELEMENTWISE, add, and_, convert, less, not_, only, or_, where
@@ -15,8 +18,6 @@ from ..ops.norms import NORM, SOFTMAX, layer_norm, rms_norm
 from ..ops.products import MATMUL
 from ..ops.reductions import REDUCE, reduce
 from ..ops.rules import broadcast_shape
-from ..sizes import Shape
-from ..tensors import FLOATS
 from .matching import MAX_CHAIN, either_order, factors, near, number, operands, scaled, unexpanded
 from .rewrite import Uses, rewrite
 

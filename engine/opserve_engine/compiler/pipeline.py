@@ -4,15 +4,17 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from opserve.errors import Invalid, TooLarge
+
 from ..backends.base import Backend
-from ..call import Batching, Variant
-from ..errors import Invalid, TooLarge, path, quoted
-from ..ir import Value, checked_shape, scalar
-from ..limits import Limits
+from ..core.ir import Value, checked_shape, scalar
+from ..core.limits import Limits
+from ..core.messages import path, quoted
+from ..core.sizes import Dim, Shape, Size, mentions
+from ..core.tensors import Stored, Untyped
 from ..ops.gradients import as_seed, differentiate, require_floating
 from ..ops.record import Operand, flat
-from ..sizes import Dim, Shape, Size, mentions
-from ..tensors import Stored, Untyped
+from ..runtime.call import Batching, Variant
 from .channels_last import keep_channels_last
 from .data_sizes import DataDependentSize
 from .first_token import narrow_to_first_token

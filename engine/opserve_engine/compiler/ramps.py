@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir import Node, Value, scalar
+from ..core.ir import Node, Value, scalar
+from ..core.sizes import Dim, Shape, at_most, never_negative, product
 from ..ops.elementwise import ELEMENTWISE
 from ..ops.indexing import GATHER, IOTA
 from ..ops.layout import EXPAND, RESHAPE, SLICE, TRANSPOSE, broadcast_to, inverse, narrow, permute, view_as
 from ..ops.rules import replaced
-from ..sizes import Dim, Shape, at_most, never_negative, product
 from .matching import long_axes
 from .rewrite import Rule, Uses
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from ..ir import Node, Value, on_behalf_of, schedule
+from ..core.ir import Node, Value, on_behalf_of, schedule
 from ..ops.layout import view_as
 
 Uses: TypeAlias = Mapping[Value, int]

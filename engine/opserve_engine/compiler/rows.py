@@ -7,9 +7,11 @@ its inputs to its results without working along it. A value that has no such axi
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ..context import checkpoint
-from ..errors import quoted
-from ..ir import Node, Value, schedule
+from opserve.context import checkpoint
+
+from ..core.ir import Node, Value, schedule
+from ..core.messages import quoted
+from ..core.sizes import Dim, Size, exact_quotient, mentions, never_negative, product, show
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import ELEMENTWISE
 from ..ops.indexing import GATHER, IOTA
@@ -17,7 +19,6 @@ from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, inverse, per
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
 from ..ops.reductions import CUM_SUM, REDUCE, TOP_K, reduce
-from ..sizes import Dim, Size, exact_quotient, mentions, never_negative, product, show
 from .matching import holds_size, working_axes
 from .rewrite import Uses, rewrite
 

@@ -3,14 +3,15 @@
 from collections.abc import Hashable, Sequence
 from functools import cache
 
-from ..context import checkpoint
-from ..ir import Node, Value
+from opserve.context import checkpoint
+
+from ..core.ir import Node, Value
+from ..core.sizes import Dim, Shape, at_most
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import ELEMENTWISE, convert, mul
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, broadcast_to, permute, swap, view_as, with_rank
 from ..ops.norms import SOFTMAX
 from ..ops.rules import common_shape, replaced
-from ..sizes import Dim, Shape, at_most
 from .matching import long_axes, number, operands, unexpanded
 from .ramps import ramp_rule
 from .rewrite import Rule, Uses, rewrite

@@ -4,9 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..errors import Invalid
-from ..ir import current_origin
-from ..sizes import Atom, Dim, Shape, Size, Undecided, assuming
+from opserve.errors import Invalid
+
+from ..core.ir import current_origin
+from ..core.sizes import Atom, Dim, Shape, Size, Undecided, assuming
 from .data_sizes import DataDependentSize
 from .graph import Graph, GraphNode
 from .pipeline import Compiler

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..errors import EngineError, Invalid, nearest, path, quoted
-from ..ir import SMALL, Origin, Value, constant, current_origin, on_behalf_of
+from opserve.errors import Invalid, TooLarge
+
+from ..core.ir import SMALL, Origin, Value, constant, current_origin, on_behalf_of
+from ..core.messages import nearest, path, quoted
+from ..core.sizes import Dim, Undecided, fixed, guessed, show
+from ..core.tensors import FLOATS, Stored, Untyped
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element
-from ..sizes import Dim, Undecided, fixed, guessed, show
-from ..tensors import FLOATS, Stored, Untyped
 from .data_sizes import DataDependentSize
 from .fold import ConstantFolder
 from .graph import BRANCHES, GraphNode, only_in_branches
@@ -54,7 +56,7 @@ def _blaming(node: GraphNode) -> Iterator[None]:
             yield
     except Undecided as error:
         raise Undecided(f"{node.origin}{error.args[0] if error.args else ' needs real sizes'}") from None
-    except EngineError as error:
+    except (Invalid, TooLarge) as error:
         # About a constant, an input or an earlier node whose value a shape needs, and not about this node.
         if error.where and ("." in error.where or error.where.startswith("nodes[")):
             raise

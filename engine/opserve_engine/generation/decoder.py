@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opserve.context import Context, current_context
+from opserve.errors import Invalid
+
 from .._native import Cancel
 from ..backends.base import Plan, State
-from ..cache import Cache
-from ..call import weights_of
-from ..compiled import CompiledGraph
 from ..compiler.paging import CACHE, CHUNKS, IDS, LENGTHS, PAGE_TOKENS, PAGES, POSITIONS, SAMPLED, step_graph
-from ..context import Context, current_context
-from ..errors import Invalid
-from ..ir import current_origin
-from ..sizes import Size, Sizes, assuming, fixed
-from ..tensors import Array
+from ..core.cache import Cache
+from ..core.ir import current_origin
+from ..core.sizes import Size, Sizes, assuming, fixed
+from ..core.tensors import Array
+from ..runtime.call import weights_of
+from ..runtime.compiled import CompiledGraph
 
 # A plan takes about 300 bytes for each stage, and a step's counts of tokens and of sequences decide which it needs.
 _CACHED_STAGES = 1 << 16

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opserve.errors import Invalid
+
 from .. import _native
-from ..errors import Invalid
-from ..tensors import Array
+from ..core.tensors import Array
 
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..ir import Value, scalar
+from ..core.ir import Value, scalar
 from .elementwise import (
     SIGNED,
     add,

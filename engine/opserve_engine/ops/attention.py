@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..errors import Invalid
-from ..ir import Node, Primitive, Value
-from ..sizes import Dim, at_most, product, same, same_shape
-from ..tensors import HALVES, INTEGERS
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Primitive, Value
+from ..core.sizes import Dim, at_most, product, same, same_shape
+from ..core.tensors import HALVES, INTEGERS
 from .elementwise import add, convert, mul, sub, widened
 from .indexing import gather
 from .layout import broadcast_to, concat, filled, narrow, swap, view_as, with_rank

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Node, Primitive, Value, scalar
-from ..sizes import Dim, Size, Undecided, at_most, fixed, larger, never_negative, smaller
-from ..tensors import HALVES, DTypeName
+from ..core.ir import Node, Primitive, Value, scalar
+from ..core.sizes import Dim, Size, Undecided, at_most, fixed, larger, never_negative, smaller
+from ..core.tensors import HALVES, DTypeName
 from .record import Bool, Data, Float, Free, Mask, Number, op
 from .rules import broadcast_shape
 

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import Invalid
-from ..ir import Value, on_behalf_of, schedule
-from ..sizes import same_shape, show
-from ..tensors import FLOATS
+from opserve.errors import Invalid
+
+from ..core.ir import Value, on_behalf_of, schedule
+from ..core.sizes import same_shape, show
+from ..core.tensors import FLOATS
 from .elementwise import add, convert
 from .layout import RESHAPE, broadcast_to, filled, view_as
 from .record import FREE, Input, Op, Operand, Output, flat

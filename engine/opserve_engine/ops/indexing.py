@@ -5,10 +5,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from ..errors import Invalid
-from ..ir import Node, Primitive, Value, constant, scalar, sizes_constant
-from ..sizes import Dim, Shape, at_most, fixed, product, same_shape
-from ..tensors import DTypeName, Untyped
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Primitive, Value, constant, scalar, sizes_constant
+from ..core.sizes import Dim, Shape, at_most, fixed, product, same_shape
+from ..core.tensors import DTypeName, Untyped
 from .elementwise import add, checked_index, convert, equal, less, less_or_equal, mul, only, sub, where
 from .layout import MATRIX, broadcast_to, narrow, view_as
 from .record import Count, Counts, Data, Free, Index, Scalar, op

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from ..errors import Invalid
-from ..ir import Node, Primitive, Value, scalar
-from ..sizes import Dim, Size, at_most, fixed, larger, note_guess, product, same, same_shape, show, smaller
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Primitive, Value, scalar
+from ..core.sizes import Dim, Size, at_most, fixed, larger, note_guess, product, same, same_shape, show, smaller
 from .record import Count, Counts, Data, op
 from .rules import axis_index, axis_indices, common_shape, mismatch, replaced, require_sizes
 

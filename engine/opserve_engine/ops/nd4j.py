@@ -1,8 +1,8 @@
 """ND4J's sequence ops, whose features come before time: views around attention and matrix products."""
 
-from ..ir import Value
-from ..sizes import larger, same, same_shape
-from ..tensors import DTypeName
+from ..core.ir import Value
+from ..core.sizes import larger, same, same_shape
+from ..core.tensors import DTypeName
 from .attention import attention, common_batch
 from .elementwise import checked_mask, convert, less, widened
 from .indexing import positions

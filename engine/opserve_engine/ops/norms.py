@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from ..errors import Invalid
-from ..ir import Node, Primitive, Value, scalar
-from ..sizes import Dim, Shape, product, same, same_shape
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Primitive, Value, scalar
+from ..core.sizes import Dim, Shape, product, same, same_shape
 from .elementwise import absolute, add, convert, div, equal, exp, mul, plus, sqrt, sub, where, widened
 from .layout import MATRIX, broadcast_to, inverse, permute, swap, view_as, with_rank
 from .record import Counts, Float, NotNegative, op

@@ -1,8 +1,9 @@
 """Matrix products."""
 
-from ..errors import Invalid
-from ..ir import Node, Primitive, Value
-from ..sizes import Dim, product, same, same_shape
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Primitive, Value
+from ..core.sizes import Dim, product, same, same_shape
 from .elementwise import add, convert, mul, times, widened
 from .layout import MATRIX, broadcast_to, narrow, swap, view_as
 from .record import Finite, Float, op

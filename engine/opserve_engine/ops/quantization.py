@@ -5,8 +5,8 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from ..ir import Value, scalar
-from ..sizes import same, same_shape, show
+from ..core.ir import Value, scalar
+from ..core.sizes import same, same_shape, show
 from .elementwise import add, convert, div, maximum, minimum, mul, round_, sub, widened
 from .layout import broadcast_to, narrow, view_as
 from .record import Float, Index, op

@@ -14,10 +14,10 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
 from pydantic import BaseModel, Field, GetPydanticSchema, create_model
 from pydantic_core import core_schema
 
-from ..ir import Value
-from ..sizes import Dim
-from ..tensors import DTYPES, FLOATS, INTEGERS
-from ..validation import Schema
+from ..core.ir import Value
+from ..core.sizes import Dim
+from ..core.tensors import DTYPES, FLOATS, INTEGERS
+from ..core.validation import Schema
 
 
 @dataclass(frozen=True)

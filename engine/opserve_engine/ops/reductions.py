@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Invalid
-from ..ir import Node, Primitive, Value, scalar, sizes_constant
-from ..sizes import Shape, Undecided, at_most, product, show
+from opserve.errors import Invalid
+
+from ..core.ir import Node, Primitive, Value, scalar, sizes_constant
+from ..core.sizes import Shape, Undecided, at_most, product, show
 from .elementwise import absolute, add, convert, div, equal, exp, less, log, mul, only, sqrt, sub, where, widened
 from .indexing import flat_positions, scatter_add
 from .layout import MATRIX, broadcast_to, flip, swap, view_as

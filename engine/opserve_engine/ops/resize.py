@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, TypeAlias
 
-from ..errors import Invalid
-from ..ir import Value, scalar, sizes_constant
-from ..sizes import Dim, at_most, larger, same_shape, show
-from ..tensors import FLOATS
+from opserve.errors import Invalid
+
+from ..core.ir import Value, scalar, sizes_constant
+from ..core.sizes import Dim, at_most, larger, same_shape, show
+from ..core.tensors import FLOATS
 from .elementwise import (
     absolute,
     add,

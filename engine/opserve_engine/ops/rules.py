@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..errors import Invalid
-from ..ir import Value
-from ..sizes import Dim, Shape, at_most, fixed, same, show
+from opserve.errors import Invalid
+
+from ..core.ir import Value
+from ..core.sizes import Dim, Shape, at_most, fixed, same, show
 
 
 def axis_index(axis: Dim, rank: int, attr: str = "axis") -> int:

@@ -2,9 +2,9 @@
 
 from typing import Literal, TypeAlias
 
-from ..ir import Node, Primitive, Value, scalar, sizes_constant
-from ..sizes import product, same_shape, show
-from ..tensors import FLOATS
+from ..core.ir import Node, Primitive, Value, scalar, sizes_constant
+from ..core.sizes import product, same_shape, show
+from ..core.tensors import FLOATS
 from .elementwise import add, convert, div, equal, mod, mul, only, sub, where, widened
 from .indexing import element_positions, gather, positions, slices_and_positions
 from .layout import MATRIX, concat, filled, view_as

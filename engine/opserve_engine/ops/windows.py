@@ -12,10 +12,11 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from ..errors import Invalid
-from ..ir import Value, scalar, sizes_constant
-from ..sizes import Dim, Shape, at_most, larger, product, same, same_shape, show
-from ..tensors import FLOATS
+from opserve.errors import Invalid
+
+from ..core.ir import Value, scalar, sizes_constant
+from ..core.sizes import Dim, Shape, at_most, larger, product, same, same_shape, show
+from ..core.tensors import FLOATS
 from .elementwise import add, and_, convert, div, less, less_or_equal, mul, where, widened
 from .indexing import gather, positions, row_major_position
 from .layout import concat, filled, narrow, permute, swap, view_as

@@ -2,28 +2,18 @@
 
 import logging
 
-import opserve_engine as engine
 from opserve import errors
 
 from ..http.request import Request
 
 log = logging.getLogger("opserve")
 
-_ENGINE_ERRORS: list[tuple[type[engine.EngineError], type[errors.OpserveError]]] = [
-    (engine.UnknownOp, errors.NotFound),
-    (engine.Invalid, errors.Invalid),
-    (engine.TooLarge, errors.TooLarge),
-]
-
 
 def as_api_error(error: Exception, request: Request) -> errors.OpserveError:
+    if isinstance(error, errors.Cancelled):
+        return request.context.past_deadline()
     if isinstance(error, errors.OpserveError):
         return error
-    if isinstance(error, engine.Cancelled):
-        return request.context.past_deadline()
-    for kind, api_error in _ENGINE_ERRORS:
-        if isinstance(error, kind):
-            return api_error(error.message, error.where)
     if isinstance(error, MemoryError):
         return errors.Unavailable("the server is out of memory")
     request_id = request.record.id

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, Field, model_validator
 
 from opserve import wire
-from opserve._text import Task
 from opserve.errors import Invalid, NotFound, OpserveError, TooLarge, Unavailable, Unreadable
+from opserve.text import Task
 from opserve_engine import validate
 
 from ..http.request import Request

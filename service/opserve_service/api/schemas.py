@@ -7,7 +7,7 @@ from typing_extensions import TypeAliasType
 
 from opserve import wire
 from opserve_engine import GradSpec, GraphSpec
-from opserve_engine.validation import Schema
+from opserve_engine.core.validation import Schema
 
 
 def described_as(kind: Any) -> GetPydanticSchema:

@@ -15,7 +15,6 @@ from typing import Any, cast
 import uvicorn
 
 from opserve.errors import OpserveError
-from opserve_engine import EngineError
 
 from ..app import App
 from ..http.connection import Connection
@@ -77,7 +76,7 @@ def serve(settings: Settings, listener: socket.socket, table: MetricTable, roste
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     try:
         service = Service(settings, table, index, roster)
-    except (OpserveError, EngineError, OSError) as error:
+    except (OpserveError, OSError) as error:
         logging.getLogger("opserve").error("cannot start: %s", error)
         sys.exit(CANNOT_START)
     config = uvicorn.Config(

@@ -5,8 +5,9 @@ from time import perf_counter
 
 import numpy as np
 
-from opserve.errors import Busy, TooLarge
-from opserve_engine import Call, Cancel, Engine, Invalid, Result, batching
+from opserve.errors import Busy, Invalid, TooLarge
+from opserve_engine import Call, Cancel, Engine, Result
+from opserve_engine.runtime import batching
 
 from .admission import Budget, Reservation
 from .jobs import Job

@@ -7,9 +7,9 @@ from concurrent.futures import Executor, Future
 from time import perf_counter
 from typing import Any, TypeVar
 
-from opserve import wire
-from opserve.errors import Deadline
-from opserve_engine import Cancel, Cancelled, Context
+from opserve.context import Context
+from opserve.errors import Cancelled, Deadline
+from opserve_engine import Cancel
 
 from ..telemetry.record import Timings
 from .admission import Reservation
@@ -88,8 +88,6 @@ class RequestContext(Context):
             del work  # or its error's traceback would hold this frame in a cycle, and the body with it
 
     def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
-        wire.checkpoint.set(self.check)
-        wire.reserve.set(self.reserve)
         with self:
             return function(*args)
 

@@ -11,7 +11,7 @@ from time import perf_counter
 
 from opserve import wire
 from opserve_engine import Call, Cancel, Result
-from opserve_engine.batching import Batchable
+from opserve_engine.runtime.batching import Batchable
 
 FLOPS_A_BYTE = 16  # about what a core computes in the time that it moves a byte
 _PREEMPTING_RATIO = 4

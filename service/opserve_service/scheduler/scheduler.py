@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
-from opserve.errors import Invalid
-from opserve_engine import Call, Cancel, Engine, EngineError, Result
-from opserve_engine.batching import Batchable, batchable
+from opserve.errors import Invalid, OpserveError
+from opserve_engine import Call, Cancel, Engine, Result
+from opserve_engine.runtime.batching import Batchable, batchable
 
 from ..settings import Settings
 from .admission import Budget, Reservation
@@ -143,7 +143,7 @@ def _run_on_loop(
     start = perf_counter()
     try:
         result = call.run(cancel, profile)
-    except (EngineError, MemoryError):
+    except (OpserveError, MemoryError):
         raise
     except Exception as error:
         raise worker.diagnose(error) from None

@@ -9,8 +9,8 @@ from time import perf_counter
 
 import numpy as np
 
-from opserve.errors import Unavailable
-from opserve_engine import Cancel, Engine, EngineError, Result
+from opserve.errors import OpserveError, Unavailable
+from opserve_engine import Cancel, Engine, Result
 
 from .admission import Budget
 from .batching import run_batch, run_slice
@@ -170,7 +170,7 @@ class Worker:
             if isinstance(job, SteppedJob):
                 return None if job.step(cancel) else Result({})
             return run_slice(job, cancel) if job.slice_rows else self._run_whole(job, cancel)
-        except (EngineError, MemoryError) as error:
+        except (OpserveError, MemoryError) as error:
             return error.with_traceback(None)
         except Exception as error:
             return self.diagnose(error)

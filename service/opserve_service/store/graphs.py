@@ -12,7 +12,7 @@ from typing import Any
 
 from opserve.errors import InUse, NotFound
 from opserve_engine import nearest
-from opserve_engine.errors import similar
+from opserve_engine.core.messages import similar
 
 from .faults import Damaged, Fault, unreadable
 from .files import Stamp, make_folder, read_file, stamp

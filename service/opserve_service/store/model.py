@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pydantic import ConfigDict, StrictBool, StrictStr
 from tokenizers import Tokenizer
 
-from opserve._text import TextConfig
+from opserve.text import TextConfig
 from opserve_engine import CompiledGraph
-from opserve_engine.validation import Schema
+from opserve_engine.core.validation import Schema
 
 
 class Options(Schema):

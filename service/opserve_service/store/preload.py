@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from opserve import Graph, wire
-from opserve._models import from_pretrained
-from opserve._models.folder import open_folder
 from opserve.errors import NotFound, Unreachable
+from opserve.models import from_pretrained
+from opserve.models.folder import open_folder
 
 from .compiling import to_stored
 from .graph_files import fingerprint

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from opserve import wire
-from opserve.errors import NotFound, OpserveError, StoreFull
-from opserve_engine import Engine, EngineError, Stored, validate
+from opserve.errors import Invalid, NotFound, OpserveError, StoreFull, TooLarge
+from opserve_engine import Engine, Stored, validate
 
 from . import text, upkeep
 from .compiling import compile_stored, normalised, to_stored
@@ -209,7 +209,7 @@ class Store:
         try:
             options = validate(Options, version.options, "options")
             return compile_stored(graph.name, version.graph, options, self._engines, load).numbered(number)
-        except EngineError as error:  # It compiled for whoever wrote it: a newer release, or one with higher limits.
+        except (Invalid, TooLarge) as error:  # It compiled for its writer: a newer release, or one with higher limits.
             raise Fault(file, f"holds a graph that this server cannot compile: {error.message}") from None
 
     def warm(self) -> list[str]:

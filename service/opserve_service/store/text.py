@@ -7,10 +7,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from opserve import wire
-from opserve._text import TextConfig
 from opserve.errors import Invalid
+from opserve.text import TextConfig
 from opserve_engine import CompiledGraph, validate
-from opserve_engine.validation import Schema
+from opserve_engine.core.validation import Schema
 
 from .model import Model, Options, TextModel
 

@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 from .. import wire
 from .._arrays import TensorLike, as_tensor
 from .._op_calls import OpCall, Sizes
-from .._text import TextConfig
 from ..errors import Invalid
+from ..text import TextConfig
 from . import json_form
 from .operators import Builder, Operand, Operators
 from .write_through import WriteThrough

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from .._text import TASKS
+from ..text import TASKS
 from . import files
 from .terminal import (
     ApiKey,

@@ -8,7 +8,6 @@ from typing import Any
 
 from . import json_body, msgpack_body
 from .buffers import BufferPool
-from .checkpoints import checkpoint, reserve
 from .forms import tensor, tensor_list, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
@@ -43,7 +42,6 @@ __all__ = [
     "Ref",
     "Spec",
     "Tensor",
-    "checkpoint",
     "decode",
     "decode_light",
     "dtype_name",
@@ -53,7 +51,6 @@ __all__ = [
     "read_npy",
     "ref_of",
     "reply_type",
-    "reserve",
     "tensor",
     "tensor_list",
     "tensors",

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..context import checked, checkpoint, slices
 from ..errors import Invalid, TooLarge
-from .checkpoints import checked, checkpoint, slices
 from .numbers import BadTensor, LongList, show, to_array
 from .pieces import PIECE, Buffer
 from .values import DTYPES, MAX_RANK, Array, Bare, Ref, Spec, Tensor
@@ -25,7 +25,7 @@ _REF = re.compile("sha256:[0-9a-f]{64}")
 
 def tensor(value: Any, where: str, *, specs: bool = False) -> Tensor:
     """Read one tensor. With `specs`, a dtype and shape with no data is one too."""
-    checkpoint.get()()
+    checkpoint()
     try:
         return _from_object(value, specs) if type(value) is dict else Bare(to_array(value))
     except BadTensor as reason:

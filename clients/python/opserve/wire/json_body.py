@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import orjson
 
+from ..context import checkpoint, slices
 from ..errors import Invalid, Unreadable
-from .checkpoints import checkpoint, slices
 from .pieces import MARK, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
 from .values import DTYPES, Array, Flat, dtype_name, plain
 
@@ -89,7 +89,7 @@ class _Reader(PieceReader):
     def _peek(self) -> bytes:
         """Skip white space, and give the next byte."""
         while (space := _SPACE.match(self.body, self.at, self.at + PIECE)) and space.end() > self.at:
-            checkpoint.get()()
+            checkpoint()
             self.at = space.end()
         return bytes(self.body[self.at : self.at + 1])
 
@@ -103,7 +103,7 @@ class _Reader(PieceReader):
         return found
 
     def _take(self, size: int, brackets: bytes) -> Any:
-        checkpoint.get()()
+        checkpoint()
         try:
             value = _parse(brackets[:1] + self.body[self.at : self.at + size] + brackets[1:])
         except json.JSONDecodeError as error:

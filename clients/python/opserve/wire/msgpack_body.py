@@ -10,8 +10,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from ..context import checked, slices
 from ..errors import TooLarge, Unreadable
-from .checkpoints import checked, slices
 from .pieces import MARK, PIECE, STEP_COST, Buffer, PieceReader, check_nesting, too_deep
 from .values import Array, dtype_name, plain, raw_bytes
 

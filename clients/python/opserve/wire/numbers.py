@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .checkpoints import checked, slices
+from ..context import checked, slices
 from .values import MAX_RANK, Array, dtype_name
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from ..context import checked, checkpoint, current_context
 from ..errors import TooLarge, Unreadable
-from .checkpoints import checked, checkpoint, reserve
 from .numbers import BadTensor, LongList, to_array
 from .values import Array
 
@@ -53,8 +53,8 @@ class PieceReader:
 
     def count(self, values: int, objects: int | None = None) -> None:
         """Unless told of `objects`, it takes the values to have been stepped over."""
-        checkpoint.get()()
-        reserve.get()(_OBJECT_BYTES * (values // STEP_COST if objects is None else objects))
+        checkpoint()
+        current_context().reserve(_OBJECT_BYTES * (values // STEP_COST if objects is None else objects))
         self._values += values
         if self._values > self.limit:
             raise TooLarge("the body has too many separate values; send large tensors as binary data or base64")

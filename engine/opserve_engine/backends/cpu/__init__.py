@@ -3,12 +3,14 @@
 import platform
 from collections.abc import Sequence
 
+from opserve.errors import Invalid
+
 from ... import _native
 from ...compiler.fold import ConstantFolder
-from ...errors import Invalid, quoted
-from ...ir import Value
-from ...limits import Limits
-from ...sizes import Dim, Sizes
+from ...core.ir import Value
+from ...core.limits import Limits
+from ...core.messages import quoted
+from ...core.sizes import Dim, Sizes
 from ..fusions import fuse_rotations
 from .dtypes import round_in_place, widen
 from .passes import fuse

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Value, on_behalf_of
+from ...core.ir import Node, Value, on_behalf_of
+from ...core.tensors import FLOATS, HALVES
 from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.indexing import GATHER
 from ...ops.layout import CONCAT, EXPAND, TRANSPOSE, UNSLICE
 from ...ops.products import MATMUL
 from ...ops.reductions import CUM_SUM, TOP_K
-from ...tensors import FLOATS, HALVES
 from .passes import FUSED_MATMUL
 from .precisions import QUANTIZE_WEIGHTS
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from ..._native import MAP_FUNCTIONS, REDUCTIONS, WEIGHT_FORMATS
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
-from ...ir import Node, Primitive, Value
+from ...core.ir import Node, Primitive, Value
+from ...core.sizes import Dim, Shape, fixed, larger, product, smaller
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
 from ...ops.indexing import GATHER, IOTA, SCATTER_ADD
@@ -15,7 +16,6 @@ from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...ops.scatter import SCATTER
-from ...sizes import Dim, Shape, fixed, larger, product, smaller
 from ..fusions import ADD_NORM, ROTARY
 from .passes import FUSED_MATMUL
 from .precisions import INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...sizes import typical
+from ...core.sizes import typical
 from .steps import CpuStep
 from .views import Buffer
 

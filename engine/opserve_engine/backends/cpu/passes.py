@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...compiler.matching import either_order
 from ...compiler.patterns import as_row
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Primitive, Value
+from ...core.ir import Node, Primitive, Value
 from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.products import MATMUL, product_flops
 from ..fusions import add_into_norm

@@ -7,12 +7,12 @@ from ...compiler.fold import constant_results
 from ...compiler.matching import is_dequantized
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Primitive, Value, schedule
+from ...core.ir import Node, Primitive, Value, schedule
+from ...core.sizes import fixed
+from ...core.tensors import DTYPES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
 from ...ops.layout import pad, permute, view_as
-from ...sizes import fixed
-from ...tensors import DTYPES
 from .passes import FUSED_MATMUL
 
 # How a product's right operand can be held, and what the product then multiplies in, unless that is its own dtype. The

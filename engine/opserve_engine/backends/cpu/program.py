@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opserve.errors import Cancelled, Invalid, TooLarge
+
 from ... import _native
-from ...errors import Cancelled, Invalid, TooLarge
-from ...ir import Node, Origin, Value, schedule
-from ...limits import Limits
+from ...core.ir import Node, Origin, Value, schedule
+from ...core.limits import Limits
+from ...core.sizes import Dim, Size, Sizes
+from ...core.tensors import DTYPES, Array
 from ...ops.layout import RESHAPE
 from ...ops.norms import NORM
-from ...sizes import Dim, Size, Sizes
-from ...tensors import DTYPES, Array
 from ..base import Stage
 from ..fusions import ADD_NORM
 from .lowering import LOWERINGS

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...errors import TooLarge
+from opserve.errors import TooLarge
 
 
 class CpuState:

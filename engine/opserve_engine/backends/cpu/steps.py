@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from ..._native import MAP_FUNCTIONS
 from ...compiler.rewrite import count_uses
-from ...ir import Node, Value, scalar
+from ...core.ir import Node, Value, scalar
+from ...core.sizes import Dim, Shape, product
+from ...core.tensors import DTYPES
 from ...ops.layout import TRANSPOSE, inverse
-from ...sizes import Dim, Shape, product
-from ...tensors import DTYPES
 from .views import Buffer, View, row_major
 
 

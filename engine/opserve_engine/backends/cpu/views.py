@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...sizes import Dim, Shape, exact_quotient, product
-from ...tensors import DTYPES, Array
+from ...core.sizes import Dim, Shape, exact_quotient, product
+from ...core.tensors import DTYPES, Array
 
 
 @dataclass(eq=False)

@@ -7,9 +7,11 @@ import os
 import re
 from typing import TYPE_CHECKING
 
+from opserve.errors import Invalid
+
 from ...compiler.fold import ConstantFolder
-from ...errors import Invalid, quoted
-from ...limits import Limits
+from ...core.limits import Limits
+from ...core.messages import quoted
 
 if TYPE_CHECKING:
     from .backend import CudaBackend

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from opserve.errors import TooLarge
+
 from ...compiler.packing import SEGMENTED_ATTENTION
-from ...errors import TooLarge
+from ...core.sizes import Dim
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
-from ...sizes import Dim
 from . import fused_attention, plain_attention
 from .fused_attention import MAX_DEPTH, Operands, reachable
 from .steps import CudaStep, lowers

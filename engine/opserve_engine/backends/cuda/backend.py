@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ...compiler.fold import ConstantFolder
 from ...compiler.rewrite import rewrite
-from ...ir import Value, schedule
-from ...limits import Limits
+from ...core.ir import Value, schedule
+from ...core.limits import Limits
+from ...core.sizes import Dim
 from ...ops.attention import ATTENTION
-from ...sizes import Dim
 from .attention import kernels_take
 from .device import Device
 from .fusions import fuse

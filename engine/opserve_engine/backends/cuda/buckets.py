@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from opserve.errors import Invalid
+
 from ..._native import Cancel
-from ...errors import Invalid
-from ...sizes import Size, Sizes
-from ...tensors import Array
+from ...core.sizes import Size, Sizes
+from ...core.tensors import Array
 from .plan import CudaPlan, Feeds
 from .state import CudaState
 

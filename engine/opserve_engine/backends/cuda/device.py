@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...context import checkpoint
-from ...errors import TooLarge
-from ...tensors import DTYPE_NAMES, DTYPES, Array
+from opserve.context import checkpoint
+from opserve.errors import TooLarge
+
+from ...core.tensors import DTYPE_NAMES, DTYPES, Array
 from .kernels.activation import activate
 from .memory import Memory, is_out_of_memory
 from .settings import Settings

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...ir import Primitive
+from ...core.ir import Primitive
+from ...core.tensors import FLOATS
 from ...ops.elementwise import ELEMENTWISE
-from ...tensors import FLOATS
 from ..fusions import ROTARY
 from .kernels import activation
 from .kernels.rotary import rotate

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...compiler.matching import either_order
 from ...compiler.patterns import as_row
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Value
+from ...core.ir import Node, Value
 from ...ops.products import MATMUL
 from ..fusions import add_into_norm, fuse_rotations
 from .elementwise import GATED

@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ...cache import Cache
-from ...context import checkpoint
-from ...errors import TooLarge
+from opserve.context import checkpoint
+from opserve.errors import TooLarge
+
+from ...core.cache import Cache
 
 # PyTorch allocates in multiples of this.
 BLOCK_BYTES = 512

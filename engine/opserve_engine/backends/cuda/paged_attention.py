@@ -7,10 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
+from opserve.errors import Invalid
+
 from ...compiler.paging import PAGE_TOKENS, PAGED_ATTENTION
 from ...compiler.rewrite import Uses
-from ...errors import Invalid
-from ...ir import Node
+from ...core.ir import Node
 from .device import TORCH_DTYPES
 from .fused_attention import MAX_DEPTH, SMALLEST_TILE, padded
 from .kernels import paged_attention as kernels

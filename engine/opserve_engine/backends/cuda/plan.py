@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opserve.context import Context, checkpoint
+from opserve.errors import Invalid
+
 from ..._native import Cancel
-from ...context import Context, checkpoint
-from ...errors import Invalid
-from ...ir import Value
-from ...sizes import Sizes
-from ...tensors import DTYPES, Array
+from ...core.ir import Value
+from ...core.sizes import Sizes
+from ...core.tensors import DTYPES, Array
 from .device import Device, Transfers
 from .memory import Recording
 from .pacing import pausing_with

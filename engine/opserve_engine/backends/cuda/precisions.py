@@ -7,12 +7,12 @@ from ...compiler.matching import MAX_CHAIN, beneath_views
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
-from ...ir import Node, Value, on_behalf_of
+from ...core.ir import Node, Value, on_behalf_of
+from ...core.tensors import HALVES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.indexing import GATHER
 from ...ops.norms import NORM
-from ...tensors import HALVES
 from ..fusions import ADD_NORM
 from .elementwise import GATED
 from .products import PRODUCTS

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...ir import Primitive
+from ...core.ir import Primitive
 from ...ops.products import MATMUL, product_flops
 from .pacing import piece_size, pieces
 from .steps import CudaStep, lowers

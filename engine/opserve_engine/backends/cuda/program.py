@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...cache import Cache
+from opserve.context import checkpoint
+from opserve.errors import TooLarge
+
 from ...compiler.matching import long_axes
 from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import count_uses
-from ...context import checkpoint
-from ...errors import TooLarge
-from ...ir import Node, Value, schedule
-from ...limits import Limits
+from ...core.cache import Cache
+from ...core.ir import Node, Value, schedule
+from ...core.limits import Limits
+from ...core.sizes import Dim, Size, Sizes, Undecided, assumed
 from ...ops.layout import RESHAPE, SLICE
-from ...sizes import Dim, Size, Sizes, Undecided, assumed
 from ..base import Plan, Stage
 from . import attention, norms, paged_attention, primitives  # noqa: F401 (they fill LOWERINGS)
 from .buckets import PaddedPlan, rounded_up

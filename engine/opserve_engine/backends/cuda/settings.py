@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from ...errors import Invalid
+from opserve.errors import Invalid
 
 
 class Settings(BaseSettings):

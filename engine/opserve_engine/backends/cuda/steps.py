@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ...ir import Node, Primitive
-from ...tensors import DTYPES
+from ...core.ir import Node, Primitive
+from ...core.tensors import DTYPES
 from .device import Device
 
 

@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from opserve import wire
+from opserve.context import current_context
 from opserve.errors import Invalid
-from opserve_engine.context import current_context
 
 _WHERE = "response_format"
 # Nothing can stop llguidance while it compiles. At these limits, that takes about a second at most.

@@ -6,8 +6,8 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
+from opserve.context import checkpoint, reserving
 from opserve.errors import Invalid
-from opserve_engine.context import checkpoint, reserving
 
 from ...scheduler import RequestContext
 from ...store import TextModel

@@ -7,8 +7,8 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from opserve.context import checkpoint
 from opserve.errors import Invalid, TooLarge
-from opserve_engine.context import checkpoint
 from opserve_engine.generation import Sampler, Sampling
 
 from ...http.auth import Role

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from opserve.context import checkpoint, current_context
 from opserve.wire.numbers import LongList
-from opserve_engine.context import checkpoint, current_context
 
 from ..openai_style import Lenient, OpenAIBody
 from ..schemas import Body

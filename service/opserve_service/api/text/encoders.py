@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opserve import wire
+from opserve.context import checkpoint
 from opserve.errors import Invalid
 from opserve.wire import Array
-from opserve_engine.context import checkpoint
 
 from ...http.auth import Role
 from ...http.replies import Reply

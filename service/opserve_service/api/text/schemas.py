@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from opserve._text import Task
+from opserve.text import Task
 
 from ..openai_style import OpenAIBody
 from ..schemas import Body, described_as

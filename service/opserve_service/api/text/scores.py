@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve._text import Scores, TextConfig
+from opserve.text import Scores, TextConfig
 from opserve.wire import Array
 
 _OUTSIDE = "O"

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from opserve._text import NOT_POOLED
+from opserve.context import checkpoint, reserving
 from opserve.errors import Invalid, TooLarge
-from opserve_engine.context import checkpoint, reserving
+from opserve.text import NOT_POOLED
 
 from ...http.request import Request
 from ...scheduler.token_batches import Tokens

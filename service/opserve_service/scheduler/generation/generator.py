@@ -12,7 +12,7 @@ from contextlib import suppress
 from time import perf_counter
 
 from opserve.errors import OpserveError
-from opserve_engine import Cancel, CompiledGraph, EngineError, Result
+from opserve_engine import Cancel, CompiledGraph, Result
 from opserve_engine.generation import Chunk, Decoder
 
 from ...settings import Settings
@@ -181,7 +181,7 @@ class Generator:
                 continue
             try:
                 token = sequence.sample(next(rows))
-            except (OpserveError, EngineError) as error:
+            except OpserveError as error:
                 changed.add(self._fail(sequence, self._explain(error)))
                 continue
             generation = sequence.generation
@@ -193,7 +193,7 @@ class Generator:
         return changed
 
     def _explain(self, error: Exception) -> Exception:
-        if isinstance(error, OpserveError | EngineError | MemoryError):
+        if isinstance(error, OpserveError | MemoryError):
             return error.with_traceback(None)
         return self.worker.diagnose(error)
 

@@ -10,8 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from opserve.errors import Busy
-from opserve_engine import TooLarge
+from opserve.errors import Busy, TooLarge
 from opserve_engine.generation import Decoder, KVCache
 
 from ..admission import RETRY_SECONDS

@@ -9,19 +9,21 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
+from opserve.context import checkpoint, reserving
+from opserve.errors import Invalid, TooLarge
+
+from ..compiler.data_sizes import DataDependentSize
+from ..compiler.graph import check_names
+from ..compiler.padding import refusal
+from ..compiler.pipeline import SEED, Compiler, Fetches
+from ..core.cache import Cache
+from ..core.ir import Origin, current_origin
+from ..core.messages import path, quoted
+from ..core.sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
+from ..core.tensors import Spec, Tensor, dtype_of
 from .blame import excesses, with_excess
-from .cache import Cache
 from .call import Binding, Call, Variant
-from .compiler.data_sizes import DataDependentSize
-from .compiler.graph import check_names
-from .compiler.padding import refusal
-from .compiler.pipeline import SEED, Compiler, Fetches
-from .context import checkpoint, reserving
-from .errors import Invalid, TooLarge, path, quoted
 from .feeds import SizesDiffer, check_inputs, gather_feeds
-from .ir import Origin, current_origin
-from .sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
-from .tensors import Spec, Tensor, dtype_of
 
 # Each computed value that decides a shape is a run of its own before the call's.
 MAX_COMPUTED_SIZES = 24

@@ -7,8 +7,8 @@ from posixpath import join
 from tokenizers import Tokenizer
 
 from .._graph import Graph, Value
-from .._text import TASKS, Scores, Task, TextConfig
 from ..errors import Invalid, Unreachable
+from ..text import TASKS, Scores, Task, TextConfig
 from .checkpoint import Checkpoint
 from .families import FAMILIES
 from .folder import Folder, open_folder

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ._native import Cancel
-from .backends.base import Plan, Program
+from opserve.context import checkpoint, current_context
+from opserve.errors import Invalid
+
+from .._native import Cancel
+from ..backends.base import Plan, Program
+from ..compiler.data_sizes import DataDependentSize
+from ..core.ir import Value, schedule
+from ..core.messages import quoted
+from ..core.sizes import Sizes
+from ..core.tensors import Spec
 from .blame import Excess, with_excess, with_sources
-from .compiler.data_sizes import DataDependentSize
-from .context import checkpoint, current_context
-from .errors import Invalid, quoted
-from .ir import Value, schedule
-from .sizes import Sizes
-from .tensors import Spec
 
 if TYPE_CHECKING:
+    from ..compiler.pipeline import Fetches
     from .compiled import CompiledGraph
-    from .compiler.pipeline import Fetches
 
 
 @dataclass(eq=False, slots=True)

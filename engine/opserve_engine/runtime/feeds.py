@@ -3,14 +3,16 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from .compiler.graph import Graph, not_given
-from .compiler.pipeline import SEED
-from .compiler.trace import bare_dtypes
-from .context import checkpoint
-from .errors import Invalid, TooLarge, nearest, path, quoted
-from .ops.record import FREE, INDEX, Op
-from .sizes import show
-from .tensors import Array, Spec, Stored, Tensor, Untyped, as_tensor, dtype_of
+from opserve.context import checkpoint
+from opserve.errors import Invalid, TooLarge
+
+from ..compiler.graph import Graph, not_given
+from ..compiler.pipeline import SEED
+from ..compiler.trace import bare_dtypes
+from ..core.messages import nearest, path, quoted
+from ..core.sizes import show
+from ..core.tensors import Array, Spec, Stored, Tensor, Untyped, as_tensor, dtype_of
+from ..ops.record import FREE, INDEX, Op
 
 
 class SizesDiffer(Invalid):

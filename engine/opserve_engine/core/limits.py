@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import TooLarge
+from opserve.errors import TooLarge
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from .cache import Cache
+from ..compiler.graph import Graph, parse_graph
+from ..core.cache import Cache
+from ..core.ir import SMALL, small_key
+from ..core.limits import Limits
+from ..core.tensors import Spec, Stored, Tensor, Untyped, dtype_of
 from .compiled import CompiledGraph, Effort, NotCached
-from .compiler.graph import Graph, parse_graph
 from .feeds import as_constant
-from .ir import SMALL, small_key
-from .limits import Limits
-from .tensors import Spec, Stored, Tensor, Untyped, dtype_of
 
 _MOST_GRAPHS = 64
 _BYTES_A_CHARACTER = 100  # roughly what a compiled graph takes for each character of its text

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from opserve.errors import Invalid, TooLarge
+
+from ..core.tensors import Array
 from .call import Batching, Call
-from .errors import Invalid, TooLarge
-from .tensors import Array
 
 if TYPE_CHECKING:
     from .compiled import CompiledGraph

@@ -1,24 +1,26 @@
 """How a request's work is stopped and its memory counted, in every stage from parsing to the kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TypeVar
 
-from ._native import Cancel
 from .errors import Cancelled
+
+_T = TypeVar("_T")
 
 
 class Context:
-    """Inside `with Context(cancel):`, whatever this thread asks of an engine stops once `cancel` is set.
+    """Inside `with Context(cancel):`, whatever this thread asks of the codec or an engine stops once `cancel` is set.
 
-    A subclass may also count, and refuse, the memory of the runs that compiling needs.
+    A subclass may also count, and refuse, the memory that this work takes.
     """
 
     __slots__ = ("_token", "cancel")
 
-    def __init__(self, cancel: Cancel | None = None) -> None:
+    def __init__(self, cancel: Any = None) -> None:
+        """`cancel` is the engine's `Cancel`, which its kernels watch too."""
         self.cancel = cancel
 
     def __enter__(self) -> Self:
@@ -33,10 +35,10 @@ class Context:
             raise Cancelled("the call was cancelled, or ran out of time")
 
     def reserve(self, nbytes: int, flops: int = 0) -> None:
-        """Called before compiling runs something, such as the folding of constants. To refuse that, raise."""
+        """Called before work takes memory, as the folding of constants does. To refuse that, raise."""
 
     def release(self, nbytes: int, flops: int = 0) -> None:
-        """Called when such a run has ended."""
+        """Called when that memory is free again."""
 
 
 _current = ContextVar("context", default=Context())  # noqa: B039
@@ -50,10 +52,23 @@ def checkpoint() -> None:
 
 @contextmanager
 def reserving(nbytes: int, flops: int = 0) -> Iterator[None]:
-    """Counts something that compiling runs or holds against the current context."""
+    """Counts what the block holds against the current context."""
     context = _current.get()
     context.reserve(nbytes, flops)
     try:
         yield
     finally:
         context.release(nbytes, flops)
+
+
+def checked(items: Iterable[_T]) -> Iterator[_T]:
+    """The items, with a checkpoint before each."""
+    check = _current.get().check
+    for item in items:
+        check()
+        yield item
+
+
+def slices(length: int, step: int) -> Iterator[slice]:
+    """Slices that cover a length, with a checkpoint before each."""
+    return checked(slice(start, start + step) for start in range(0, length, step))

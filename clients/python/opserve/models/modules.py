@@ -5,8 +5,8 @@ from posixpath import join
 from typing import NamedTuple
 
 from .._graph import Value
-from .._text import NOT_POOLED
 from ..errors import Invalid
+from ..text import NOT_POOLED
 from . import pooling
 from .checkpoint import Checkpoint
 from .folder import Folder

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import Invalid
+from opserve.errors import Invalid
 
 Array: TypeAlias = NDArray[Any]
 # The order is that of `DType` in native/step.h.

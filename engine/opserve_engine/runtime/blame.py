@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from .compiler.graph import Graph
-from .errors import Invalid, path, quoted
-from .ir import Origin
-from .sizes import Size, show, upper_bound
-from .tensors import Tensor
+from opserve.errors import Invalid
+
+from ..compiler.graph import Graph
+from ..core.ir import Origin
+from ..core.messages import path, quoted
+from ..core.sizes import Size, show, upper_bound
+from ..core.tensors import Tensor
 
 _MOST_NAMED = 4
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .context import checkpoint
-from .errors import Invalid, TooLarge
+from opserve.context import checkpoint
+from opserve.errors import Invalid, TooLarge
+
 from .sizes import Dim, Shape, Size, Undecided, at_most, product, show
 from .tensors import DTYPE_NAMES, DTYPES, FLOATS, MAX_RANK, Array
 

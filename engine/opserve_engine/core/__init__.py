@@ -1,0 +1,1 @@
+"""What every layer is made of: values, sizes, tensors and limits."""

@@ -1,0 +1,1 @@
+"""A compiled graph, and the calls that are bound to it and run."""
