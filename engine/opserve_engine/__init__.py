@@ -12,7 +12,7 @@ from .core.tensors import MAX_RANK, Spec, Stored, Untyped
 from .core.validation import validate
 from .engine import Engine
 from .runtime.call import Call, Result
-from .runtime.compiled import CompiledGraph
+from .runtime.compiled import CompiledGraph, NotQuick
 
 __all__ = [
     "MAX_RANK",
@@ -26,6 +26,7 @@ __all__ = [
     "GraphSpec",
     "Invalid",
     "Limits",
+    "NotQuick",
     "Result",
     "Spec",
     "Stored",

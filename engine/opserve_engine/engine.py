@@ -24,7 +24,7 @@ from .core.messages import nearest, quoted
 from .core.tensors import MAX_RANK, Stored, Tensor, Untyped, dtype_of
 from .core.validation import validate
 from .runtime.call import Binding, Call, Result
-from .runtime.compiled import CompiledGraph, Effort, NotCached
+from .runtime.compiled import CompiledGraph, NotQuick
 from .runtime.feeds import as_constant, op_feeds
 from .runtime.sent_graphs import SentGraphs
 
@@ -59,7 +59,7 @@ class Engine:
 
     def run_op(self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The op's outputs by name."""
-        return self._bind_op(op, inputs, attrs, Effort.ANY).run().outputs
+        return self.bind_op(op, inputs, attrs).run().outputs
 
     def run(
         self,
@@ -71,16 +71,26 @@ class Engine:
         grad: Mapping[str, Any] | None = None,
     ) -> Result:
         """Runs a graph. `outputs` picks any named values, and `constants` replaces constants for this call."""
-        return self._bind(graph, inputs, outputs, constants, grad, Effort.ANY).run()
+        return self.bind(graph, inputs, outputs=outputs, constants=constants, grad=grad).run()
 
     def bind_op(
-        self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None, *, cached_only: bool = False
-    ) -> Call | None:
+        self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None, *, quick: bool = False
+    ) -> Call:
         """Like `bind`, for one op."""
-        try:
-            return self._bind_op(op, inputs, attrs, Effort.CACHED if cached_only else Effort.ANY)
-        except NotCached:
-            return None
+        names, feeds = op_feeds(find_op(op), inputs, self.limits.outputs)
+        key = (op, repr(attrs), *names, *[(feed, x.dtype, x.shape) for feed, x in feeds.items()])
+        if known := self._ops.get(key):
+            compiled, binding = known
+            return self._counted(
+                Call(compiled, binding, feeds, True) if binding else compiled.bind(_WHOLE, feeds, quick)
+            )
+        if quick:
+            raise NotQuick
+        node = parse_node(find_op(op), names, attrs or {}, None, Origin(op))
+        compiled = self._compiled(Graph({feed: _declared(feed, x) for feed, x in feeds.items()}, {}, [node], []), {})
+        call = compiled.bind(_WHOLE, feeds)
+        self._ops.put(key, (compiled, None if call.binding.data_sizes else call.binding), 1 + call.steps // 8)
+        return self._counted(call)
 
     def bind(
         self,
@@ -90,16 +100,26 @@ class Engine:
         outputs: list[str] | None = None,
         constants: Mapping[str, Any] | None = None,
         grad: Mapping[str, Any] | None = None,
-        cached_only: bool = False,
-        or_quick: bool = False,
-    ) -> Call | None:
-        """Checks and plans a call without running it. With `cached_only`, gives None rather than take any time;
-        `or_quick` then allows the fraction of a millisecond that new sizes cost a small graph that is compiled."""
-        effort = Effort.ANY if not cached_only else Effort.QUICK if or_quick else Effort.CACHED
+        quick: bool = False,
+    ) -> Call:
+        """Checks and plans a call without running it. With `quick`, it raises `NotQuick` rather than take more than
+        the fraction of a millisecond that new sizes cost a small graph that is compiled."""
+        sent = None
+        if not isinstance(graph, CompiledGraph):
+            sent, inline = self._graphs.find(graph, quick)
+            graph, constants = sent.compiled, {**inline, **(constants or {})}
+        if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
+            raise Invalid("outputs must be a list of names", "outputs")
+        fetches, seed = Fetches(None if outputs is None else tuple(outputs)), None
+        if grad is not None:
+            spec = validate(GradSpec, grad, "grad")
+            fetches, seed = Fetches(fetches.outputs, spec.of, tuple(spec.wrt)), spec.seed
+        feeds = graph.feeds(inputs, constants, seed)
         try:
-            return self._bind(graph, inputs, outputs, constants, grad, effort)
-        except NotCached:
-            return None
+            return self._counted(graph.bind(fetches, feeds, quick))
+        finally:
+            if sent and not quick:  # binding may have folded constants, even if it then failed
+                self._graphs.keep(sent)
 
     def compile(
         self,
@@ -141,48 +161,6 @@ class Engine:
         self._hits += call.cached
         self._misses += not call.cached
         return call
-
-    def _bind_op(self, name: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None, effort: Effort) -> Call:
-        names, feeds = op_feeds(find_op(name), inputs, self.limits.outputs)
-        key = (name, repr(attrs), *names, *[(feed, x.dtype, x.shape) for feed, x in feeds.items()])
-        if known := self._ops.get(key):
-            compiled, binding = known
-            return self._counted(
-                Call(compiled, binding, feeds, True) if binding else compiled.bind(_WHOLE, feeds, effort)
-            )
-        if effort is not Effort.ANY:
-            raise NotCached
-        node = parse_node(find_op(name), names, attrs or {}, None, Origin(name))
-        compiled = self._compiled(Graph({feed: _declared(feed, x) for feed, x in feeds.items()}, {}, [node], []), {})
-        call = compiled.bind(_WHOLE, feeds)
-        self._ops.put(key, (compiled, None if call.binding.data_sizes else call.binding), 1 + call.steps // 8)
-        return self._counted(call)
-
-    def _bind(
-        self,
-        graph: Mapping[str, Any] | CompiledGraph,
-        inputs: Mapping[str, Any],
-        outputs: list[str] | None,
-        constants: Mapping[str, Any] | None,
-        grad: Mapping[str, Any] | None,
-        effort: Effort,
-    ) -> Call:
-        sent = None
-        if not isinstance(graph, CompiledGraph):
-            sent, inline = self._graphs.find(graph, effort)
-            graph, constants = sent.compiled, {**inline, **(constants or {})}
-        if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
-            raise Invalid("outputs must be a list of names", "outputs")
-        fetches, seed = Fetches(None if outputs is None else tuple(outputs)), None
-        if grad is not None:
-            spec = validate(GradSpec, grad, "grad")
-            fetches, seed = Fetches(fetches.outputs, spec.of, tuple(spec.wrt)), spec.seed
-        feeds = graph.feeds(inputs, constants, seed)
-        try:
-            return self._counted(graph.bind(fetches, feeds, effort))
-        finally:
-            if sent and effort is Effort.ANY:  # binding may have folded constants, even if it then failed
-                self._graphs.keep(sent)
 
 
 def _compiled(graph: Graph, constants: Mapping[str, Stored | Untyped], **fields: Any) -> CompiledGraph:

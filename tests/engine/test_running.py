@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 
-from opserve_engine import Cancel, Cancelled, Engine, Invalid, Spec, Untyped, usable_cpus
+from opserve_engine import Cancel, Cancelled, Engine, Invalid, NotQuick, Spec, Untyped, usable_cpus
 
 from .checks import assert_close, assert_same_bits
 from .graphs import Builder, normal
@@ -116,15 +116,23 @@ def test_a_long_chain_reuses_its_memory(default_engine):
 
 def test_a_repeated_call_finds_its_plan(layer):
     engine, graph = Engine(threads=1), layer.graph(layer.y)
-    assert engine.bind(graph, layer.feeds, cached_only=True) is None
+    with pytest.raises(NotQuick):
+        engine.bind(graph, layer.feeds, quick=True)
     assert not engine.bind(graph, layer.feeds).cached
-    assert engine.bind(graph, layer.feeds, cached_only=True).cached
-    assert engine.bind(graph, {"x": normal(3, 64)}, cached_only=True) is None
-    assert (engine.stats()["plan_hits"], engine.stats()["plan_misses"]) == (1, 1)
-    quick = engine.bind(graph, {"x": normal(3, 64)}, cached_only=True, or_quick=True)
-    assert not quick.cached
-    assert all(len(out) == 3 for out in quick.run().values())
-    assert engine.bind(graph, layer.feeds, outputs=["x"], cached_only=True, or_quick=True) is None
+    assert engine.bind(graph, layer.feeds, quick=True).cached
+    resized = engine.bind(graph, {"x": normal(3, 64)}, quick=True)
+    assert not resized.cached
+    assert all(len(out) == 3 for out in resized.run().values())
+    with pytest.raises(NotQuick):
+        engine.bind(graph, layer.feeds, outputs=["x"], quick=True)
+
+
+def test_only_an_op_that_was_bound_to_the_same_shapes_binds_quickly():
+    engine = Engine(threads=1)
+    engine.bind_op("neg", {"x": normal(2)})
+    assert engine.bind_op("neg", {"x": normal(2)}, quick=True).cached
+    with pytest.raises(NotQuick):
+        engine.bind_op("neg", {"x": normal(3)}, quick=True)
 
 
 def test_a_repeated_op_still_reads_each_array_as_it_lies(default_engine):

@@ -70,8 +70,8 @@ def _main():
             time.sleep(0.001)
         return run(call, cancel, profile)
 
-    def faulty_bind_op(*args, cached_only):
-        return _hang_on("stuck loop" if cached_only else "stuck compiler", bind_op)(*args, cached_only=cached_only)
+    def faulty_bind_op(*args, quick):
+        return _hang_on("stuck loop" if quick else "stuck compiler", bind_op)(*args, quick=quick)
 
     def faulty_step(step, cancel, run=DecoderStep.run):
         if _is_on("lost device") or _is_on("failing step"):

@@ -6,7 +6,6 @@ import math
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from typing import Any
 
 from opserve.context import checkpoint, reserving
@@ -32,16 +31,8 @@ QUICK_STAGES = 400
 Feeds = Mapping[str, Tensor]
 
 
-class Effort(Enum):
-    """How much a caller lets binding do."""
-
-    CACHED = auto()  # only find a binding
-    QUICK = auto()  # also fill new sizes into a small program
-    ANY = auto()  # also compile, and compute values that shapes depend on
-
-
-class NotCached(Exception):
-    """Binding would take more effort than was allowed."""
+class NotQuick(Exception):
+    """A binding that was to be quick would have to compile, or compute a value that a shape depends on."""
 
 
 @dataclass(frozen=True)
@@ -112,20 +103,20 @@ class CompiledGraph:
     def feeds(self, inputs: Mapping[str, Any], constants: Mapping[str, Any] | None, seed: Any) -> dict[str, Tensor]:
         return gather_feeds(self.parsed, self.compiler.constants, inputs, constants, seed)
 
-    def bind(self, fetches: Fetches, feeds: Feeds, effort: Effort = Effort.ANY, read: _Reader | None = None) -> Call:
+    def bind(self, fetches: Fetches, feeds: Feeds, quick: bool = False, read: _Reader | None = None) -> Call:
         key: Hashable = (fetches, *[(name, tensor.dtype, tensor.shape) for name, tensor in feeds.items()])
         found = self._bindings.get(key)
         if isinstance(found, Binding):
             return Call(self, found, feeds, True)
-        read = read or _Reader(self, feeds, effort)
+        read = read or _Reader(self, feeds, quick)
         found = found and self._bindings.get((key, *map(read.pair, found)))
         if isinstance(found, Binding):
             return Call(self, found, feeds, True)
-        if effort is Effort.CACHED or (effort is Effort.QUICK and not self._binds_quickly(fetches, feeds)):
-            raise NotCached
-        if effort is Effort.ANY:
+        if quick and not self._binds_quickly(fetches, feeds):
+            raise NotQuick
+        if not quick:
             self._bound_weights()
-        binding = self._bind_anew(fetches, feeds, read, effort)
+        binding = self._bind_anew(fetches, feeds, read, quick)
         if data_sizes := binding.data_sizes:
             self._bindings.put(key, data_sizes)
             key = (key, *map(read.pair, data_sizes))
@@ -148,11 +139,11 @@ class CompiledGraph:
     def _general_key(self, fetches: Fetches, feeds: Feeds) -> Hashable:
         return fetches, *((name, dtype_of(x), x.shape) for name, x in feeds.items() if name not in self.parsed.inputs)
 
-    def _bind_anew(self, fetches: Fetches, feeds: Feeds, read: _Reader, effort: Effort) -> Binding:
+    def _bind_anew(self, fetches: Fetches, feeds: Feeds, read: _Reader, quick: bool) -> Binding:
         try:
             named = check_inputs(self.parsed, feeds, self._inputs_read(fetches))
         except SizesDiffer as clash:
-            return self._bind_loosely(fetches, feeds, read, effort, Invalid(clash.message, clash.where))
+            return self._bind_loosely(fetches, feeds, read, quick, Invalid(clash.message, clash.where))
         broken: list[tuple[Size, Origin]] = []
         obstacle = "the graph's inputs have no named size"
         if self._size_names:
@@ -168,8 +159,8 @@ class CompiledGraph:
                     return Binding(general.variant, sizes, general.variant.program.bind(sizes), general.data_sizes)
             unusual = f"its sizes are not those that {broken[0][1] if broken else 'the graph'} was compiled for"
             obstacle = general.obstacle or unusual
-        if effort is not Effort.ANY:
-            raise NotCached
+        if quick:
+            raise NotQuick
         too_large = tuple(excesses(broken))
         try:
             variant, data_sizes = self._compile_exact(fetches, feeds, named, read, obstacle)
@@ -177,11 +168,11 @@ class CompiledGraph:
             raise with_excess(error, self.parsed, feeds, too_large) or error from None
         return Binding(variant, Sizes(), variant.program.bind(Sizes()), data_sizes, too_large)
 
-    def _bind_loosely(self, fetches: Fetches, feeds: Feeds, read: _Reader, effort: Effort, clash: Invalid) -> Binding:
+    def _bind_loosely(self, fetches: Fetches, feeds: Feeds, read: _Reader, quick: bool, clash: Invalid) -> Binding:
         """ONNX's exporters reuse a name for sizes that are unrelated, so such a call is tried on its real sizes."""
         if self.parsed.loose_sizes and not self.compiler.padding_mask:
-            if effort is not Effort.ANY:
-                raise NotCached
+            if quick:
+                raise NotQuick
             with suppress(Invalid):
                 variant, data_sizes = self._compile_exact(fetches, feeds, {}, read, clash.message)
                 return Binding(variant, Sizes(), variant.program.bind(Sizes()), data_sizes)
@@ -248,8 +239,8 @@ class CompiledGraph:
 class _Reader:
     """Reads from one call's data the numbers that its shapes depend on, each once."""
 
-    def __init__(self, graph: CompiledGraph, feeds: Feeds, effort: Effort) -> None:
-        self._graph, self._effort = graph, effort
+    def __init__(self, graph: CompiledGraph, feeds: Feeds, quick: bool) -> None:
+        self._graph, self._quick = graph, quick
         self._feeds = {name: tensor for name, tensor in feeds.items() if name != SEED}
         self._numbers: dict[DataDependentSize, tuple[int, ...]] = {}
         self._computed = 0
@@ -272,8 +263,8 @@ class _Reader:
             message = f"a shape depends on the values of {quoted(data_size.name)}, so its data must be given"
             raise Invalid(message, path("inputs", data_size.name))
         if tensor is None:
-            if self._effort is not Effort.ANY:
-                raise NotCached
+            if self._quick:
+                raise NotQuick
             self._computed += 1
             if self._computed > MAX_COMPUTED_SIZES:
                 raise TooLarge(f"shapes may depend on the data of at most {MAX_COMPUTED_SIZES} computed values")

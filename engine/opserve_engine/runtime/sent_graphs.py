@@ -8,7 +8,7 @@ from ..core.cache import Cache
 from ..core.ir import SMALL, small_key
 from ..core.limits import Limits
 from ..core.tensors import Spec, Stored, Tensor, Untyped, dtype_of
-from .compiled import CompiledGraph, Effort, NotCached
+from .compiled import CompiledGraph, NotQuick
 from .feeds import as_constant
 
 _MOST_GRAPHS = 64
@@ -33,7 +33,7 @@ class SentGraphs:
     def __len__(self) -> int:
         return len(self._cache)
 
-    def find(self, graph: Mapping[str, Any], effort: Effort) -> tuple[SentGraph, dict[str, Tensor]]:
+    def find(self, graph: Mapping[str, Any], quick: bool) -> tuple[SentGraph, dict[str, Tensor]]:
         """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph
         would cost more than packing them saves."""
         given = graph.get("constants", {}) if isinstance(graph, Mapping) else None
@@ -55,8 +55,8 @@ class SentGraphs:
         key: Hashable = (structure, *specs.items(), *[(name, x.key) for name, x in own.items()])
         if sent := self._cache.get(key):
             return sent, inline
-        if effort is not Effort.ANY:
-            raise NotCached
+        if quick:
+            raise NotQuick
         # The cache must neither keep a request's memory alive nor see it change.
         own = {name: _detached(x) for name, x in own.items()}
         compiled = self._compile(parse_graph({**graph, "constants": own | specs}, self._limits), own)

@@ -67,8 +67,8 @@ async def run_op(service: Service, request: Request) -> Reply:
     op = _op_record(request)["name"]
     body = await _read(service, request, OpCall, _read_op_tensors)
 
-    def bind(engine: Engine, cached_only: bool) -> Call | None:
-        return engine.bind_op(op, body.inputs, body.attrs, cached_only=cached_only)
+    def bind(engine: Engine, quick: bool) -> Call:
+        return engine.bind_op(op, body.inputs, body.attrs, quick=quick)
 
     return await _reply(request, await service.scheduler.run(request.context, bind, body.device, body.profile))
 

@@ -41,8 +41,8 @@ def use_model(request: Request, model: Model, outputs: list[str] | None) -> None
 
 
 def graph_binder(graph: Model | dict[str, Any], inputs: Mapping[str, Any], **options: Any) -> Binder:
-    def bind(engine: Engine, cached_only: bool) -> Call | None:
+    def bind(engine: Engine, quick: bool) -> Call:
         source = graph.compiled[engine.device] if isinstance(graph, Model) else graph
-        return engine.bind(source, inputs, cached_only=cached_only, or_quick=True, **options)
+        return engine.bind(source, inputs, quick=quick, **options)
 
     return bind

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from opserve.errors import Invalid, OpserveError
-from opserve_engine import Call, Cancel, Engine, Result
+from opserve_engine import Call, Cancel, Engine, NotQuick, Result
 from opserve_engine.runtime.batching import Batchable, batchable
 
 from ..settings import Settings
@@ -19,8 +19,8 @@ from .run_times import QUICK_SECONDS
 from .watchdog import Watchdog
 from .worker import Worker
 
-Binder = Callable[[Engine, bool], Call | None]
-"""Plans a call on an engine. Told to use only what is cached, it may give None."""
+Binder = Callable[[Engine, bool], Call]
+"""Plans a call on an engine. Told to be quick, it may raise `NotQuick`."""
 
 # Parsing and planning hold the GIL, so more threads would add no speed. A few keep one slow job from blocking the rest.
 _HELPER_THREADS = 4
@@ -65,12 +65,14 @@ class Scheduler:
         """Looks the plan up or, if there is none, has a thread compile it."""
         start = perf_counter()
         try:
-            call = bind(worker.engine, True) if context.is_light else None
-            call = call or await context.offload(bind, worker.engine, False)
+            if context.is_light:
+                try:
+                    return bind(worker.engine, True)
+                except NotQuick:
+                    pass
+            return await context.offload(bind, worker.engine, False)
         finally:
             context.timings.compile += perf_counter() - start
-        assert call is not None
-        return call
 
     async def run(self, context: RequestContext, bind: Binder, device: str | None, profile: bool = False) -> Result:
         worker = self.worker_for(device)
