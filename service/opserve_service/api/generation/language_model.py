@@ -4,15 +4,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from llguidance import LLTokenizer
-
 from opserve.context import checkpoint, reserving
 from opserve.errors import Invalid
 
 from ...scheduler import RequestContext
 from ...store import TextModel
+from ...tasks.grammars import Grammar, Grammars
 from .detokenizing import Vocabulary
-from .grammars import JsonConstraint
 from .schemas import ChatCall
 from .templates import ChatTemplate
 
@@ -30,7 +28,7 @@ class LanguageModel:
         # A slow template then holds up only the chats of its own model.
         self._thread = ThreadPoolExecutor(1, "opserve-template")
         self._template = ChatTemplate(model.text.chat_template or "")
-        self._grammar_tokenizer: LLTokenizer | None = None
+        self._grammars: Grammars | None = None
         self._plausible_chars = max(_CHARS_A_TOKEN * model.text.max_tokens, _ALWAYS_COUNTED_CHARS)
         weakref.finalize(self, self._template.close).atexit = False
 
@@ -66,18 +64,11 @@ class LanguageModel:
                 raise Invalid(f"the prompt has {found}, but the model's context is {limit} tokens", where)
             chars *= 2
 
-    async def constraint(self, context: RequestContext, schema: dict[str, Any], logits: int) -> JsonConstraint:
-        if self._grammar_tokenizer is None:
-            await context.offload(self._load_grammar_tokenizer, logits, threads=self._thread)
-        return await context.offload(JsonConstraint.of, schema, self._grammar_tokenizer)
-
-    def _load_grammar_tokenizer(self, logits: int) -> None:
-        try:
-            ends = self._config.eos_token_ids or None
-            self._grammar_tokenizer = self._grammar_tokenizer or LLTokenizer(self._config.tokenizer, logits, ends)
-        except ValueError as error:
-            reason = str(error)[:200]
-            raise Invalid(f"no schema can be enforced with this tokenizer: {reason}", "response_format") from None
+    async def constraint(self, context: RequestContext, schema: dict[str, Any], logits: int) -> Grammar:
+        if self._grammars is None:
+            arguments = self._config.tokenizer, logits, self._config.eos_token_ids
+            self._grammars = await context.offload(Grammars, *arguments, threads=self._thread)
+        return await context.offload(self._grammars.compile, schema)
 
 
 _LOADED = weakref.WeakKeyDictionary[TextModel, LanguageModel]()

@@ -19,9 +19,9 @@ from ...http.routing import Routes
 from ...scheduler.generation import UNREAD_TOKENS, Generation, PagedModel, Sequence
 from ...service import Service
 from ...store import TextModel
+from ...tasks.grammars import Grammar
 from ..openai_style import error_form, find_text_model, read_body
 from .choices import ChatChoice, Choice, CompletionChoice
-from .grammars import JsonConstraint
 from .language_model import language_model
 from .replies import Replier
 from .schemas import MAX_CHOICES, ChatCall, ChatCompletion, Completion, CompletionCall, GenerationCall
@@ -133,7 +133,7 @@ def _sequences(
     max_tokens: int,
     logits: int,
     logprobs: int | None,
-    constraint: JsonConstraint | None,
+    constraint: Grammar | None,
 ) -> list[Sequence]:
     settings: dict[str, Any] = {name: value for name, value in model.text.sampling.items() if name in _SAMPLING}
     settings |= body.model_dump(include=_SAMPLING & body.model_fields_set)
@@ -146,5 +146,5 @@ def _sequences(
     for index in range(body.n):
         checkpoint()
         sampler = Sampler(logits, prompt, replace(sampling, seed=seed + index * _SEED_STRIDE))
-        sequences.append(Sequence(prompt, max_tokens, sampler, end_ids, constraint and constraint.copy()))
+        sequences.append(Sequence(prompt, max_tokens, sampler, end_ids, constraint.start() if constraint else None))
     return sequences

@@ -29,29 +29,6 @@ class JsonConstraint:
         self._matcher = matcher
         self._check()
 
-    @classmethod
-    def of(cls, schema: dict[str, Any], tokenizer: LLTokenizer) -> "JsonConstraint":
-        _check_values(schema)
-        text = b"".join(wire.encode(schema, wire.JSON))
-        if len(text) > _MAX_BYTES:
-            raise Invalid(f"the schema has {len(text):,} bytes, but the limit is {_MAX_BYTES:,}", _WHERE)
-        current_context().reserve(_MEMORY_A_BYTE * len(text))
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(text.decode(), overrides=_LAYOUT)
-        except ValueError as error:
-            raise Invalid(f"the schema cannot be read: {str(error)[:500]}", _WHERE) from None
-        with ThreadPoolExecutor(1, "opserve-schema") as thread:
-            with _SETTING_STACK:
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    matcher = thread.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
-                finally:
-                    threading.stack_size(usual)
-            return cls(matcher.result())
-
-    def copy(self) -> "JsonConstraint":
-        return JsonConstraint(self._matcher.deep_copy())
-
     def allowed(self) -> NDArray[np.int32]:
         mask = self._matcher.compute_bitmask()
         self._check()
@@ -66,6 +43,47 @@ class JsonConstraint:
         if self._matcher.is_error():
             reason = self._matcher.get_error().removesuffix("<non-verbose/>").strip()
             raise Invalid(f"the schema cannot be enforced: {reason[:500]}", _WHERE)
+
+
+class Grammar:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        JsonConstraint(matcher)
+
+    def start(self) -> JsonConstraint:
+        return JsonConstraint(self._matcher.deep_copy())
+
+    def check(self, text: str) -> None:
+        """Raises unless a finished text is valid against the whole schema."""
+
+
+class Grammars:
+    """One model's."""
+
+    def __init__(self, tokenizer_json: str, logits: int, end_ids: list[int]) -> None:
+        try:
+            self._tokenizer = LLTokenizer(tokenizer_json, logits, end_ids or None)
+        except ValueError as error:
+            raise Invalid(f"no schema can be enforced with this tokenizer: {str(error)[:200]}", _WHERE) from None
+
+    def compile(self, schema: dict[str, Any]) -> Grammar:
+        _check_values(schema)
+        text = b"".join(wire.encode(schema, wire.JSON))
+        if len(text) > _MAX_BYTES:
+            raise Invalid(f"the schema has {len(text):,} bytes, but the limit is {_MAX_BYTES:,}", _WHERE)
+        current_context().reserve(_MEMORY_A_BYTE * len(text))
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(text.decode(), overrides=_LAYOUT)
+        except ValueError as error:
+            raise Invalid(f"the schema cannot be read: {str(error)[:500]}", _WHERE) from None
+        with ThreadPoolExecutor(1, "opserve-schema") as thread:
+            with _SETTING_STACK:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    matcher = thread.submit(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+                finally:
+                    threading.stack_size(usual)
+            return Grammar(matcher.result())
 
 
 def _check_values(schema: dict[str, Any]) -> None:

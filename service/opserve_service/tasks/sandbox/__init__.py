@@ -1,0 +1,5 @@
+"""Runs what a model's author or a caller has written, where it can be held to a time and a size whatever it does."""
+
+from .pool import Refused, Sandbox
+
+__all__ = ["Refused", "Sandbox"]
