@@ -116,3 +116,46 @@ def test_logits_that_make_no_distribution_are_refused(logit, allowed, message):
 def test_a_bias_for_an_unknown_token_is_refused():
     with pytest.raises(Invalid, match="the token 1003 is not in the vocabulary"):
         Sampler(VOCABULARY, [], Sampling(logit_bias={1003: 1}))
+
+
+def ranked_tokens(prompt, count, **options):
+    """Of a model that always likes a lower id better."""
+    sampler = Sampler(VOCABULARY, prompt, Sampling(0, **options))
+    return [sampler.sample(-np.arange(VOCABULARY, dtype=np.float32)).token for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"suppress_tokens": [0, 1]}, [2, 2, 2, 2, 2]),
+        ({"begin_suppress_tokens": [0]}, [1, 0, 0, 0, 0]),
+        ({"bad_words_ids": [[1, 0], [1, 1], [2, 0, 0], [7, 7, 7, 7, 0]]}, [2, 0, 1, 2, 0]),
+        ({"bad_words_ids": [[0]]}, [1, 1, 1, 1, 1]),
+        ({"no_repeat_ngram_size": 1}, [2, 3, 4, 5, 6]),
+        ({"no_repeat_ngram_size": 2}, [0, 0, 2, 0, 3]),
+        ({"no_repeat_ngram_size": 4}, [0, 0, 0, 0, 1]),
+        ({"min_new_tokens": 2, "end_tokens": [0]}, [1, 1, 0, 0, 0]),
+        ({"min_length": 5, "end_tokens": [0]}, [1, 1, 1, 0, 0]),
+    ],
+    ids=str,
+)
+def test_bans(options, expected):
+    assert ranked_tokens([0, 1], 5, **options) == expected
+
+
+def test_bans_never_leave_a_grammar_no_token():
+    sampler = Sampler(VOCABULARY, [], Sampling(2.0, suppress_tokens=[4, 5]))
+    assert {sampler.sample(logits_of(0.1), mask_of([4, 5, 6])).token for _ in range(30)} == {6}
+    assert {sampler.sample(logits_of(0.1), mask_of([4, 5, 1020])).token for _ in range(30)} == {4, 5}
+
+
+@pytest.mark.parametrize("options", [{"suppress_tokens": [-1]}, {"bad_words_ids": [[1, 1003]]}], ids=str)
+def test_a_ban_of_an_unknown_token_is_refused(options):
+    with pytest.raises(Invalid, match="not in the vocabulary"):
+        Sampler(VOCABULARY, [], Sampling(**options))
+
+
+@pytest.mark.parametrize(("top_k", "count"), [(2.0, 2), (-1.0, 3)])
+def test_top_k_as_stored_versions_hold_it(top_k, count):
+    sampler = Sampler(3, [], Sampling(top_k=top_k))
+    assert len({sampler.sample(np.float32([0.2, 0.1, 0])).token for _ in range(50)}) == count

@@ -36,11 +36,16 @@ class TextConfig:
     pools_prompt: bool = True  # if not, a prompt's tokens are given as NOT_POOLED
     normalizes: bool = False
 
-    # generate
+    # generate, and rerank if a pair is written by a template, as messages with the roles "query" and "document"
     chat_template: str | None = field(default=None, repr=False)
     special_tokens: dict[str, str] = field(default_factory=dict)  # the template's variables, such as `bos_token`
+
+    # generate
     eos_token_ids: list[int] = field(default_factory=list)
-    sampling: dict[str, float] = field(default_factory=dict)  # defaults, under the names that a request uses
+    # What holds where a request does not say.
+    sampling: dict[str, Any] = field(default_factory=dict)  # by the names of the fields of the engine's `Sampling`
+    stop: list[str] = field(default_factory=list)
+    max_new_tokens: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
