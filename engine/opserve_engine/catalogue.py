@@ -8,7 +8,8 @@ from pydantic import TypeAdapter
 
 from .compiler.graph import parse_node
 from .compiler.trace import Tracer
-from .core.ir import Origin, Value
+from .core.ir import Value
+from .core.origin import Origin
 from .core.sizes import fixed
 from .core.tensors import dtype_of
 from .ops import OPS

@@ -9,18 +9,19 @@ from typing import Any
 from opserve.context import Context, current_context
 from opserve.errors import Invalid
 
-from . import _native
-from .backends.base import PRECISIONS
+from ._native import pooled_bytes
 from .backends.cpu import CpuBackend
 from .backends.cuda import open_gpu
+from .compiler.backend import PRECISIONS
 from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
-from .compiler.pipeline import Compiler, Fetches
+from .compiler.pipeline import Compiler
 from .compiler.size_names import with_shared_sizes
+from .compiler.variant import Fetches
 from .core.cache import Cache
-from .core.ir import Origin
 from .core.limits import Limits, usable_cpus
 from .core.messages import nearest, quoted
+from .core.origin import Origin
 from .core.tensors import MAX_RANK, Stored, Tensor, Untyped, dtype_of
 from .core.validation import validate
 from .runtime.call import Binding, Call, Result
@@ -55,7 +56,6 @@ class Engine:
         # An op is compiled for its real shapes, so it has just one binding, unless its data decides a shape.
         self._ops: Cache[tuple[CompiledGraph, Binding | None]] = Cache(1024)
         self._graphs = SentGraphs(self.limits, self._compiled)
-        self._hits = self._misses = 0
 
     def run_op(self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The op's outputs by name."""
@@ -81,16 +81,14 @@ class Engine:
         key = (op, repr(attrs), *names, *[(feed, x.dtype, x.shape) for feed, x in feeds.items()])
         if known := self._ops.get(key):
             compiled, binding = known
-            return self._counted(
-                Call(compiled, binding, feeds, True) if binding else compiled.bind(_WHOLE, feeds, quick)
-            )
+            return Call(compiled, binding, feeds, True) if binding else compiled.bind(_WHOLE, feeds, quick)
         if quick:
             raise NotQuick
         node = parse_node(find_op(op), names, attrs or {}, None, Origin(op))
         compiled = self._compiled(Graph({feed: _declared(feed, x) for feed, x in feeds.items()}, {}, [node], []), {})
         call = compiled.bind(_WHOLE, feeds)
         self._ops.put(key, (compiled, None if call.binding.data_sizes else call.binding), 1 + call.steps // 8)
-        return self._counted(call)
+        return call
 
     def bind(
         self,
@@ -116,7 +114,7 @@ class Engine:
             fetches, seed = Fetches(fetches.outputs, spec.of, tuple(spec.wrt)), spec.seed
         feeds = graph.feeds(inputs, constants, seed)
         try:
-            return self._counted(graph.bind(fetches, feeds, quick))
+            return graph.bind(fetches, feeds, quick)
         finally:
             if sent and not quick:  # binding may have folded constants, even if it then failed
                 self._graphs.keep(sent)
@@ -148,19 +146,10 @@ class Engine:
             compiled.prepare()
         return compiled
 
-    def stats(self) -> dict[str, int]:
-        plans = len(self._ops) + len(self._graphs)
-        return {
-            "plan_hits": self._hits,
-            "plan_misses": self._misses,
-            "plans": plans,
-            "pooled_bytes": _native.pooled_bytes(),
-        }
-
-    def _counted(self, call: Call) -> Call:
-        self._hits += call.cached
-        self._misses += not call.cached
-        return call
+    @property
+    def pooled_bytes(self) -> int:
+        """The host's memory that this process keeps for later calls."""
+        return pooled_bytes()
 
 
 def _compiled(graph: Graph, constants: Mapping[str, Stored | Untyped], **fields: Any) -> CompiledGraph:

@@ -81,7 +81,7 @@ class Service:
             "memory_reserved_bytes": budget.bytes,
             "memory_budget_bytes": budget.max_bytes,
             "memory_weights_bytes": self.store.weight_bytes,
-            "memory_pooled_bytes": self.engines[0].stats()["pooled_bytes"] + self.buffers.idle_bytes,
+            "memory_pooled_bytes": self.engines[0].pooled_bytes + self.buffers.idle_bytes,
         }
         with suppress(OSError):
             pages = int(Path("/proc/self/statm").read_bytes().split()[1])

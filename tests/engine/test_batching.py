@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opserve_engine import Invalid, Spec
-from opserve_engine.backends.base import PRECISIONS
+from opserve_engine.compiler.backend import PRECISIONS
 from opserve_engine.runtime.batching import batchable, merge, split
 
 from .checks import about, assert_close, assert_same_bits

@@ -62,7 +62,6 @@ def test_export_matches_fuses_and_compiles_once(kind, attention, exporter, opset
     reference = onnx_runtime(path)
     engine = Engine()
     compiled = engine.compile(opserve.from_onnx(path).to_dict())
-    assert compiled.prepare()
     assert compiled.outputs == {"hidden": {"dtype": "float32", "shape": ["batch", "time", 32]}}
     monkeypatch.setattr(Compiler, "compile", lambda *_: pytest.fail("a new shape compiled the graph again"))
     for shape in SHAPES:

@@ -266,8 +266,9 @@ SQUEEZE = """g (float[A, %s, 4] x) => (y) <int64[1] one = {1}> {
 def test_an_if_on_a_size(declared, size, engine):
     """As the TorchScript exporter writes `x.squeeze(1)`."""
     compiled, x = engine.compile(from_onnx(parse(SQUEEZE % declared)).to_dict()), X[:, :size]
-    np.testing.assert_array_equal(engine.run(compiled, {"x": x})["y"], x.squeeze().clip(0), strict=True)
-    assert compiled.prepare() == declared.isdigit()
+    call = engine.bind(compiled, {"x": x})
+    np.testing.assert_array_equal(call.run()["y"], x.squeeze().clip(0), strict=True)
+    assert bool(call.binding.sizes) == declared.isdigit()  # whether it was compiled on the names of its sizes
 
 
 def test_an_if_on_a_computed_value(run):

@@ -1,0 +1,1 @@
+"""Fits compiled graphs to a device, and runs them there."""

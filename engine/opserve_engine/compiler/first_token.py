@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..core.ir import Node, Value, on_behalf_of, schedule
+from ..core.ir import Node, Value, schedule
+from ..core.origin import on_behalf_of
 from ..core.sizes import Dim, Size, at_most, product
 from ..core.tensors import FLOATS
 from ..ops.attention import ATTENTION

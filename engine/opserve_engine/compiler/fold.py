@@ -13,11 +13,11 @@ import numpy as np
 from opserve.context import checkpoint, current_context, reserving
 from opserve.errors import TooLarge
 
-from ..backends.base import Plan
 from ..core.ir import SMALL, Node, Value, constant, schedule
 from ..core.limits import Limits
 from ..core.sizes import Size, fixed
 from ..core.tensors import DTYPES, Array
+from .backend import Plan
 from .rewrite import rewrite
 
 # A result is kept if it is not much larger than the constants that it comes from. A mask of ones is cheaper made anew.

@@ -9,9 +9,9 @@ from pydantic import Field
 from opserve.context import checkpoint
 from opserve.errors import Invalid, OpserveError, TooLarge
 
-from ..core.ir import Origin
 from ..core.limits import Limits
 from ..core.messages import described, nearest, path, quoted
+from ..core.origin import Origin
 from ..core.tensors import MAX_RANK, DTypeName
 from ..core.validation import Schema, validate
 from ..ops import OPS

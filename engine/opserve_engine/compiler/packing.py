@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ..core.ir import Node, Primitive, Value, on_behalf_of, scalar, schedule
+from ..core.ir import Node, Primitive, Value, scalar, schedule
+from ..core.origin import on_behalf_of
 from ..core.sizes import Dim, Shape
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import and_, convert, sub

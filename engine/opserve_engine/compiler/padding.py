@@ -15,8 +15,9 @@ import numpy as np
 from opserve.context import checkpoint
 from opserve.errors import Invalid
 
-from ..core.ir import Node, Value, on_behalf_of, scalar, schedule, sizes_constant
+from ..core.ir import Node, Value, scalar, schedule, sizes_constant
 from ..core.messages import quoted
+from ..core.origin import on_behalf_of
 from ..core.sizes import Dim, Size, assumed, at_most, mentions, product, show
 from ..core.tensors import DTYPES, FLOATS
 from ..ops.attention import ATTENTION

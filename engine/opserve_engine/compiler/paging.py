@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from opserve.errors import Invalid
 
-from ..core.ir import Node, Primitive, Value, on_behalf_of, schedule
+from ..core.ir import Node, Primitive, Value, schedule
 from ..core.messages import quoted
+from ..core.origin import on_behalf_of
 from ..core.sizes import Atom, Dim, Size, Undecided, fixed, mentions
 from ..core.tensors import DTYPES
 from ..ops.attention import ATTENTION

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from opserve.errors import Invalid, TooLarge
 
-from ..backends.base import Backend
 from ..core.ir import Value, checked_shape, scalar
 from ..core.limits import Limits
 from ..core.messages import path, quoted
@@ -14,7 +12,7 @@ from ..core.sizes import Dim, Shape, Size, mentions
 from ..core.tensors import Stored, Untyped
 from ..ops.gradients import as_seed, differentiate, require_floating
 from ..ops.record import Operand, flat
-from ..runtime.call import Batching, Variant
+from .backend import Backend
 from .channels_last import keep_channels_last
 from .data_sizes import DataDependentSize
 from .first_token import narrow_to_first_token
@@ -26,17 +24,10 @@ from .patterns import recognize
 from .rows import Unproved, fix_order_of_sums, prove_rows_independent
 from .simplify import simplify
 from .trace import Tracer
+from .variant import Batching, Fetches, Variant
 
 # The feed that holds a gradient's seed. No value of a graph has this name.
 SEED = ""
-
-
-class Fetches(NamedTuple):
-    """The outputs and gradients that a call asks for. A graph is compiled separately for each choice of them."""
-
-    outputs: tuple[str, ...] | None = None
-    of: str | None = None
-    wrt: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from ..core.ir import Node, Value, on_behalf_of, schedule
+from ..core.ir import Node, Value, schedule
+from ..core.origin import on_behalf_of
 from ..ops.layout import view_as
 
 Uses: TypeAlias = Mapping[Value, int]

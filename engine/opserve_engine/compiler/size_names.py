@@ -6,7 +6,6 @@ from typing import Any
 
 from opserve.errors import Invalid
 
-from ..core.ir import current_origin
 from ..core.sizes import Atom, Dim, Shape, Size, Undecided, assuming
 from .data_sizes import DataDependentSize
 from .graph import Graph, GraphNode
@@ -42,7 +41,7 @@ def _needed_equal(compiler: Compiler, names: list[str]) -> list[list[str]]:
         name: (x.dtype, tuple(sizes[dim] if isinstance(dim, str) else dim for dim in x.shape))
         for name, x in compiler.graph.inputs.items()
     }
-    with assuming(current_origin) as assumptions, suppress(Undecided, Invalid):
+    with assuming() as assumptions, suppress(Undecided, Invalid):
         compiler.trace(None, types, sizes, DataDependentSize.symbols)
     equalities = (slack for slack in assumptions.slacks if -slack in assumptions.slacks)
     return [

@@ -7,8 +7,9 @@ from typing import Any
 
 from opserve.errors import Invalid, TooLarge
 
-from ..core.ir import SMALL, Origin, Value, constant, current_origin, on_behalf_of
+from ..core.ir import SMALL, Value, constant
 from ..core.messages import nearest, path, quoted
+from ..core.origin import Origin, current_origin, on_behalf_of
 from ..core.sizes import Dim, Undecided, fixed, guessed, show
 from ..core.tensors import FLOATS, Stored, Untyped
 from ..ops.record import INDEX, Operand, Takes, flat, largest_element

@@ -2,47 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from opserve.context import checkpoint
 from opserve.errors import Invalid, TooLarge
 
+from .origin import Origin, current_origin
 from .sizes import Dim, Shape, Size, Undecided, at_most, product, show
 from .tensors import DTYPE_NAMES, DTYPES, FLOATS, MAX_RANK, Array
 
 # Constants of up to this many elements are known by their contents, and take part in size arithmetic.
 SMALL = 64
-
-
-class Origin(NamedTuple):
-    """The caller's node that a node of the compiler came from."""
-
-    op: str = "graph"
-    label: str | None = None
-    where: str = ""
-
-    def __str__(self) -> str:
-        return self.op if self.label is None else f'{self.op} (node "{self.label[:200]}")'
-
-
-_origin: ContextVar[Origin] = ContextVar("origin", default=Origin())  # noqa: B039
-current_origin = _origin.get
-
-
-@contextmanager
-def on_behalf_of(origin: Origin) -> Iterator[None]:
-    checkpoint()
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
 
 
 @dataclass(eq=False, slots=True)
@@ -120,7 +95,7 @@ class Primitive:
         self, inputs: Sequence[Value | None], types: Iterable[tuple[str, Sequence[Dim]]], /, **attrs: Any
     ) -> tuple[Value, ...]:
         checkpoint()
-        node = Node(self, tuple(inputs), attrs, _origin.get())
+        node = Node(self, tuple(inputs), attrs, current_origin())
         node.outputs = tuple(Value(dtype, checked_shape(shape), node) for dtype, shape in types)
         return node.outputs
 

@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
-if TYPE_CHECKING:
-    from .ir import Origin
+from .origin import Origin, current_origin
 
 # Size arithmetic in real models stays far below these; past them, compiling for plain numbers is cheaper.
 MAX_TERMS, MAX_DEGREE, MAX_TEXT = 32, 16, 2000
@@ -215,22 +214,21 @@ def show(shape: Iterable[Dim]) -> str:
 class Assumptions:
     """What compiling on names has taken for granted."""
 
-    current_node: Callable[[], Origin]
     slacks: dict[Size, Origin] = field(default_factory=dict)  # sizes taken to be zero or more, and for which node
     # Nodes whose answer for the usual sizes could make a graph look wrong that is right for some others.
     guessed: set[Origin] = field(default_factory=set)
 
     def add(self, slack: Size) -> None:
-        self.slacks.setdefault(slack, self.current_node())
+        self.slacks.setdefault(slack, current_origin())
 
 
 _assumptions: ContextVar[Assumptions] = ContextVar("assumptions")
 
 
 @contextmanager
-def assuming(current_node: Callable[[], Origin]) -> Iterator[Assumptions]:
+def assuming() -> Iterator[Assumptions]:
     """Collects the assumptions of the code inside."""
-    token = _assumptions.set(Assumptions(current_node))
+    token = _assumptions.set(Assumptions())
     try:
         yield _assumptions.get()
     finally:
@@ -250,8 +248,7 @@ def guessed() -> Set[Origin]:
 def note_guess(*dims: Dim) -> None:
     """The current node has settled something for the usual values of `dims`, if any of them is named."""
     if any(isinstance(dim, Size) for dim in dims):
-        assumptions = _assumptions.get()
-        assumptions.guessed.add(assumptions.current_node())
+        _assumptions.get().guessed.add(current_origin())
 
 
 def at_most(a: Dim, b: Dim) -> bool:

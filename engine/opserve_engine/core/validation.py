@@ -37,7 +37,7 @@ class Schema(BaseModel):
     @classmethod
     def _cut_unknown_fields(cls, data: Any) -> Any:
         checkpoint()
-        known = len(cls.__pydantic_fields__)
+        known = len(cls.model_fields)
         return dict(islice(data.items(), known + 1)) if type(data) is dict and len(data) > known else data
 
     @classmethod

@@ -11,13 +11,12 @@ from opserve.context import Context, current_context
 from opserve.errors import Invalid
 
 from .._native import Cancel
-from ..backends.base import Plan, State
+from ..compiler.backend import Plan, State
 from ..compiler.paging import CACHE, CHUNKS, IDS, LENGTHS, PAGE_TOKENS, PAGES, POSITIONS, SAMPLED, step_graph
+from ..compiler.variant import weights_of
 from ..core.cache import Cache
-from ..core.ir import current_origin
 from ..core.sizes import Size, Sizes, assuming, fixed
 from ..core.tensors import Array
-from ..runtime.call import weights_of
 from ..runtime.compiled import CompiledGraph
 
 # A plan takes about 300 bytes for each stage, and a step's counts of tokens and of sequences decide which it needs.
@@ -81,7 +80,7 @@ class Decoder:
         compiler = graph.compiler
         self._backend = compiler.backend
         # Weights have a budget of their own, so nothing is reserved.
-        with Context(current_context().cancel), assuming(current_origin) as assumptions:
+        with Context(current_context().cancel), assuming() as assumptions:
             step = step_graph(compiler)
             # Zeros add only empty chunks, and tokens that no chunk has.
             free_lengths = [Size.of(length) for name, length in LENGTHS.items() if name != CACHE]

@@ -11,7 +11,8 @@ import numpy as np
 
 from opserve.errors import Invalid
 
-from .. import _native
+from .._native import log_sum_and_likeliest
+from .._native import sample as sample_token
 from ..core.tensors import Array
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -78,7 +79,7 @@ class Sampler:
         limits = int(min(max(sampling.top_k, 0), self._vocabulary)), sampling.top_p, sampling.min_p
         adjusted = _without(self._bans.now(), self._adjusted(logits), allowed)
         try:
-            token = _native.sample(adjusted, allowed, sampling.temperature, *limits, self._uniform())
+            token = sample_token(adjusted, allowed, sampling.temperature, *limits, self._uniform())
             sample = Sample(token, None, []) if sampling.logprobs is None else _scored(token, logits, sampling.logprobs)
         except ValueError as error:
             raise Invalid(f"no token can be sampled: {error}") from None
@@ -179,6 +180,6 @@ def _without(banned: list[int], logits: Array, allowed: Array | None) -> Array:
 
 
 def _scored(token: int, logits: Array, count: int) -> Sample:
-    log_sum, likeliest = _native.log_sum_and_likeliest(logits, count)
+    log_sum, likeliest = log_sum_and_likeliest(logits, count)
     logprob, *top = (logit - log_sum for logit in logits[[token, *likeliest]].tolist())
     return Sample(token, logprob, list(zip(likeliest, top, strict=True)))

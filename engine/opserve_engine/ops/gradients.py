@@ -5,7 +5,8 @@ from typing import Any
 
 from opserve.errors import Invalid
 
-from ..core.ir import Value, on_behalf_of, schedule
+from ..core.ir import Value, schedule
+from ..core.origin import on_behalf_of
 from ..core.sizes import same_shape, show
 from ..core.tensors import FLOATS
 from .elementwise import add, convert

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from opserve.errors import Invalid, TooLarge
 
+from ..compiler.variant import Batching
 from ..core.tensors import Array
-from .call import Batching, Call
-
-if TYPE_CHECKING:
-    from .compiled import CompiledGraph
+from .call import Bindable, Call
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,7 +25,7 @@ class Batchable:
     key: Hashable
     rows: int
     length: int  # along the padded axis, or 1 if there is none
-    _graph: CompiledGraph
+    _graph: Bindable
     _batching: Batching
     _inputs: dict[str, Array]
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from opserve.errors import Invalid
 
 from ..compiler.graph import Graph
-from ..core.ir import Origin
 from ..core.messages import path, quoted
+from ..core.origin import Origin
 from ..core.sizes import Size, show, upper_bound
 from ..core.tensors import Tensor
 

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from opserve.context import checkpoint, current_context
 from opserve.errors import Invalid
 
 from .._native import Cancel
-from ..backends.base import Plan, Program
+from ..compiler.backend import Plan
 from ..compiler.data_sizes import DataDependentSize
-from ..core.ir import Value, schedule
+from ..compiler.graph import Graph
+from ..compiler.variant import Fetches, Variant
+from ..core.ir import Value
 from ..core.messages import quoted
 from ..core.sizes import Sizes
-from ..core.tensors import Spec
+from ..core.tensors import Spec, Tensor
 from .blame import Excess, with_excess, with_sources
-
-if TYPE_CHECKING:
-    from ..compiler.pipeline import Fetches
-    from .compiled import CompiledGraph
 
 
 @dataclass(eq=False, slots=True)
@@ -43,43 +40,6 @@ class Result(Mapping[str, Any]):
 
 
 @dataclass(frozen=True)
-class Batching:
-    """Stands for a proof that calls may be batched along axis 0. Each input and output has the axes that are padded."""
-
-    fetches: Fetches
-    inputs: dict[str, tuple[int, ...]]
-    outputs: dict[str, tuple[int, ...]]
-
-
-def weights_of(program: Program) -> dict[str, int]:
-    """The bytes of each constant that the program reads, in the form in which it is held, by its key."""
-    read = [value for stage in program.stages for value in stage.node.inputs if value]
-    read += [value for node in schedule(read) for value in node.inputs if value]
-    return {value.key: value.known.nbytes for value in read if value.key and value.known is not None}
-
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """A graph compiled for one choice of outputs, gradients and replaced constants."""
-
-    program: Program
-    results: list[Value]
-    outputs: dict[str, int | slice]  # places among the results
-    grads: dict[str, int | slice] | None
-    precision: str
-    notes: list[str]
-    batching: Batching | None
-
-    @cached_property
-    def weights(self) -> dict[str, int]:
-        return weights_of(self.program)
-
-    @cached_property
-    def weight_bytes(self) -> int:
-        return sum(self.weights.values())
-
-
-@dataclass(frozen=True)
 class Binding:
     variant: Variant
     sizes: Sizes
@@ -88,12 +48,20 @@ class Binding:
     excesses: tuple[Excess, ...] = ()  # which are no error themselves, but may explain one
 
 
+class Bindable(Protocol):
+    """What a call knows of the compiled graph that it was bound from."""
+
+    parsed: Graph
+
+    def bind_general(self, fetches: Fetches, feeds: Mapping[str, Tensor]) -> Call | None: ...
+
+
 class Call:
     """Nothing has been allocated yet, so the caller can still refuse it by its cost."""
 
     __slots__ = ("binding", "cached", "feeds", "flops", "graph", "peak_bytes")
 
-    def __init__(self, graph: CompiledGraph, binding: Binding, feeds: Mapping[str, Any], cached: bool) -> None:
+    def __init__(self, graph: Bindable, binding: Binding, feeds: Mapping[str, Any], cached: bool) -> None:
         self.graph, self.binding, self.feeds, self.cached = graph, binding, feeds, cached
         self.flops, self.peak_bytes = binding.plan.flops, binding.plan.peak_bytes
 

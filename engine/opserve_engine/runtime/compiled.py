@@ -14,14 +14,15 @@ from opserve.errors import Invalid, TooLarge
 from ..compiler.data_sizes import DataDependentSize
 from ..compiler.graph import check_names
 from ..compiler.padding import refusal
-from ..compiler.pipeline import SEED, Compiler, Fetches
+from ..compiler.pipeline import SEED, Compiler
+from ..compiler.variant import Fetches, Variant
 from ..core.cache import Cache
-from ..core.ir import Origin, current_origin
 from ..core.messages import path, quoted
+from ..core.origin import Origin
 from ..core.sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
 from ..core.tensors import Spec, Tensor, dtype_of
 from .blame import excesses, with_excess
-from .call import Binding, Call, Variant
+from .call import Binding, Call
 from .feeds import SizesDiffer, check_inputs, gather_feeds
 
 # Each computed value that decides a shape is a run of its own before the call's.
@@ -61,11 +62,10 @@ class CompiledGraph:
         self._bindings: Cache[Binding | tuple[DataDependentSize, ...]] = Cache(16384)
         self.inputs = {name: spec.model_dump() for name, spec in self.parsed.inputs.items()}
         self.outputs: dict[str, dict[str, Any]] = {name: {"dtype": None, "shape": None} for name in self.parsed.outputs}
-        self.constants = list(self.parsed.constants)
 
     def verify(self, replaced: Feeds) -> None:
         """Checks every node as far as named sizes allow, and finds the types of the outputs."""
-        with suppress(Undecided), assuming(current_origin):
+        with suppress(Undecided), assuming():
             tracer = self.compiler.trace(None, self._declared(replaced), self._size_names, DataDependentSize.symbols)
             for name in self.outputs:
                 value = tracer.value(name)
@@ -76,14 +76,13 @@ class CompiledGraph:
                 by_position = {name for name, value in tracer.values.items() if value.shape[:2] == shape_of_mask}
                 self.compiler = replace(self.compiler, by_position=by_position)
 
-    def prepare(self) -> bool:
-        """Compiles for the usual call, so that the first one is as fast as the rest. Whether names sufficed."""
+    def prepare(self) -> None:
+        """Compiles for the usual call, so that the first one is as fast as the rest."""
         general = self._compile_general(Fetches(), {})
         if general.error:
             raise Invalid(*general.error)
         if self.compiler.padding_mask and not general.variant:
             raise refusal(f"its shapes cannot be worked out from the names of its sizes, as {general.obstacle}")
-        return general.variant is not None
 
     def weights(self) -> dict[str, int]:
         """The bytes of each array that its plans hold, by a key that is equal where graphs share one."""
@@ -196,7 +195,7 @@ class CompiledGraph:
             return data_sizes[size] if size in data_sizes else data_sizes.setdefault(size, size.symbols())
 
         try:
-            with assuming(current_origin) as assumptions:
+            with assuming() as assumptions:
                 tracer = self.compiler.trace(fetches, self._declared(feeds), self._size_names, symbols)
                 general = _General(self.compiler.compile(fetches, tracer), assumptions.slacks, tuple(data_sizes))
         except Undecided as error:

@@ -30,9 +30,6 @@ class SentGraphs:
         self._limits, self._compile = limits, compile
         self._cache: Cache[SentGraph] = Cache(limits.memory_bytes)
 
-    def __len__(self) -> int:
-        return len(self._cache)
-
     def find(self, graph: Mapping[str, Any], quick: bool) -> tuple[SentGraph, dict[str, Tensor]]:
         """The graph, and its large inline constants. Those are fed like inputs: hashing them to recognise the graph
         would cost more than packing them saves."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from opserve.errors import Invalid
 
-from ... import _native
+from ..._native import Runtime, instruction_sets
 from ...compiler.fold import ConstantFolder
 from ...core.ir import Value
 from ...core.limits import Limits
@@ -24,11 +24,11 @@ class CpuBackend:
     max_state_bytes: int | None = None
 
     def __init__(self, threads: int, isa: str | None, limits: Limits) -> None:
-        available = _native.instruction_sets()
+        available = instruction_sets()
         if isa and isa not in available:
             raise Invalid(f"the instruction set must be one of {', '.join(available)} here, but is {quoted(isa)}")
         self.isa = isa or available[-1]
-        self._runtime = _native.Runtime(self.isa, threads)
+        self._runtime = Runtime(self.isa, threads)
         self.has_bfloat16 = self._runtime.has_bfloat16
         # Other processors have no instruction that multiplies 16-bit integers faster than floats.
         self.has_int16 = platform.machine() == "x86_64"

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from ...compiler.rewrite import Uses, rewrite
-from ...core.ir import Node, Value, on_behalf_of
+from ...core.ir import Node, Value
+from ...core.origin import on_behalf_of
 from ...core.tensors import FLOATS, HALVES
 from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.indexing import GATHER

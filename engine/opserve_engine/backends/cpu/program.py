@@ -10,14 +10,16 @@ import numpy as np
 
 from opserve.errors import Cancelled, Invalid, TooLarge
 
-from ... import _native
-from ...core.ir import Node, Origin, Value, schedule
+from ..._native import KERNELS, Cancel, Constants, Refused, Runtime
+from ..._native import Plan as NativePlan
+from ...compiler.backend import Stage
+from ...core.ir import Node, Value, schedule
 from ...core.limits import Limits
+from ...core.origin import Origin
 from ...core.sizes import Dim, Size, Sizes
 from ...core.tensors import DTYPES, Array
 from ...ops.layout import RESHAPE
 from ...ops.norms import NORM
-from ..base import Stage
 from ..fusions import ADD_NORM
 from .lowering import LOWERINGS
 from .memory import plan_memory
@@ -30,7 +32,7 @@ _DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
 
 
 class CpuProgram:
-    def __init__(self, results: Sequence[Value], runtime: _native.Runtime, limits: Limits) -> None:
+    def __init__(self, results: Sequence[Value], runtime: Runtime, limits: Limits) -> None:
         self.runtime, self._limits = runtime, limits
         nodes = schedule(results)
         builder = Steps(nodes, results)
@@ -57,7 +59,7 @@ class CpuProgram:
         constants = [buffer for buffer in buffers if buffer.constant is not None]
         self.feeds = [buffer.feed or "" for buffer in feeds]
         self.constants = [buffer.constant for buffer in constants]
-        self.held_constants = _native.Constants(self.constants)
+        self.held_constants = Constants(self.constants)
         given = [[buffer] for buffer in (*feeds, *constants)]
         slots = [*given, *([view.buffer] for view in self.results), *plan_memory(self.steps)]
         self._given = len(given)
@@ -84,7 +86,7 @@ class CpuProgram:
         table = self._table.copy()
         with _within_64_bits():
             table[self._holes] = np.array([sizes.evaluate(size) for size in self._sizes], np.int64)[self._fillers]
-            native = _native.Plan(table, np.array(slot_bytes, np.int64), self._states, self._given, len(self.results))
+            native = NativePlan(table, np.array(slot_bytes, np.int64), self._states, self._given, len(self.results))
         types = [(tuple(map(sizes.evaluate, view.shape)), DTYPES[view.dtype]) for view in self.results]
         return CpuPlan(self, native, types, peak_bytes, flops)
 
@@ -92,20 +94,18 @@ class CpuProgram:
 @dataclass(eq=False, slots=True)
 class CpuPlan:
     program: CpuProgram
-    native: _native.Plan
+    native: NativePlan
     types: list[tuple[tuple[int, ...], np.dtype]]
     peak_bytes: int
     flops: int
 
-    def run(
-        self, feeds: Mapping[str, Array], cancel: _native.Cancel | None, seconds: list[float] | None
-    ) -> list[Array]:
+    def run(self, feeds: Mapping[str, Array], cancel: Cancel | None, seconds: list[float] | None) -> list[Array]:
         program = self.program
         times = None if seconds is None else np.zeros(len(program.steps))
         fed = [feeds[name] for name in program.feeds]
         try:
             blocks = self.native.run(program.runtime, fed, program.held_constants, cancel, times)
-        except _native.Refused as refusal:
+        except Refused as refusal:
             step, reason = refusal.args
             origin = program.steps[step].node.origin
             raise Invalid(f"{origin}: {reason}", origin.where or "inputs") from None
@@ -119,7 +119,7 @@ class CpuPlan:
 
 
 def _encode(step: CpuStep, slot_of: Mapping[Buffer, int]) -> list[Dim]:
-    words: list[Dim] = [_native.KERNELS.index(step.kernel), len(step.outputs), len(step.inputs), len(step.parameters)]
+    words: list[Dim] = [KERNELS.index(step.kernel), len(step.outputs), len(step.inputs), len(step.parameters)]
     for view in (*step.outputs, *step.inputs):
         if view is None:
             words.append(-1)

@@ -5,19 +5,16 @@ Only `open_gpu` imports either, since both belong to an optional extra.
 
 import os
 import re
-from typing import TYPE_CHECKING
 
 from opserve.errors import Invalid
 
+from ...compiler.backend import Backend
 from ...compiler.fold import ConstantFolder
 from ...core.limits import Limits
 from ...core.messages import quoted
 
-if TYPE_CHECKING:
-    from .backend import CudaBackend
 
-
-def open_gpu(device: str, folder: ConstantFolder, limits: Limits) -> "CudaBackend":
+def open_gpu(device: str, folder: ConstantFolder, limits: Limits) -> Backend:
     """Raises `Invalid`, with the reason, if there is no such device."""
     from .settings import read_settings
 

@@ -7,7 +7,8 @@ from ...compiler.matching import MAX_CHAIN, beneath_views
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
-from ...core.ir import Node, Value, on_behalf_of
+from ...core.ir import Node, Value
+from ...core.origin import on_behalf_of
 from ...core.tensors import HALVES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE, convert

@@ -8,6 +8,7 @@ from typing import Any
 from opserve.context import checkpoint
 from opserve.errors import TooLarge
 
+from ...compiler.backend import Plan, Stage
 from ...compiler.matching import long_axes
 from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import count_uses
@@ -16,7 +17,6 @@ from ...core.ir import Node, Value, schedule
 from ...core.limits import Limits
 from ...core.sizes import Dim, Size, Sizes, Undecided, assumed
 from ...ops.layout import RESHAPE, SLICE
-from ..base import Plan, Stage
 from . import attention, norms, paged_attention, primitives  # noqa: F401 (they fill LOWERINGS)
 from .buckets import PaddedPlan, rounded_up
 from .device import TORCH_DTYPES, Device
