@@ -8,7 +8,7 @@ import httpx
 import numpy as np
 import pytest
 
-from opserve_service.app import ROUTES
+from opserve_service.api import ROUTES
 from tests.support import Server, wait_until
 from tests.support.calls import ADD, RawConnection, call, error_of, head, node
 

@@ -23,6 +23,8 @@ from ..settings import Settings
 from ..telemetry.metrics import MetricTable
 from ..telemetry.roster import Roster
 
+log = logging.getLogger("opserve")
+
 CANNOT_START = 3
 SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
@@ -70,6 +72,14 @@ def _exit_with_supervisor() -> None:
         os._exit(1)
 
 
+def _log_thread_fault(fault: threading.ExceptHookArgs) -> None:
+    log.error("a thread has failed", exc_info=fault.exc_value)
+
+
+def _log_ignored_fault(fault: "sys.UnraisableHookArgs") -> None:
+    log.error("an exception had nowhere to go", exc_info=fault.exc_value)
+
+
 def serve(settings: Settings, listener: socket.socket, table: MetricTable, roster: Roster, index: int) -> None:
     """Starts with SIGNALS blocked, so one that comes early waits until it can be handled."""
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
@@ -77,8 +87,10 @@ def serve(settings: Settings, listener: socket.socket, table: MetricTable, roste
     try:
         service = Service(settings, table, index, roster)
     except (OpserveError, OSError) as error:
-        logging.getLogger("opserve").error("cannot start: %s", error)
+        log.error("cannot start: %s", error)
         sys.exit(CANNOT_START)
+    # Python's own hooks would print the exception's message, which may hold a caller's text.
+    threading.excepthook, sys.unraisablehook = _log_thread_fault, _log_ignored_fault
     config = uvicorn.Config(
         App(service),
         http=cast(Any, partial(Connection, stall_seconds=settings.stall_seconds)),

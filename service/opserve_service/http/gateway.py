@@ -5,7 +5,7 @@ It is plain ASGI, because middleware and dependency injection would each cost mo
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable
 from contextlib import suppress
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -16,6 +16,7 @@ from opserve.errors import NotFound, OpserveError
 
 from ..scheduler import HungUp
 from ..telemetry.record import HUNG_UP
+from ..telemetry.redaction import request_fields
 from .auth import Role
 from .events import EventStream
 from .replies import Reply, WrongMethod, error_reply, send_reply
@@ -31,10 +32,19 @@ _PROBES = (Role.ANYONE, Role.METRICS)
 
 class Gateway(Generic[S]):
     def __init__(
-        self, server: S, routes: Iterable[Route[S]], translate: Callable[[Exception, Request], OpserveError]
+        self,
+        server: S,
+        routes: Iterable[Route[S]],
+        translate: Callable[[Exception, Request], OpserveError],
+        field_names: Container[str],
+        input_names: Callable[[S, Request], Awaitable[Container[str]]],
     ) -> None:
-        """`translate` says what the caller is told of an exception that a handler raises."""
+        """`translate` says what the caller is told of an exception that a handler raises.
+
+        Of the names in a request, the log gets only `field_names` and that request's `input_names`.
+        """
         self._server, self._router, self._translate = server, Router(routes), translate
+        self._field_names, self._input_names = field_names, input_names
         self._ids = RequestIds()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,12 +58,13 @@ class Gateway(Generic[S]):
                 is_probe = route.role in _PROBES
                 reply = await route.handler(server, request)
             except HungUp:
-                pass
+                request.input_names = await self._input_names(server, request)
             except asyncio.CancelledError:
                 server.metrics.count_request(record, perf_counter() - context.arrived)
                 raise
             except Exception as error:
                 reply = error_reply(self._failed(error, request), request.error_form)
+                request.input_names = await self._input_names(server, request)
             if isinstance(reply, EventStream):
                 await self._stream(reply, request, send)
                 return
@@ -64,9 +75,17 @@ class Gateway(Generic[S]):
                 await send_reply(reply, record.headers(), send, request.direct, context.has_hung_up)
         finally:
             request.close()
-            name, level = _INFO if record.status < 400 else _ERROR if record.status == 500 else _WARNING
-            if level >= server.log.level and (record.failure or not is_probe):
-                server.log.write_lazily(name, "request", record.log_fields, perf_counter() - context.arrived)
+            if record.status != 200 or not (record.op or record.graph):
+                self._log_redacted(request, is_probe)
+            elif server.log.level <= logging.INFO:  # the op or graph has accepted every name, as one of its own
+                server.log.write_lazily("info", "request", record.log_fields, perf_counter() - context.arrived)
+
+    def _log_redacted(self, request: Request, is_probe: bool) -> None:
+        record, log = request.record, self._server.log
+        name, level = _INFO if record.status < 400 else _ERROR if record.status == 500 else _WARNING
+        if level >= log.level and (record.failure or not is_probe):
+            seconds = perf_counter() - request.context.arrived
+            log.write_lazily(name, "request", request_fields, record, seconds, self._field_names, request.input_names)
 
     def _authorise(self, request: Request) -> Route[S]:
         scope, headers, sites = request.scope, request.headers, self._server.sites

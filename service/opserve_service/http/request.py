@@ -3,7 +3,7 @@
 import itertools
 import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from functools import partial
 from typing import Protocol
 from urllib.parse import parse_qsl
@@ -51,6 +51,8 @@ class Request:
     params: dict[str, str]
     error_form: ErrorForm = staticmethod(OpserveError.to_json)
     """That of its route, once that is known."""
+    input_names: Container[str] = ()
+    """Those of the registered graph that it has failed to call, which the log may hold."""
 
     def __init__(self, server: Server, ids: RequestIds, scope: Scope, receive: Receive) -> None:
         self.scope = scope

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import select
 import threading
 import time
@@ -13,10 +14,15 @@ from typing import Any
 
 import orjson
 
+from .redaction import traceback_of
+
 _BACKLOG_LINES = 20_000
 _FLUSH_SECONDS = 0.05
 _LONGEST_WRITE = 1 << 17
 _PATIENCE_SECONDS = 0.5  # of any thread but the log's own, with a reader that takes nothing
+_LIBRARIES = {"uvicorn": logging.WARNING, "asyncio": logging.ERROR, "concurrent.futures": logging.ERROR}
+# asyncio goes on to show the task or callback that failed, with its arguments and its exception.
+_BEFORE_OBJECTS = re.compile(r"[\n(<]")
 
 
 class Log(logging.Handler):
@@ -30,7 +36,7 @@ class Log(logging.Handler):
         self._dropped = 0
         self._buffered = False
         self._writing = threading.Lock()
-        for name, least in (("opserve", self.level), ("uvicorn", logging.WARNING), ("asyncio", logging.ERROR)):
+        for name, least in {"opserve": self.level, **_LIBRARIES}.items():
             logger = logging.getLogger(name)
             logger.handlers, logger.propagate = [self], False
             logger.setLevel(least)
@@ -48,10 +54,12 @@ class Log(logging.Handler):
             self._write_out()
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = dict(getattr(record, "fields", {}))
-        if record.exc_info:
-            fields["traceback"] = logging.Formatter().formatException(record.exc_info)
-        self.write(record.levelname.lower(), record.getMessage(), fields)
+        fields, message = dict(getattr(record, "fields", {})), record.getMessage()
+        if record.exc_info and (error := record.exc_info[1]):
+            fields["traceback"] = traceback_of(error)
+        if record.name == "asyncio":
+            message = _BEFORE_OBJECTS.split(message, 1)[0]
+        self.write(record.levelname.lower(), message, fields)
 
     def buffer(self, shared: bool = True) -> None:
         """From now on, write from a thread of its own. `shared` says that other processes write as much."""
