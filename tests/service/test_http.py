@@ -8,6 +8,7 @@ import subprocess
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import parsedate_to_datetime
 
 import numpy as np
 import pytest
@@ -228,10 +229,12 @@ def test_a_head_that_never_ends_is_let_go(strict):
 
 def test_a_proxy_may_reuse_a_connection_after_six_seconds(server):
     with RawConnection(server, LIVE) as connection:
-        connection.reply()
+        dated = parsedate_to_datetime(connection.reply()[1]["date"])
         time.sleep(6)
         connection.send(LIVE)
-        assert connection.result() == (200, {"live": True})
+        status, headers, _ = connection.reply()
+        assert status == 200
+        assert parsedate_to_datetime(headers["date"]) > dated
 
 
 def test_probes_are_answered_while_large_json_is_read_and_written(server):

@@ -12,7 +12,7 @@ from opserve.wire import BufferPool
 from ..scheduler import HungUp
 from ..scheduler.admission import Reservation
 from ..settings import Settings
-from .connection import Exchange
+from .exchange import Exchange
 
 # An upload that brings less than this in `stall_seconds` has stalled: a byte now and then holds no memory for ever.
 _PROGRESS_BYTES = 16 << 10
@@ -53,7 +53,7 @@ class BodyReader:
         missing = direct.read_into(buffer)
         while missing:
             before, missing = missing, await direct.missing(self._settings.stall_seconds)
-            if direct.connection.lost:
+            if direct.channel.lost:
                 raise HungUp
             if missing and before - missing < _PROGRESS_BYTES:
                 direct.stop_reading()

@@ -9,7 +9,7 @@ from starlette.types import Send
 
 from opserve import errors, wire
 
-from .connection import Exchange
+from .exchange import Exchange
 
 Part = bytes | memoryview
 Headers = list[tuple[bytes, bytes]]

@@ -20,7 +20,7 @@ from ..telemetry.metrics import Metrics
 from ..telemetry.record import Record
 from .auth import Caller, Keys, Role, Sites
 from .body import BodyReader, check_size
-from .connection import DIRECT_IO, Exchange
+from .exchange import DIRECT_IO, Exchange
 from .replies import ErrorForm
 
 _SANE_ID = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch

@@ -1,0 +1,82 @@
+"""Bytes to the heads of requests, and to the pieces of chunked bodies. No other module knows the parser, zttp."""
+
+import re
+from typing import Protocol
+from urllib.parse import unquote
+
+import zttp
+from starlette.types import Scope
+
+from opserve.errors import Unreadable
+
+_TLS_HANDSHAKE = 0x16
+_NO_METHOD = bytes([*b"\r\n", _TLS_HANDSHAKE])
+_BLANK_LINE = b"\r\n\r\n"
+_ABSOLUTE_URL = re.compile(rb"https?://([^/@]+)(/.*)?", re.IGNORECASE).fullmatch
+
+
+class Receiver(Protocol):
+    scope: Scope
+    """What all its requests have in common."""
+
+    def begin_request(self, scope: Scope, length: int | None, keep_alive: bool, awaits_continue: bool) -> None:
+        """`length` is None for a chunked body. Any other body is the receiver's to read."""
+
+    def add_chunk(self, chunk: bytes) -> None: ...
+
+    def end_request(self) -> None: ...
+
+
+class Parser:
+    """Reads one connection's requests. zttp starts afresh at each, as it never sees a body of known length."""
+
+    def __init__(self) -> None:
+        self._zttp = zttp.Connection(zttp.SERVER)
+        self._tail = b""  # the last bytes that it got of the current request
+
+    def feed(self, data: bytes, at: int, receiver: Receiver) -> int:
+        """Parses up to the next blank line, where a head or a chunked body may end. Returns how far it got."""
+        tail = self._tail
+        if not tail and data[at] in _NO_METHOD:
+            if data[at] == _TLS_HANDSHAKE:  # zttp would wait for the end of its line
+                raise Unreadable("this port speaks plain HTTP, but the request is TLS")
+            return len(data) - len(data[at:].lstrip(b"\r\n"))  # some clients end a body with an uncounted line break
+        if tail and (found := (tail + data[at : at + 3]).find(_BLANK_LINE)) >= 0:
+            end = at + found + 4 - len(tail)
+        else:
+            end = found + 4 if (found := data.find(_BLANK_LINE, at)) >= 0 else len(data)
+        try:
+            event: zttp.Event = self._zttp.receive_event(data[at:end])
+            while type(event) is zttp.Data:
+                receiver.add_chunk(event.data)
+                event = self._zttp.next_event()
+        except zttp.RemoteProtocolError as error:
+            raise Unreadable(f"the request is not valid HTTP/1.1: {error}") from None
+        if type(event) is zttp.Request and self._begin(event, receiver) is not None:
+            self._zttp, self._tail = zttp.Connection(zttp.SERVER), b""
+        elif type(event) is zttp.EndOfMessage:
+            self._zttp, self._tail = zttp.Connection(zttp.SERVER), b""
+            receiver.end_request()
+        else:
+            self._tail = (tail + data[max(at, end - 3) : end])[-3:]
+        return end
+
+    def _begin(self, head: zttp.Request, receiver: Receiver) -> int | None:
+        """Returns the length of its body, unless that is chunked."""
+        fields: zttp.HeaderBlock = head.headers  # type: ignore[assignment]  # only HTTP/2 gives a list
+        path, headers = head.path, fields.to_list(lowercase_names=True)
+        if path[:1] != b"/" and (url := _ABSOLUTE_URL(path)):  # as sent to a proxy, and then the URL's host counts
+            path, headers = url[2] or b"/", [*(field for field in headers if field[0] != b"host"), (b"host", url[1])]
+        scope = {
+            **receiver.scope,
+            "http_version": head.http_version.decode(),
+            "method": head.method.decode(),
+            "path": unquote(path.decode("latin-1")),
+            "raw_path": path,
+            "query_string": head.query,
+            "headers": headers,
+        }
+        digits = fields.get(b"content-length")  # zttp has checked that it fits 64 bits
+        length = int(digits[-20:]) if digits else 0 if head.end_stream else None
+        receiver.begin_request(scope, length, not self._zttp.should_close(), head.expect_continue)
+        return length
