@@ -42,9 +42,9 @@ class Forward {
 
   // `next` is what this thread will most likely be given after this.
   void run(const Piece& piece, const Piece& next) {
-    const auto& [_, sequence, queries] = piece;
-    const Head<T> head(a_, sequence, context_);
-    out_ = a_.part<T>(step_[kOut], sequence);
+    const Range queries = piece.queries;
+    const Head<T> head(a_, piece.sequence, context_);
+    out_ = a_.part<T>(step_[kOut], piece.sequence);
     end_ = states_;
     for (i64 first = queries.begin; first < queries.end; first += strip_queries_) {
       start(head, *end_++, queries.within({first, first + strip_queries_}));
@@ -64,7 +64,7 @@ class Forward {
         }
       }
     });
-    for (State* state = states_; state < end_; ++state) finish(head, sequence, *state);
+    for (State* state = states_; state < end_; ++state) finish(head, piece.sequence, *state);
   }
 
  private:

@@ -317,7 +317,7 @@ void dequantize_int16(float* to, const Word* panel, i64 k, i64 depth) {
       const F32 scale = F32(load(block + L::kScale * L::kWidth + column));
       // Beside an infinity the other weights are zeros, and stay so. Beside a NaN they all are, so it goes everywhere.
       store(to + column,
-            (whole == 0) & (scale == kInfinity<float>) ? F32{} : __builtin_convertvector(whole, F32) * scale);
+            ((whole == 0) & (scale == kInfinity<float>)) ? F32{} : __builtin_convertvector(whole, F32) * scale);
     }
   }
 }

@@ -74,7 +74,8 @@ RowFunction<T> float_function(MapFunction function) {
     case log: return on_numbers<T>([](T x) { return LIBM(log, x); });
     case sin: return on_numbers<T>([](T x) { return LIBM(sin, x); });
     case cos: return on_numbers<T>([](T x) { return LIBM(cos, x); });
-    case softplus: return on_numbers<T>([](T x) { return greater(x, T(0)) + LIBM(log1p, LIBM(exp, -LIBM(fabs, x))); });
+    case softplus:
+      return on_numbers<T>([](T x) { return greater(x, T(0)) + LIBM(log1p, LIBM(exp, T(-__builtin_fabs(x)))); });
     case pow: return on_numbers<T>([](T a, T b) { return LIBM(pow, a, b); });
     case fmod: return on_numbers<T>([](T a, T b) { return LIBM(fmod, a, b); });
     case mod:
