@@ -35,7 +35,8 @@ def test_names_are_kept(linear, engine):
     assert graph.inputs == {"x": {"dtype": "float32", "shape": ["batch", "time", 4]}}
     assert (list(graph.constants), list(graph.outputs)) == (["w"], ["y"])
     hidden = engine.run(graph.to_dict(), {"x": X}, outputs=["h"], constants={"w": -W})["h"]
-    np.testing.assert_allclose(hidden, X @ -W, atol=1e-2)
+    # The terms are in the thousands and cancel, so the bound is float32's for a sum of four: a share of their sizes.
+    assert (abs(hidden - X.astype(float) @ -W) <= 4 * 2**-24 * (abs(X) @ W)).all()
 
 
 def test_a_weight_that_is_also_listed_as_an_input_is_a_constant(linear):
@@ -303,6 +304,28 @@ def test_resize_by_a_factor_compiles_once_for_all_sizes(factor, size, engine):
     compiled = engine.compile(from_onnx(model).to_dict(), batch=True)
     call = engine.bind(compiled, {"x": np.ones((2, 10), np.float32)})
     assert call.run()["y"].shape == (2, size) and not call.explain()["notes"]
+
+
+def test_an_integer_product_is_exact_beyond_float32(run):
+    a, b = np.random.default_rng(0).integers(0, 256, (2, 2048, 32), np.uint8)
+    model = parse("g (uint8[32, 2048] a) => (y) { y = MatMulInteger(a, b) }")
+    model.graph.initializer.append(numpy_helper.from_array(b, "b"))
+    np.testing.assert_array_equal(run(model, a=a.T)["y"], a.T.astype(np.int32) @ b, strict=True)
+
+
+@pytest.mark.parametrize("scales", ["a_scale, b_scale", "b_scale, a_scale"])
+@pytest.mark.parametrize("b_scale", ["float b_scale = {2}", "float[2] b_scale = {2, 2}"])
+def test_a_dynamic_product_takes_activations_unrounded_whichever_scale_is_first(scales, b_scale, run):
+    model = parse(f"""g (float[A, B, 4] x) => (y, fused) <int8[4, 2] b = {{0, 1, 2, 3, 4, 5, 6, 7}}, {b_scale}> {{
+        a, a_scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(a, b, zero)
+        floats = Cast <to = 1> (sums)
+        scale = Mul({scales})
+        y = Mul(floats, scale)
+        fused = com.microsoft.MatMulIntegerToFloat(a, b, {scales}, zero)
+    }}""")
+    for found in run(model, x=X).values():
+        np.testing.assert_allclose(found, X @ np.arange(0, 16, 2).reshape(4, 2), atol=1e-5)
 
 
 def test_onnx_runtimes_own_format_is_named(tmp_path):

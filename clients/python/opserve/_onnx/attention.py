@@ -55,7 +55,7 @@ def _attention(
     window = [left_window_size, 0 if is_causal else right_window_size]
     if past_key is not None and window != [-1, -1]:
         # Queries count on from the past keys, which is neither of our alignments unless q and k are equally long.
-        mask, window = _all(g, mask, *_in_window(at, q, k, at.size(past_key, 2), window)), [-1, -1]
+        mask, window = _all(g, mask, *in_window(at, q, k, at.size(past_key, 2), window)), [-1, -1]
 
     with_weights = at.wants(3) and qk_matmul_output_mode == WEIGHTS
     inputs = {"q": q, "k": k, "v": v, "mask": mask, "key_lengths": lengths, "bias": bias}
@@ -102,7 +102,7 @@ def _all(g: Graph, *conditions: Value | None) -> Value | None:
     return functools.reduce(g.and_, given) if given else None
 
 
-def _in_window(at: Site, q: Value, k: Value, first: Value | int, window: list[int]) -> list[Value]:
+def in_window(at: Site, q: Value, k: Value, first: Value | int, window: list[int]) -> list[Value]:
     """A condition on each query and key for each bound of the window, when the first query stands at `first`."""
     g, (left, right) = at.graph, window
     ahead = g.range(limit=at.size(k, 2)) - (g.unsqueeze(g.range(limit=at.size(q, 2)), [1]) + first)
@@ -112,10 +112,10 @@ def _in_window(at: Site, q: Value, k: Value, first: Value | int, window: list[in
 def _in_reach(at: Site, q: Value, k: Value, lengths: Value | None, window: list[int]) -> list[Value]:
     """What the kernel makes of `lengths` and `window`, spelled out."""
     if lengths is None:
-        return _in_window(at, q, k, 0, window)
+        return in_window(at, q, k, 0, window)
     ends = at.graph.reshape(lengths, [-1, 1, 1, 1])
     real = at.graph.less(at.graph.range(limit=at.size(k, 2)), ends)
-    return [real, *_in_window(at, q, k, ends - at.size(q, 2), window)]
+    return [real, *in_window(at, q, k, ends - at.size(q, 2), window)]
 
 
 def _scores(at: Site, q: Value, k: Value, scale: float | None, dtype: str) -> Value:

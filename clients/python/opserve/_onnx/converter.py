@@ -44,6 +44,11 @@ class Site:
     def rank(self, value: Value) -> int | None:
         return rank_of(self.types[value])
 
+    def known_sizes(self, value: Value) -> list[int | None] | None:
+        """Its shape as far as the file tells it, or None if not even the rank is known."""
+        dims = self.types[value].tensor_type.shape.dim
+        return None if self.rank(value) is None else [d.dim_value if d.HasField("dim_value") else None for d in dims]
+
     def broadcast_rank(self, *values: Value) -> int | None:
         ranks = [self.rank(value) for value in values]
         return None if None in ranks else max(filter(None, ranks), default=0)
@@ -71,6 +76,10 @@ class Site:
     def size(self, value: Value, axis: int) -> Value:
         """One size of a value, as a tensor of shape [1]. The server works such arithmetic out while compiling."""
         return self.graph.shape(value, start=axis, end=axis + 1 or None)
+
+    def if_equal(self, size: Value, other: Value, then: Value, otherwise: Value) -> Value:
+        """Chooses by two sizes. Where they have one name, the server chooses once for all calls."""
+        return self.graph.if_(otherwise, then, self.graph.reshape(self.graph.abs(size - other), []))
 
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]

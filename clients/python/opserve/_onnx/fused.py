@@ -62,8 +62,24 @@ def _activated(g: Graph, x: Value, activation: str, parameters: Sequence[float])
             return g.leaky_relu(x, alpha=alpha)
         case "Clip", [low, high]:
             return g.clip(x, low, high)
-        case "HardSigmoid", [alpha, beta]:
+        case "HardSigmoid", [alpha, beta, *_]:
             return g.clip(x * alpha + beta, 0, 1)
+        case "HardSwish", _:
+            return x * g.clip(x / 6 + 0.5, 0, 1)
+        case "Softsign", _:
+            return x / (abs(x) + 1)
+        case "ThresholdedRelu", [alpha, *_]:
+            return g.where(x > alpha, x, 0)
+        case "ScaledTanh", [alpha, beta, *_]:
+            return g.tanh(x * beta) * alpha
+        case "ParametricSoftplus", [alpha, beta, *_]:
+            return g.softplus(x * beta) * alpha
+        case "Elu", [alpha, *_]:
+            return g.where(x > 0, x, (g.exp(x) - 1) * alpha)
+        case "Celu", [alpha, *_]:
+            return _activated(g, x / alpha, "Elu", [1]) * alpha
+        case "Selu", [alpha, _, gamma]:
+            return _activated(g, x, "Elu", [alpha]) * gamma
     raise Unsupported(f'the activation "{activation}"')
 
 
@@ -77,9 +93,11 @@ def _fused_gemm(
     activation: str,
     activation_alpha: float = 0.01,
     activation_beta: float = 0.5,
+    activation_gamma: float = 1,
     **attrs: Any,
 ) -> Value:
-    return _activated(at.graph, at.graph.gemm(a, b, c, **attrs), activation, [activation_alpha, activation_beta])
+    parameters = activation_alpha, activation_beta, activation_gamma
+    return _activated(at.graph, at.graph.gemm(a, b, c, **attrs), activation, parameters)
 
 
 @converts("com.microsoft.FusedConv")

@@ -6,16 +6,21 @@ scale for the whole batch, the product takes them from before that step.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .. import wire
 from .._graph import Value
 from .converter import CONVERTERS, Site, converts
 from .ops import softmax
-from .tensors import Unsupported, dtype_name
+from .tensors import Unsupported, dtype_name, refuse_any
 from .windows import average_pool, conv, global_pool
+
+# Sums of products of 8-bit integers are exact in this dtype.
+EXACT = "float64"
 
 
 # `saturate` concerns only 8-bit floats.
@@ -66,38 +71,53 @@ def _dynamic_quantize(at: Site, x: Value) -> list[Value]:
 
 def _before_quantizing(at: Site, x: Value, scale: Value, zero_point: Value | None) -> Value | None:
     source = at.source(x, "DynamicQuantizeLinear")
-    return source.inputs[0] if source and source.outputs == [x, scale, zero_point] else None
+    return source.inputs[0] if source and all(map(operator.is_, source.outputs, (x, scale, zero_point))) else None
+
+
+def _floats(at: Site, x: Value, scale: Value, zero_point: Value | None, axis: int) -> Value:
+    """A matrix or a stack of them, dequantized. Each parameter is one number, one for each place on `axis`, which is
+    -1 or -2, or has the axes of `x`."""
+    g, other = at.graph, -3 - axis
+    shaped = {value for value in (scale, zero_point) if value is not None and (at.rank(value) or 0) > 1}
+    if shaped and at.rank(x) != 2:
+
+        def spread(value: Value) -> Value:
+            return value if value in shaped or axis == -1 else g.reshape(value, [-1, 1])
+
+        steps = g.cast_like(x, scale)
+        return (steps if zero_point is None else steps - g.cast_like(spread(zero_point), scale)) * spread(scale)
+    parameters: list[Any] = [g.squeeze(value, [other]) if value in shaped else value for value in (scale, zero_point)]
+    return g.dequantize_linear(x, *parameters, axis=axis)
+
+
+def _one(at: Site, dtype: str) -> Value:
+    return at.typed(at.graph.identity(np.ones((), wire.DTYPES[dtype])), dtype, 0)
 
 
 def activations(at: Site, x: Value, scale: Value, zero_point: Value | None) -> Value:
     """The floats that a product's left operand stands for."""
     before = _before_quantizing(at, x, scale, zero_point)
-    return at.graph.dequantize_linear(x, scale, zero_point, axis=-2) if before is None else before
+    return _floats(at, x, scale, zero_point, -2) if before is None else before
 
 
 def weights(at: Site, x: Value, scale: Value, zero_point: Value | None) -> Value:
     """The floats that a product's right operand stands for, with one scale or one for each column."""
-    return at.graph.dequantize_linear(x, scale, zero_point, axis=-1)
-
-
-def _centered(at: Site, x: Value, zero_point: Value | None, axis: int) -> Value:
-    """In float64, whose sums of such integers are exact."""
-    if zero_point is not None and (at.rank(zero_point) or 0) > 1:
-        return at.cast(x, "float64") - at.cast(zero_point, "float64")
-    return at.graph.dequantize_linear(x, np.float64(1), zero_point, axis=axis)
+    return _floats(at, x, scale, zero_point, -1)
 
 
 @converts("MatMulInteger")
 def _matmul_integer(at: Site, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return at.graph.cast(_centered(at, a, a_zero, -2) @ _centered(at, b, b_zero, -1), to="int32")
+    one = _one(at, EXACT)
+    return at.graph.cast(_floats(at, a, one, a_zero, -2) @ _floats(at, b, one, b_zero, -1), to="int32")
 
 
 @converts("ConvInteger")
 def _conv_integer(
     at: Site, x: Value, filters: Value, x_zero: Value | None = None, zero: Value | None = None, **placement: Any
 ) -> Value:
-    sums = conv(at, _centered(at, x, x_zero, 1), _centered(at, filters, zero, 0), **placement)
-    return at.graph.cast(sums, to="int32")
+    g, one = at.graph, _one(at, EXACT)
+    sums = conv(at, g.dequantize_linear(x, one, x_zero), g.dequantize_linear(filters, one, zero, axis=0), **placement)
+    return g.cast(sums, to="int32")
 
 
 @converts("Mul")
@@ -114,6 +134,8 @@ def _dynamic_product(at: Site, sums: Value, scales: Value) -> Value | None:
         return None
     (x, stored), (x_scale, scale) = product.inputs[:2], scaling.inputs
     x_zero, zero = [*product.inputs[2:], None, None][:2]
+    if _before_quantizing(at, x, scale, x_zero) is not None:
+        x_scale, scale = scale, x_scale
     before, is_conv = _before_quantizing(at, x, x_scale, x_zero), product.op_type == "ConvInteger"
     if before is None or at.rank(scale) not in (0, 1) or (is_conv and at.rank(scale)):
         return None
@@ -135,7 +157,7 @@ def _gather(at: Site, x: Value, indices: Value, *, axis: int) -> Value:
 def _dynamic_quantize_matmul(
     at: Site, a: Value, b: Value, scale: Value, zero_point: Value | None = None, bias: Value | None = None
 ) -> Value:
-    return at.biased(a @ weights(at, b, scale, zero_point), bias)
+    return _scaled_product(at, a, b, scale, zero_point, bias, [])
 
 
 @converts("com.microsoft.MatMulIntegerToFloat")
@@ -149,7 +171,33 @@ def _matmul_integer_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    return at.biased(activations(at, a, a_scale, a_zero) @ weights(at, b, b_scale, b_zero), bias)
+    """Both scales multiply the result, and the optimizer writes them in whichever order the model had."""
+    b_scale_is_of_a = _before_quantizing(at, a, b_scale, a_zero) is not None
+    if b_scale_is_of_a or (_is_one_number(at, b_scale) and not _is_one_number(at, a_scale)):
+        a_scale, b_scale = b_scale, a_scale
+    late = [] if _is_one_number(at, a_scale) else [a_scale]
+    left = activations(at, a, _one(at, at.dtype(a_scale)) if late else a_scale, a_zero)
+    return _scaled_product(at, left, b, b_scale, b_zero, bias, late)
+
+
+def _scaled_product(
+    at: Site, left: Value, b: Value, scale: Value, zero_point: Value | None, bias: Value | None, late: list[Value]
+) -> Value:
+    """`late` are scales for the result. So is that of `b`, unless it is the same all down each column."""
+    if not _is_by_column(at, scale, b):
+        scale, late = _one(at, at.dtype(scale)), [*late, scale]
+    if late and bias is not None:
+        raise Unsupported("a bias beside scales that are not one for each column, as ONNX Runtime would scale it too")
+    return at.biased(functools.reduce(at.graph.mul, late, left @ weights(at, b, scale, zero_point)), bias)
+
+
+def _is_one_number(at: Site, scale: Value) -> bool:
+    return at.known_sizes(scale) in ([], [1])
+
+
+def _is_by_column(at: Site, scale: Value, b: Value) -> bool:
+    sizes = at.known_sizes(scale)
+    return sizes is not None and (len(sizes) < 2 or (len(sizes) == at.rank(b) and sizes[-2] == 1))
 
 
 @converts("com.microsoft.MatMulNBits")
@@ -167,8 +215,10 @@ def _matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
     g = at.graph
+    refuse_any(weight_prepacked=weight_prepacked)
     if groups is not None or bits not in (2, 4, 8) or (zero_points is not None and at.dtype(zero_points) != "uint8"):
         raise Unsupported("other than 2, 4 or 8 bits in consecutive blocks with integer zero points")
 
@@ -200,9 +250,18 @@ def _between_integers(function: Callable[..., Value], at: Site, *inputs: Any, **
 
 
 def _average(at: Site, x: Value, *, channels_last: int = 0, **placement: Any) -> Value:
-    if channels_last:
-        raise Unsupported("channels last")
-    return average_pool(at, x, **placement) if placement else global_pool("reduce_mean", at, x)
+    refuse_any(channels_last=channels_last)
+    if not placement:
+        return global_pool("reduce_mean", at, x)
+    g, out = at.graph, average_pool(at, x, **placement)
+    may_hang_over = placement.get("ceil_mode") and "SAME" not in placement.get("auto_pad", "")
+    if not (may_hang_over and placement.get("count_include_pad")):
+        return out
+    # Unlike AveragePool, this counts what hangs over the end as padding too.
+    window = placement["kernel_shape"]
+    zeros, axes = [0] * len(window), [*range(2, 2 + len(window))]
+    longer = average_pool(at, g.pad(x, pads=zeros + window, axes=axes), **placement)
+    return g.slice(longer, starts=zeros, ends=g.shape(out, start=2), axes=axes)
 
 
 _BETWEEN_INTEGERS: dict[str, Callable[..., Value]] = {
@@ -232,7 +291,10 @@ def _qlinear_where(at: Site, condition: Value, *operands: Any) -> Value:
 @converts("QLinearMatMul")
 def _qlinear_matmul(at: Site, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = inputs
-    wide = functools.partial(at.cast, dtype="float32")
+
+    def wide(value: Value) -> Value:
+        return value if at.dtype(value) == "float32" else at.typed(at.cast(value, "float32"), "float32", at.rank(value))
+
     product = activations(at, a, wide(a_scale), a_zero) @ weights(at, b, wide(b_scale), b_zero)
     return _requantized(at, product, wide(scale), zero_point, a, None)
 
@@ -264,6 +326,8 @@ def _qgemm(
     trans_b: int = 0,
 ) -> Value:
     g = at.graph
+    if scale is not None and zero_point is None:
+        raise Unsupported("a scale for its result with no zero point")
     left, right = g.dequantize_linear(a, a_scale, a_zero), g.dequantize_linear(b, b_scale, b_zero, axis=1 - trans_b)
     term = None if bias is None else g.cast(bias, to="float32") * (a_scale * b_scale)
     out = g.gemm(left, right, term, alpha=alpha, beta=alpha, trans_a=bool(trans_a), trans_b=bool(trans_b))

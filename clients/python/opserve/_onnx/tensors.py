@@ -23,6 +23,12 @@ class Unsupported(Exception):
     """The model is valid, but needs something that we lack. The text is an item for the list in the refusal."""
 
 
+def refuse_any(**features: object) -> None:
+    """Refuses a node for those of its attributes and inputs that are true. Files often spell out the other values."""
+    if used := [name for name, is_used in features.items() if is_used]:
+        raise Unsupported(", ".join(used))
+
+
 def dtype_name(code: int) -> str:
     if code not in _DTYPES:
         known = code in TensorProto.DataType.values()
