@@ -1,4 +1,4 @@
 """opserve's HTTP service. `opserve serve` runs it; `opserve_service.app.create_app` builds it for another ASGI host.
 
-The modules at the top are public. The folders are internal layers, which docs/architecture.md describes.
+Only what the docs show is public. docs/architecture.md describes the folders, which are layers.
 """

@@ -1,7 +1,10 @@
 """Keys and roles, TLS, and the bind, Host and Origin rules."""
 
+import re
 import shutil
 import subprocess
+from base64 import b64encode
+from hashlib import sha256
 from urllib.parse import urljoin
 
 import httpx
@@ -115,6 +118,21 @@ def test_the_docs_page_opens_with_no_key_and_under_any_prefix(locked):
     assert (page.status_code, "needs an API key" in page.text) == (200, True)
     (server,) = locked.http.get("/openapi.json").json()["servers"]
     assert urljoin("https://ops.example/team/openapi.json", server["url"]) == "https://ops.example/team/"
+
+
+def test_the_docs_page_loads_nothing_and_may_run_only_its_own_script(server):
+    page = server.http.get("/docs")
+    inline = dict(re.findall(r"<(style|script)\b[^>]*>(.*?)</\1>", page.text, re.DOTALL))
+    hashes = {kind: f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'" for kind, text in inline.items()}
+    assert dict(rule.split(" ", 1) for rule in page.headers["content-security-policy"].split("; ")) == {
+        "script-src": hashes["script"],
+        "style-src": hashes["style"],
+        "connect-src": "'self'",
+        "require-trusted-types-for": "'script'",
+    } | dict.fromkeys(["default-src", "base-uri", "form-action", "frame-ancestors", "trusted-types"], "'none'")
+    assert re.findall(r'\b(?:src|href|action)="([^"]*)', page.text) == ["openapi.json"]
+    assert not re.search(r"://|url\(|\bimport\b", page.text)
+    assert not re.search(r"Storage|cookie|indexedDB", page.text), "the key stays in memory"
 
 
 def test_keys_rotate_without_a_restart(start_server, tmp_path):

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi.openapi.docs import get_swagger_ui_html
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -18,28 +17,13 @@ from ..http.request import Request
 from ..http.routing import Route, Routes
 from ..service import Service
 from .compute import OPS
+from .docs_page import page
 from .openai_style import OpenAIError, error_form
 from .schemas import Error, OpCall
 
 Schema = dict[str, Any]
 
 routes = Routes[Service]("Server")
-
-# A browser cannot send a key for a page itself, so the page is open to all and asks for the key at its first 401.
-_ASK_FOR_KEY = b"""<script>
-const plainFetch = window.fetch.bind(window);
-let key = null;
-window.fetch = async (url, options = {}) => {
-  if (new URL(url, location).origin !== location.origin) return plainFetch(url, options);
-  const send = () => {
-    const headers = new Headers(options.headers);
-    if (key && !headers.has("authorization")) headers.set("authorization", `Bearer ${key}`);
-    return plainFetch(url, {...options, headers});
-  };
-  const reply = await send();
-  return reply.status === 401 && (key = prompt("This server needs an API key:")) ? send() : reply;
-};
-</script>"""
 
 
 @routes.add("GET", "/openapi.json", Role.INFER, raw=[wire.JSON])
@@ -51,8 +35,7 @@ async def openapi_document(service: Service, request: Request) -> Reply:
 @routes.add("GET", "/docs", Role.ANYONE, raw=["text/html"])
 async def openapi_page(service: Service, request: Request) -> Reply:
     """This document as a page, which asks for a key if the server needs one."""
-    page = bytes(get_swagger_ui_html(openapi_url="openapi.json", title="opserve").body)
-    return Reply([page.replace(b"<body>", b"<body>" + _ASK_FOR_KEY, 1)], "text/html; charset=utf-8")
+    return page()
 
 
 def document(table: Sequence[Route[Service]]) -> Schema:
