@@ -1,4 +1,6 @@
-"""`padding_mask` skips work without changing a real position, or is refused with the reason."""
+"""`padding_mask` skips work without changing a real position, or computes it and says why."""
+
+import re
 
 import numpy as np
 import pytest
@@ -126,6 +128,7 @@ ATTENTIONS = [{}, {"window": [3, 2]}, {"relative": True}]
 def test_work_follows_the_real_tokens(default_engine, options):
     g, hidden, _ = encoder([np.arange(LENGTH) < n for n in (70, 5, 5, 4)], **options)
     compiled = default_engine.compile(g.graph(hidden), padding_mask="mask")
+    assert compiled.ignores_padding
     steps = default_engine.bind(compiled, g.feeds).explain()["steps"]
     assert [step["outputs"][0]["shape"] for step in steps if "matmul" in step["op"]] == [[1, 84, WIDTH]] * 4
     without_data = default_engine.bind(compiled, {name: Spec("int64", (4, LENGTH)) for name in g.feeds}).explain()
@@ -195,6 +198,7 @@ def test_nothing_but_padding_gives_zeros(default_engine, shape):
     ("options", "head", "reason"),
     [
         ({"hiding": "nothing"}, None, 'does not hide the keys where "mask" is 0'),
+        ({"hiding": "queries"}, None, "hides the padded queries, but not the padded keys"),
         ({"hiding": "inverted"}, None, "does not hide the keys"),
         ({"causal": True, "align": "bottom_right"}, None, "aligns to the padded length"),
         ({}, lambda g, x: g.reduce_mean(x, axes=[1]), "reduce_mean .* combines positions"),
@@ -212,12 +216,25 @@ def test_nothing_but_padding_gives_zeros(default_engine, shape):
         ({}, lambda g, x: g.div(x, g.cast(g.size("mask"), to="float32")), "computes with the padded length"),
     ],
 )
-def test_a_graph_that_depends_on_its_padding_is_refused(default_engine, options, head, reason):
+def test_padding_is_computed_unless_it_is_proved_not_to_matter(default_engine, options, head, reason):
     g, hidden, _ = encoder(MASKS["right"], **options)
-    with pytest.raises(Invalid, match=reason) as caught:
-        default_engine.compile(g.graph(head(g, hidden) if head else hidden), padding_mask="mask")
+    out = head(g, hidden) if head else hidden
+    compiled = default_engine.compile(g.graph(out), padding_mask="mask")
+    call, plain = default_engine.bind(compiled, g.feeds), default_engine.run(g.graph(out), g.feeds)[out]
+    [note] = call.explain()["notes"]
+    assert re.match(f"Padding is not skipped: .*{reason}", note) and not compiled.ignores_padding
+    if plain.shape[:2] == g.feeds["mask"].shape:
+        plain = np.where(g.feeds["mask"][..., None], plain, 0)
+    assert_close(call.run()[out], plain, roundings=4)
+
+
+@pytest.mark.parametrize("shape", [["t"], ["b", 3], [2, "t"], ["t", "t"]], ids=str)
+def test_a_mask_that_is_not_a_batch_of_any_length_is_refused(default_engine, shape):
+    g = Builder()
+    graph = g.graph(g.neg(g.input("mask", np.ones(1), shape)))
+    with pytest.raises(Invalid, match="padding_mask does not fit this graph: the mask") as caught:
+        default_engine.compile(graph, padding_mask="mask")
     assert caught.value.where == "options.padding_mask"
-    assert "can be pushed or compiled without padding_mask" in caught.value.message
 
 
 @pytest.mark.parametrize("order", [{}, {"window": [70, 70]}], ids=str)

@@ -28,6 +28,7 @@ from ..ops.norms import NORM
 from ..ops.products import MATMUL
 from ..ops.reductions import CUM_SUM, REDUCE
 from .matching import holds_size, long_axes, number, working_axes
+from .rows import Unproved
 
 # A bias this low leaves a key a weight of exactly zero, unless scores differ by thousands.
 HIDING_BIAS = -1e4
@@ -87,16 +88,12 @@ def zero_at_padding(value: Value, mask: Value) -> Value:
 
 
 def refusal(reason: str) -> Invalid:
-    advice = "The model can be pushed or compiled without padding_mask, and then computes its padding too"
-    return Invalid(f"padding cannot be skipped in this graph: {reason}. {advice}", "options.padding_mask")
+    advice = "The model can be pushed or compiled without padding_mask"
+    return Invalid(f"padding_mask does not fit this graph: {reason}. {advice}", "options.padding_mask")
 
 
 class Proof:
-    """Raises `Invalid`, with the reason, unless skipping padding leaves `results` as they are at real positions.
-
-    Some graphs that fall short are accepted all the same, since stored ones must open. They have a `doubt`, and their
-    padding must be computed.
-    """
+    """Raises `Unproved`, with the reason, unless skipping padding leaves `results` as they are at real positions."""
 
     def __init__(self, results: Sequence[Value], mask: Value) -> None:
         self.padding = padding = Padding(mask)
@@ -108,26 +105,25 @@ class Proof:
         self.skipped: set[Value] = set()  # values that are not worth computing at padding
         self.at_padding: dict[Value, float] = {mask: 0}  # those known to be one number there
         self.uses_distances = False  # whether some attention depends on how far apart two positions are
-        self.doubt: str | None = None
         self._unsure: set[Value] = set()  # in `at_padding`, but their dtype may round or wrap that number
         self._relies_on: dict[Node, Value] = {}  # the operand that keeps the padding out of a sum or an attention
         slacks = assumed()
         if any(-slack in slacks and padding.involves(slack, name) for slack in slacks for name in mask.shape):
-            self.doubt = "the mask's sizes must equal other sizes, under which shapes no longer show the positions"
+            raise Unproved("the mask's sizes must equal other sizes, under which shapes no longer show the positions")
         for node in schedule(results):
             checkpoint()
             if reason := self._objection(node):
-                raise refusal(f"{node.origin} {reason}")
-            if not self.doubt and (reason := self._doubt(node)):
-                self.doubt = f"{node.origin} {reason}"
+                raise Unproved(f"{node.origin} {reason}")
+            if self._relies_on.get(node) in self._unsure:
+                raise Unproved(f"{node.origin} relies on a number at the padding that rounding or overflow may change")
             self._learn(node)
         at_most(self.leading, padding.length)  # or a longer length would stand in for the real one without an error
         self.kept = or_(convert(mask, "bool"), less(positions(padding.length), sizes_constant(self.leading)))
         for value in results:
             as_mask = value.shape[:2] == mask.shape and not padding.is_pairwise(value)
             if self._is_length(value) or (padding.position_axis(value) is not None and not as_mask):
-                shape = show(value.shape)
-                raise refusal(f"the output {quoted(value.name)} ({shape}) follows the length, but not as the mask does")
+                output = f"the output {quoted(value.name)} ({show(value.shape)})"
+                raise Unproved(f"{output} follows the length, but not as the mask does")
 
     def seal(self, results: Sequence[Value]) -> list[Value]:
         """The same results, on which the padding has no effect even where it is computed."""
@@ -153,30 +149,13 @@ class Proof:
             return [add(outputs[0], scalar(0, operand.dtype))]  # the sign of a zero could follow the padding
         return outputs
 
-    def _doubt(self, node: Node) -> str | None:
-        padding, operand = self.padding, self._relies_on.get(node)
-        if mentions(tuple(node.attrs.values()), padding.length):
-            return "computes with the padded length"
-        if operand in self._unsure:
-            return "relies on a number at the padding that rounding or overflow may change"
-        if all(padding.position_axis(value) is None for value in node.inputs if value):
-            return None
-        if node.primitive is MATMUL and mentions(node.inputs[0].shape[-1], padding.batch):
-            return "multiplies across rows"
-        if node.primitive is ATTENTION:
-            if mentions([x.shape[2:] for x in node.inputs[1:3]], padding.batch):
-                return "attends across rows"
-            if padding.involves(node.inputs[1].shape[2]) and not operand:
-                return "hides the padded queries, but not the padded keys"
-        return None
-
     def _is_length(self, value: Value) -> bool:
         return holds_size(value, self.padding.length)
 
     def _objection(self, node: Node) -> str | None:
         padding, primitive = self.padding, node.primitive
         values = [value for value in (*node.inputs, node.out) if value]
-        if any(map(self._is_length, values)):
+        if any(map(self._is_length, values)) or mentions(tuple(node.attrs.values()), padding.length):
             return "computes with the padded length"
         by_position = [value for value in values if padding.position_axis(value) is not None]
         if not by_position:
@@ -204,7 +183,9 @@ class Proof:
             return None if self._token_strides(x) == self._token_strides(node.out) else "regroups positions"
         if primitive is MATMUL:
             contracted = (x.shape[-1], *node.inputs[1].shape[-2:])
-            return "multiplies across positions" if any(map(padding.involves, contracted)) else None
+            if any(map(padding.involves, contracted)):
+                return "multiplies across positions"
+            return "multiplies across rows" if mentions(x.shape[-1], batch) else None
         crossed = [axis for axis in working_axes(node) if axis in padding.token_axes(x)]
         if x not in by_position:  # a lookup by position is safe, as are a table's first rows
             from_front = primitive is SLICE and not any(map(padding.involves, node.attrs["starts"]))
@@ -265,6 +246,8 @@ class Proof:
             return "has positions on an axis that is not time"
         if node.attrs["bottom_right"]:
             return "aligns to the padded length"
+        if mentions([k.shape[2:], v.shape[2:]], self.padding.batch):
+            return "attends across rows"
         if not self.padding.involves(k.shape[2]):
             return None
         has_window = node.attrs["left"] >= 0 or node.attrs["right"] > 0
@@ -273,8 +256,10 @@ class Proof:
         hiding += [bias] if self.at_padding.get(bias, 0) <= HIDING_BIAS else []
         if not hiding:
             return f"does not hide the keys where {quoted(self.padding.mask.name)} is 0"
-        if by_key := [x for x in hiding if self.padding.position_axis(x) == 3]:
-            self._relies_on[node] = by_key[0]
+        by_key = [x for x in hiding if self.padding.position_axis(x) == 3]
+        if not by_key:
+            return "hides the padded queries, but not the padded keys"
+        self._relies_on[node] = by_key[0]
         return None
 
     def _learn(self, node: Node) -> None:

@@ -80,23 +80,27 @@ class Compiler:
         if self.padding_mask:
             results = narrow_to_first_token(results, tracer.value(self.padding_mask))
         obstacle = _beyond_options(fetches, self.graph) or obstacle
-        proof = Proof(results, tracer.value(self.padding_mask)) if self.padding_mask and not obstacle else None
-        notes, length, batching = [], None, None
-        if proof and not proof.doubt:
-            length = proof.padding.length
-        elif self.padding_mask:
-            apart = ", and only calls of equal length share a batch" if proof and self.batch else ""
-            notes.append(f"Padding is not skipped{apart}: {proof.doubt if proof else obstacle}.")
+        notes: list[str] = []
+        proof, batching = None, None
+        if self.padding_mask:
+            try:
+                if obstacle:
+                    raise Unproved(obstacle)
+                proof = Proof(results, tracer.value(self.padding_mask))
+            except Unproved as reason:
+                apart = ", and only calls of equal length share a batch" if self.batch and not obstacle else ""
+                notes.append(f"Padding is not skipped{apart}: {reason}.")
+        length = proof.padding.length if proof else None
         if self.batch:
             try:
                 batching = self._batching(fetches, tracer, results, length, obstacle)
             except Unproved as reason:
                 notes.append(f"The call is not batched: {reason}.")
         free_lengths: list[Dim] = []
-        if proof and not proof.doubt and self.backend.skips_padding(results):
+        if proof and self.backend.skips_padding(results):
             packer = Packer(proof, tracer.read_size)
             results, free_lengths = packer.pack(results), [proof.padding.length, packer.count]
-        elif proof and not proof.doubt:
+        elif proof:
             results, free_lengths = proof.seal(results), [proof.padding.length]
             notes.append(f"Padding is not skipped: {self.backend.device} has no kernel for this graph's attention.")
         if batching:
@@ -116,7 +120,7 @@ class Compiler:
         precision = self.backend.precision(self.precision)
         if self.precision not in (None, precision):
             notes.append(f"{self.precision} is allowed, but {self.backend.device} runs the products in {precision}.")
-        return Variant(program, results, _places(named), grads or None, precision, notes, batching)
+        return Variant(program, results, _places(named), grads or None, precision, notes, batching, proof is not None)
 
     def _batching(
         self, fetches: Fetches, tracer: Tracer, results: list[Value], length: Dim | None, obstacle: str | None

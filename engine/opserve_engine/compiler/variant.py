@@ -43,6 +43,7 @@ class Variant:
     precision: str
     notes: list[str]
     batching: Batching | None
+    ignores_padding: bool  # whether its results are proved not to depend on the padding
 
     @cached_property
     def weights(self) -> dict[str, int]:

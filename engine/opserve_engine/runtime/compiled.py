@@ -62,6 +62,7 @@ class CompiledGraph:
         self._bindings: Cache[Binding | tuple[DataDependentSize, ...]] = Cache(16384)
         self.inputs = {name: spec.model_dump() for name, spec in self.parsed.inputs.items()}
         self.outputs: dict[str, dict[str, Any]] = {name: {"dtype": None, "shape": None} for name in self.parsed.outputs}
+        self.ignores_padding = False  # whether a caller may pad rows to one length without changing their results
 
     def verify(self, replaced: Feeds) -> None:
         """Checks every node as far as named sizes allow, and finds the types of the outputs."""
@@ -83,6 +84,7 @@ class CompiledGraph:
             raise Invalid(*general.error)
         if self.compiler.padding_mask and not general.variant:
             raise refusal(f"its shapes cannot be worked out from the names of its sizes, as {general.obstacle}")
+        self.ignores_padding = bool(general.variant and general.variant.ignores_padding)
 
     def weights(self) -> dict[str, int]:
         """The bytes of each array that its plans hold, by a key that is equal where graphs share one."""
