@@ -12,7 +12,8 @@ from ..http.auth import Role
 from ..http.request import Request
 from ..scheduler import Binder
 from ..service import Service
-from ..store import Model
+from ..store import Model, TextModel
+from .token_ids import refuse_negative_ids
 
 
 def version_in_path(request: Request) -> int | None:
@@ -43,6 +44,9 @@ def use_model(request: Request, model: Model, outputs: list[str] | None) -> None
 def graph_binder(graph: Model | dict[str, Any], inputs: Mapping[str, Any], **options: Any) -> Binder:
     def bind(engine: Engine, quick: bool) -> Call:
         source = graph.compiled[engine.device] if isinstance(graph, Model) else graph
-        return engine.bind(source, inputs, quick=quick, **options)
+        call = engine.bind(source, inputs, quick=quick, **options)
+        if isinstance(graph, TextModel):
+            refuse_negative_ids(call.feeds)
+        return call
 
     return bind
