@@ -1,6 +1,7 @@
 """Decoding over a paged KV cache on the device, against attention written out in numpy."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from opserve_engine import Engine, Invalid, TooLarge
 from opserve_engine.backends.cuda import paged_attention
 from opserve_engine.backends.cuda.memory import Memory
 from opserve_engine.generation import Chunk, Decoder
-from tests.engine.test_decoder import MODELS, VOCABULARY, Model, text
+from tests.engine.test_decoder import FLOAT32_ERROR, MODELS, PROMISED, VOCABULARY, Model, assert_promise_kept, text
 from tests.support.models import write_llama
 
 from .watch import watching
@@ -25,7 +26,7 @@ def dirty_cache(decoder, pages):
     return cache
 
 
-def check_steps(decoder, model, texts, steps, atol=3e-4):
+def check_steps(decoder, model, texts, steps):
     """Each step lists how many more tokens each text gets. The texts' pages are shuffled together."""
     expected, done = [model.logits(tokens) for tokens in texts], [0] * len(texts)
     tables = np.random.default_rng(0).permutation(24 * len(texts)).reshape(len(texts), -1).tolist()
@@ -37,7 +38,7 @@ def check_steps(decoder, model, texts, steps, atol=3e-4):
         step = decoder.bind(cache, chunks)
         with watching(step.peak_bytes):
             logits = step.run()
-        np.testing.assert_allclose(logits, [expected[at][done[at] - 1] for at in taken], atol=atol)
+        np.testing.assert_allclose(logits, [expected[at][done[at] - 1] for at in taken], atol=FLOAT32_ERROR)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -57,13 +58,23 @@ def test_a_step_may_have_more_chunks_than_a_program_searches_at_once(engine):
     model, decoder = SMALL, Decoder(engine.compile(SMALL.graph()))
     chunks = [Chunk([page % VOCABULARY], 0, [page], logits=page % 43 == 0) for page in range(130)]
     expected = [model.logits(chunk.tokens)[0] for chunk in chunks if chunk.logits]
-    np.testing.assert_allclose(decoder.step(dirty_cache(decoder, 130), chunks), expected, atol=3e-4)
+    np.testing.assert_allclose(decoder.step(dirty_cache(decoder, 130), chunks), expected, atol=FLOAT32_ERROR)
 
 
-@pytest.mark.parametrize(("precision", "atol"), [("int16", 0.05), ("int8", 0.5), ("bfloat16", 0.5)])
-def test_each_precision_generates(engine, precision, atol):
-    decoder = Decoder(engine.compile(SMALL.graph(), precision=precision))
-    check_steps(decoder, SMALL, [text(21)], [(20,), (1,)], atol)
+@pytest.mark.parametrize("key_bias", [0, 400])
+@pytest.mark.parametrize("precision", PROMISED)
+def test_each_precision_keeps_its_promise_whatever_the_keys_bias(engine, precision, key_bias):
+    model, tokens = replace(SMALL, key_bias=key_bias), text(21)
+    compiled, expected = engine.compile(model.graph(), precision=precision), model.logits(tokens)
+    decoder = Decoder(compiled)
+    step = decoder.bind(
+        dirty_cache(decoder, 2),
+        [Chunk(tokens[:14], 0, [1])] + [Chunk([tokens[at]], at, [1, 0]) for at in range(14, 21)],
+    )
+    with watching(step.peak_bytes):
+        assert_promise_kept(step.run(), expected[13:], precision)
+    [whole] = engine.run(compiled, {"input_ids": [tokens], "attention_mask": [[1] * 21]})["logits"]
+    assert_promise_kept(whole, expected, precision)
 
 
 def test_a_decode_step_is_one_recording_as_its_streams_grow_and_change(engine, memory, uploads):
@@ -76,7 +87,7 @@ def test_a_decode_step_is_one_recording_as_its_streams_grow_and_change(engine, m
     for position, streams in [(17, [0, 1, 2, 3]), (16, [3, 1, 0]), (17, [2, 0, 1]), (16, [3, 2, 1, 0])]:
         uploads.clear()
         logits = decoder.step(cache, [Chunk([texts[at][position]], position, tables[at]) for at in streams])
-        np.testing.assert_allclose(logits, [expected[at][position] for at in streams], atol=3e-4)
+        np.testing.assert_allclose(logits, [expected[at][position] for at in streams], atol=FLOAT32_ERROR)
     assert len(memory.recordings) == 1 and sorted(uploads) == [(4,), (4,), (4,), (4, 4), (8,)]
 
 
@@ -86,7 +97,7 @@ def test_each_cache_has_its_own_recording(engine):
     for position in range(3):
         for tokens, cache in zip(texts, caches, strict=True):
             [logits] = decoder.step(cache, [Chunk([tokens[position]], position, [0])])
-            np.testing.assert_allclose(logits, SMALL.logits(tokens)[position], atol=3e-4)
+            np.testing.assert_allclose(logits, SMALL.logits(tokens)[position], atol=FLOAT32_ERROR)
 
 
 def test_sequences_share_and_copy_the_pages_of_a_prefix(engine):
@@ -96,7 +107,7 @@ def test_sequences_share_and_copy_the_pages_of_a_prefix(engine):
     cache.copy(1, 3)
     cache.discard(1)
     found += [*decoder.step(cache, [Chunk(tokens[23:], 23, [0, 3])])]
-    np.testing.assert_allclose(found, [SMALL.logits(tokens)[-1]] * 3, atol=3e-4)
+    np.testing.assert_allclose(found, [SMALL.logits(tokens)[-1]] * 3, atol=FLOAT32_ERROR)
 
 
 def test_caches_borrow_the_calls_memory_until_they_are_dropped(gpu, monkeypatch):

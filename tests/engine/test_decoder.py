@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import opserve
 from opserve_engine import Cancel, Cancelled, Engine, Invalid
@@ -17,6 +18,9 @@ from tests.support.models import write_llama
 from .graphs import Builder, normal
 
 VOCABULARY, WIDTH, POSITIONS = 50, 32, 1024
+FLOAT32_ERROR = 5e-5  # logits reach 35, and the worst is off by 1.6e-5
+# The error of one product, as docs/precision.md promises it.
+PROMISED = {"int16": 2e-4, "int8": 1e-2, "bfloat16": 2e-3}
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ class Model:
     value_depth: int = 64
     left: int = -1
     softcap: float | None = None
+    key_bias: float = 0  # of the first layer, where the queries then have a bias of 20
+
+    def biases(self, layer):
+        """Of the queries and the keys. They lie on the features that turn most slowly, as those of Qwen2 do."""
+        slowest = np.float32(np.arange(self.depth) == self.depth // 2 - 1) * (layer == 0 and self.key_bias > 0)
+        return np.tile(20 * slowest, self.heads), np.tile(self.key_bias * slowest, self.key_heads)
 
     def weights(self, layer):
         shapes = [(WIDTH, self.heads * self.depth), (WIDTH, self.key_heads * self.depth)]
@@ -36,7 +46,8 @@ class Model:
         return [normal(*shape, seed=4 * layer + at) / shape[0] ** 0.5 for at, shape in enumerate(shapes)]
 
     def turns(self):
-        angles = np.arange(POSITIONS)[:, None] * 0.01 ** np.linspace(0, 1, self.depth // 2)
+        slowest = 1e-6 if self.key_bias else 0.01
+        angles = np.arange(POSITIONS)[:, None] * slowest ** np.linspace(0, 1, self.depth // 2)
         return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
     def graph(self, mixer=lambda g, x: x, **attention):
@@ -49,6 +60,8 @@ class Model:
         for layer in range(2):
             *projections, out = self.weights(layer)
             q, k, v = (g.matmul(x, weight) for weight in projections)
+            if self.key_bias:
+                q, k = (g.add(y, bias) for y, bias in zip((q, k), self.biases(layer), strict=True))
             q = g.rotary_embedding(q, *self.turns(), positions, num_heads=self.heads)
             k = g.rotary_embedding(k, *self.turns(), positions, num_heads=self.key_heads)
             heads = zip((q, k, v), (self.depth, self.depth, self.value_depth), strict=True)
@@ -70,11 +83,13 @@ class Model:
 
         for layer in range(2):
             *projections, out = self.weights(layer)
-            heads = zip(projections, (self.heads, self.key_heads, self.key_heads), strict=True)
-            q, k, v = ((x @ w).reshape(count, n, -1).swapaxes(0, 1).repeat(self.heads // n, 0) for w, n in heads)
+            projected = (x @ w + bias for w, bias in zip(projections, (*self.biases(layer), 0), strict=True))
+            heads = zip(projected, (self.heads, self.key_heads, self.key_heads), strict=True)
+            q, k, v = (y.reshape(count, n, -1).swapaxes(0, 1).repeat(self.heads // n, 0) for y, n in heads)
             scores = turned(q) @ turned(k).swapaxes(1, 2) / self.depth**0.5
             scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
-            weights = np.exp(scores) * seen
+            scores = np.where(seen, scores, -np.inf)
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
             x = x + (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(count, -1) @ out
         return x @ normal(WIDTH, VOCABULARY)
 
@@ -135,7 +150,7 @@ def test_logits_equal_those_of_plain_attention(engine, name):
     found = decode(Decoder(engine.compile(MODELS[name].graph())), TEXTS, seed=1)
     assert len(found) > 20
     for (index, position), logits in found.items():
-        np.testing.assert_allclose(logits, expected_logits(name)[index][position], atol=3e-4)
+        np.testing.assert_allclose(logits, expected_logits(name)[index][position], atol=FLOAT32_ERROR)
 
 
 @pytest.mark.parametrize(
@@ -177,11 +192,45 @@ def test_attention_over_a_long_context_stops_at_its_deadline(default_engine, lla
     assert time.process_time() - started < 1
 
 
-def test_integer_precisions_hold_the_cache_in_16_bits(engine):
-    wide, narrow = (Decoder(engine.compile(Model().graph(), precision=precision)) for precision in (None, "int16"))
-    assert wide.page_bytes == 2 * narrow.page_bytes == 2 * wide.page_tokens * 2 * (64 + 64) * 4
-    for (index, position), logits in decode(narrow, TEXTS, 0).items():
-        np.testing.assert_allclose(logits, expected_logits("grouped")[index][position], atol=0.1)
+@pytest.mark.parametrize(
+    ("precision", "key_bias", "narrow_layers"),
+    [("int16", 1, 2), ("int16", 16, 1), ("int8", 16, 2), ("int8", 400, 1), ("bfloat16", 0, 0), (None, 0, 0)],
+)
+def test_integer_precisions_hold_in_16_bits_the_layers_whose_keys_allow_it(
+    default_engine, precision, key_bias, narrow_layers
+):
+    decoder = Decoder(default_engine.compile(Model(key_bias=key_bias).graph(), precision=precision))
+    numbers = decoder.page_tokens * 2 * (64 + 64)
+    assert decoder.page_bytes == numbers * (2 * narrow_layers + 4 * (2 - narrow_layers))
+
+
+def assert_promise_kept(logits, expected, precision):
+    """With attention's own, nine products follow one another, and their errors add up to √9 times one's."""
+    assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 3 * PROMISED[precision]
+
+
+@pytest.mark.parametrize("key_bias", [0, 400])
+@pytest.mark.parametrize("precision", PROMISED)
+def test_each_precision_keeps_its_promise_whatever_the_keys_bias(engine, precision, key_bias):
+    model, tokens = Model(key_bias=key_bias), text(40)
+    compiled, expected = engine.compile(model.graph(), precision=precision), model.logits(tokens)
+    found = decode(Decoder(compiled), [tokens], 0, sizes=[1])
+    assert_promise_kept([found[0, at] for at in range(40)], expected, precision)
+    [whole] = engine.run(compiled, {"input_ids": [tokens], "attention_mask": [[1] * 40]})["logits"]
+    assert_promise_kept(whole, expected, precision)
+
+
+@pytest.mark.parametrize(("dtype", "bias", "page_bytes"), [("bfloat16", 400, 8192), ("float32", 2, 4096)])
+def test_the_key_biases_of_a_models_folder_are_found(default_engine, tmp_path, dtype, bias, page_bytes):
+    folder = write_llama(tmp_path, dtype=dtype, attention_bias=True)
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if "self_attn" in name]:
+        size = bias if "k_proj" in name else 0
+        weights[name.replace("weight", "bias")] = np.full(len(weights[name]), -size, dtype)
+    save_file(weights, folder / "model.safetensors")
+    graph = opserve.from_pretrained(folder)
+    graph.text = None
+    assert Decoder(default_engine.compile(graph.to_dict(), precision="int8")).page_bytes == page_bytes
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +260,7 @@ def test_a_cancelled_step_can_run_again(decoder):
     step = decoder.bind(dirty_cache(decoder, 4), [Chunk(text(64), 0, range(4))])
     with pytest.raises(Cancelled):
         step.run(Cancel(0))
-    np.testing.assert_allclose(step.run()[0], Model().logits(text(64))[-1], atol=3e-4)
+    np.testing.assert_allclose(step.run()[0], Model().logits(text(64))[-1], atol=FLOAT32_ERROR)
 
 
 @pytest.mark.parametrize(

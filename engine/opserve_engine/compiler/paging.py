@@ -1,13 +1,13 @@
 """Turns a decoder's graph into one step of generation: new tokens of many sequences, packed, over a paged KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opserve.errors import Invalid
 
 from ..core.ir import Node, Primitive, Value, schedule
 from ..core.messages import quoted
-from ..core.origin import on_behalf_of
+from ..core.origin import Origin, on_behalf_of
 from ..core.sizes import Atom, Dim, Size, Undecided, fixed, mentions
 from ..core.tensors import DTYPES
 from ..ops.attention import ATTENTION
@@ -15,6 +15,7 @@ from ..ops.indexing import gather
 from ..ops.layout import swap, view_as
 from .data_sizes import DataDependentSize
 from .graph import Graph
+from .key_biases import with_biased_keys
 from .pipeline import Compiler
 from .rewrite import Uses, rewrite
 from .rows import Unproved, prove_rows_independent
@@ -53,8 +54,7 @@ def step_graph(compiler: Compiler) -> StepGraph:
         attentions = [node for node in schedule([hidden]) if node.primitive is ATTENTION]
         if not attentions:
             raise Unproved("it has no attention")
-        held_as = "float16" if compiler.precision in ("int16", "int8") else "float32"
-        paged = _Pager(attentions, inputs, held_as)
+        paged = _Pager(attentions, inputs, _cache_dtypes(attentions, compiler))
         logits, hidden, sampled = rewrite([logits, hidden, sampled], paged.rule)
         _prove_tokens_independent(logits, hidden, sampled, inputs)
     except (Unproved, Undecided) as reason:
@@ -111,15 +111,22 @@ def _pair_flops(attention: Node) -> int:
     return fixed(q.shape[1] * 2 * (q.shape[3] + v.shape[3]))
 
 
+def _cache_dtypes(attentions: Sequence[Node], compiler: Compiler) -> dict[Origin, str]:
+    if compiler.precision not in ("int16", "int8"):
+        return {node.origin: "float32" for node in attentions}
+    exact = with_biased_keys([node.out for node in attentions], compiler.precision, compiler.folder)
+    return {node.origin: "float32" if node.origin in exact else "float16" for node in attentions}
+
+
 def _page_bytes(attention: Node, held_as: str) -> int:
     _, k, v = attention.inputs[:3]
     return fixed(PAGE_TOKENS * k.shape[1] * (k.shape[3] + v.shape[3])) * DTYPES[held_as].itemsize
 
 
 class _Pager:
-    def __init__(self, attentions: Sequence[Node], inputs: dict[str, Value], held_as: str) -> None:
+    def __init__(self, attentions: Sequence[Node], inputs: dict[str, Value], held_as: Mapping[Origin, str]) -> None:
         self._mask, self._held_as, self._offset = inputs[MASK], held_as, 0
-        self.page_bytes = sum(_page_bytes(node, held_as) for node in attentions)
+        self.page_bytes = sum(_page_bytes(node, held_as[node.origin]) for node in attentions)
         self._feeds = (
             Value("uint8", (_length(CACHE), self.page_bytes), name=CACHE),
             Value("int64", (_length(CHUNKS), 4), name=CHUNKS),
@@ -135,7 +142,7 @@ class _Pager:
         if any(x.dtype == "float64" or x.shape[::2] != (1, _length(IDS)) for x in (q, k, v)):
             raise Unproved(f"{node.origin} must attend among the tokens, in float32 or less")
         by_token = [view_as(swap(x, 1, 2), (x.shape[2], x.shape[1], x.shape[3])) for x in (q, k, v)]
-        nbytes = _page_bytes(node, self._held_as)
+        nbytes = _page_bytes(node, self._held_as[node.origin])
         out = PAGED_ATTENTION(
             [*by_token, *self._feeds],
             q.dtype,
@@ -143,7 +150,7 @@ class _Pager:
             **{name: attrs[name] for name in ("scale", "softcap", "left")},
             offset=self._offset,
             nbytes=nbytes,
-            held_as=self._held_as,
+            held_as=self._held_as[node.origin],
         )
         self._offset += nbytes
         return swap(view_as(out, (1, *out.shape)), 1, 2)

@@ -7,6 +7,7 @@ from opserve.errors import Invalid
 
 from ..._native import Runtime, instruction_sets
 from ...compiler.fold import ConstantFolder
+from ...compiler.key_biases import with_biased_keys
 from ...core.ir import Value
 from ...core.limits import Limits
 from ...core.messages import quoted
@@ -38,8 +39,11 @@ class CpuBackend:
     def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> CpuProgram:
         # int16's weights are smaller anywhere, and with no precision half-precision weights keep their size.
         allowed = precision if precision in (None, "int16") else self.precision(precision)
+        exact = with_biased_keys(results, allowed, self.folder) if allowed == "bfloat16" else ()
         results = fuse(fuse_rotations(widen(results)))
-        results = choose_formats(results, allowed, self._runtime.panel_bytes, self.has_int16, self._runtime.has_vnni)
+        results = choose_formats(
+            results, allowed, exact, self._runtime.panel_bytes, self.has_int16, self._runtime.has_vnni
+        )
         return CpuProgram(round_in_place(self.folder.fold(results)), self._runtime, self._limits)
 
     def precision(self, wanted: str | None) -> str:

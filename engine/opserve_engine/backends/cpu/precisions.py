@@ -1,6 +1,6 @@
 """Chooses what each product multiplies in, and packs constant weights. Packing is more graph, which folding runs."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache
 
 from ...compiler.fold import constant_results
@@ -8,6 +8,7 @@ from ...compiler.matching import is_dequantized
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
 from ...core.ir import Node, Primitive, Value, schedule
+from ...core.origin import Origin
 from ...core.sizes import fixed
 from ...core.tensors import DTYPES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
@@ -44,9 +45,14 @@ _WIDEST_INT8_PANEL = 32
 
 
 def choose_formats(
-    results: Sequence[Value], precision: str | None, panel_bytes: int, has_int16: bool, has_vnni: bool = False
+    results: Sequence[Value],
+    precision: str | None,
+    exact: Container[Origin],
+    panel_bytes: int,
+    has_int16: bool,
+    has_vnni: bool,
 ) -> list[Value]:
-    """With no `precision`, weights that their author quantized run in int8."""
+    """With no `precision`, weights that their author quantized run in int8. The `exact` attentions round nothing."""
     nodes = schedule(results)
     constants, sources = constant_results(nodes)
     quantized_once = cache(_quantized)
@@ -82,7 +88,7 @@ def choose_formats(
 
     def rule(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
         if node.primitive in _ATTENTIONS and rounds_attention and node.out.dtype == "float32":
-            return node.with_inputs(node.inputs, bfloat16=True).outputs
+            return None if node.origin in exact else node.with_inputs(node.inputs, bfloat16=True).outputs
         return product(node, *next(decisions)) if node.primitive is FUSED_MATMUL else None
 
     return rewrite(results, rule)

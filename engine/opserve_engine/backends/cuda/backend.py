@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...compiler.fold import ConstantFolder
+from ...compiler.key_biases import with_biased_keys
 from ...compiler.rewrite import rewrite
 from ...core.ir import Value, schedule
 from ...core.limits import Limits
@@ -24,10 +25,11 @@ class CudaBackend:
         self.max_state_bytes: int | None = gpu.memory.for_states // 2
 
     def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> CudaProgram:
+        exact = with_biased_keys(results, precision, self.folder) if precision == "bfloat16" else ()
         # Folding runs on the CPU, which knows nothing of these fusions, so it comes first.
         results = fuse(self.folder.fold(rewrite(results, keep_halves, refuse_deep_heads)))
         if self.precision(precision) == "bfloat16":
-            results = self.folder.fold(round_operands(results, weights_only=precision != "bfloat16"))
+            results = self.folder.fold(round_operands(results, exact, weights_only=precision != "bfloat16"))
         return CudaProgram(results, self.gpu, self._limits, free_lengths)
 
     def precision(self, wanted: str | None) -> str:

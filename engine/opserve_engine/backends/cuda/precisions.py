@@ -1,6 +1,6 @@
 """Chooses how each product's weights are held, and what it multiplies in."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache, partial
 
 from ...compiler.matching import MAX_CHAIN, beneath_views
@@ -8,7 +8,7 @@ from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
 from ...core.ir import Node, Value
-from ...core.origin import on_behalf_of
+from ...core.origin import Origin, on_behalf_of
 from ...core.tensors import HALVES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE, convert
@@ -46,8 +46,8 @@ def _unwidened(value: Value, depth: int = MAX_CHAIN) -> Value | None:
     return narrow and node.primitive([narrow], narrow.dtype, value.shape, **node.attrs)
 
 
-def round_operands(results: Sequence[Value], weights_only: bool) -> list[Value]:
-    """To bfloat16. Sums and results stay float32."""
+def round_operands(results: Sequence[Value], exact: Container[Origin], weights_only: bool) -> list[Value]:
+    """To bfloat16. Sums and results stay float32, as do the operands of the `exact` attentions."""
     rounded = cache(partial(convert, dtype="bfloat16"))
 
     def product(node: Node, uses: Uses) -> Value | None:
@@ -59,7 +59,7 @@ def round_operands(results: Sequence[Value], weights_only: bool) -> list[Value]:
         return node.with_inputs([rounded(a), rounded(b), *bias]).out
 
     def attention(node: Node, uses: Uses) -> Sequence[Value] | None:
-        if weights_only or node.primitive not in _ATTENTIONS or node.out.dtype != "float32":
+        if weights_only or node.primitive not in _ATTENTIONS or node.origin in exact or node.out.dtype != "float32":
             return None
         if node.primitive is ATTENTION and uses[node.outputs[2]]:
             return None  # a gradient follows, which must find the very scores that the statistics came from
