@@ -13,6 +13,8 @@ torch = pytest.importorskip("torch")
 
 import transformers  # noqa: E402
 
+from tests.support.models import change  # noqa: E402
+
 from .references import forward, save_random  # noqa: E402
 
 pytestmark = pytest.mark.model
@@ -67,6 +69,35 @@ def rope(kind, **parameters):
 def test_random_models(tmp_path, family, options):
     reference = save_random(tmp_path, family, "AutoModelForCausalLM", **options)
     assert_greedy_matches(decoder_of(tmp_path), reference, list(range(3, 100, 2)), 100)
+
+
+def test_a_folders_generation_settings_give_transformers_tokens(tmp_path):
+    save_random(tmp_path, "llama", "AutoModelForCausalLM")
+    decoder, prompt = decoder_of(tmp_path), [5, 6, 7, 5, 6]
+
+    def both(**settings):
+        (tmp_path / "generation_config.json").write_text("{}")
+        change(tmp_path, "generation_config.json", do_sample=False, max_new_tokens=60, **{"eos_token_id": 2} | settings)
+        text = opserve.from_pretrained(tmp_path).text
+        sampler, ours = Sampler(decoder.vocabulary, prompt, Sampling(**text.sampling)), []
+        pages = range(80 // decoder.page_tokens + 1)
+        while len(ours) < text.max_new_tokens and not set(ours) & set(text.eos_token_ids):
+            ours.append(
+                sampler.sample(decoder.step(decoder.cache(len(pages)), [Chunk(prompt + ours, 0, pages)])[0]).token
+            )
+        reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert ours == reference.generate(torch.tensor([prompt]))[0, len(prompt) :].tolist()
+        return ours
+
+    plain = both()
+    ends = [2, plain[2]]
+    assert both(suppress_tokens=plain[3:5]) != plain
+    assert both(begin_suppress_tokens=plain[:1]) != plain
+    assert both(bad_words_ids=[[6, plain[0]], plain[1:4], [9]]) != plain
+    assert both(no_repeat_ngram_size=2, repetition_penalty=0.5) != both(repetition_penalty=0.5)
+    assert both(eos_token_id=ends, bad_words_ids=[ends[1:], [9]]) == plain[:3]
+    assert len(both(eos_token_id=ends, min_new_tokens=3, min_length=50)) > 3
+    assert len(both(eos_token_id=ends, min_length=8)) > 3
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("int16", 1e-4), ("int8", 0.005)])

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import opserve
-from tests.support.models import InProcess
+from tests.support.models import InProcess, change
 
 torch = pytest.importorskip("torch")
+
+import transformers  # noqa: E402
 
 from .references import DECODERS, assert_matches, forward, save_random  # noqa: E402
 
@@ -102,6 +104,25 @@ def rope(kind, **parameters):
 )
 def test_language_models(tmp_path, family, options):
     assert_same_logits(tmp_path, save_random(tmp_path, family, "AutoModelForCausalLM", **options), "generate")
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "stated"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, {"attention_bias": False}),
+        ("qwen3", {"attention_bias": True, "head_dim": 128}, {"attention_bias": False}),
+        ("modernbert", {"norm_bias": True, "mlp_bias": True}, {"norm_bias": False}),
+        ("modernbert", {}, {"sliding_window": 5}),
+        ("gpt2", {}, {"num_attention_heads": 2}),
+        ("distilbert", {}, {"num_hidden_layers": 2}),
+    ],
+    ids=str,
+)
+def test_a_config_that_was_edited_is_read_as_transformers_reads_it(tmp_path, family, saved, stated):
+    save_random(tmp_path, family, "AutoModelForSequenceClassification", **saved)
+    change(tmp_path, "config.json", "head_dim", **stated)
+    reference = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert_same_logits(tmp_path, reference, "classify")
 
 
 def test_angles_stay_right_far_into_a_context(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import opserve
-from opserve.models.folder import open_folder
+from opserve.models.folder import Folder
 from opserve.models.tokenizer import TokenizerFiles
 from tests.support.models import InProcess
 
@@ -55,22 +55,23 @@ def test_classifier():
 
 
 @pytest.mark.parametrize(
-    ("name", "model_type", "files"),
+    ("name", "files"),
     [
-        ("google-bert/bert-base-cased", "bert", "tokenizer.json tokenizer_config.json"),
-        ("dslim/bert-base-NER", "bert", "vocab.txt tokenizer_config.json special_tokens_map.json added_tokens.json"),
-        ("sentence-transformers/all-mpnet-base-v2", "mpnet", "vocab.txt tokenizer_config.json special_tokens_map.json"),
-        ("FacebookAI/roberta-base", "roberta", "tokenizer.json"),
-        ("FacebookAI/roberta-base", "roberta", "vocab.json merges.txt"),
-        ("FacebookAI/xlm-roberta-base", "xlm-roberta", "tokenizer.json tokenizer_config.json"),
-        ("distilbert/distilgpt2", "gpt2", "vocab.json merges.txt"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "tokenizer.json tokenizer_config.json"),
+        ("google-bert/bert-base-cased", "tokenizer.json tokenizer_config.json"),
+        ("dslim/bert-base-NER", "vocab.txt tokenizer_config.json special_tokens_map.json added_tokens.json"),
+        ("sentence-transformers/all-mpnet-base-v2", "vocab.txt tokenizer_config.json special_tokens_map.json"),
+        ("FacebookAI/roberta-base", "tokenizer.json"),
+        ("FacebookAI/roberta-base", "vocab.json merges.txt"),
+        ("FacebookAI/xlm-roberta-base", "tokenizer.json tokenizer_config.json"),
+        ("distilbert/distilgpt2", "vocab.json merges.txt"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json tokenizer_config.json"),
     ],
 )
-def test_tokenizers(tmp_path, name, model_type, files):
+def test_tokenizers(tmp_path, name, files):
     for file in ["config.json", *files.split()]:
         shutil.copy(hf_hub_download(name, file), tmp_path)
-    ours = TokenizerFiles(open_folder(tmp_path), "", model_type).tokenizer(lower_case=False)
+    folder = Folder(tmp_path)
+    ours, _ = TokenizerFiles(folder, "", folder.settings("config.json")).read(lower_case=False)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert [row.ids for row in ours.encode_batch(TEXTS)] == theirs(TEXTS)["input_ids"]
     assert ours.encode(*TEXTS[3:5]).ids == theirs(*TEXTS[3:5])["input_ids"]

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import opserve
-from tests.support.models import InProcess, write_bert, write_files
+from tests.support.models import InProcess, change, write_bert, write_files
 
 torch = pytest.importorskip("torch")
 
+import transformers  # noqa: E402
 from sentence_transformers import CrossEncoder, SentenceTransformer  # noqa: E402
 from sentence_transformers.sentence_transformer import modules  # noqa: E402
 
@@ -93,3 +94,47 @@ def test_a_cross_encoder_that_it_saves(tmp_path, family):
     model, pairs = InProcess(opserve.from_pretrained(tmp_path / "model")), list(zip(TEXTS, TEXTS[::-1], strict=True))
     assert (model.graph.text.task, model.graph.text.max_tokens) == ("rerank", 50)
     assert_matches(model(pairs)[:, 0], reference.predict(pairs, activation_fn=torch.nn.Identity()))
+
+
+def test_the_stated_width_and_the_side_that_tokenizer_json_cuts(tmp_path):
+    change(write_bert(tmp_path), "config_sentence_transformers.json", truncate_dim=8)
+    cut = {"direction": "Left", "max_length": 16, "strategy": "LongestFirst", "stride": 0}
+    assert_same_embeddings(change(tmp_path, "tokenizer.json", truncation=cut))
+
+
+FLAT = (
+    "\n{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n{% elif m.role == 'query' %}Q {{ m.content }}"
+    "{% elif m.role == 'document' %} D {{ m.content }}{% endif %}{% endfor %}{{ eos_token }} yes"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        (FLAT, None),
+        (FLAT, 'Is it "good" %} \\ 東京 🙂?\n'),
+        (FLAT.replace("m.content", "m.content[0].text"), None),
+        ("{{ messages[1].content }} for {{ messages[0].content }}", None),
+    ],
+)
+def test_a_reranker_with_a_template(tmp_path, template, prompt):
+    save_random(tmp_path, "qwen3", "AutoModelForSequenceClassification", num_labels=1)
+    write_files(tmp_path, {"chat_template.jinja": template})
+    prompts = {"prompts": {"ask": prompt}, "default_prompt_name": "ask"} if prompt else {}
+    reference, pairs = CrossEncoder(str(tmp_path), device="cpu", **prompts), [("the cat", "a dog sat"), ("sun", "")]
+    if prompt:
+        reference.save(str(tmp_path := tmp_path / "saved"), create_model_card=False)
+    model = InProcess(opserve.from_pretrained(tmp_path))
+    render = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template
+    for query, document in pairs:
+        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        text = render(messages, chat_template=model.graph.text.chat_template, tokenize=False)
+        ids = np.array([model.tokenizer.encode(text, add_special_tokens=False).ids])
+        ours = model.run({"input_ids": ids, "attention_mask": np.ones_like(ids)})
+        assert_matches(ours[0], reference.predict([(query, document)], activation_fn=torch.nn.Identity()))
+
+
+def test_a_reranker_passes_over_its_bases_template_for_conversations(tmp_path):
+    save_random(tmp_path, "qwen3", "AutoModelForSequenceClassification", num_labels=1)
+    write_files(tmp_path, {"chat_template.jinja": FLAT.replace("query", "user").replace("document", "assistant")})
+    assert opserve.from_pretrained(tmp_path).text.chat_template is None

@@ -10,15 +10,10 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 import opserve
-from tests.support.models import InProcess, word_piece, write_bert, write_files, write_llama
+from tests.support.models import InProcess, change, marked_byte_pairs, word_piece, write_bert, write_files, write_llama
 
 TEXTS = ["The cat sat on the mat.", "", "Crème 東京 🙂"]
 POOLING = "1_Pooling/config.json"
-
-
-def change(folder, name, *without, **settings):
-    old = json.loads((folder / name).read_text())
-    write_files(folder, {name: {key: old[key] for key in old if key not in without} | settings})
 
 
 def take_weights(folder):
@@ -81,6 +76,16 @@ def edited_on_windows(folder):
     (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-16")
 
 
+def under_another_name(folder):
+    (folder / "model.safetensors").rename(folder / "weights.safetensors")
+    change(folder, "config.json", transformers_weights="weights.safetensors")
+
+
+def with_settings_that_change_nothing(folder):
+    change(folder, "config.json", head_dim=5, num_beams=4, hidden_dropout_prob=0.5, torch_dtype="bfloat16")
+    change(folder, "sentence_bert_config.json", model_args={"attn_implementation": "eager", "trust_remote_code": True})
+
+
 def no_stated_limit(folder):
     (folder / "sentence_bert_config.json").unlink()
     change(folder, "tokenizer_config.json", model_max_length=1e30)
@@ -101,6 +106,8 @@ def clean(tmp_path_factory):
         new_format,
         in_a_subfolder,
         edited_on_windows,
+        under_another_name,
+        with_settings_that_change_nothing,
         no_stated_limit,
     ],
 )
@@ -130,6 +137,7 @@ def test_weights_keep_their_names_and_are_mapped(tmp_path, dtype):
         ("classify", {}, "softmax"),
         ("classify", {"problem_type": "multi_label_classification"}, "sigmoid"),
         ("classify", {"problem_type": "regression"}, "raw"),
+        ("classify", {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}, "sigmoid"),
         ("tag", {}, "softmax"),
     ],
 )
@@ -156,6 +164,74 @@ def test_what_generation_needs(tmp_path):
     text = opserve.from_pretrained(write_files(tmp_path, {"chat_template.jinja": "{{ messages }}"})).text
     assert (text.eos_token_ids, text.sampling) == ([1, 3], {"temperature": 0.6, "top_k": 20})
     assert (text.chat_template, text.special_tokens["bos_token"], text.max_tokens) == ("{{ messages }}", "<s>", 512)
+
+
+def test_the_tokenizers_end_token_ends_a_reply_too(tmp_path):
+    change(write_llama(tmp_path, generation={"eos_token_id": 1}), "tokenizer_config.json", eos_token="<|im_end|>")
+    assert opserve.from_pretrained(tmp_path).text.eos_token_ids == [1, 3]
+
+
+def test_the_folder_gives_a_requests_defaults(tmp_path):
+    settings = {"do_sample": False, "temperature": 0.7, "typical_p": 0.5, "stop_strings": "Q:", "max_new_tokens": 9}
+    text = opserve.from_pretrained(write_llama(tmp_path, generation=settings)).text
+    assert (text.sampling, text.stop, text.max_new_tokens) == ({"temperature": 0}, ["Q:"], 9)
+
+
+def test_an_old_config_gives_them_but_for_the_librarys_own(tmp_path):
+    write_llama(tmp_path, do_sample=False, top_k=50, num_beams=1, no_repeat_ngram_size=3, repetition_penalty=1.2)
+    assert opserve.from_pretrained(tmp_path).text.sampling == {}
+    (tmp_path / "generation_config.json").unlink()
+    assert opserve.from_pretrained(tmp_path).text.sampling == {"no_repeat_ngram_size": 3, "repetition_penalty": 1.2}
+
+
+def tokenizer_of(folder, saved, **config):
+    write_files(write_llama(folder, layers=1), {"tokenizer.json": saved.to_str(), "tokenizer_config.json": config})
+    return Tokenizer.from_str(opserve.from_pretrained(folder).text.tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, "<s> ▁cat </s> ▁a"),
+        ({"legacy": True, "add_bos_token": True}, "<s> ▁cat </s> ▁a"),
+        ({"add_eos_token": True}, "<s> ▁cat </s> ▁a </s>"),
+        ({"add_bos_token": False}, "▁cat </s> ▁a"),
+        ({"legacy": False}, "<s> ▁cat </s> a"),
+        ({"add_prefix_space": False}, "<s> c a t </s> a"),
+        ({"tokenizer_class": "PreTrainedTokenizerFast", "legacy": False, "add_bos_token": False}, "<s> ▁cat </s> ▁a"),
+    ],
+    ids=str,
+)
+def test_a_llama_tokenizer_follows_its_config(tmp_path, config, expected):
+    tokenizer = tokenizer_of(tmp_path, marked_byte_pairs(), **{"tokenizer_class": "LlamaTokenizer"} | config)
+    assert tokenizer.encode("cat</s>a").tokens == expected.split()
+    assert tokenizer.decode(tokenizer.encode("the cat").ids) == "the cat"
+
+
+def test_a_tokenizer_saved_in_training_drops_no_merges(tmp_path):
+    saved = marked_byte_pairs()
+    saved.model.dropout = 0.9
+    assert tokenizer_of(tmp_path, saved).encode("the capital").tokens == ["<s>", "▁the", "▁capital"]
+
+
+@pytest.mark.parametrize(("stated", "side"), [(None, "left"), ("right", "right")])
+def test_the_side_that_is_cut(tmp_path, stated, side):
+    tokenizer = word_piece()
+    tokenizer.enable_truncation(8, direction="left")
+    write_files(write_bert(tmp_path), {"tokenizer.json": tokenizer.to_str()})
+    change(tmp_path, "tokenizer_config.json", truncation_side=stated)
+    assert opserve.from_pretrained(tmp_path).text.truncation_side == side
+
+
+def test_a_tied_weight_may_be_stored_under_either_name(tmp_path):
+    weights = take_weights(write_llama(tmp_path, layers=1, tie_word_embeddings=True))
+    tied, results = weights.pop("lm_head.weight"), []
+    del weights["model.embed_tokens.weight"]
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        folder = write_llama(tmp_path / name, layers=1, tie_word_embeddings=True)
+        write_files(folder, {"model.safetensors": weights | {name: tied}})
+        results.append(InProcess(opserve.from_pretrained(folder))(TEXTS))
+    np.testing.assert_array_equal(*results)
 
 
 def test_old_and_new_rope_settings_agree(tmp_path):
@@ -189,6 +265,12 @@ def refusal(folder, **options):
         (configured(is_decoder=True), "is_decoder"),
         (configured(auto_map={"AutoModel": "mine.Model"}), "code of its own"),
         (configured(quantization_config={"bits": 4}), "quantized"),
+        (configured(per_layer_config={"0": {"hidden_act": "relu"}}), "per_layer_config"),
+        (lambda folder: write_files(folder, {"adapter_config.json": {"peft_type": "LORA"}}), "adapter_config.json"),
+        (configured("tokenizer_config.json", auto_map={"AutoTokenizer": ["mine.Mine", None]}), "code of its own"),
+        (configured("tokenizer_config.json", word_tokenizer_type="mecab"), "mecab"),
+        (configured("sentence_bert_config.json", model_args={"add_pooling_layer": False}), "add_pooling_layer"),
+        (configured("sentence_bert_config.json", modality_config={"message": {}}), "chat template"),
         (configured(POOLING, pooling_mode="median"), "median"),
         (configured(POOLING, pooling_mode_median_tokens=True), "pooling_mode_median_tokens"),
         (lambda folder: add_module(folder, "mine.Normalize"), "mine.Normalize"),
@@ -213,6 +295,9 @@ def test_what_is_not_supported_is_named_with_the_onnx_route(tmp_path, spoil, cau
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
         (configured(num_attention_heads="2"), '"num_attention_heads" in config.json must be a whole number'),
         (configured(num_attention_heads=5), '"hidden_size" in config.json must be a multiple of its 5 heads'),
+        (configured(hidden_size=64), '"hidden_size" in config.json calls for 64'),
+        (configured(layer_norm_eps=-1), '"layer_norm_eps" in config.json must be above 0'),
+        (configured("tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_eos_token=True), "adds the token"),
         (configured(num_hidden_layers=3), "lacks the weight encoder.layer.2."),
         (configured(max_position_embeddings=65), "position_embeddings.weight has 64 rows"),
         (
@@ -226,6 +311,64 @@ def test_what_is_not_supported_is_named_with_the_onnx_route(tmp_path, spoil, cau
 def test_a_broken_folder_is_refused_with_the_cause(tmp_path, spoil, cause):
     spoil(write_bert(tmp_path))
     assert cause in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *(
+            ("generation_config.json", settings)
+            for settings in [
+                {"repetition_penalty": 0},
+                {"temperature": -1},
+                {"temperature": float("inf")},
+                {"temperature": 10**400},
+                {"top_p": 1.5},
+                {"top_k": -2},
+                {"min_p": float("nan")},
+                {"max_new_tokens": 0},
+                {"no_repeat_ngram_size": -1},
+                {"eos_token_id": [1, 9999]},
+                {"suppress_tokens": [-1]},
+                {"bad_words_ids": [[4, 9999]]},
+                {"bad_words_ids": [[]]},
+                {"stop_strings": [""]},
+                {"do_sample": "no"},
+                {"num_beams": 4},
+                {"typical_p": 0.9},
+                {"sequence_bias": [[[4], 2.0]]},
+                {"forced_bos_token_id": 0},
+            ]
+        ),
+        ("config.json", {"rope_theta": float("nan")}),
+        ("config.json", {"rope_theta": 0}),
+        ("config.json", {"rope_scaling": {"type": "linear", "factor": 0}}),
+        ("config.json", {"rope_parameters": {"rope_type": "yarn", "beta_fast": -1}}),
+        ("config.json", {"rope_parameters": {"full_attention": {"rope_theta": 500}}}),
+        ("config.json", {"rms_norm_eps": float("nan")}),
+        ("config.json", {"num_key_value_heads": 3}),
+        ("config.json", {"num_key_value_heads": 4}),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_a_bad_setting_is_refused_with_its_name_and_its_files(tmp_path, name, settings):
+    assert f'"{next(iter(settings))}"' in (
+        message := refusal(change(write_llama(tmp_path, layers=1), name, **settings))
+    )
+    assert f" in {name}" in message
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"id2label": {1: "a", 2: "b", 3: "c"}},
+        {"problem_type": "ranking"},
+        {"sbert_ce_default_activation_function": "torch.nn.modules.activation.Tanh"},
+    ],
+    ids=str,
+)
+def test_scores_that_would_mislead_are_refused(tmp_path, settings):
+    assert next(iter(settings)) in refusal(write_bert(tmp_path, "classify", **settings))
 
 
 def test_a_task_that_the_model_cannot_do_is_refused(tmp_path):

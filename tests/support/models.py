@@ -50,6 +50,20 @@ def byte_pairs(special):
     return tokenizer
 
 
+def marked_byte_pairs():
+    """As Llama 2's tokenizer.json: a mark before each run of text, and <s> before all."""
+    merges = dict.fromkeys(("▁" + word[:end], word[end]) for word in WORDS for end in range(len(word)))
+    tokens = ["<unk>", "<s>", "</s>", "▁", "\n", *map(chr, range(33, 127)), *map("".join, merges)]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(merges), unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s>:1 $B:1", [("<s>", 1)])
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)
+    tokenizer.decoder = decoders.Sequence(list(steps))
+    tokenizer.add_special_tokens(tokens[:3])
+    return tokenizer
+
+
 def write_files(folder, files):
     """Writes each file as text, as safetensors or as JSON, and returns the folder."""
     for name, content in files.items():
@@ -204,3 +218,9 @@ class InProcess:
 
     def __call__(self, texts):
         return self.run(self.tokens(texts))
+
+
+def change(folder, name, *without, **settings):
+    """Rewrites a JSON file of the folder."""
+    old = json.loads((folder / name).read_text())
+    return write_files(folder, {name: {key: old[key] for key in old if key not in without} | settings})

@@ -8,6 +8,7 @@ from .errors import Invalid
 
 Task: TypeAlias = Literal["embed", "rerank", "classify", "tag", "generate"]
 Scores: TypeAlias = Literal["softmax", "sigmoid", "raw"]
+Side: TypeAlias = Literal["left", "right"]
 TASKS: tuple[Task, ...] = get_args(Task)
 
 # In `attention_mask`: a token that is attended to, but left out of the embedding's pool.
@@ -22,7 +23,7 @@ class TextConfig:
     # The text of a tokenizer.json that neither truncates nor pads. Any lower-casing is part of it.
     tokenizer: str = field(repr=False)
     max_tokens: int  # special tokens included; for `generate`, the context's length
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Side = "right"
     hub_id: str | None = None
     revision: str | None = None  # the Hub's commit
 

@@ -8,7 +8,7 @@ import numpy as np
 from opserve import Graph, wire
 from opserve.errors import NotFound, Unreachable
 from opserve.models import from_pretrained
-from opserve.models.folder import open_folder
+from opserve.models.loader import open_folder
 
 from .compiling import to_stored
 from .graph_files import fingerprint

@@ -16,9 +16,10 @@ _PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 
 class Checkpoint:
-    def __init__(self, folder: Folder, directory: str) -> None:
+    def __init__(self, folder: Folder, directory: str, stated: str | None = None) -> None:
+        """`stated` is the name of its file or of its index, if that is not the usual one."""
         self._entries: dict[str, tuple[str, list[int], wire.Array]] = {}  # a dtype, a shape and the bytes
-        for name in _file_names(folder, directory):
+        for name in _file_names(folder, directory, stated):
             self._map(folder, name)
 
     def __contains__(self, name: str) -> bool:
@@ -46,9 +47,9 @@ class Checkpoint:
                 self._entries[key] = entry["dtype"], entry["shape"], file[start:][slice(*entry["data_offsets"])]
 
 
-def _file_names(folder: Folder, directory: str) -> list[str]:
-    whole = join(directory, "model.safetensors")
-    if whole in folder:
+def _file_names(folder: Folder, directory: str, stated: str | None) -> list[str]:
+    whole = join(directory, (stated or "model.safetensors").removesuffix(".index.json"))
+    if not (stated or "").endswith(".index.json") and whole in folder:
         return [whole]
     if f"{whole}.index.json" in folder:
         shards = folder.settings(f"{whole}.index.json").section("weight_map")

@@ -45,14 +45,21 @@ class Layers:
         return self._widened(self._constant(name), name)
 
     def bias(self, layer: str) -> Value | None:
-        return self.weight(f"{layer}.bias") if self.has(f"{layer}.bias") else None
+        return self.weight(f"{layer}.bias") if self.takes_bias(layer) and self.has(f"{layer}.bias") else None
+
+    def takes_bias(self, layer: str) -> bool:
+        """transformers passes over a stored bias that the config leaves no place for."""
+        return True
 
     def embedding(self, ids: Value, layer: str) -> Value:
         name = f"{layer}.weight"
         return self._widened(self.graph.gather(self._constant(name), ids), name)
 
     def linear(self, x: Value, layer: str) -> Value:
-        return self.biased(self.graph.matmul(x, self.weight(f"{layer}.weight"), transpose_b=True), layer)
+        return self.biased(self.product(x, layer), layer)
+
+    def product(self, x: Value, layer: str) -> Value:
+        return self.graph.matmul(x, self.weight(f"{layer}.weight"), transpose_b=True)
 
     def split_linear(self, x: Value, layer: str, count: int) -> list[Value]:
         """Several layers whose weights are stored as one. Each is a product of its own, to fuse with what follows."""

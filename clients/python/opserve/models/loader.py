@@ -1,18 +1,20 @@
 """From a folder to a graph: chooses the family and the task, and describes the model's text."""
 
 import os
+import re
 from dataclasses import replace
+from pathlib import Path
 from posixpath import join
 
-from tokenizers import Tokenizer
-
 from .._graph import Graph, Value
-from ..errors import Invalid, Unreachable
+from ..errors import Invalid, NotFound, Unreachable
 from ..text import TASKS, Scores, Task, TextConfig
 from .checkpoint import Checkpoint
 from .families import FAMILIES
-from .folder import Folder, open_folder
+from .folder import Folder
+from .generation import GenerationSettings
 from .modules import Modules
+from .pair_template import pair_template
 from .settings import Settings, unsupported
 from .tokenizer import TokenizerFiles
 from .transformer import Transformer
@@ -27,7 +29,8 @@ _TASKS: dict[str, Task] = {
     "ForPreTraining": "embed",
     "Model": "embed",
 }
-_SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
+_HUB_SOURCE = re.compile(r"hf://(?P<id>[^@]+?)/?(@(?P<revision>.+))?")
+_PROBLEMS = "regression", "single_label_classification", "multi_label_classification"
 
 
 def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None) -> Graph:
@@ -41,10 +44,21 @@ def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None)
     try:
         return _Loader(folder, task).graph()
     except Invalid as error:
-        if folder.is_offline:
-            cause = "the Hugging Face Hub cannot be reached, and the copy in its cache may be incomplete"
+        if folder.presumed_absent:
+            cause = "HF_HUB_OFFLINE is set, and the copy in the Hub's cache may be incomplete"
             raise Unreachable(f"{source}: {cause}: {error.message}") from None
         raise Invalid(f"{source}: {error.message}") from None
+
+
+def open_folder(source: str | os.PathLike[str]) -> Folder:
+    if hub := _HUB_SOURCE.fullmatch(os.fspath(source)):
+        from .hub import HubFolder  # slow to import, as it brings an HTTP client
+
+        return HubFolder(hub["id"], hub["revision"])
+    root = Path(source).expanduser()
+    if not root.is_dir():
+        raise NotFound(f"{source} is not a folder. A model on the Hugging Face Hub is written hf://org/name.")
+    return Folder(root)
 
 
 class _Loader:
@@ -54,29 +68,31 @@ class _Loader:
         self._folder = folder
         self._modules = modules = Modules(folder)
         name = join(modules.directory, "config.json")
-        if name not in folder and "adapter_config.json" in folder:
-            raise unsupported("An adapter on its own", "Merge it into its base model, and save that.")
+        if (adapter := join(modules.directory, "adapter_config.json")) in folder:
+            raise unsupported(f"An adapter ({adapter})", "Merge it into its base model, and save that in a new folder.")
         self._config = config = Settings(folder.json(name), name)
-        model_type = config.choice("model_type", FAMILIES)
-        self._family = FAMILIES[model_type]
+        self._family = FAMILIES[config.choice("model_type", FAMILIES)]
         self._check_config()
         self._architecture = next(iter(config.items("architectures", str)), "")
         self._task, self._task_is_given = task or self._task_of_folder(), task is not None
-        self._files = TokenizerFiles(folder, modules.directory, model_type)
-        self._tokenizer: Tokenizer = self._files.tokenizer(modules.transformer.get("do_lower_case", False))
-        self._chat_template = self._files.chat_template()
-        self._generation = folder.settings(join(modules.directory, "generation_config.json"))
+        if self._task == "embed" and not modules.are_listed:
+            folder.require_absent("modules.json")
+        self._files = TokenizerFiles(folder, modules.directory, config)
+        self._tokenizer, self._side = self._files.read(modules.transformer.get("do_lower_case", False))
+        if self._task == "generate":
+            self._generation = GenerationSettings(folder, modules.directory, config)
 
     def graph(self) -> Graph:
-        graph = Graph()
-        model = self._family(graph, self._config, Checkpoint(self._folder, self._modules.directory))
+        graph, stated = Graph(), self._config.optional("transformers_weights", str)
+        model = self._family(graph, self._config, Checkpoint(self._folder, self._modules.directory, stated))
         hidden = graph.name("last_hidden_state", model.hidden_states())
-        side = self._files.config.choice("truncation_side", ["left", "right"], "right")
+        if (highest := max(self._tokenizer.encode("", "").ids, default=0)) >= model.vocabulary:
+            raise Invalid(f"the tokenizer adds the token {highest} to a text, but the model has {model.vocabulary:,}")
         text = TextConfig(
             task=self._task,
             tokenizer=self._tokenizer.to_str(),
             max_tokens=self._max_tokens(model),
-            truncation_side="left" if side == "left" else "right",
+            truncation_side=self._side,
             hub_id=self._folder.hub_id,
             revision=self._folder.revision,
         )
@@ -90,7 +106,7 @@ class _Loader:
             raise unsupported(f'A model with code of its own ("auto_map" in {config.where})')
         if "quantization_config" in config:
             raise unsupported("A quantized checkpoint", "Use the unquantized model, with a precision.")
-        config.expect(add_cross_attention=False, pruned_heads=None, is_causal=causal)
+        config.expect(add_cross_attention=False, pruned_heads=None, per_layer_config=None, is_causal=causal)
         config.expect(**{"use_bidirectional_attention" if causal else "is_decoder": False})
 
     def _task_of_folder(self) -> Task:
@@ -106,11 +122,12 @@ class _Loader:
     def _max_tokens(self, model: Transformer) -> int:
         if self._task == "generate":
             return model.max_tokens
-        stated = self._files.config.size("model_max_length", model.max_tokens)
+        stated = self._files.max_tokens(model.max_tokens)
         return min(self._modules.transformer.size("max_seq_length", stated), model.max_tokens)
 
     def _embedder(self, model: Transformer, hidden: Value, text: TextConfig) -> TextConfig:
         modules = self._modules
+        self._refuse_chat_template()
         default_pooling = "lasttoken" if self._architecture.endswith("ForCausalLM") else "mean"
         model.graph.output("embedding", modules.output(model, hidden, default_pooling))
         return replace(
@@ -130,31 +147,42 @@ class _Loader:
             logits = modules.output(model, hidden, "mean")
         else:
             logits = model.sequence_logits(hidden)
-        if modules.kind == "CrossEncoder" and modules.prompts.get(modules.default_prompt_name or ""):
-            raise unsupported("A cross-encoder with a default prompt")
         if task == "classify" and len(labels) == 1 and not self._task_is_given:
             task = "rerank"
         if task == "rerank" and len(labels) != 1:
             raise Invalid(f"a reranker gives one score, but this model has {len(labels)} labels")
         model.graph.output("logits", logits)
-        return replace(text, task=task, labels=labels, scores=self._scores(task, len(labels)))
+        text = replace(text, task=task, labels=labels, scores=self._scores(task, len(labels)))
+        if task == "rerank" and (template := pair_template(self._files.chat_template(), modules)):
+            return replace(text, chat_template=template, special_tokens=self._files.special_tokens)
+        self._refuse_chat_template()
+        if modules.kind == "CrossEncoder" and modules.default_prompt:
+            raise unsupported("A cross-encoder with a default prompt and no chat template")
+        return text
+
+    def _refuse_chat_template(self) -> None:
+        if self._modules.uses_chat_template:
+            raise unsupported(f'Passing texts through a chat template ("message" in {self._modules.transformer.where})')
 
     def _scores(self, task: Task, label_count: int) -> Scores:
-        problem = self._config.get("problem_type", "")
+        if task == "tag":
+            return "softmax"
+        activation = self._modules.score_activation(self._config)
+        problem = self._config.choice("problem_type", _PROBLEMS, "single_label_classification")
         if task == "classify" and problem == "regression":
             return "raw"
-        return "sigmoid" if task != "tag" and (label_count == 1 or problem.startswith("multi_label")) else "softmax"
+        return "sigmoid" if label_count == 1 or problem.startswith("multi") or activation == "Sigmoid" else "softmax"
 
     def _generator(self, model: Transformer, hidden: Value, text: TextConfig) -> TextConfig:
         model.graph.output("logits", model.next_token_logits(hidden))
         generation, special = self._generation, self._files.special_tokens
-        ends = generation.items("eos_token_id", int) or self._config.items("eos_token_id", int)
-        if not ends and "eos_token" in special:
-            ends = self._tokenizer.encode(special["eos_token"], add_special_tokens=False).ids
+        ends = generation.end_tokens(model.vocabulary, self._tokenizer.token_to_id(special.get("eos_token", "")))
         return replace(
             text,
-            chat_template=self._chat_template,
+            chat_template=self._files.chat_template(),
             special_tokens=special,
             eos_token_ids=ends,
-            sampling={key: generation.required(key, kind) for key, kind in _SAMPLING.items() if key in generation},
+            sampling=generation.sampling(model.vocabulary, ends),
+            stop=generation.stop,
+            max_new_tokens=generation.max_new_tokens,
         )

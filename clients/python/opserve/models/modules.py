@@ -1,6 +1,6 @@
 """What sentence-transformers adds to a model's folder: pooling, the modules after it, prompts and a length."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from posixpath import join
 from typing import NamedTuple
 
@@ -28,9 +28,11 @@ _TORCH_ACTIVATIONS = {
     **{name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")},
 }
 _TRANSFORMER_CONFIGS = [
-    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 _LOADER_OPTIONS = "model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs"
+_HOW_IT_RUNS = "trust_remote_code", "attn_implementation", "dtype", "torch_dtype", "device_map", "padding_side"
 
 
 class _Module(NamedTuple):
@@ -52,6 +54,7 @@ class Modules:
         if kinds[:2] != ["Transformer", "Pooling"][: len(kinds)] or not set(kinds[2:]) <= _AFTER_POOLING.keys():
             known = f"After a Transformer and a Pooling may come {', '.join(_AFTER_POOLING)}."
             raise unsupported(f"The sequence of modules {', '.join(kinds)}", known)
+        self.are_listed = bool(modules)
         self.directory = modules[0].directory if modules else ""  # the Transformer's
         self.transformer = modules[0].config if modules else Settings({}, _TRANSFORMER_CONFIGS[0])
         self.pooling = modules[1].config if modules[1:] else None
@@ -81,6 +84,14 @@ class Modules:
             raise Invalid(f'{self.config.where} has no prompt "{name}", which it names as the default')
         return name
 
+    @property
+    def default_prompt(self) -> str:
+        return self.prompts[self.default_prompt_name] if self.default_prompt_name is not None else ""
+
+    @property
+    def uses_chat_template(self) -> bool:
+        return "message" in self.transformer.section("modality_config")
+
     def output(self, model: Transformer, hidden: Value, default_pooling: str) -> Value:
         g, mask = model.graph, model.mask
         pooled = g.cast(mask, "bool") if self.pools_prompt else g.cast(mask, "bool") & (mask != NOT_POOLED)
@@ -109,6 +120,14 @@ class Modules:
             raise unsupported("A cross-encoder that pools, and whose last module is not Dense,")
         return self._after_pooling[-1].config.size("out_features")
 
+    def score_activation(self, model: Settings) -> str:
+        """What a cross-encoder applies to its logits, from wherever a release of the library has put it."""
+        places = (self.config, "activation_fn"), (model.section("sentence_transformers"), "activation_fn")
+        for config, key in (*places, (model, "sbert_ce_default_activation_function")):
+            if key in config:
+                return _torch_class(config, key, "", ["Identity", "Sigmoid", "Softmax"])
+        return "Identity"
+
     def _read(self, entry: Settings) -> _Module:
         """Classes have moved between releases, so only the library's name and the class's own count."""
         path, directory = entry.required("type", str), entry.get("path", "")
@@ -123,11 +142,13 @@ class Modules:
         config = self.transformer
         config.choice("transformer_task", ["feature-extraction", "sequence-classification"], "feature-extraction")
         config.expect(processing_kwargs=None, query_length=None, document_length=None, query_expansion=None)
-        config.expect(tokenizer_name_or_path=None, **{key: {"trust_remote_code": False} for key in _LOADER_OPTIONS})
-        if "message" in config.section("modality_config"):
-            raise unsupported(f'Passing texts through a chat template ("message" in {config.where})')
-        if self.pooling:
-            config.section("modality_config").section("text").expect(method_output_name="last_hidden_state")
+        config.expect(tokenizer_name_or_path=None)
+        for options in map(config.section, _LOADER_OPTIONS):
+            options.expect(**{key: None for key in options.data if key not in _HOW_IT_RUNS})
+        for call in map(config.section("modality_config").section, ("text", "message")):
+            call.expect(method="forward")
+            if self.pooling:
+                call.expect(method_output_name="last_hidden_state")
 
 
 def _pooling_modes(config: Settings) -> list[str]:
@@ -137,15 +158,18 @@ def _pooling_modes(config: Settings) -> list[str]:
     return named or [mode for mode, flag in _POOLING_FLAGS.items() if config.get(flag, False)] or ["mean"]
 
 
+def _torch_class(config: Settings, key: str, default: str, choices: Collection[str]) -> str:
+    path = config.get(key, default)
+    return config.one_of(key, path.rpartition(".")[2] if path.startswith("torch.") else path, choices)
+
+
 def _layers(x: Value, module: _Module, folder: Folder) -> Layers:
     return Layers(x.graph, Checkpoint(folder, module.directory), namespace=f"{module.directory}.")
 
 
 def _dense(x: Value, module: _Module, folder: Folder) -> Value:
     config, layers = module.config, _layers(x, module, folder)
-    path = config.get("activation_function", "torch.nn.Tanh")
-    name = path.rpartition(".")[2] if path.startswith("torch.") else path
-    act = ACTIVATIONS[_TORCH_ACTIVATIONS[config.one_of("activation_function", name, _TORCH_ACTIVATIONS)]]
+    act = ACTIVATIONS[_TORCH_ACTIVATIONS[_torch_class(config, "activation_function", "Tanh", _TORCH_ACTIVATIONS)]]
     out = act(layers.linear(x, "linear"))
     if config.get("use_residual", False):
         out += layers.linear(x, "residual") if layers.has("residual.weight") else x

@@ -29,9 +29,12 @@ def read_rope(config: Settings, parameters: Settings, theta: float, head_size: i
     """`parameters` is the config's `rope_parameters`, or its older `rope_scaling`. `theta` holds if they have none."""
     for settings in (config, parameters):
         settings.expect(partial_rotary_factor=1)
+    parameters.expect(full_attention=None, sliding_attention=None)
+    if head_size % 2:
+        raise Invalid(f"{config.where} gives a head {head_size} features, but rotary positions turn them in pairs")
     # In float32 and in this order, as models were trained: far into a context, the last bit shows.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
-    periods = (parameters.get("rope_theta", theta) ** exponents.astype(np.float64)).astype(np.float32)
+    periods = (parameters.number("rope_theta", theta, above=1) ** exponents.astype(np.float64)).astype(np.float32)
     plain = Rope(1 / periods, config.size("max_position_embeddings"))
     kind = parameters.choice("rope_type" if "rope_type" in parameters else "type", _SCALINGS, "default")
     trained = "original_max_position_embeddings"
@@ -40,7 +43,7 @@ def read_rope(config: Settings, parameters: Settings, theta: float, head_size: i
 
 
 def _linear(rope: Rope, parameters: Settings) -> Rope:
-    return rope._replace(frequencies=rope.frequencies / parameters.required("factor", float))
+    return rope._replace(frequencies=rope.frequencies / parameters.number("factor", above=0))
 
 
 def _blended(rope: Rope, factor: float, kept: wire.Array) -> Rope:
@@ -50,15 +53,15 @@ def _blended(rope: Rope, factor: float, kept: wire.Array) -> Rope:
 
 
 def _llama3(rope: Rope, parameters: Settings) -> Rope:
-    low, high = parameters.required("low_freq_factor", float), parameters.required("high_freq_factor", float)
+    low, high = parameters.number("low_freq_factor", above=0), parameters.number("high_freq_factor", above=0)
     turns = parameters.size("original_max_position_embeddings") * rope.frequencies / (2 * math.pi)
     kept = (turns - low) / (high - low) if high > low else turns > high
-    return _blended(rope, parameters.required("factor", float), kept)
+    return _blended(rope, parameters.number("factor", above=0), kept)
 
 
 def _yarn(rope: Rope, parameters: Settings) -> Rope:
     trained, pairs = parameters.size("original_max_position_embeddings"), len(rope.frequencies)
-    factor = parameters.get("factor", rope.max_tokens / trained)
+    factor = parameters.number("factor", rope.max_tokens / trained, above=0)
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained / (2 * math.pi * times), parameters.required("rope_theta", float))
@@ -66,25 +69,28 @@ def _yarn(rope: Rope, parameters: Settings) -> Rope:
     def amplitude(slope: float) -> float:
         return 1 + 0.1 * slope * math.log(max(factor, 1))
 
-    fast = pair_that_turns(parameters.get("beta_fast", 0.0) or 32)
-    slow = pair_that_turns(parameters.get("beta_slow", 0.0) or 1)
+    fast = pair_that_turns(parameters.number("beta_fast", 0, least=0) or 32)
+    slow = pair_that_turns(parameters.number("beta_slow", 0, least=0) or 1)
     if parameters.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
-    slopes = parameters.get("mscale", 0.0), parameters.get("mscale_all_dim", 0.0)
+    slopes = parameters.number("mscale", 0, least=0), parameters.number("mscale_all_dim", 0, least=0)
     usual = amplitude(slopes[0]) / amplitude(slopes[1]) if all(slopes) else amplitude(1)
     return _blended(rope, factor, 1 - (np.arange(pairs) - fast) / (slow - fast or 1e-3))._replace(
-        max_tokens=max(rope.max_tokens, int(trained * factor)), amplitude=parameters.get("attention_factor", usual)
+        max_tokens=max(rope.max_tokens, int(trained * factor)),
+        amplitude=parameters.number("attention_factor", usual, above=0),
     )
 
 
 def _longrope(rope: Rope, parameters: Settings) -> Rope:
     """Past the trained length it changes the angles of earlier tokens too, so the context ends there."""
-    trained, factors = parameters.size("original_max_position_embeddings"), parameters.items("short_factor", float)
-    if len(factors) != len(rope.frequencies):
-        raise Invalid(f'"short_factor" in {parameters.where} must have {len(rope.frequencies)} numbers')
-    usual = math.sqrt(1 + math.log(max(parameters.get("factor", rope.max_tokens / trained), 1), trained))
-    return Rope(rope.frequencies / np.array(factors, np.float32), trained, parameters.get("attention_factor", usual))
+    trained = parameters.size("original_max_position_embeddings", least=2)
+    factors = parameters.items("short_factor", float)
+    if len(factors) != len(rope.frequencies) or min(factors) <= 0:
+        raise Invalid(f'"short_factor" in {parameters.where} must have {len(rope.frequencies)} numbers above 0')
+    factor = parameters.number("factor", rope.max_tokens / trained, above=0)
+    amplitude = parameters.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)), above=0)
+    return Rope(rope.frequencies / np.array(factors, np.float32), trained, amplitude)
 
 
 _SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {

@@ -1,6 +1,8 @@
 """A model's JSON files, read so that a setting that is missing, mistyped or not understood is named."""
 
 import json
+import math
+import sys
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -41,17 +43,38 @@ class Settings:
         if key not in self:
             raise Invalid(f'{self.where} needs the setting "{key}"')
         value: Any = self.data[key]
+        if kind is float and type(value) in (int, float) and not abs(value) <= sys.float_info.max:
+            raise Invalid(f'"{key}" in {self.where} must be a finite number, but is {_shown(value)}')
         if (kind, type(value)) == (float, int) or ((kind, type(value)) == (int, float) and value.is_integer()):
             value = kind(value)  # type: ignore[call-arg]
         if type(value) is not kind:
             raise Invalid(f'"{key}" in {self.where} must be {_KINDS[kind]}, but is {_shown(value)}')
         return value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         size = self.required(key, int) if default is None else self.get(key, default)
-        if size < 1:
-            raise Invalid(f'"{key}" in {self.where} must be 1 or more, but is {size}')
+        if size < least:
+            raise Invalid(f'"{key}" in {self.where} must be {least} or more, but is {size}')
         return size
+
+    def number(
+        self,
+        key: str,
+        default: float | None = None,
+        *,
+        above: float = -math.inf,
+        least: float = -math.inf,
+        most: float = math.inf,
+    ) -> float:
+        number = self.required(key, float) if default is None else self.get(key, float(default))
+        limits = {
+            f"above {above}": number > above,
+            f"{least} or more": number >= least,
+            f"{most} or less": number <= most,
+        }
+        if broken := [rule for rule, holds in limits.items() if not holds]:
+            raise Invalid(f'"{key}" in {self.where} must be {broken[0]}, but is {number}')
+        return number
 
     def items(self, key: str, kind: type[_T]) -> list[_T]:
         """A list, which may be left out, or given as its only item."""

@@ -3,16 +3,19 @@
 import json
 from collections.abc import Iterator
 from posixpath import join
-from typing import Any
+from typing import Any, get_args
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ..errors import Invalid, OpserveError
+from ..text import Side
 from .folder import Folder
+from .sentencepiece import mark_as_llama, mark_as_xlm_roberta, steps
 from .settings import Settings, unsupported
 
 _BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 _ROBERTA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
+_LLAMA = {"bos": "<s>", "eos": "</s>"}
 _END_OF_TEXT = "<|endoftext|>"
 # The tokenizers that can be built from a vocabulary alone, and the special tokens that their files may leave unsaid.
 _SPECIAL_TOKENS = {
@@ -24,6 +27,9 @@ _SPECIAL_TOKENS = {
     "qwen2": dict.fromkeys(["eos", "unk", "pad"], _END_OF_TEXT),
 }
 _WORD_PIECE = "bert", "distilbert", "mpnet"
+# Classes and model types whose tokenizer is of another's kind.
+_KINDS = {"qwen3": "qwen2", "mistral": "llama", "codellama": "llama", "electra": "bert", "camembert": "xlmroberta"}
+_ADD_THEIR_ENDS = "llama", "gemma", "gptneox", "cohere"  # the classes that heed add_bos_token and add_eos_token
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -31,23 +37,29 @@ _TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 class TokenizerFiles:
-    def __init__(self, folder: Folder, directory: str, model_type: str) -> None:
-        self._folder, self._directory = folder, directory
+    def __init__(self, folder: Folder, directory: str, model: Settings) -> None:
+        self._folder, self._directory, self._model_type = folder, directory, model.required("model_type", str)
         self.config = self._settings("tokenizer_config.json")
         if "added_tokens_decoder" not in self.config:  # which replaced this file
             self.config |= self._settings("special_tokens_map.json")
-        self.config.expect(split_special_tokens=False)
-        named = self.config.get("tokenizer_class", model_type.replace("qwen3", "qwen2"))
-        self._kind = named.removesuffix("Fast").removesuffix("Tokenizer").lower()
+        self.config.expect(split_special_tokens=False, fast_tokenizer_files=None)
+        self.config.expect(word_tokenizer_type="basic", subword_tokenizer_type="wordpiece", normalization=False)
+        if isinstance(self.config.data.get("auto_map"), list) or "AutoTokenizer" in self.config.section("auto_map"):
+            raise unsupported(f'A tokenizer with code of its own ("auto_map" in {self.config.where})')
+        named = self.config.get("tokenizer_class", model.get("tokenizer_class", self._model_type))
+        kind = named.removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").lower()
+        self._kind = _KINDS.get(kind, kind)
         # transformers gives a model no token types unless its tokenizer's config or class asks for them.
         inputs = self.config.items("model_input_names", str)
         withheld = "token_type_ids" not in inputs if inputs else self._kind in ("tokenizersbackend", "distilbert")
-        self._withholds_token_types = withheld and model_type == "bert"
+        self._withholds_token_types = withheld and self._model_type == "bert"
         given = {key: self._token(value).content for key, value in self._named_tokens()}
-        usual = {f"{role}_token": token for role, token in _SPECIAL_TOKENS.get(self._kind, {}).items()}
+        roles = _LLAMA if self._kind == "llama" else _SPECIAL_TOKENS.get(self._kind, {})
+        usual = {f"{role}_token": token for role, token in roles.items()}
         self.special_tokens = {key: token for key, token in usual.items() if key not in self.config.data} | given
 
-    def tokenizer(self, lower_case: bool) -> Tokenizer:
+    def read(self, lower_case: bool) -> tuple[Tokenizer, Side]:
+        """With the side on which a long text is cut."""
         try:
             tokenizer = (
                 Tokenizer.from_str(self._text("tokenizer.json")) if self._has("tokenizer.json") else self._built()
@@ -60,13 +72,20 @@ class TokenizerFiles:
         if lower_case:
             rest = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        saved_side = (tokenizer.truncation or {}).get("direction", "right")
+        side: Side = "left" if self.config.choice("truncation_side", get_args(Side), saved_side) == "left" else "right"
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        return _with_one_token_type(tokenizer) if self._withholds_token_types else tokenizer
+        return _with_one_token_type(tokenizer) if self._withholds_token_types else tokenizer, side
+
+    def max_tokens(self, default: int) -> int:
+        return self.config.size("model_max_length" if "model_max_length" in self.config else "max_len", default)
 
     def chat_template(self) -> str | None:
         if self._has("chat_template.jinja"):
             return self._text("chat_template.jinja")
+        if isinstance(self.config.data.get("chat_template"), dict):
+            return self.config.section("chat_template").optional("default", str)
         if not isinstance(listed := self.config.data.get("chat_template"), list):
             return self.config.optional("chat_template", str)
         templates = (Settings(item, f'"chat_template" in {self.config.where}') for item in listed)
@@ -94,9 +113,7 @@ class TokenizerFiles:
         elif self._kind in _WORD_PIECE:
             tokenizer.post_processor = processors.BertProcessing(with_id("sep"), with_id("cls"))
         else:
-            bos, eos = ([with_id(x)] if self.config.get(f"add_{x}_token", False) else [] for x in ("bos", "eos"))
-            single = [*dict(bos), "$A", *dict(eos)]
-            tokenizer.post_processor = processors.TemplateProcessing(single, special_tokens=bos + eos)
+            self._add_ends(tokenizer)
         return tokenizer
 
     def _word_piece(self) -> Tokenizer:
@@ -122,7 +139,7 @@ class TokenizerFiles:
         return tokenizer
 
     def _apply_config(self, tokenizer: Tokenizer) -> None:
-        """Where tokenizer_config.json and tokenizer.json disagree on these, transformers follows the first."""
+        """Where tokenizer_config.json and tokenizer.json disagree on these, the model was trained by the first."""
         normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
         if self._kind in _WORD_PIECE and isinstance(normalizer, normalizers.BertNormalizer):
             normalizer.lowercase = self.config.get("do_lower_case", normalizer.lowercase)
@@ -130,12 +147,39 @@ class TokenizerFiles:
             normalizer.handle_chinese_chars = self.config.get("tokenize_chinese_chars", True)
         if self._kind in _SPECIAL_TOKENS and isinstance(splitter, pre_tokenizers.ByteLevel):
             splitter.add_prefix_space = self.config.get("add_prefix_space", splitter.add_prefix_space)
+        if self._kind == "llama":
+            mark_as_llama(tokenizer, self.config)
+        if self._kind == "xlmroberta":
+            mark_as_xlm_roberta(tokenizer, self.config)
+        if self._model_type == "mistral" and any(_is_llamas_split(step) for step in steps(splitter)):
+            self.config.expect(fix_mistral_regex=False)
+        if isinstance(tokenizer.model, models.BPE):
+            tokenizer.model.dropout = None  # for training: it would give a text other tokens each time
         self._add_tokens(tokenizer)
+        if self._kind in _ADD_THEIR_ENDS:
+            self._add_ends(tokenizer)
+
+    def _add_ends(self, tokenizer: Tokenizer) -> None:
+        """The tokens before and after a text. One that the config leaves unsaid stays as the tokenizer has it."""
+        saved = tokenizer.encode("").ids
+        ends: dict[str, list[tuple[str, int]]] = {}
+        for role, place in (("bos", saved[:1]), ("eos", saved[-1:])):
+            token = self.special_tokens.get(f"{role}_token", "")
+            index = tokenizer.token_to_id(token)
+            is_saved = place == [index] and [index for _, index in ends.get("bos", [])] != saved
+            is_added = self.config.get(f"add_{role}_token", is_saved)
+            ends[role] = [(token, index)] if is_added and index is not None else []
+        bos, eos = ends.values()
+        if [index for _, index in bos + eos] != saved and any(f"add_{role}_token" in self.config for role in ends):
+            single = [*dict(bos), "$A", *dict(eos)]
+            second = [f"{piece}:1" for piece in (*dict(bos), "$B", *dict(eos))]
+            tokenizer.post_processor = processors.TemplateProcessing(single, single + second, bos + eos)
 
     def _add_tokens(self, tokenizer: Tokenizer) -> None:
         """Those that are never split, and that the tokenizer lacks. A new one gets the next id, so order matters."""
         by_id = self.config.section("added_tokens_decoder").data
         listed = [self._token(by_id[index], special=False) for index in sorted(by_id, key=int)]
+        restated = set(listed) - set(tokenizer.get_added_tokens_decoder().values())  # with other flags, or new
         special = [self._token(self.config.data.get(key) or token) for key, token in self.special_tokens.items()]
         for key in ("additional_special_tokens", "extra_special_tokens"):
             extra = self.config.data.get(key) or []
@@ -145,12 +189,13 @@ class TokenizerFiles:
             listed = [known.get(token) or AddedToken(token) for token in sorted(ids, key=ids.__getitem__)]
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         for token in listed + special:
-            if token.content not in added:
+            if token.content not in added or token in restated:
                 added.add(token.content)
                 tokenizer.add_tokens([token])
 
     def _named_tokens(self) -> Iterator[tuple[str, Any]]:
-        for key, value in self.config.data.items():
+        extra = self.config.data.get("extra_special_tokens")
+        for key, value in (self.config.data | (extra if isinstance(extra, dict) else {})).items():
             if key.endswith("_token") and isinstance(value, str | dict):
                 yield key, value
 
@@ -167,6 +212,11 @@ class TokenizerFiles:
 
     def _settings(self, name: str) -> Settings:
         return self._folder.settings(join(self._directory, name))
+
+
+def _is_llamas_split(step: dict[str, Any]) -> bool:
+    """Some of Mistral's tokenizers were converted with it, in the place of their own, which tells the cases apart."""
+    return step["type"] == "Split" and r"\p{Lu}" not in step["pattern"].get("Regex", "")
 
 
 def _with_one_token_type(tokenizer: Tokenizer) -> Tokenizer:

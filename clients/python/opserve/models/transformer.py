@@ -22,15 +22,23 @@ class Transformer(Layers, ABC):
     heads_key: ClassVar[str] = "num_attention_heads"
     depth_key: ClassVar[str] = "num_hidden_layers"
     positions_key: ClassVar[str] = "max_position_embeddings"
+    token_embeddings: str = "embeddings.word_embeddings"
 
     def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(graph, checkpoint, self.prefix)
-        self.config = config
+        self.config = config = config | self._under_own_names(config)
         self.heads, self.depth = config.size(self.heads_key), config.size(self.depth_key)
-        if "head_dim" not in config and config.size(self.width_key) % self.heads:
-            raise Invalid(f'"{self.width_key}" in {config.where} must be a multiple of its {self.heads} heads')
-        self.head_size = config.size("head_dim", config.size(self.width_key) // self.heads)
         self.ids, self.mask = self.input("input_ids"), self.input("attention_mask")
+
+    @cached_property
+    def head_size(self) -> int:
+        if (width := self.config.size(self.width_key)) % self.heads:
+            raise Invalid(f'"{self.width_key}" in {self.config.where} must be a multiple of its {self.heads} heads')
+        return width // self.heads
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.array(f"{self.token_embeddings}.weight"))
 
     @property
     def max_tokens(self) -> int:
@@ -57,12 +65,14 @@ class Transformer(Layers, ABC):
         names = self.config.section("id2label")
         if not names.data:
             return [f"LABEL_{index}" for index in range(self.config.size("num_labels", 2))]
+        if len(names.data) > 1 and names.data.keys() != set(map(str, range(len(names.data)))):
+            raise Invalid(f"{names.where} must number its labels from 0 to {len(names.data) - 1}")
         return [str(names.data.get(str(index), f"LABEL_{index}")) for index in range(len(names.data))]
 
-    def classifier(self, x: Value, layer: str) -> Value:
+    def classifier(self, x: Value, layer: str, biased: bool = True) -> Value:
         if (count := len(self.array(f"{layer}.weight"))) != len(self.labels):
             raise Invalid(f"the checkpoint's {layer} has {count} labels, but config.json has {len(self.labels)}")
-        return self.linear(x, layer)
+        return self.linear(x, layer) if biased else self.product(x, layer)
 
     def input(self, name: str) -> Value:
         return self.graph.input(name, "int64", ["batch", "length"])
@@ -70,6 +80,14 @@ class Transformer(Layers, ABC):
     @cached_property
     def positions(self) -> Value:
         return self.graph.range("length")
+
+    def embedded_tokens(self) -> Value:
+        self.check_width(self.token_embeddings, 1, self.config.size(self.width_key), self.width_key)
+        return self.embedding(self.ids, self.token_embeddings)
+
+    def check_width(self, layer: str, axis: int, width: int, key: str) -> None:
+        if (shape := self.array(f"{layer}.weight").shape)[axis : axis + 1] != (width,):
+            raise Invalid(f'{layer}.weight is {list(shape)}, but "{key}" in {self.config.where} calls for {width}')
 
     def position_embeddings(self, layer: str = "embeddings.position_embeddings") -> Value:
         if (rows := len(self.array(f"{layer}.weight"))) < (stated := self.config.size(self.positions_key)):
@@ -108,13 +126,26 @@ class Transformer(Layers, ABC):
             raise Invalid(f'config.json has {self.depth} layers, but {len(listed)} "layer_types"')
         return listed
 
+    def _under_own_names(self, config: Settings) -> Settings:
+        """transformers also takes the usual names in a family that has its own, and prefers them."""
+        keys = "width_key", "heads_key", "depth_key", "positions_key"
+        return Settings({getattr(self, key): config.data.get(getattr(Transformer, key)) for key in keys}, config.where)
+
 
 class Decoder(Transformer):
     """The engine derives its decode step from the values `position_ids` and `last_hidden_state`."""
 
     causal = True
-    token_embeddings: ClassVar[str]
     tied_by_default: ClassVar[bool] = False
+
+    def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(graph, config, checkpoint)
+        self._head = "lm_head"
+        if config.get("tie_word_embeddings", self.tied_by_default):  # either name may be the one that was saved
+            if not self.has("lm_head.weight"):
+                self._head = self.token_embeddings
+            elif not self.has(f"{self.token_embeddings}.weight"):
+                self.token_embeddings = self._head
 
     @cached_property
     def positions(self) -> Value:
@@ -123,11 +154,11 @@ class Decoder(Transformer):
         return self.graph.name("position_ids", self.graph.cum_sum(real, 1, exclusive=True))
 
     def next_token_logits(self, hidden: Value) -> Value:
-        tied = self.config.get("tie_word_embeddings", self.tied_by_default) and not self.has("lm_head.weight")
-        return self.linear(hidden, self.token_embeddings if tied else "lm_head")
+        self.check_width(self._head, 0, self.vocabulary, "vocab_size")
+        return self.product(hidden, self._head)
 
     def sequence_logits(self, hidden: Value) -> Value:
         counted = self.graph.cast(self.mask, "bool")
         if "pad_token_id" in self.config:  # transformers passes over that token, even where it is part of a text
             counted &= self.ids != self.config.required("pad_token_id", int)
-        return self.classifier(pooling.last(hidden, counted), "score")
+        return self.classifier(pooling.last(hidden, counted), "score", biased=False)

@@ -20,8 +20,7 @@ class Bert(Transformer):
         return x
 
     def embeddings(self) -> Value:
-        words = self.embedding(self.ids, "embeddings.word_embeddings")
-        return words + self.token_types() + self.position_embeddings()
+        return self.embedded_tokens() + self.token_types() + self.position_embeddings()
 
     def token_types(self) -> Value:
         return self.embedding(self.input("token_type_ids"), "embeddings.token_type_embeddings")
@@ -31,7 +30,7 @@ class Bert(Transformer):
         return self.norm(self.linear(attended, f"{block}.output.dense") + x, f"{block}.output.LayerNorm")
 
     def norm(self, x: Value, layer: str) -> Value:
-        return self.layer_norm(x, layer, self.config.get("layer_norm_eps", 1e-12))
+        return self.layer_norm(x, layer, self.config.number("layer_norm_eps", 1e-12, above=0))
 
     def sequence_logits(self, hidden: Value) -> Value:
         return self.classifier(self.graph.tanh(self.linear(hidden[:, 0], "pooler.dense")), "classifier")

@@ -13,8 +13,7 @@ class DistilBert(Transformer):
 
     def hidden_states(self) -> Value:
         act = activation(self.config, "activation", "gelu")
-        x = self.embedding(self.ids, "embeddings.word_embeddings")
-        x += self.position_embeddings()
+        x = self.embedded_tokens() + self.position_embeddings()
         x = self.layer_norm(x, "embeddings.LayerNorm", _EPSILON)
         for index in range(self.depth):
             layer = f"transformer.layer.{index}"

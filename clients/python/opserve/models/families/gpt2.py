@@ -15,7 +15,7 @@ class Gpt2(Decoder):
         act = activation(self.config, "activation_function", "gelu_new")
         scale = self.head_size**-0.5 if self.config.get("scale_attn_weights", True) else 1.0
         fades = self.config.get("scale_attn_by_inverse_layer_idx", False)
-        x = self.embedding(self.ids, self.token_embeddings) + self.position_embeddings("wpe")
+        x = self.embedded_tokens() + self.position_embeddings("wpe")
         for index in range(self.depth):
             layer = f"h.{index}"
             projected = self.project(self.norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
@@ -31,4 +31,4 @@ class Gpt2(Decoder):
         return self.biased(x @ self.weight(f"{layer}.weight"), layer)
 
     def norm(self, x: Value, layer: str) -> Value:
-        return self.layer_norm(x, layer, self.config.get("layer_norm_epsilon", 1e-5))
+        return self.layer_norm(x, layer, self.config.number("layer_norm_epsilon", 1e-5, above=0))

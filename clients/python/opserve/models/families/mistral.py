@@ -10,3 +10,6 @@ class Mistral(Llama):
         if unbounded or self.layer_types()[layer : layer + 1] == [FULL]:
             return None
         return self.config.size("sliding_window", 4096)
+
+    def takes_bias(self, layer: str) -> bool:
+        return layer == "score"

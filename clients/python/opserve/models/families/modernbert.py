@@ -7,24 +7,29 @@ from ..rope import read_rope
 from ..transformer import FULL, SLIDING, Transformer
 
 _THETAS = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 10_000.0)}
+_BIASES = {".attn.": "attention_bias", ".mlp.": "mlp_bias", "norm": "norm_bias", "head.dense": "classifier_bias"}
 
 
 class ModernBert(Transformer):
     prefix = "model."
+    token_embeddings = "embeddings.tok_embeddings"
 
     def hidden_states(self) -> Value:
         config = self.config
         act = activation(config, "hidden_activation", "gelu")
         period = config.size("global_attn_every_n_layers", 3)
         kinds = self.layer_types() or [SLIDING if index % period else FULL for index in range(self.depth)]
-        reaches = {FULL: None, SLIDING: config.size("local_attention", 128) // 2}
+        reaches = {
+            FULL: None,
+            SLIDING: config.size("sliding_window", config.size("local_attention", 128) // 2, least=0),
+        }
         rotations = {}
         for kind in dict.fromkeys(kinds):
             parameters = config.section("rope_parameters").section(kind) | config.section("rope_scaling")
-            rope = read_rope(config, parameters, config.get(*_THETAS[kind]), self.head_size)
+            rope = read_rope(config, parameters, config.number(*_THETAS[kind], above=1), self.head_size)
             rotations[kind] = rope.at(self.positions[None])
 
-        x = self.norm(self.embedding(self.ids, "embeddings.tok_embeddings"), "embeddings.norm")
+        x = self.norm(self.embedded_tokens(), "embeddings.norm")
         for index, kind in enumerate(kinds):
             layer = f"layers.{index}"
             normed = self.norm(x, f"{layer}.attn_norm") if index else x
@@ -36,7 +41,10 @@ class ModernBert(Transformer):
         return self.norm(x, "final_norm")
 
     def norm(self, x: Value, layer: str) -> Value:
-        return self.layer_norm(x, layer, self.config.get("norm_eps", 1e-5))
+        return self.layer_norm(x, layer, self.config.number("norm_eps", 1e-5, above=0))
+
+    def takes_bias(self, layer: str) -> bool:
+        return all(self.config.get(key, False) for part, key in _BIASES.items() if part in layer)
 
     def sequence_logits(self, hidden: Value) -> Value:
         if self.config.choice("classifier_pooling", ["cls", "mean"], "cls") == "cls":

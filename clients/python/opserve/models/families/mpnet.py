@@ -17,8 +17,7 @@ class MpNet(Roberta):
     pad_id = 1
 
     def embeddings(self) -> Value:
-        words = self.embedding(self.ids, "embeddings.word_embeddings")
-        return words + self.position_embeddings()
+        return self.embedded_tokens() + self.position_embeddings()
 
     def attention_block(self, x: Value, block: str) -> Value:
         attended = self.attend(*(self.linear(x, f"{block}.attn.{part}") for part in "qkv"), bias=self._distance_bias)
@@ -28,6 +27,7 @@ class MpNet(Roberta):
     def _distance_bias(self) -> Value:
         """[heads, length, length], for every row and layer."""
         g = self.graph
+        self.config.size("relative_attention_num_buckets", _BUCKETS, least=_BUCKETS)
         by_distance = g.gather(self.weight("encoder.relative_attention_bias.weight"), _buckets()).T
         places = g.range("length")
         return g.gather(by_distance, g.clip(places - places[:, None], -_FARTHEST, _FARTHEST) + _FARTHEST, axis=1)

@@ -11,11 +11,11 @@ class Roberta(Bert):
 
     @property
     def pad_id(self) -> int:
-        return self.config.get("pad_token_id", 1)
+        return self.config.size("pad_token_id", 1, least=0)
 
     @property
     def max_tokens(self) -> int:
-        return super().max_tokens - self.pad_id - 1
+        return self.config.size(self.positions_key, least=self.pad_id + 2) - self.pad_id - 1
 
     @cached_property
     def positions(self) -> Value:
