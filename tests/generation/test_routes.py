@@ -224,7 +224,7 @@ def user(content):
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"logit_bias": {"99999": 1}}, "logit_bias", "99999"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
-        (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (schema({"type": "array", "uniqueItems": "yes"}), "response_format", "uniqueItems"),
         (schema({"$ref": "#/nowhere"}), "response_format", "nowhere"),
         (schema({"const": "x" * 300_000}), "response_format", "limit"),
         (schema({"enum": list(range(5000))}), "response_format", "limit"),

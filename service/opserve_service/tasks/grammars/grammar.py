@@ -1,95 +1,78 @@
-"""JSON schemas, which llguidance turns into a mask of the tokens that may come next."""
+"""A schema is enforced twice: as far as can be by a grammar, which masks tokens, and wholly by a validator."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import json
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
-
-from opserve import wire
-from opserve.context import current_context
+from opserve.context import checked, reserving
 from opserve.errors import Invalid
+from opserve_engine.core.cache import Cache
 
-_WHERE = "response_format"
-# Nothing can stop llguidance while it compiles. At these limits, that takes about a second at most.
+from ..sandbox import Refused, Sandbox
+from .constraint import WHERE, JsonConstraint, Matchers
+from .tokens import Tokens
+
 _MAX_VALUES, _MAX_BYTES = 4096, 256 << 10
-_MEMORY_A_BYTE = 512
-# It recurses along a chain of $ref with up to 11 KB for each value, and an overflow would end the process.
-_STACK_BYTES = _MAX_VALUES * (32 << 10)
-_SETTING_STACK = threading.Lock()
-# Left free to write white space, a small model may write nothing else.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)
-
-
-class JsonConstraint:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-        self._check()
-
-    def allowed(self) -> NDArray[np.int32]:
-        mask = self._matcher.compute_bitmask()
-        self._check()
-        return np.frombuffer(mask, np.int32)
-
-    def accept(self, token: int) -> bool:
-        self._matcher.consume_token(token)
-        self._check()
-        return self._matcher.is_stopped()
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().removesuffix("<non-verbose/>").strip()
-            raise Invalid(f"the schema cannot be enforced: {reason[:500]}", _WHERE)
+_TRANSLATING_BYTES = 512  # for each character of a schema
+_CACHE_BYTES = 64 << 20
+_SANDBOX = Sandbox(Path(__file__).with_name("program.py"), seconds=2, max_bytes=768 << 20)
 
 
 class Grammar:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-        JsonConstraint(matcher)
+    def __init__(self, tokens: Tokens, schema: str) -> None:
+        self._tokens, self._schema = tokens, schema
+        try:
+            with reserving(_TRANSLATING_BYTES * len(schema)):
+                translation = _SANDBOX.ask(schema)
+        except Refused as error:
+            raise Invalid(f"the schema cannot be used: {error}", WHERE) from None
+        self._outlines = translation["outlines"]
+        self._matchers = [Matchers(tokens, **grammar) for grammar in checked(translation["grammars"])]
+        self.nbytes = 4 * len(schema) + sum(matchers.nbytes for matchers in self._matchers)
 
     def start(self) -> JsonConstraint:
-        return JsonConstraint(self._matcher.deep_copy())
+        return JsonConstraint(self._tokens, self._matchers, self._outlines)
 
     def check(self, text: str) -> None:
         """Raises unless a finished text is valid against the whole schema."""
+        try:
+            fault = _SANDBOX.ask(self._schema, text)
+        except Refused as error:
+            raise Invalid(f"the model's text cannot be checked against the schema: {error}", WHERE) from None
+        if fault:
+            raise Invalid(f"the model's text is not valid against the schema: {fault}", WHERE)
 
 
 class Grammars:
     """One model's."""
 
     def __init__(self, tokenizer_json: str, logits: int, end_ids: list[int]) -> None:
-        try:
-            self._tokenizer = LLTokenizer(tokenizer_json, logits, end_ids or None)
-        except ValueError as error:
-            raise Invalid(f"no schema can be enforced with this tokenizer: {str(error)[:200]}", _WHERE) from None
+        self._tokens = Tokens(tokenizer_json, logits, end_ids)
+        self._cache = Cache[Grammar](_CACHE_BYTES)
 
     def compile(self, schema: dict[str, Any]) -> Grammar:
-        _check_values(schema)
-        text = b"".join(wire.encode(schema, wire.JSON))
-        if len(text) > _MAX_BYTES:
-            raise Invalid(f"the schema has {len(text):,} bytes, but the limit is {_MAX_BYTES:,}", _WHERE)
-        current_context().reserve(_MEMORY_A_BYTE * len(text))
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(text.decode(), overrides=_LAYOUT)
-        except ValueError as error:
-            raise Invalid(f"the schema cannot be read: {str(error)[:500]}", _WHERE) from None
-        with ThreadPoolExecutor(1, "opserve-schema") as thread:
-            with _SETTING_STACK:
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    matcher = thread.submit(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-                finally:
-                    threading.stack_size(usual)
-            return Grammar(matcher.result())
+        text = _as_text(schema)
+        if (grammar := self._cache.get(text)) is None:
+            grammar = Grammar(self._tokens, text)
+            self._cache.put(text, grammar, grammar.nbytes)
+        return grammar
 
 
-def _check_values(schema: dict[str, Any]) -> None:
+def _as_text(schema: dict[str, Any]) -> str:
     values: list[Any] = [schema]
     for value in values:  # which grows meanwhile
         if isinstance(value, dict | list) and len(values) + len(value) <= _MAX_VALUES:
             values += value.values() if isinstance(value, dict) else value
         elif not isinstance(value, str | int | float | None):
-            raise Invalid(f"the schema must be JSON within the limit of {_MAX_VALUES:,} values", _WHERE)
+            raise Invalid(f"the schema must be JSON within the limit of {_MAX_VALUES:,} values", WHERE)
+    names = (name for value in values if isinstance(value, dict) for name in value)
+    size = sum(len(text) for text in (*names, *values) if isinstance(text, str))
+    try:
+        if size <= _MAX_BYTES:  # so no more than that is ever copied
+            text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+            size = len(text.encode())
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Invalid(f"the schema is not JSON: {error}", WHERE) from None
+    if size > _MAX_BYTES:
+        raise Invalid(f"the schema has over {_MAX_BYTES:,} bytes, which is the limit", WHERE)
+    return text
