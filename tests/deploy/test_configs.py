@@ -83,6 +83,17 @@ def test_every_query_of_the_dashboard_has_data_in_a_real_prometheus(server, tmp_
             assert empty == []
 
 
+def volume_at(pod, path):
+    [container] = pod["containers"]
+    [name] = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == path]
+    return next(volume for volume in pod["volumes"] if volume["name"] == name)
+
+
+def serve_arguments(resources):
+    configs = [resource["spec"]["serveConfigV2"] for resource in resources if resource["kind"] == "RayService"]
+    return yaml.safe_load(configs[0])["applications"][0]["args"] if configs else {}
+
+
 def pods_of(resource):
     spec = resource.get("spec")
     match resource["kind"]:
@@ -120,7 +131,9 @@ def test_manifests_meet_the_schemas_and_fit_the_server(server, tmp_path, variant
         assert {mount["name"] for mount in container["volumeMounts"]} == {volume["name"] for volume in pod["volumes"]}
         for volume in pod["volumes"]:
             assert {*volume.get("secret", {}).values(), *volume.get("persistentVolumeClaim", {}).values()} <= names
-        for variable in container.get("env", []):
-            assert variable["name"].removeprefix("OPSERVE_").lower() in Settings.model_fields
+        settings = {x["name"].removeprefix("OPSERVE_").lower(): x["value"] for x in container.get("env", [])}
+        assert settings.keys() <= Settings.model_fields.keys()
+        if any("persistentVolumeClaim" in volume for volume in pod["volumes"]):
+            assert "emptyDir" in volume_at(pod, (settings | serve_arguments(resources))["cache_dir"])
         for probe in container.keys() & {"readinessProbe", "livenessProbe"}:
             assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200

@@ -25,6 +25,7 @@ spec:
           image: opserve
           env:
             - {name: OPSERVE_KEY_FILE, value: /etc/opserve/keys}
+            - {name: OPSERVE_CACHE_DIR, value: /cache} # packed weights are mapped, so they belong on a local disk
             - {name: OPSERVE_DRAIN_DELAY_SECONDS, value: "5"} # while the Service stops sending calls here
           ports:
             - {name: http, containerPort: 8000}
@@ -45,10 +46,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: store, mountPath: /data}
+            - {name: cache, mountPath: /cache}
             - {name: keys, mountPath: /etc/opserve, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: store, persistentVolumeClaim: {claimName: opserve-store}}
+        - {name: cache, emptyDir: {}}
         - {name: keys, secret: {secretName: opserve-keys}}
         - {name: tmp, emptyDir: {}}
 ---

@@ -19,6 +19,7 @@ spec:
         image: opserve
         env:
           - {name: OPSERVE_KEY_FILE, value: /etc/opserve/keys}
+          - {name: OPSERVE_CACHE_DIR, value: /cache}
           - {name: OPSERVE_DRAIN_DELAY_SECONDS, value: "5"}
         ports:
           - {containerPort: 8000, protocol: TCP}
@@ -30,7 +31,9 @@ spec:
         securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
         volumeMounts:
           - {name: store, mountPath: /data}
+          - {name: cache, mountPath: /cache}
           - {name: keys, mountPath: /etc/opserve, readOnly: true}
     volumes:
       - {name: store, persistentVolumeClaim: {claimName: opserve-store}}
+      - {name: cache, emptyDir: {}}
       - {name: keys, secret: {secretName: opserve-keys}}

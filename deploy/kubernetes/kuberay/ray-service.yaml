@@ -9,7 +9,7 @@ spec:
     applications:
       - name: opserve
         import_path: opserve_service.ray_serve:build
-        args: {data_dir: /data, key_file: /etc/opserve/keys, threads: 4, min_replicas: 2, max_replicas: 8}
+        args: {data_dir: /data, cache_dir: /cache, key_file: /etc/opserve/keys, threads: 4, min_replicas: 2, max_replicas: 8}
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token} # for Ray's own ports; KubeRay makes the secret
@@ -50,7 +50,9 @@ spec:
                   limits: {cpu: "5", memory: 10Gi} # a replica's four CPUs, and one for Ray's proxy
                 volumeMounts:
                   - {name: store, mountPath: /data}
+                  - {name: cache, mountPath: /cache}
                   - {name: keys, mountPath: /etc/opserve, readOnly: true}
             volumes:
               - {name: store, persistentVolumeClaim: {claimName: opserve-store}}
+              - {name: cache, emptyDir: {}}
               - {name: keys, secret: {secretName: opserve-keys}}
