@@ -25,6 +25,7 @@ from tests.support.calls import (
     start_call,
     wait_for_calls,
 )
+from tests.support.hub import Hub
 from tests.support.server import SERVE, clean_env
 
 
@@ -119,6 +120,19 @@ def test_a_lone_process_is_replaced_and_the_sdk_loses_no_call(start_server):
             os.kill(pid, signal.SIGKILL)
             assert client.ops.add([1, 2], [3, 4]).tolist() == [4, 6]
     assert [line["exit_code"] for line in server.logs() if "exit_code" in line] == [-9, -9]
+
+
+@pytest.mark.parametrize(("kills", "cause"), [(1, "does not give hf://org/absent"), (3, "3 processes died loading")])
+def test_a_server_whose_processes_never_get_ready_ends(start_server, tmp_path, kills, cause):
+    with Hub(tmp_path) as hub:
+        hub.is_open.clear()
+        server = start_server("--model", "hf://org/absent", env=hub.env, ready=False)
+        for killed in range(kills):
+            wait_until(lambda killed=killed: len(hub.requests) > killed)
+            os.kill(*server.pids(), signal.SIGKILL)
+        hub.is_open.set()
+        assert server.process.wait(30) == 1
+    assert cause in server.output()
 
 
 def refuses_connections(server):

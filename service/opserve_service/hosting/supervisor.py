@@ -25,6 +25,7 @@ log = logging.getLogger("opserve")
 _POLL_SECONDS = 0.05
 # A process that lives less than this is replaced after a pause that doubles each time, up to the same length.
 _SHORT_LIFE_SECONDS = 5.0
+_MOST_FAILED_STARTS = 3  # such as by a model that does not fit in memory, which every replacement would load again
 _EXIT_SECONDS = 5.0  # past the drain's own limit
 
 
@@ -34,7 +35,9 @@ class _Slot:
     since: float = 0.0
     """When its process started, or when the next one may."""
     pause: float = 0.0
-    has_started: bool = False
+    has_been_ready: bool = False
+    failed_starts: int = 0
+    """Its processes that ended before any of them was ready."""
     heartbeat: int = 0
     silent_polls: int = 0
     """Polls since the heartbeat last changed. Unlike the clock, they stand still while the whole server is paused."""
@@ -105,23 +108,29 @@ class Supervisor:
         wait([child.sentinel for child in self._children()], _POLL_SECONDS)
 
     def _tend(self, index: int, slot: _Slot) -> bool:
-        """Keep a slot filled. Returns False if its first process cannot start, since no other would."""
+        """Keep a slot filled. Returns False if it has never had a ready process, and no further one would be."""
         now = time.monotonic()
         if slot.child and self._is_stuck(index, slot):
             log.error("a process has not responded for %g s", self._settings.stuck_seconds)
             slot.child.kill()
-        if slot.child and not slot.child.is_alive():
-            if slot.child.exitcode == process.CANNOT_START and not slot.has_started:
+        ended = slot.child if slot.child and not slot.child.is_alive() else None
+        slot.has_been_ready |= bool(self._roster.ready[index])
+        if ended:
+            if ended.exitcode == process.CANNOT_START and not slot.has_been_ready:
                 return False
-            fields = {"process": slot.child.pid, "exit_code": slot.child.exitcode}
+            fields = {"process": ended.pid, "exit_code": ended.exitcode}
+            slot.failed_starts += not slot.has_been_ready
+            if slot.failed_starts == _MOST_FAILED_STARTS:
+                log.error("cannot start: %d processes died loading", slot.failed_starts, extra={"fields": fields})
+                return False
             log.error("a process has ended, and is being replaced", extra={"fields": fields})
             self._table.replace(index)
             self._roster.replace(index)
             short = now - slot.since < _SHORT_LIFE_SECONDS
             slot.pause = min(2 * slot.pause or _POLL_SECONDS, _SHORT_LIFE_SECONDS) if short else 0
-            slot.child, slot.since, slot.has_started = None, now + slot.pause, True
+            slot.child, slot.since = None, now + slot.pause
         # The first process loads each --model, and the others wait. A replacement must not bring in a newer one.
-        if self._settings.model and self._roster.ready[0]:
+        if self._settings.model and self._slots[0].has_been_ready:
             self._settings = self._settings.model_copy(update={"model": []})
         if slot.child is None and now >= slot.since and not (index and self._settings.model):
             arguments = (self._settings, self._listener, self._table, self._roster, index)
