@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import tarfile
 from functools import cache
+from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -16,6 +17,7 @@ from tests.support.server import SERVE
 
 MSGPACK = {"content-type": "application/msgpack", "accept": "application/msgpack"}
 WIDTH = 4
+RELEASES = {path.name.partition(".")[0]: path for path in sorted(Path(__file__).parent.glob("releases/*.tar.xz"))}
 
 
 def typed(array):
@@ -118,6 +120,20 @@ def packed(files, *others):
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
     return archive.getvalue()
+
+
+def unpack_release(commit, folder):
+    """A store that the release wrote, its backup, its replies, and under hub/ the model that `--model` named."""
+    with tarfile.open(RELEASES[commit]) as archive:
+        archive.extractall(folder, filter="data")
+
+
+def overwrite(path, data):
+    """In place, as nothing should: a mapped file is read-only."""
+    path.chmod(0o644)
+    with path.open("r+b") as file:
+        file.write(data)
+        file.truncate()
 
 
 def flip_bit(path, at=-1):
