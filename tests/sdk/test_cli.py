@@ -2,10 +2,12 @@
 
 import json
 import os
+import pty
 import re
 import socket
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 
 import ml_dtypes
 import numpy as np
@@ -120,6 +122,35 @@ def test_delete(cli, tmp_path):
     assert listed(cli, "cli-deleted") == [] and "cli-deleted" in cli("delete", "cli-deleted", code=1)
 
 
+@pytest.mark.parametrize(("answer", "code"), [("\n", 1), ("y\n", 0), ("--yes", 0)])
+def test_deleting_every_version_asks_first_on_a_terminal(cli, server, answer, code):
+    cli("push", "cli-asked", "graph.json")
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stdin:
+        flags = [answer] if answer == "--yes" else []
+        keys.write(b"n\n" if flags else answer.encode())
+        words = [sys.executable, "-m", "opserve.cli", "delete", "cli-asked", "--url", server.url, *flags]
+        done = subprocess.run(words, stdin=stdin, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, "Delete cli-asked and all its versions?" in done.stderr) == (code, not flags)
+    assert bool(listed(cli, "cli-asked")) == bool(code)
+
+
+def test_push_keeps_the_current_precision(cli, client, tmp_path):
+    def push(*words):
+        [printed] = re.findall("options: (.*)", cli("push", "cli-kept", *words))
+        return printed, client.graph("cli-kept").info()["options"].get("precision")
+
+    other, g = write_graph(tmp_path / "other.json", -W), opserve.Graph()
+    g.output("y", g.input("x", "float32", ["batch", 4]) @ g.dequantize_linear(W.astype(np.int8), np.float32(2)))
+    (tmp_path / "quantised.json").write_text(json.dumps(g.to_json()))
+    assert push("graph.json", "--precision", "int8") == push(other) == ("--precision int8", "int8")
+    assert push(other, "--precision", "int16", "--no-activate") == ("--precision int16", "int8")
+    assert push("graph.json") == ("--precision int8", "int8")
+    assert push(other, "--reset") == ("none", None)
+    assert push(other, "--precision", "int16") == ("--precision int16", "int16")
+    assert push("quantised.json") == ("none", None)
+
+
 def test_version():
     assert CliRunner().invoke(app, ["--version"]).output == f"opserve {opserve.__version__}\n"
 
@@ -228,7 +259,12 @@ def test_store_commands(start_server, tmp_path):
     with opserve.Client(new.url) as client:
         np.testing.assert_array_equal(client.graph("m", 2).run({"x": X})["y"], X @ -W)
         client.graph("m", 1).delete()
-    assert "Removed 1 tensors" in command(new.url, "store", "collect", "--min-age", 0)
+    posted = (datetime.now(UTC) - timedelta(hours=2)).replace(minute=0, second=0)
+    for mark in (new.data_dir / "temporary").iterdir():
+        os.utime(mark, (posted.timestamp(), posted.timestamp()))
+    until = f"{posted + timedelta(days=1):%Y-%m-%dT%H}:"
+    assert f"Kept 1 unused tensors, 4.2 kB, until {until}" in command(new.url, "store", "collect")
+    assert command(new.url, "store", "collect", "--min-age", 0) == "Removed 1 tensors, 4.2 kB\n"
 
     damaged = next(old.data_dir.rglob("*.safetensors"))
     damaged.chmod(0o644)

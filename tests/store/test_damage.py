@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 
-from tests.store.helpers import Api, contents, file_of, flip_bit, ref_of, scaling, typed, weights
+from tests.store.helpers import Api, contents, file_of, flip_bit, overwrite, ref_of, scaling, typed, weights
 
 HARMS = {
     "a flipped bit": lambda path: flip_bit(path, -90 if path.suffix == ".json" else -2),
     "a flipped header": lambda path: flip_bit(path, 3),
-    "cut short": lambda path: path.write_bytes(path.read_bytes()[:-9]),
-    "emptied": lambda path: path.write_bytes(b""),
-    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    "cut short": lambda path: overwrite(path, path.read_bytes()[:-9]),
+    "emptied": lambda path: overwrite(path, b""),
+    "zeroed": lambda path: overwrite(path, bytes(path.stat().st_size)),
     "removed": lambda path: path.unlink(),
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opserve_service.store import WeightCache
-from tests.store.helpers import Api, flip_bit, scaling, to_array, weights
+from tests.store.helpers import Api, flip_bit, overwrite, scaling, to_array, weights
 from tests.support import wait_until
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads mappings from /proc")
@@ -85,15 +85,33 @@ def test_a_cache_that_cannot_be_written_shares_nothing(tmp_path):
     assert WeightCache(tmp_path / "file").put("key", np.zeros(1 << 16, np.uint8)) is None
 
 
-def test_sweeping_removes_only_old_files_of_the_cache_that_are_not_in_use(tmp_path):
-    cache = WeightCache(tmp_path)
-    held = cache.put("held", np.ones(1 << 16, np.uint8))
+@needs_proc  # only on Linux does a mapping keep its lock
+def test_no_file_that_any_build_has_mapped_is_removed(tmp_path, monkeypatch):
+    data, cache = np.ones(1 << 16, np.uint8), WeightCache(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("opserve_service.store.weight_cache.build_of", lambda package: "0" * 16)
+        held, held_by_a_peer = WeightCache(tmp_path).put("key", data), WeightCache(tmp_path).get("key")
     (used,) = tmp_path.iterdir()
-    orphan, young, foreign = tmp_path / f"{'a' * 64}.packed", tmp_path / f"{'b' * 64}.packed", tmp_path / "notes.txt"
-    for file in orphan, young, foreign:
+    orphan, young = (tmp_path / f"{'0' * 16}-{letter * 64}.packed" for letter in "ab")
+    unlockable, foreign = tmp_path / f"{'c' * 64}.packed", tmp_path / "notes.txt"  # the first is named as 2bcd99a does
+    for file in orphan, young, unlockable, foreign:
         file.touch()
-    for file in used, orphan, foreign:
+    for file in used, orphan, unlockable, foreign:
         os.utime(file, (0, 0))
+    assert cache.get("key") is None
+    del held
     cache.sweep()
-    assert set(tmp_path.iterdir()) == {used, young, foreign}
-    assert held.all()
+    assert set(tmp_path.iterdir()) == {used, young, unlockable, foreign}
+    assert held_by_a_peer.all() and used.stat().st_mode & 0o222 == 0
+    del held_by_a_peer
+    assert not used.exists()
+
+
+def test_mapped_files_are_read_only_and_verified(api):
+    api.put("changed", weights(11, WIDTH))
+    (file,) = (api.dir / "cache").iterdir()
+    assert [path.stat().st_mode & 0o222 for path in (file, *(api.dir / "tensors").iterdir())] == [0, 0]
+    assert api.problems() == {}
+    overwrite(file, b"oops" + file.read_bytes()[4:])
+    assert list(api.problems()) == [str(file)]
+    assert "restart" in api.problems()[str(file)]

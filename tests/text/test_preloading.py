@@ -1,90 +1,111 @@
-"""`opserve serve --model`, against a stand-in for the Hugging Face Hub on 127.0.0.1."""
+"""`opserve serve --model`: what is served changes only when someone asks."""
 
-import hashlib
 import json
+import logging
 import shutil
 import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from pydantic import ValidationError
 
 import opserve
+from opserve import wire
 from opserve_engine import Engine
 from opserve_service.settings import Settings
-from opserve_service.store import Store
-from opserve_service.store.preload import preload
+from opserve_service.store import Options, Store, builds, upkeep
+from opserve_service.store import hub as hub_module
+from opserve_service.store import preload as preload_module
+from opserve_service.store.tensor_file import file_of
+from tests.store.helpers import flip_bit, unpack_release
 from tests.support import wait_until
-from tests.support.models import write_bert, write_files
+from tests.support.hub import Hub
+from tests.support.models import write_bert
 from tests.support.server import SERVE, clean_env
 
-
-class Hub(ThreadingHTTPServer):
-    """It has one model, org/tiny. Its commit is a hash of its files."""
-
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.folder, self.downloads, self.is_open = folder, [], threading.Event()
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.is_open.set()
-
-    def go_offline(self):
-        self.shutdown()
-        self.server_close()
+SOURCE = "hf://org/embed"
+BIAS = "embeddings.LayerNorm.bias"
 
 
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.is_open.wait(60)
-        paths = sorted(path for path in hub.folder.rglob("*") if path.is_file())
-        files = {str(path.relative_to(hub.folder)): path.read_bytes() for path in paths}
-        commit, body = hashlib.sha1(b"".join(files.values())).hexdigest(), None
-        if self.path.startswith("/api/models/org/tiny"):
-            body = json.dumps({"id": "org/tiny", "sha": commit, "siblings": [{"rfilename": x} for x in files]}).encode()
-        elif self.path.startswith("/org/tiny/resolve/"):
-            body = files.get(name := self.path.split("/", 5)[5])
-            hub.downloads += [name] * (self.command == "GET")
-        self.send_response(404 if body is None else 200)
-        self.send_header("x-repo-commit", commit)
-        self.send_header("etag", hashlib.sha1(body or b"").hexdigest())
-        self.send_header("content-length", str(len(body or b"")))
-        self.end_headers()
-        self.wfile.write(body if body and self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
+def write_model(folder, task="embed", seed=0):
+    shutil.rmtree(folder, ignore_errors=True)
+    return str(write_bert(folder, task, seed=seed, width=16, layers=1))
 
 
 @pytest.fixture
-def hub(tmp_path):
-    running = Hub(write_bert(tmp_path / "tiny"))
-    running.env = {"HF_ENDPOINT": running.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "NO_PROXY": "127.0.0.1"}
-    running.env |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1", "HF_TOKEN": ""}
-    threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
-    yield running
-    running.is_open.set()
-    running.go_offline()
+def hub(tmp_path, monkeypatch):
+    with Hub(tmp_path / "hub") as running:
+        write_model(running.root / "embed")
+        running.stand_in(monkeypatch)
+        monkeypatch.setattr(hub_module, "_silent_endpoints", set())
+        yield running
 
 
-def versions(server, name="tiny"):
-    listed = server.http.get(f"/v1/graphs/{name}/versions").json()
-    return listed["current"], len(listed["versions"])
+class Starts:
+    """Starts on one data folder, each with a store of its own as a process has, and an operator between them."""
+
+    def __init__(self, data_dir, monkeypatch):
+        self.dir, self._patch, self._engine = data_dir, monkeypatch, Engine("cpu", 1)
+        self.graph = self.store().graph("embed")
+
+    def store(self):
+        return Store(self.dir, 1 << 30, [self._engine])
+
+    def __call__(self, source=SOURCE, precision=None, name="embed"):
+        """The current version, and the newest."""
+        preload_module.preload(self.store(), name, source, precision)
+        index = self.store().graph(name).index()
+        return index.current, index.last
+
+    def text(self, number):
+        return self.graph.version(number).graph["text"]
+
+    def push(self, source, **constants):
+        model = opserve.from_pretrained(source)
+        model.constants.update(constants)
+        self.store().put_graph("embed", wire.decode(json.dumps(model.to_json()).encode(), wire.JSON), Options(), True)
+
+    def activate(self, number):
+        with self.graph.folder.changing():
+            self.graph.release(number, force=False)
+
+    def upgrade(self, build, mend=lambda text: replace(text, max_tokens=40)):
+        """To a release whose reader gives another text."""
+
+        def read(source):
+            model = opserve.from_pretrained(source)
+            model.text = mend(model.text)
+            return model
+
+        self._patch.setattr(preload_module, "build_of", lambda package: build)
+        for module in preload_module, hub_module:
+            self._patch.setattr(module, "from_pretrained", read)
 
 
-def test_from_nothing_then_unchanged_then_with_no_network(start_server, hub, tmp_path):
+@pytest.fixture
+def start(tmp_path, monkeypatch, caplog):
+    logger = logging.getLogger("opserve")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.WARNING, "opserve")
+    return Starts(tmp_path / "store", monkeypatch)
+
+
+@pytest.fixture(params=["hub", "folder"])
+def source(request, hub):
+    return SOURCE if request.param == "hub" else str(hub.root / "embed")
+
+
+def test_a_restart_asks_the_hub_nothing_and_serves_the_same_vectors(start_server, hub, tmp_path):
     def start(**options):
-        shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # as in a new container
-        hub.downloads.clear()
-        flags = "--model", "hf://org/tiny", "--processes", 2
+        flags = "--model", SOURCE, "--processes", 2
         return start_server(*flags, data_dir=tmp_path / "store", env=hub.env, **options)
 
     def embed(server):
-        return server.http.post("/v1/embeddings", json={"model": "org/tiny", "input": "the cat"})
+        return server.http.post("/v1/embeddings", json={"model": "org/embed", "input": "the cat"})
 
     hub.is_open.clear()
     server = start(ready=False)
@@ -92,35 +113,14 @@ def test_from_nothing_then_unchanged_then_with_no_network(start_server, hub, tmp
     hub.is_open.set()
     wait_until(server.is_ready)
     expected = embed(server).raise_for_status().json()
-    assert (len(server.pids()), hub.downloads.count("model.safetensors")) == (2, 1)
+    downloads = [request for request in hub.requests if request.startswith("GET") and "model.safetensors" in request]
+    assert (len(server.pids()), len(downloads)) == (2, 1)
     server.kill()
 
-    server = start()
-    assert versions(server) == (1, 1) and "model.safetensors" not in hub.downloads
-    server.kill()
-
-    hub.go_offline()
-    server = start()
-    assert embed(server).json() == expected
-    wait_until(lambda: "serving the model that the store has" in server.output())
-
-
-def test_with_no_network_the_cache_stands_in_only_if_it_is_whole(client, server, name, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    store, commit = Store(server.data_dir, 1 << 30, [Engine("cpu", 1)]), "a" * 40
-    snapshot = write_bert(write_files(tmp_path / "models--org--tiny", {"refs/main": commit}) / "snapshots" / commit)
-
-    def restart(precision=None):
-        preload(store, name, "hf://org/tiny", precision)
-        return client.graph(name).info()["version"]
-
-    first = restart()
-    assert restart("int8") == first + 1
-    (snapshot / "model.safetensors").unlink()  # as after a download that was cut short
-    assert restart() == first + 1
-    with pytest.raises(opserve.Unreachable, match="may be incomplete"):
-        opserve.from_pretrained("hf://org/tiny")
+    write_model(hub.root / "embed", seed=1)
+    shutil.rmtree(hub.cache)  # as in a new container
+    hub.requests.clear()
+    assert (embed(start()).json(), hub.requests) == (expected, [])
 
 
 def test_a_model_that_cannot_be_loaded_ends_the_server(hub, tmp_path):
@@ -130,29 +130,196 @@ def test_a_model_that_cannot_be_loaded_ends_the_server(hub, tmp_path):
     assert (ended.stdout + ended.stderr).count("does not give hf://org/other") == 1
 
 
-def test_a_restart_undoes_no_release(client, server, name, tmp_path):
-    """A store on the server's folder stands for each start."""
-    store, folder = Store(server.data_dir, 1 << 30, [Engine("cpu", 1)]), write_bert(tmp_path / "model")
+def test_only_a_revision_or_a_push_moves_the_commit(start, hub):
+    def commit_of_new_weights(seed):
+        write_model(hub.root / "embed", seed=seed)
+        return hub.head("embed")
 
-    def restart(precision=None):
-        preload(store, name, str(folder), precision)
-        return client.graph(name).info()["version"]
+    first = hub.head("embed")
+    assert start() == (1, 1)
+    second = commit_of_new_weights(1)
+    shutil.rmtree(hub.cache)
+    assert (start(), start(precision="int8"), start(f"{SOURCE}@main")) == ((1, 1), (2, 2), (3, 3))
+    third = commit_of_new_weights(2)
+    assert (start(f"{SOURCE}@main"), start(f"{SOURCE}@main", "int8"), start()) == ((3, 3), (4, 4), (5, 5))
+    start.push(SOURCE)
+    commit_of_new_weights(3)
+    assert (start(), start(precision="int8")) == ((6, 6), (6, 7))
+    assert [start.text(number)["revision"] for number in range(1, 8)] == [first] * 2 + [second] * 3 + [third] * 2
 
-    first = restart()
-    assert restart() == first
-    client.graph(name).update(constants={"embeddings.LayerNorm.bias": np.zeros(32)})
-    assert restart() == first + 1
-    assert [restart("int8"), restart("int8"), restart()] == [first + 2, first + 2, first + 3]
-    write_bert(folder, seed=1)
-    assert restart() == first + 4
-    client.graph(name).activate(first)
-    assert restart() == first
-    client.graph(name).delete()
-    assert restart() == first + 5
+
+def test_a_release_stays_current_and_the_log_says_how_to_replace_it(start, source, caplog):
+    start(source)
+    start.push(source, **{BIAS: np.zeros(16, np.float32)})
+    assert (start(source), caplog.messages) == ((2, 2), [])
+    assert start(source, "int8") == start(source, "int8") == (2, 3)
+    [warning] = caplog.messages
+    assert "`opserve activate embed 3`" in warning
+    assert start.graph.summary(3).options["precision"] == "int8"
+    start.activate(3)
+    assert start(source, "int16") == (4, 4)
+
+
+def test_a_rollback_is_a_release_too(start, tmp_path):
+    folder = write_model(tmp_path / "model")
+    assert start(folder) == start(folder) == (1, 1)
+    write_model(tmp_path / "model", seed=1)
+    assert start(folder) == (2, 2)
+    start.activate(1)
+    assert (start(folder), start(folder, "int8")) == ((1, 2), (1, 3))
+    start.store().delete_graph("embed", 3)
+    assert start(folder, "int8") == (1, 3)
+    start.store().delete_graph("embed")
+    assert start(folder, "int8") == (4, 4)
+
+
+def test_a_version_that_was_pushed_first_is_not_displaced(start, source):
+    start.push(source, **{BIAS: np.zeros(16, np.float32)})
+    assert start(source) == (1, 2)
+
+
+def test_a_model_of_another_task_waits_for_force(start, tmp_path, caplog):
+    assert start(write_model(tmp_path / "first")) == (1, 1)
+    assert start(write_model(tmp_path / "tagger", "tag")) == (1, 2)
+    assert "`opserve activate embed 2 --force`" in caplog.text
+    assert start(write_model(tmp_path / "second", seed=1)) == (3, 3)
+
+
+def test_a_source_that_is_gone_is_needed_only_for_a_change(start, tmp_path, caplog):
+    start(folder := write_model(tmp_path / "model"))
+    (tmp_path / "model/model.safetensors").write_text("cut short")
+    with pytest.raises(opserve.Invalid):
+        start(folder)
     shutil.rmtree(folder)
-    assert restart() == first + 5
+    assert (start(folder), caplog.messages) == ((1, 1), ["serving the model that the store has"])
     with pytest.raises(opserve.NotFound):
-        restart("int8")
+        start(folder, "int8")
+
+
+def test_with_no_network_the_cache_stands_in_only_if_it_is_whole(start, hub, monkeypatch):
+    start()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert start(precision="int8") == (2, 2)
+    next(hub.cache.rglob("model.safetensors")).unlink()  # as after a download that was cut short
+    assert start() == (2, 2)
+
+
+def test_a_mended_reader_reads_the_same_commit_again(start, hub, source):
+    start(source)
+    if source == SOURCE:
+        write_model(hub.root / "embed", seed=1)
+    start.upgrade("unchanged", lambda text: text)
+    hub.requests.clear()
+    assert start(source) == (1, 1)
+    start.upgrade("mended")
+    assert start(source) == start(source) == (2, 2)
+    assert (start.text(2), start.graph.summary(2).tensors) == (
+        start.text(1) | {"max_tokens": 40},
+        start.graph.summary(1).tensors,
+    )
+    assert hub.requests == []
+    start.activate(1)
+    start.upgrade("mended again", lambda text: replace(text, max_tokens=30))
+    assert start(source)[0] == 1
+
+
+def test_a_build_is_told_by_its_code(tmp_path):
+    def build(code):
+        (tmp_path / "models").mkdir(exist_ok=True)
+        (tmp_path / "models/reader.py").write_text(code)
+        return builds.build_of(type("package", (), {"__path__": [tmp_path]}))
+
+    assert build("pooling = 'mean'") == build("pooling = 'mean'") != build("pooling = 'cls'")
+
+
+def test_a_model_that_a_new_reader_refuses_is_still_served(start, source, caplog):
+    def refuse(text):
+        raise opserve.Invalid("no longer supported")
+
+    start(source)
+    start.upgrade("strict", refuse)
+    assert start(source) == start(source) == (1, 1)
+    assert [record.fields["error"] for record in caplog.records] == ["no longer supported"] * 2
+    with pytest.raises(opserve.Invalid):
+        start(source, "int8")
+
+
+@pytest.mark.parametrize("trouble", ["silent", 429, 404])
+def test_an_upgrade_does_not_wait_for_the_hub(start, hub, monkeypatch, caplog, trouble):
+    start(), start(name="other")
+    shutil.rmtree(hub.cache)
+    hub.requests.clear()
+    start.upgrade("mended")
+    monkeypatch.setattr(hub_module, "_PATIENCE_SECONDS", 0.2 if trouble == "silent" else 60)
+    if trouble == "silent":
+        hub.is_open.clear()
+    else:
+        hub.status = trouble
+    assert start() == start(name="other") == (1, 1)
+    assert caplog.messages == ["serving the model that the store has"] * 2
+    assert len(wait_until(lambda: hub.requests)) == (1 if trouble == "silent" else 2)
+    hub.status = 200
+    hub.is_open.set()
+    monkeypatch.setattr(hub_module, "_PATIENCE_SECONDS", 60)
+    hub_module._silent_endpoints.clear()
+    assert start() == (2, 2)
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_store_that_2bcd99a_preloaded_is_read_again_at_its_commit(start, hub, tmp_path, is_released):
+    shutil.rmtree(hub.root / "embed")
+    unpack_release("2bcd99a", tmp_path)
+    assert hub.head("embed") == start.text(1)["revision"]
+    if is_released:
+        start.push(SOURCE, **{BIAS: np.zeros(16, np.float32)})
+    write_model(hub.root / "embed", seed=1)
+    start.upgrade("mended")
+    assert start() == start() == (2, 2)
+    assert start.text(2)["revision"] == start.text(1)["revision"]
+    assert start.text(2)["max_tokens"] == (64 if is_released else 40)
+    assert all(value is None or isinstance(value, str) for value in start.graph.index().preloaded.values())
+
+
+@pytest.mark.parametrize("harm", ["a lost tensor", "a damaged tensor", "its version", "the index"])
+def test_what_is_damaged_is_stored_again(start, hub, source, harm):
+    start(source)
+    stored = start.graph.summary(1)
+    file = {"its version": start.graph.file_of(1), "the index": start.graph.index_file}.get(harm)
+    path = start.dir / (file or file_of(stored.tensors[0]))
+    path.unlink() if harm == "a lost tensor" else flip_bit(path, -3)
+    if source == SOURCE:
+        write_model(hub.root / "embed", seed=1)
+    current, _ = start(source)
+    assert (current, start.graph.fingerprint(current)) == (2 if harm == "its version" else 1, stored.fingerprint)
+    problems = upkeep.verify(start.graph.folder, start.store().tensors)["problems"]
+    assert [problem["file"] for problem in problems] == [file] * (harm == "its version")
+
+
+def test_a_damaged_model_whose_source_is_gone_cannot_start(start, tmp_path):
+    start(folder := write_model(tmp_path / "model"))
+    shutil.rmtree(folder)
+    (start.dir / file_of(start.graph.summary(1).tensors[0])).unlink()
+    with pytest.raises(opserve.NotFound):
+        start(folder)
+
+
+def test_a_damaged_index_does_not_bring_the_base_model_back(start, tmp_path):
+    start(folder := write_model(tmp_path / "model"))
+    start.push(folder, **{BIAS: np.zeros(16, np.float32)})
+    flip_bit(start.dir / start.graph.index_file, -3)
+    assert start(folder) == start(folder) == (None, 3)
+
+
+def test_replicas_that_start_together_agree_on_one_commit(start, hub):
+    """The repository changes between their readings, and neither writes before both have read."""
+    first_has_read, both_have_read = threading.Event(), threading.Barrier(2, timeout=60)
+    waits = [lambda: None, both_have_read.wait, lambda: (first_has_read.set(), both_have_read.wait())]
+    start.upgrade("any", lambda text: (waits.pop()(), text)[1])
+    with ThreadPoolExecutor(2) as replicas:
+        first = replicas.submit(start)
+        assert first_has_read.wait(60)
+        write_model(hub.root / "embed", seed=1)
+        assert start() == first.result() == (1, 1)
 
 
 def test_names_come_from_the_source(monkeypatch, tmp_path):

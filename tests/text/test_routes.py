@@ -167,7 +167,7 @@ def test_a_model_is_found_by_name_version_or_hub_id(client, server, folders, nam
     assert "embed, extra" in ask("text-embedding-3-small")
     g = opserve.Graph()
     g.output("y", g.input("x", "float32", [1]) + 1)
-    client.register(name, g)
+    client.register(name, g, force=True)
     assert "has no tokenizer" in ask(name)
     assert name not in [model["id"] for model in server.http.get("/v1/models").json()["data"]]
 

@@ -22,9 +22,9 @@ def test_a_tokenizer_is_rolled_back_collected_and_backed_up(start_server, folder
     with opserve.Client(first.url) as client, opserve.Client(second.url) as restored:
         client.register("m", opserve.from_pretrained(folders["embed"]))
         old = client.tokenize("m", "the cat")
-        client.register("m", opserve.from_pretrained(write_llama(tmp_path)))
+        client.register("m", opserve.from_pretrained(write_llama(tmp_path)), force=True)
         new = client.tokenize("m", "the cat")
-        client.graph("m").activate(1)
+        client.graph("m").activate(1, force=True)
         assert client.tokenize("m", "the cat") == old != new
         assert first.http.post("/v1/store/collect", json={"min_age_seconds": 0}).json()["removed"] == []
         second.http.post("/v1/store/import", content=first.http.get("/v1/store/export").content).raise_for_status()
@@ -86,10 +86,47 @@ def test_a_text_that_does_not_fit_its_graph_is_refused(client, folders, name, ch
     assert raised.value.where == where
 
 
+def test_a_change_of_task_needs_force(server, client, folders, name):
+    def current():
+        return client.graph(name).info()["version"]
+
+    plain, embedder = opserve.from_pretrained(folders["embed"]), opserve.from_pretrained(folders["embed"])
+    plain.text = None
+    without_task = client.register(name, plain)
+    tagger = client.register(name, opserve.from_pretrained(folders["tag"]))  # no call for a task can break
+    stored = client.register(name, embedder, activate=False)
+    bias = {BIAS: np.zeros(32)}
+    for change in (
+        lambda **force: client.register(name, embedder, **force),
+        lambda **force: client.register(name, plain, **force),
+        lambda **force: stored.update(constants=bias, **force),
+        stored.activate,
+        without_task.activate,
+    ):
+        before = len(stored.versions())
+        with pytest.raises(opserve.InUse, match="serves the task tag"):
+            change()
+        assert (current(), len(stored.versions())) == (tagger.version, before)
+        change(force=True)
+        assert current() != tagger.version
+        tagger.activate(force=True)
+    for words in ["push", name, folders["embed"]], ["activate", name, stored.version]:
+        assert ("--force" in command(server, *words), current()) == (True, tagger.version)
+        assert "is current" in command(server, *words, "--force")
+        assert client.embed(name, "the cat").shape == (32,)
+        tagger.activate(force=True)
+
+
+def test_a_push_with_an_infer_key_names_the_role_that_it_needs(server, folders, name):
+    words = ["push", name, str(folders["embed"]), "--url", server.url, "--api-key", server.infer_key]
+    assert "needs a key with the role admin, but this one's is infer" in CliRunner().invoke(app, words).output
+
+
 def test_push_takes_a_folder(server, client, name, tmp_path):
     folder = write_bert(tmp_path, "rerank")
     assert "rerank, up to 64 tokens" in command(server, "push", name, folder)
-    assert "task:    classify" in command(server, "push", name, folder, "--task", "classify", "--precision", "int8")
+    flags = "--task", "classify", "--precision", "int8", "--force"
+    assert "task:    classify" in command(server, "push", name, folder, *flags)
     assert client.graph(name).info()["options"]["precision"] == "int8"
     assert "task:     classify" in command(server, "graphs")
     assert "hf://org/model" in command(server, "push", name, "org/model")

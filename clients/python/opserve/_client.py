@@ -109,16 +109,18 @@ class _Base(Encoding[D], Generating[D]):
         precision: str | None = None,
         padding_mask: str | None = None,
         activate: bool = True,
+        force: bool = False,
         progress: bool | None = None,
     ) -> Flow[RemoteGraph[D]]:
         """Store a graph as the next version of `name`, uploading only the weights that the server lacks.
 
-        The result is pinned to that version. `progress` forces the upload bar on or off.
+        The result is pinned to that version. It takes the place of a text model of another task only with `force`.
+        `progress` turns the upload bar on or off.
         """
         definition = (graph if isinstance(graph, Graph) else Graph.from_json(graph)).to_dict()
         options = {"batch": batch, "precision": precision, "padding_mask": padding_mask}
         chosen = {key: on for key, on in options.items() if on}
-        version = yield from _uploads.register(self._driver, name, definition, chosen, activate, progress)
+        version = yield from _uploads.register(self._driver, name, definition, chosen, activate, force, progress)
         return self.graph(name, version)
 
     def graph(self, name: str, version: int | None = None) -> RemoteGraph[D]:

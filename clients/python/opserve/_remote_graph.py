@@ -70,7 +70,7 @@ class RemoteGraph(Driven[D]):
 
     @remote
     def update(
-        self, *, constants: _calls.Tensors, activate: bool = True, progress: bool | None = None
+        self, *, constants: _calls.Tensors, activate: bool = True, force: bool = False, progress: bool | None = None
     ) -> Flow["RemoteGraph[D]"]:
         """Register a new version with these constants replaced, and all else kept. The result is pinned to it.
 
@@ -89,16 +89,18 @@ class RemoteGraph(Driven[D]):
             old = kept[name]
             spec: Any = specs[old["ref"]] if isinstance(old, dict) else {"dtype": None, "shape": np.shape(old)}
             kept[name] = _conformed(new, spec["dtype"], tuple(spec["shape"]), where)
-        number = yield from _uploads.register(self._driver, self.name, graph, version["options"], activate, progress)
+        options = version["options"]
+        number = yield from _uploads.register(self._driver, self.name, graph, options, activate, force, progress)
         return RemoteGraph(self._driver, self.name, number)
 
     @remote
-    def activate(self, version: int | None = None) -> Flow[None]:
-        """Make a version current, by default this one: a release, or a rollback."""
+    def activate(self, version: int | None = None, *, force: bool = False) -> Flow[None]:
+        """Make a version current, by default this one: a release, or a rollback. A change of task needs `force`."""
         chosen = self.version if version is None else version
         if chosen is None:
             raise Invalid(f"say which version of {self.name!r} to activate", "version")
-        yield from self._driver.send(ApiRequest("PUT", path("graphs", self.name, "current"), {"version": chosen}))
+        body = {"version": chosen} | _uploads.forcing(force)
+        yield from self._driver.send(ApiRequest("PUT", path("graphs", self.name, "current"), body))
 
     @remote
     def delete(self) -> Flow[None]:

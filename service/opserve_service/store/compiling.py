@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opserve import wire
+import numpy as np
+
+from opserve import Graph, wire
 from opserve.errors import Invalid, NotFound
 from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
@@ -17,15 +19,24 @@ _MOST_INLINE = 256  # Bare constants with more values than this are too slow as 
 
 
 def to_stored(sent: object) -> tuple[dict[str, Any], dict[str, wire.Array]]:
-    """The graph with refs for its constants, and the arrays of those that were sent inline.
-
-    A bare constant has no dtype until a node uses it, so it stays bare: in place, or as a ref marked `bare`.
-    """
+    """A request's graph with refs for its constants, and the arrays of those that were sent inline."""
     if not isinstance(sent, dict):
         raise Invalid("graph must be an object", "graph")
+    return _with_refs(sent, wire.tensors(sent.get("constants", {}), "graph.constants"))
+
+
+def built_to_stored(graph: Graph) -> tuple[dict[str, Any], dict[str, wire.Array]]:
+    """The same for a graph that was built in this process. Its weights stay mapped from their files."""
+    fields = graph.to_dict()
+    numbers = {name: x for name, x in fields["constants"].items() if not isinstance(x, np.ndarray | wire.Ref)}
+    return _with_refs(fields, fields["constants"] | wire.tensors(numbers, "graph.constants"))
+
+
+def _with_refs(sent: dict[str, Any], tensors: dict[str, Any]) -> tuple[dict[str, Any], dict[str, wire.Array]]:
+    """A bare constant has no dtype until a node uses it, so it stays bare: in place, or as a ref marked `bare`."""
     constants: dict[str, Any] = {}
     arrays = {}
-    for name, tensor in wire.tensors(sent.get("constants", {}), "graph.constants").items():
+    for name, tensor in tensors.items():
         if isinstance(tensor, wire.Ref):
             constants[name] = {"ref": tensor.ref}
         elif isinstance(tensor, wire.Bare) and 0 < tensor.array.size <= _MOST_INLINE:

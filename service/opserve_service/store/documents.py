@@ -2,11 +2,19 @@
 
 import hashlib
 import json
+import time
 from typing import Any
 
 from .faults import Damaged, TooNew
 
 FORMAT = 1
+
+_LAST_SECOND = 253_402_300_799  # of the year 9999
+
+
+def timestamp(seconds_from_now: float = 0) -> str:
+    """A time as the store's files and replies write it."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(time.time() + seconds_from_now, _LAST_SECOND)))
 
 
 def _seal(text: bytes) -> bytes:

@@ -2,10 +2,12 @@
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -30,10 +32,16 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 class _Mapping:
     """Mapped memory as NumPy sees it. Every view keeps this object alive."""
 
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, size: int, on_unmapped: Callable[[], None] | None) -> None:
         self.address, self.size = address, size
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # Workers may compute until the very end.
+        weakref.finalize(self, _unmap, address, size, on_unmapped).atexit = False  # Workers compute to the very end.
+
+
+def _unmap(address: int, size: int, then: Callable[[], None] | None) -> None:
+    _libc.munmap(address, size)
+    if then:
+        then()
 
 
 def stamp(file: str | int) -> Stamp:
@@ -53,9 +61,14 @@ def read_file(path: str) -> bytes:
         os.close(descriptor)
 
 
-def map_file(path: str) -> tuple[Array, Stamp]:
-    """A file's bytes, read-only and aligned. They outlive the file's deletion, for as long as any view of them does."""
+def map_file(path: str, *, on_unlocked: Callable[[], None] | None = None) -> tuple[Array, Stamp]:
+    """A file's bytes, read-only and aligned. They outlive the file's deletion, for as long as any view of them does.
+
+    With `on_unlocked`, the file has a shared lock while it is mapped: on Linux, a mapping keeps its descriptor's lock.
+    """
     with open(path, "rb") as file:
+        if on_unlocked:
+            fcntl.flock(file, fcntl.LOCK_SH)
         file_stamp = stamp(file.fileno())
         size = file_stamp[1]
         if size < _SMALLEST_MAPPED:
@@ -67,7 +80,7 @@ def map_file(path: str) -> tuple[Array, Stamp]:
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
-    return np.asarray(_Mapping(address, size)), file_stamp
+    return np.asarray(_Mapping(address, size, on_unlocked)), file_stamp
 
 
 def release_pages(view: Array) -> None:
@@ -85,6 +98,12 @@ def write_file(path: str, pieces: Iterable[Buffer] = ()) -> None:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
+
+
+def make_read_only(path: str) -> None:
+    """For a file that will be mapped, where a write would change results at once."""
+    with suppress(PermissionError):  # some file systems have no modes
+        os.chmod(path, os.stat(path).st_mode & 0o555)
 
 
 def publish(draft: str, path: str) -> None:

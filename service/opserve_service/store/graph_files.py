@@ -70,6 +70,10 @@ class Summary(_File):
     text: dict[str, Any] | None = None
     """A text model's task, limit and origin."""
 
+    @property
+    def task(self) -> str | None:
+        return self.text["task"] if self.text else None
+
 
 class Version(Summary):
     """<number>.json, which never changes."""

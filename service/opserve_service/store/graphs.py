@@ -127,10 +127,27 @@ class GraphFolder:
             raise unreadable(self.file_of(number), error) from None
         return _summary(self.folder, self.name, number, file_stamp)
 
-    def fingerprint(self, number: int) -> str:
+    def sound_summary(self, number: int | None) -> Summary | None:
+        """None for a version that is missing or cannot be read."""
         with suppress(Fault):
-            return self.summary(number).fingerprint
-        return "unknown"
+            return self.summary(number) if number else None
+        return None
+
+    def fingerprint(self, number: int) -> str:
+        return version.fingerprint if (version := self.sound_summary(number)) else "unknown"
+
+    def task_lost(self, index: Index, version: Summary) -> str | None:
+        """The current version's task, if `version` has another or none: every call for that task would fail."""
+        current = self.sound_summary(index.current)
+        return current.task if current and current.task != version.task else None
+
+    def check_task(self, index: Index, version: Summary) -> None:
+        if lost := self.task_lost(index, version):
+            other = f"has the task {version.task}" if version.task else "is not a text model"
+            raise InUse(
+                f'"{self.name}" serves the task {lost}, but this version {other}, so calls for {lost} would fail. '
+                "Give it another name, or make it current with --force (`force` in the SDK and over HTTP)"
+            )
 
     def files(self) -> list[str]:
         """The files that belong to the graph: where its index cannot say, all that are there."""
@@ -149,8 +166,8 @@ class GraphFolder:
 
     # The rest are for the holder of `DataFolder.changing`.
 
-    def add(self, index: Index, versions: Mapping[int, bytes], current: int | None, deleted: Mapping[int, str]) -> None:
-        """Write the files of versions and the tombstones of `deleted`, then the index that makes them count."""
+    def add(self, index: Index, versions: Mapping[int, bytes], deleted: Mapping[int, str], **changes: Any) -> None:
+        """Write the files of versions and the tombstones of `deleted`, then the index, with `changes` to its fields."""
         make_folder(self.folder.path(self.place))
         if not index.last and not self._has_blank_or_damaged_index():
             # Now a version with no index beside it means damage, and never a crash.
@@ -161,7 +178,7 @@ class GraphFolder:
                 (self.folder.create if number > index.last else self.folder.replace)(self.file_of(number), text)
             self._bury(deleted)
             numbers = tuple(sorted({*index.versions, *versions}))
-            self._commit(index, current=current, versions=numbers, last=max([index.last, *numbers, *deleted]))
+            self._commit(index, versions=numbers, last=max([index.last, *numbers, *deleted]), **changes)
         finally:
             self.sweep()
         self.folder.keep_reserve()
@@ -172,14 +189,13 @@ class GraphFolder:
             return index is not None and not index.last
         return True
 
-    def release(self, number: int) -> Summary:
+    def release(self, number: int, force: bool) -> Summary:
         index = self.mended_index()
         version = self.summary(self.resolve(index, number))
+        if not force:
+            self.check_task(index, version)
         self.folder.even_if_full(lambda: self._commit(index, current=number))
         return version
-
-    def note_preloaded(self, preloaded: dict[str, str | None]) -> None:
-        self._commit(self.index(), preloaded=preloaded)
 
     def delete(self, number: int | None) -> None:
         """Delete one version, or all."""

@@ -48,7 +48,7 @@ def restore(folder: DataFolder, tensors: Tensors, archive: IO[bytes]) -> dict[st
                 tensors.adopt(ref, drafts.get(ref), theirs.is_temporary(ref))
             tensors.sync()
             for merge in merges:
-                merge.graph.add(merge.index, merge.versions, merge.current, merge.deleted)
+                merge.graph.add(merge.index, merge.versions, merge.deleted, current=merge.current)
     return {"tensors": len(drafts), "versions": len(texts), "problems": [fault.problem() for fault in faults]}
 
 

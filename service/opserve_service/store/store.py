@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from opserve_engine import Engine, Stored, validate
 
 from . import text, upkeep
 from .compiling import compile_stored, normalised, to_stored
+from .documents import timestamp
 from .faults import Damaged, Fault
 from .folder import DataFolder
 from .graph_files import Index, Summary, Version, fingerprint
@@ -31,6 +31,8 @@ from .weight_cache import WeightCache
 
 T = TypeVar("T")
 Waiter = Callable[[asyncio.Future[Any]], Awaitable[Any]]
+# Given the index and a version that is about to join it, the index's fields to change. It may refuse by raising.
+IndexChanges = Callable[[Index, Summary], dict[str, Any]]
 
 _TIDY_SECONDS = 2
 
@@ -103,10 +105,26 @@ class Store:
         self._making_room(put)
         return ref
 
-    def put_graph(self, name: str, sent: object, options: Options, activate: bool) -> Summary:
-        """Nothing is kept of a graph that does not compile."""
+    def put_graph(self, name: str, sent: object, options: Options, activate: bool, force: bool = False) -> Summary:
+        """`force` lets a version of another task become current."""
         folder = self.graph(name)
-        graph, arrays = to_stored(sent)
+
+        def changes(index: Index, version: Summary) -> dict[str, Any]:
+            if activate and not force:
+                folder.check_task(index, version)
+            return {"current": version.version} if activate else {}
+
+        return self.put_version(folder, *to_stored(sent), options, changes)
+
+    def put_version(
+        self,
+        folder: GraphFolder,
+        graph: dict[str, Any],
+        arrays: dict[str, wire.Array],
+        options: Options,
+        changes: IndexChanges,
+    ) -> Summary:
+        """Takes a graph in its stored form. Nothing is kept of one that does not compile, or that `changes` refuses."""
         if "text" in graph:
             options = text.with_text_defaults(options)
 
@@ -118,10 +136,10 @@ class Store:
                     self.tensors.renew(ref)
                     return upload.mapped.get(ref) or self.tensors.load(ref)
 
-                compiled = compile_stored(name, graph, options, self._engines, load)
+                compiled = compile_stored(folder.name, graph, options, self._engines, load)
                 stored = normalised(graph)
                 with self.folder.changing():
-                    version = self._add_version(folder, stored, options, compiled, upload, activate)
+                    version = self._add_version(folder, stored, options, compiled, upload, changes)
                     self._registry.keep(folder.index(), compiled.numbered(version.version))
                 return version
 
@@ -134,7 +152,7 @@ class Store:
         options: Options,
         compiled: Compiled,
         upload: Upload,
-        activate: bool,
+        changes: IndexChanges,
     ) -> Summary:
         for ref in compiled.files.keys() - upload.mapped.keys():
             if self.tensors.stamp(ref) is None:
@@ -150,7 +168,7 @@ class Store:
             version = Version(
                 name=folder.name,
                 version=index.last + 1,
-                created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                created=timestamp(),
                 fingerprint=identity,
                 tensors=sorted(compiled.files),
                 options=chosen,
@@ -160,9 +178,10 @@ class Store:
                 graph=graph,
             )
             texts = {version.version: version.dump()}
+        changed = changes(index, version)
         self.folder.charge(upload.growth() + sum(map(len, texts.values())))
         upload.commit(temporary=True)
-        folder.add(index, texts, version.version if activate else index.current, {})
+        folder.add(index, texts, {}, **changed)
         return version
 
     def _making_room(self, write: Callable[[], T]) -> T:
@@ -173,7 +192,7 @@ class Store:
                 raise
         return write()
 
-    async def release(self, name: str, number: int) -> Summary:
+    async def release(self, name: str, number: int, force: bool = False) -> Summary:
         """Make a version current, once it is known to compile."""
         graph = self.graph(name)
 
@@ -185,7 +204,7 @@ class Store:
 
         def commit() -> Summary:
             with self.folder.changing():
-                return graph.release(number)
+                return graph.release(number, force)
 
         await _shared(self._registry.start(graph, await self.off_loop(look), number))
         return await self.off_loop(commit)
@@ -238,6 +257,12 @@ class Store:
             self._cache.sweep()
         threading.Thread(target=_keep_tidy, args=[weakref.ref(self)], name="opserve-tidy", daemon=True).start()
         return [graph.name for graph, _ in current]
+
+    def verify(self) -> dict[str, Any]:
+        """Read every file that results depend on, and report each one that cannot be used."""
+        report = upkeep.verify(self.folder, self.tensors)
+        report["problems"] += [fault.problem() for fault in self._cache.faults()] if self._cache else []
+        return report
 
     def tidy(self) -> None:
         """Free the memory and mappings of what any process has deleted, and of files that have changed."""

@@ -15,7 +15,7 @@ from opserve_engine.core.cache import Cache
 
 from . import tensor_file
 from .faults import Fault, unreadable
-from .files import Stamp, map_file, stamp, write_file
+from .files import Stamp, make_read_only, map_file, stamp, write_file
 from .folder import TEMPORARY, TENSORS, DataFolder
 from .tensor_file import digest_of, file_of
 
@@ -125,6 +125,7 @@ class Tensors:
         else:
             self.renew(ref)  # A tensor that was sent to stay never becomes temporary.
         if draft:
+            make_read_only(draft)
             os.replace(draft, self._folder.path(file_of(ref)))
 
     def remove(self, ref: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from opserve.errors import InUse, NotFound
 
+from .documents import timestamp
 from .faults import Damaged, Fault
 from .folder import DataFolder
 from .graphs import GraphFolder, all_graphs
@@ -30,16 +31,25 @@ def collect(folder: DataFolder, tensors: Tensors, min_age_seconds: float = DAY) 
     """Remove the temporary tensors that no version uses, and whatever interrupted writes left."""
     with folder.changing():
         folder.sweep()
-        unused = {ref for ref, age in tensors.temporary_ages().items() if age >= min_age_seconds}
+        ages = tensors.temporary_ages()
+        unused = set(ages)
         for graph in all_graphs(folder):
             graph.sweep()
             for _, refs in graph.refs_by_file():
                 unused -= refs
         sizes = {ref: stamp[1] for ref in sorted(unused) if (stamp := tensors.stamp(ref))}
-        for ref in unused:
+        old = {ref for ref in unused if ages[ref] >= min_age_seconds}
+        for ref in old:
             tensors.remove(ref)
         tensors.sync()
-    return {"removed": list(sizes), "bytes": sum(sizes.values())}
+    removed, kept = [ref for ref in sizes if ref in old], [ref for ref in sizes if ref not in old]
+    return {
+        "removed": removed,
+        "bytes": sum(sizes[ref] for ref in removed),
+        "kept": kept,
+        "kept_bytes": sum(sizes[ref] for ref in kept),
+        "kept_until": timestamp(min_age_seconds - min(ages[ref] for ref in kept)) if kept else None,
+    }
 
 
 def verify(folder: DataFolder, tensors: Tensors) -> dict[str, Any]:

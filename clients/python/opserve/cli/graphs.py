@@ -3,13 +3,16 @@
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
+from .._client import Client
+from .._graph import Graph
+from ..errors import Forbidden
 from ..text import TASKS
 from . import files
 from .terminal import (
@@ -24,11 +27,14 @@ from .terminal import (
     print_signature,
     print_table,
     print_wrapped,
+    printable,
     say,
     typed,
 )
 
 _MOST_LISTED = 6  # Inputs or outputs of one graph. A decoder with a cache has two for each layer.
+
+Force = Annotated[bool, typer.Option("--force", help="Make it current even if it lacks the current version's task.")]
 
 
 def push(
@@ -45,8 +51,13 @@ def push(
         bool, typer.Option("--batch", help="Allow dynamic batching: the rows of axis 0 are independent.")
     ] = False,
     precision: Annotated[
-        str | None, typer.Option(help="What matrix products may compute in: float32, bfloat16, int16 or int8.")
+        str | None,
+        typer.Option(
+            help="What matrix products may compute in: float32, bfloat16, int16 or int8.",
+            show_default="the current version's",
+        ),
     ] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Do not keep the current version's precision.")] = False,
     padding_mask: Annotated[
         str | None, typer.Option(help="The 0/1 input whose zeros mark padding, which is then skipped.")
     ] = None,
@@ -54,20 +65,36 @@ def push(
         str | None, typer.Option(help=f"A model's task, if not the one that its folder shows: {', '.join(TASKS)}.")
     ] = None,
     activate: Annotated[bool, typer.Option(help="Make the new version current.")] = True,
+    force: Force = False,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Register a graph as the next version of NAME, uploading only the weights that the server lacks."""
     graph = files.read_graph(file, task)
     with connect(url, api_key) as client:
+        if not (precision or reset or _is_quantised(graph)):
+            precision = _current_options(client, name).get("precision")
         pushed = client.register(
-            name, graph, batch=batch, precision=precision, padding_mask=padding_mask, activate=activate
+            name, graph, batch=batch, precision=precision, padding_mask=padding_mask, activate=activate, force=force
         ).info()
     say(f"{name} version {pushed['version']} is {'current' if activate else 'stored'}")
     if "text" in pushed:
         print_wrapped("  task:    ", _text_facts(pushed["text"]))
+    print_wrapped("  options: ", _flags(pushed["options"]), "")
     print_signature("  inputs:  ", pushed["inputs"])
     print_signature("  outputs: ", pushed["outputs"])
+
+
+def _is_quantised(graph: Graph) -> bool:
+    """Such a graph has chosen its own precision."""
+    return any(node["op"] == "dequantize_linear" for node in graph.to_dict()["nodes"])
+
+
+def _current_options(client: Client, name: str) -> Mapping[str, Any]:
+    """From the list, which has no graphs in it and does not fail for a damaged one: a push may be its repair."""
+    with suppress(Forbidden):  # The push is then refused too, and names the role that it needs.
+        return next((graph.get("options", {}) for graph in client.graphs() if graph["name"] == name), {})
+    return {}
 
 
 def run(
@@ -141,22 +168,26 @@ def _flags(options: Mapping[str, Any]) -> list[str]:
 def activate(
     name: Name,
     version: Annotated[int, typer.Argument(help="The version to make current.", show_default=False)],
+    force: Force = False,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Make a version current: a release, or a rollback."""
     with connect(url, api_key) as client:
-        client.graph(name).activate(version)
+        client.graph(name).activate(version, force=force)
     say(f"{name} version {version} is current")
 
 
 def delete(
     name: Name,
     version: Annotated[int | None, typer.Option(min=1, help="Delete only this version.", show_default=False)] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before deleting every version.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Delete a graph with all its versions, or one version that is not current."""
+    if version is None and not yes and sys.stdin and sys.stdin.isatty():
+        typer.confirm(printable(f"Delete {name} and all its versions?"), abort=True, err=True)
     with connect(url, api_key) as client:
         client.graph(name, version).delete()
     say(f"{name} {'and all its versions are' if version is None else f'version {version} is'} deleted")

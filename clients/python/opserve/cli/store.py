@@ -90,7 +90,7 @@ def import_(file: Backup, url: Url = None, api_key: ApiKey = None) -> None:
 
 @app.command()
 def verify(url: Url = None, api_key: ApiKey = None) -> None:
-    """Check every stored tensor and graph, and name the damaged files."""
+    """Check every stored tensor and graph and the packed weights, and name the damaged files."""
     outcome = _call(url, api_key, "POST", "verify")
     _report(f"Checked {outcome['tensors']} tensors and {outcome['versions']} graph versions", outcome)
 
@@ -104,3 +104,7 @@ def collect(
     """Remove the temporary tensors that no graph uses."""
     outcome = _call(url, api_key, "POST", "collect", document={"min_age_seconds": min_age})
     say(f"Removed {len(outcome['removed'])} tensors, {decimal(outcome['bytes'])}")
+    if kept := outcome.get("kept"):
+        size, until = decimal(outcome["kept_bytes"]), outcome["kept_until"]
+        say(f"Kept {len(kept)} unused tensors, {size}, until {until}, as a push may be about to use them")
+        say("`opserve store collect --min-age 0` removes them now")

@@ -28,7 +28,7 @@ async def put_graph(service: Service, request: Request) -> Reply:
     def put() -> Summary:
         sent = validate(schemas.Registration, body)
         options = validate(Options, {} if sent.options is None else sent.options, "options")
-        return store.put_graph(request.params["name"], sent.graph, options, sent.activate)
+        return store.put_graph(request.params["name"], sent.graph, options, sent.activate, sent.force)
 
     request.context.timeout = NO_DEADLINE  # --max-seconds is for calls, and a large model may take longer
     return await _registered(request, await request.context.offload(put, threads=store.threads))
@@ -37,8 +37,8 @@ async def put_graph(service: Service, request: Request) -> Reply:
 @routes.add("PUT", "/v1/graphs/{name}/current", Role.ADMIN, body=schemas.Release, reply=schemas.Registered)
 async def release(service: Service, request: Request) -> Reply:
     """Release a version, or roll back to one. Calls in flight finish on the version that they started with."""
-    number = validate(schemas.Release, await decode(request)).version
-    return await _registered(request, await service.store.release(request.params["name"], number))
+    sent = validate(schemas.Release, await decode(request))
+    return await _registered(request, await service.store.release(request.params["name"], sent.version, sent.force))
 
 
 async def _registered(request: Request, version: Summary) -> Reply:

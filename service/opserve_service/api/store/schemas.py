@@ -31,16 +31,21 @@ class TextSummary(_Body):
     revision: str | None
 
 
+Force = Annotated[StrictBool, Field(description="Make it current even if it lacks the current version's task.")]
+
+
 class Registration(_Body):
     # Each is validated by itself, so that a misspelt field gets a suggestion from its own model.
     graph: SkipValidation[RegisteredGraph]
     options: SkipValidation[Options | None] = None
     activate: StrictBool = True
     """Whether the version becomes the current one."""
+    force: Force = False
 
 
 class Release(_Body):
     version: StrictInt
+    force: Force = False
 
 
 class Refs(_Body):
@@ -146,3 +151,8 @@ class Report(_Body):
 class Collected(_Body):
     removed: list[Ref]
     bytes: int
+    kept: list[Ref]
+    """Those that no version uses, but that are younger than `min_age_seconds`."""
+    kept_bytes: int
+    kept_until: str | None
+    """When the last of them will be old enough, in UTC."""

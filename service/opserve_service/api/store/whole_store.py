@@ -72,13 +72,13 @@ class _Body(io.RawIOBase):
 
 @routes.add("POST", "/v1/store/verify", Role.ADMIN, reply=schemas.Report)
 async def verify_store(service: Service, request: Request) -> Reply:
-    """Check every file against its checksum, and that each version has its tensors."""
+    """Check every file against its checksum, packed weights included, and that each version has its tensors."""
     store = service.store
-    return await encode(request, await store.off_loop(upkeep.verify, store.folder, store.tensors))
+    return await encode(request, await store.off_loop(store.verify))
 
 
 @routes.add("POST", "/v1/store/collect", Role.ADMIN, body=schemas.Collection, reply=schemas.Collected)
 async def collect_store(service: Service, request: Request) -> Reply:
-    """Remove the temporary tensors that no version uses."""
+    """Remove the temporary tensors that no version uses, and list those that are too young for that."""
     store, age = service.store, validate(schemas.Collection, await decode(request)).min_age_seconds
     return await encode(request, await store.off_loop(upkeep.collect, store.folder, store.tensors, age))
