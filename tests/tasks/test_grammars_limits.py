@@ -92,3 +92,12 @@ def test_a_reference_is_never_fetched(writer, tmp_path):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+def test_a_choice_reserves_nothing_once_its_request_has_ended(writer):
+    with Budget() as budget:
+        constraint = writer.grammars.compile({"const": 1}).start()
+    budget.checks, reserved = 0, budget.nbytes
+    with pytest.raises(Cancelled):
+        constraint.accept(writer.spellings.index(b"1"))
+    assert budget.nbytes == reserved

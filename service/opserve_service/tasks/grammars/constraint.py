@@ -70,15 +70,19 @@ class JsonConstraint:
         self._untried = [(grammar, limit) for grammar in grammars for limit in grammar.limits]
         self._repeats = Repeats(outlines) if outlines else None
         self._accepted: list[int] = []
-        self._reserved = 0
+        self._matcher_bytes = 0
         self._take_next()
 
     def _take_next(self) -> None:
         self._grammar, limit = self._untried.pop(0)
-        self._context.reserve(self._grammar.copy_bytes(limit))
-        self._context.release(self._reserved)
-        self._reserved = self._grammar.copy_bytes(limit)
+        more = max(self._grammar.copy_bytes(limit) - self._matcher_bytes, 0)
+        self._reserve(more)
+        self._matcher_bytes += more
         self._matcher = self._grammar.copy(limit)
+
+    def _reserve(self, nbytes: int) -> None:
+        self._context.check()  # the worker may be in a step of a request that has ended, and has given all back
+        self._context.reserve(nbytes)
 
     def _start_over(self) -> None:
         if "states" not in (cause := reason(self._matcher)):
@@ -122,7 +126,7 @@ class JsonConstraint:
     def accept(self, token: int) -> bool:
         """Whether the text is now complete."""
         if len(self._accepted) % _RESERVED_TOKENS == 0:
-            self._context.reserve(_RESERVED_TOKENS * self._grammar.bytes_a_token)
+            self._reserve(_RESERVED_TOKENS * self._grammar.bytes_a_token)
         self._accepted.append(token)
         self._matcher.consume_token(token)
         while self._matcher.is_error():
