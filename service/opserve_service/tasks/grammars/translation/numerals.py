@@ -74,7 +74,7 @@ class Range:
         forms = []
         for value in self._nearest_zero(step):
             may_grow = value.denominator == 1 and value != 0 and (high if value > 0 else low) is None
-            forms.append(_numeral(value).replace(".", r"\.") + "0*" * may_grow)
+            forms.append(_numeral(value).replace(".", r"\.") + "0{0,6}" * may_grow)
         return f"/{'|'.join(forms)}/"
 
     def integers(self, most: int) -> list[int] | None:
