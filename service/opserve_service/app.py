@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from .api import ROUTES, openapi
 from .api.errors import as_api_error
-from .api.names import field_names, input_names
+from .api.names import field_names
 from .http.gateway import Gateway
 from .service import Service
 from .settings import Settings
@@ -21,7 +21,7 @@ class App(FastAPI):
     def __init__(self, service: Service) -> None:
         super().__init__(openapi_url=None, redirect_slashes=False, lifespan=lambda _: service.running())
         self.service = service
-        self.router.default = self._gateway = Gateway(service, ROUTES, as_api_error, field_names(ROUTES), input_names)
+        self.router.default = self._gateway = Gateway(service, ROUTES, as_api_error, field_names(ROUTES))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Until a host adds routes or middleware, FastAPI's stack has nothing to do, and a small call is spared it.

@@ -13,10 +13,11 @@ from opserve_engine import Engine
 
 from .http.auth import Keys, Sites
 from .scheduler import Scheduler
-from .scheduler.generation import Generator, report
+from .scheduler.generation import report
 from .settings import Settings
 from .store import Store, WeightCache
 from .store.preload import preload
+from .tasks import Loader, TextModels
 from .telemetry.logs import Log
 from .telemetry.metrics import Metrics, MetricTable
 from .telemetry.roster import Roster
@@ -44,9 +45,9 @@ class Service:
         limits, threads = settings.engine_limits(), settings.threads_of(process)
         self.engines = [Engine(device, threads, limits=limits, weight_cache=cache) for device in settings.devices]
         self.scheduler = Scheduler(settings, self.engines)
-        workers, watchdog = self.scheduler.workers, self.scheduler.watchdog
-        self.generators = {worker: Generator(settings, worker, watchdog) for worker in workers}
-        self.store = Store(settings.data_dir, settings.store_quota, self.engines, cache)
+        self._loader = Loader(settings, self.scheduler)
+        self.store = Store(settings.data_dir, settings.store_quota, self.engines, cache, self._loader.load)
+        self.text_models = TextModels(self.store)
         self.state = "starting"
         """Then "ready", and at last "draining" or "failed"."""
         self.cannot_start = False
@@ -91,7 +92,7 @@ class Service:
         cells("plan_cache_hits_total")[0] += scheduler.plan_hits
         cells("plan_cache_misses_total")[0] += scheduler.plan_misses
         scheduler.plan_hits = scheduler.plan_misses = 0
-        report(self.generators.values(), self.metrics)
+        report(scheduler.generators, self.metrics)
 
     async def _warm(self) -> None:
         for name, source in self.settings.models.items():
@@ -134,4 +135,5 @@ class Service:
             for chore in chores:
                 chore.cancel()
             self.scheduler.stop()
+            self._loader.close()
             self.log.unbuffer()

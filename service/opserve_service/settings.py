@@ -76,6 +76,8 @@ class Settings(BaseSettings):
     """A model to serve: hf://org/name or a folder, with name= before it to choose its name. It may be repeated."""
     precision: Literal["float32", "bfloat16", "int16", "int8"] | None = None
     """What the matrix products of each --model may compute in: float32, bfloat16, int16 or int8."""
+    truncate: bool = False
+    """Cut a text that is over its encoder's limit, unless the request says otherwise. By default it is read whole."""
 
     host: str = "127.0.0.1"
     """The address to listen on. Anything but loopback needs a key, or --no-auth."""
@@ -142,7 +144,7 @@ class Settings(BaseSettings):
     max_text_chars: Count = 1 << 26
     """The most characters in all the texts of a request."""
     max_request_tokens: Count = 1 << 22
-    """The most tokens in all the texts of a request, after each is cut to its model's limit."""
+    """The most tokens that a request's texts may have the model read, in all their windows."""
     kv_cache_bytes: Size | None = None
     """Memory for the KV caches of all models and processes. By default, a quarter of --memory-budget-bytes."""
     max_sequences: Count = 256

@@ -100,7 +100,7 @@ def test_openais_helper_gathers_a_stream_into_the_whole_reply(served):
 
 
 def test_several_prompts_each_get_what_they_would_alone(served):
-    options = {"temperature": 1, "seed": 5, "n": 2}
+    options = {"temperature": 1, "seed": 5, "n": 2, "max_tokens": 16}
     together = complete(served, prompt=["the cat", "a dog sat"], **options)
     alone = [complete(served, prompt=prompt, **options) for prompt in ("the cat", "a dog sat")]
     assert [choice["index"] for choice in together["choices"]] == [0, 1, 2, 3]
@@ -110,7 +110,7 @@ def test_several_prompts_each_get_what_they_would_alone(served):
 
 def test_the_end_token_ends_a_choice_unless_it_is_ignored(served):
     for ignore_eos, ending in (False, ("stop", 1)), (True, ("length", 16)):
-        reply = complete(served, prompt="the", logit_bias={"3": 100}, ignore_eos=ignore_eos)
+        reply = complete(served, prompt="the", logit_bias={"3": 100}, ignore_eos=ignore_eos, max_tokens=16)
         assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ending
         assert reply["choices"][0]["text"] == ""
 
@@ -196,6 +196,53 @@ def test_fields_that_change_nothing_are_accepted(served):
     assert complete(served, CHAT, max_tokens=5, **idle)["choices"] == plain["choices"]
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [{"reasoning_content": "hm"}, {"reasoning": {"a": 1}}, {"id": "1"}, dict.fromkeys("abcdef", 1), {"content": None}],
+)
+def test_a_reply_may_be_sent_back_as_any_client_has_kept_it(served, extra):
+    def answer(sent_back, **fields):
+        return complete(served, CHAT, messages=[sent_back, *HELLO], max_completion_tokens=4, **fields)["choices"]
+
+    plain = {"role": "assistant", "content": ""}
+    assert answer({**extra, **plain, **extra}, reasoning_effort="none", max_tokens=-1) == answer(plain)
+
+
+@pytest.mark.parametrize("fields", [{}, {"max_tokens": -1}])
+def test_a_completion_with_no_limit_runs_to_the_end_of_the_context(served, fields):
+    served.push("brief", max_tokens=48)
+    assert complete(served, model="brief", prompt="the", **fields)["usage"]["total_tokens"] == 48
+
+
+@pytest.mark.parametrize("fields", [{"stop": ["<|im_start|>"]}, {"stop_token_ids": [2]}])
+def test_a_special_token_can_be_a_stop(served, fields):
+    reply = complete(served, prompt="the", logit_bias={"2": 100}, max_tokens=9, **fields)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 1)
+
+
+def test_langchain_knows_a_prompt_past_the_context(served):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    with pytest.raises(ContextOverflowError):
+        ChatOpenAI(base_url=f"{served.url}/v1", api_key="first-key", model="llama").invoke(" cat" * CONTEXT)
+
+
+def test_a_chat_of_too_many_parts_is_refused_before_they_are_read(served):
+    error = refusal(served, 413, CHAT, **user([{"type": "text", "text": ""}] * 50_000 + [7]))
+    assert "50,001 parts" in error["message"]
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "prompt_cache_key", "cache_salt", "metadata"])
+def test_end_users_share_no_cached_prompt(served, field):
+    def cached(name):
+        scope = {field: {"user_id": name} if field == "metadata" else name} if name else {}
+        reply = complete(served, prompt=field + " cat" * 70, max_tokens=1, **scope)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert list(map(cached, ["alice", "bob", None, "alice"])) == [False, False, False, True]
+
+
 def schema(definition):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": definition}}}
 
@@ -220,6 +267,9 @@ def user(content):
         ({"messages": []}, "messages", "at least 1"),
         ({"temprature": 1}, "temprature", "temperature"),
         ({"temperature": -1}, "temperature", "-1"),
+        ({"stop_token_ids": [99999]}, "stop_token_ids", "token id"),
+        ({"reasoning_effort": "high"}, "reasoning_effort", "high"),
+        (user(None), "messages[0].content", "missing"),
         ({"max_tokens": 0}, "max_tokens", "0"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"logit_bias": {"99999": 1}}, "logit_bias", "99999"),
@@ -230,7 +280,7 @@ def user(content):
         (schema({"enum": list(range(5000))}), "response_format", "limit"),
         (user(" cat" * 2 * CONTEXT), "messages", str(CONTEXT)),
         (user("cat " * 1_000_000), "messages", "4000004 characters"),
-        ({"prompt": "cat " * 1_000_000}, "prompt", "in its first"),
+        ({"prompt": "cat " * 1_000_000}, "prompt", "at least"),
         ({"prompt": []}, "prompt", "at least 1"),
         ({"prompt": [300] * 100_000}, "prompt", "has 100000 tokens"),
         ({"prompt": [[300] * 9, [300] * 100_000]}, "prompt[1]", "has 100000 tokens"),
@@ -258,9 +308,9 @@ def test_openais_client_raises_its_own_errors(served):
 
 
 def test_half_a_surrogate_pair_is_a_replacement_character(served):
-    body = b'{"model": "llama", "temperature": 0, "ignore_eos": true, "prompt": "a \\ud83d"}'
+    body = b'{"model": "llama", "temperature": 0, "ignore_eos": true, "max_tokens": 9, "prompt": "a \\ud83d"}'
     assert served.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == text_of(
-        served, prompt="a \ufffd"
+        served, prompt="a \ufffd", max_tokens=9
     )
 
 

@@ -16,6 +16,7 @@ from tests.generation.helpers import (
     refusal,
     wait_until_no_page_is_held,
 )
+from tests.support import wait_until
 
 
 def random_request(rng, models):
@@ -100,3 +101,11 @@ def test_what_could_never_fit_the_cache_is_refused_before_it_starts(cramped):
         assert f"{room + 1} tokens" in message and f"holds {room}" in message and "--kv-cache-bytes" in message
     unbounded = complete(cramped, "/v1/chat/completions", messages=[{"role": "user", "content": "hello"}])
     assert (unbounded["usage"]["total_tokens"], unbounded["choices"][0]["finish_reason"]) == (room, "length")
+
+
+def test_a_model_is_listed_with_the_length_that_fits_the_cache(cramped):
+    room = CRAMPED_PAGES * PAGE_TOKENS
+    assert cramped.openai.models.retrieve("llama").max_tokens == room
+    assert {model.id: model.max_tokens for model in cramped.openai.models.list()}["llama"] == room
+    assert cramped.http.get("/v1/info").json()["limits"]["kv_cache_bytes"] == CRAMPED_PAGES * PAGE_BYTES
+    wait_until(lambda: f"holds {room} of the model's 16384 tokens" in cramped.output())

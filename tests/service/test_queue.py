@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from opserve_service.scheduler.jobs import Job
+from opserve_service.scheduler.jobs import CallJob
 from opserve_service.scheduler.queue import FairQueue
 
 CAP = 1000
@@ -12,7 +12,7 @@ CAP = 1000
 def job(cost, rows=None):
     async def make():
         batchable = rows and SimpleNamespace(key="graph", rows=rows, length=1)
-        return Job(SimpleNamespace(flops=cost - 1, peak_bytes=0), False, batchable, CAP)
+        return CallJob(SimpleNamespace(flops=cost - 1, peak_bytes=0), False, batchable, cost / CAP, None)
 
     return asyncio.run(make())
 

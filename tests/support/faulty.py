@@ -70,7 +70,7 @@ def _main():
             time.sleep(0.001)
         return run(call, cancel, profile)
 
-    def faulty_bind_op(*args, quick):
+    def faulty_bind_op(*args, quick=False):
         return _hang_on("stuck loop" if quick else "stuck compiler", bind_op)(*args, quick=quick)
 
     def faulty_step(step, cancel, run=DecoderStep.run):

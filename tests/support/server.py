@@ -27,6 +27,12 @@ def wait_until(condition, timeout=60.0):
     return value
 
 
+def children_of(process):
+    listed = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,stat="], capture_output=True, text=True, check=True)
+    rows = map(str.split, listed.stdout.splitlines())
+    return [int(pid) for pid, parent, state in rows if int(parent) == process and state[0] != "Z"]
+
+
 def clean_env(env=None):
     """The environment without a developer's own server settings. A forced instruction set stays."""
     kept = {name: value for name, value in os.environ.items() if name == "OPSERVE_ISA" or "OPSERVE_" not in name}
@@ -87,9 +93,7 @@ class Server:
 
     def pids(self):
         """The serving processes, without their supervisor."""
-        children = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,stat="], capture_output=True, text=True, check=True)
-        rows = map(str.split, children.stdout.splitlines())
-        return [int(pid) for pid, parent, state in rows if int(parent) == self.process.pid and state[0] != "Z"]
+        return children_of(self.process.pid)
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve_service.scheduler.token_batches import cut
+from opserve_service.tasks.encode.batches import cut
 from tests.support import wait_until
 from tests.support.models import write_bert
 from tests.text.reference import sentences

@@ -17,7 +17,7 @@ from tests.text.reference import ODD_TEXTS, encoded, run, sentences
 
 def test_embeddings_are_the_graphs_in_the_inputs_order(client, folders):
     texts = ODD_TEXTS + sentences(20)
-    vectors = client.embed("embed", texts)
+    vectors = client.embed("embed", texts, truncate=True)
     assert vectors.dtype == np.float32 and vectors.flags.writeable
     np.testing.assert_array_equal(vectors, [run(client, "embed", encoded(folders["embed"], text)) for text in texts])
     np.testing.assert_array_equal(client.embed("embed", texts[2]), vectors[2])
@@ -47,13 +47,13 @@ def test_a_long_text_is_cut_as_if_it_had_been_read_whole(client, folders, name, 
     # The first and last characters give few tokens, so that reading a fixed number of them would not do.
     texts = [words, f"the{' ' * 20_000}{words}{' ' * 20_000}cat", f"{'x' * 101} " * 200 + words + f" {'y' * 101}" * 200]
     expected = [run(client, name, encoded(folders["embed"], text, side=side)) for text in texts]
-    np.testing.assert_array_equal(client.embed(name, texts), expected)
+    np.testing.assert_array_equal(client.embed(name, texts, truncate=True), expected)
 
 
 @pytest.mark.parametrize("query_words", [0, 3, 30, 31, 45, 100, 400])
 def test_pairs_are_cut_longest_first(client, folders, query_words):
     query, documents = "cat " * query_words, ["dog " * count for count in (0, 3, 30, 31, 45, 61, 100, 300, 400, 500)]
-    ranks = client.rerank("rerank", query, documents, raw_scores=True)
+    ranks = client.rerank("rerank", query, documents, raw_scores=True, truncate=True)
     logits = [run(client, "rerank", encoded(folders["rerank"], query, document))[0] for document in documents]
     assert [(rank["index"], rank["relevance_score"]) for rank in ranks] == sorted(
         enumerate(logits), key=lambda x: -x[1]
@@ -62,7 +62,7 @@ def test_pairs_are_cut_longest_first(client, folders, query_words):
 
 def test_the_longer_of_two_long_texts_keeps_the_odd_token(client, folders):
     pairs = [("cat " * 400, "dog " * 300), ("cat   " * 300, "dog " * 400), ("cat   " * 400, "dog " * 300)]
-    for labels, pair in zip(client.classify("classify", pairs), pairs, strict=True):
+    for labels, pair in zip(client.classify("classify", pairs, truncate=True), pairs, strict=True):
         logits = run(client, "classify", encoded(folders["classify"], *pair)).astype(float)
         assert labels[0]["score"] == pytest.approx(np.exp(logits.max()) / np.exp(logits).sum(), rel=1e-9)
 
@@ -104,7 +104,7 @@ def test_entities_are_grouped_and_placed_by_character(client, folders, name):
     for side, text in [("right", "\U0001f600 Cat dog cat paris dog in 東京"), ("left", "a " * 9000 + "cat dog")]:
         g.text = replace(text_config, truncation_side=side)
         client.register(name, g)
-        entities = client.classify(name, text)
+        entities = client.classify(name, text, truncate=True)
         expected = [("PER", "Cat dog"), ("PER", "cat"), ("LOC", "paris"), ("PER", "dog"), ("LOC", "東京")]
         assert [(x["label"], x["text"]) for x in entities] == (expected if side == "right" else [("PER", "cat dog")])
         assert all(text[x["start"] : x["end"]] == x["text"] and x["score"] > 0.99 for x in entities)
@@ -194,6 +194,9 @@ def test_a_model_is_found_by_name_version_or_hub_id(client, server, folders, nam
         ("rerank", {"query": "a", "documents": [{"title": "b"}]}, 422, "documents[0].text", "missing"),
         ("rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, 422, "rank_fields", "not supported"),
         ("rerank", {"query": "a " * 40, "documents": ["b " * 40], "truncate": False}, 422, "documents[0]", "64"),
+        ("rerank", {"query": "a " * 33, "documents": ["b " * 40]}, 422, "query", "over half"),
+        ("classify", {"input": ["a", "a " * 63], "model": "classify"}, 422, "input[1]", "`truncate`"),
+        ("embeddings", {"input": "a " * 150_000}, 413, "input", "--max-request-tokens"),
         ("classify", {"input": "a"}, 422, "model", "classify, tag"),
         ("classify", {"input": [{"text": "a", "pair": "b"}], "model": "classify"}, 422, "input[0]", "text_pair"),
         ("classify", {"input": [{"text": "a", "text_pair": "b"}], "model": "tag"}, 422, "input", "text_pair"),
@@ -220,15 +223,24 @@ def test_bodies_as_clients_write_them(server):
     assert vectors(json.dumps({"input": texts}, ensure_ascii=False).encode("utf-8-sig")) == clean
     half_an_emoji = ["the \ud83d cat", *texts[1:]]
     assert vectors(json.dumps({"input": half_an_emoji})) == clean
-    assert vectors(json.dumps({"input": [*half_an_emoji, "a " * 200_000]}))[:3] == clean
+    assert vectors(json.dumps({"input": [*half_an_emoji, "a " * 200_000], "truncate": True}))[:3] == clean
+
+
+def test_a_long_text_is_read_whole_unless_the_server_is_told_to_cut(client, server, folders, start_server):
+    text = "cat " * 62 + "dog " * 31
+    reply = server.http.post("/v1/embeddings", json={"input": text}).json()
+    mean = np.average(client.embed("embed", ["cat " * 62, "dog " * 31]), axis=0, weights=[2, 1])
+    np.testing.assert_allclose(reply["data"][0]["embedding"], mean / np.linalg.norm(mean), atol=1e-6)
+    assert reply["usage"]["prompt_tokens"] == 93 + 2 * 2
+    with opserve.Client(start_server("--model", folders["embed"], "--truncate").url) as cutting:
+        np.testing.assert_array_equal(cutting.embed("embed", text), client.embed("embed", "cat " * 62))
+        with pytest.raises(opserve.Invalid, match="limit of 64"):
+            cutting.embed("embed", text, truncate=False)
 
 
 def test_a_huge_text_is_cut_and_more_is_refused(client):
-    np.testing.assert_array_equal(
-        client.embed("embed", ["a", "cat " * 12_500_000])[1], client.embed("embed", "cat " * 99)
-    )
-    last_read, unread = (" " * (1024 * 64 - offset) + "a" for offset in (1, 0))
-    np.testing.assert_array_equal(client.embed("embed", [last_read, unread]), client.embed("embed", ["a", ""]))
+    cut = client.embed("embed", ["a", "cat " * 12_500_000], truncate=True)
+    np.testing.assert_array_equal(cut[1], client.embed("embed", "cat " * 62))
     with pytest.raises(opserve.TooLarge, match="--max-text-chars"):
         client.embed("embed", ["a" * (1 << 25)] * 2 + ["a"])
 

@@ -21,6 +21,7 @@ class GenerationOptions(TypedDict, total=False):
     min_p: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     presence_penalty: float | None
     frequency_penalty: float | None
     repetition_penalty: float | None
@@ -28,6 +29,8 @@ class GenerationOptions(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None  # report each token's log-probability, and those of this many of the likeliest
     schema: Mapping[str, Any] | None  # a JSON schema that the text must follow
+    user: str | None  # only requests of one user share cached prompts
+    cache_salt: str | None  # and only those with one salt
     timeout_ms: float | None
 
 
@@ -78,7 +81,7 @@ class Generating(Driven[D]):
     def complete(
         self, model: str | None, prompt: Prompt, *, stream: bool = False, **options: Unpack[GenerationOptions]
     ) -> Any:
-        """Continue a text, or its token ids, by `max_tokens` (16) at most.
+        """Continue a text, or its token ids, until the model or `max_tokens` ends it.
 
         With `stream`, the result is an iterator over the pieces. Closing it early stops the server's work.
         """

@@ -12,7 +12,8 @@ from ..http.auth import Role
 from ..http.request import Request
 from ..scheduler import Binder
 from ..service import Service
-from ..store import Model, TextModel
+from ..store import Model
+from ..tasks import TextModel
 from .token_ids import refuse_negative_ids
 
 
@@ -34,6 +35,7 @@ async def find_model(service: Service, request: Request, name: str, version: int
 
 def use_model(request: Request, model: Model, outputs: list[str] | None) -> None:
     request.record.graph, request.record.version = model.name, str(model.version)
+    request.input_names = model.signature.inputs
     if outputs and not request.allows(Role.COMPUTE):
         for index, name in enumerate(outputs):
             if name not in model.signature.outputs:

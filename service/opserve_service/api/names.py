@@ -1,20 +1,16 @@
 """The names that are the server's own, and so may be logged. Any other in a request may be its caller's text."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel
 
-from opserve.errors import OpserveError
 from opserve.text import TextConfig
 
-from ..http.request import Request
 from ..http.routing import Route
-from ..scheduler import HungUp
 from ..service import Service
 from .compute import OPS
-from .openai_style import OpenAIBody
+from .openai.bodies import OpenAIBody
 
 
 def field_names(routes: Iterable[Route[Service]]) -> frozenset[str]:
@@ -33,12 +29,3 @@ def _descendants(model: type[BaseModel]) -> Iterator[type[BaseModel]]:
     for child in model.__subclasses__():
         yield child
         yield from _descendants(child)
-
-
-async def input_names(service: Service, request: Request) -> Container[str]:
-    """Those that the registered graph declares, if the request has called one."""
-    record = request.record
-    if record.graph:
-        with suppress(OpserveError, HungUp):
-            return (await service.store.model(record.graph, int(record.version), request.context.wait)).signature.inputs
-    return ()

@@ -18,7 +18,7 @@ from ..http.routing import Route, Routes
 from ..service import Service
 from .compute import OPS
 from .docs_page import page
-from .openai_style import OpenAIError, error_form
+from .openai.errors import OpenAIError, error_form
 from .schemas import Error, OpCall
 
 Schema = dict[str, Any]

@@ -29,6 +29,7 @@ async def info(service: Service, request: Request) -> Reply:
     limits = {name: value for name, value in settings.model_dump().items() if value and name.startswith(_LIMITS)}
     limits |= {
         "max_memory_bytes": cpu.limits.memory_bytes,
+        "kv_cache_bytes": settings.process_kv_cache * settings.processes,
         "max_flops": float(cpu.limits.flops),
         "weight_budget_bytes": cpu.limits.weight_bytes,
     }

@@ -5,7 +5,7 @@ It is plain ASGI, because middleware and dependency injection would each cost mo
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -37,14 +37,13 @@ class Gateway(Generic[S]):
         routes: Iterable[Route[S]],
         translate: Callable[[Exception, Request], OpserveError],
         field_names: Container[str],
-        input_names: Callable[[S, Request], Awaitable[Container[str]]],
     ) -> None:
         """`translate` says what the caller is told of an exception that a handler raises.
 
         Of the names in a request, the log gets only `field_names` and that request's `input_names`.
         """
         self._server, self._router, self._translate = server, Router(routes), translate
-        self._field_names, self._input_names = field_names, input_names
+        self._field_names = field_names
         self._ids = RequestIds()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,13 +57,12 @@ class Gateway(Generic[S]):
                 is_probe = route.role in _PROBES
                 reply = await route.handler(server, request)
             except HungUp:
-                request.input_names = await self._input_names(server, request)
+                pass
             except asyncio.CancelledError:
                 server.metrics.count_request(record, perf_counter() - context.arrived)
                 raise
             except Exception as error:
                 reply = error_reply(self._failed(error, request), request.error_form)
-                request.input_names = await self._input_names(server, request)
             if isinstance(reply, EventStream):
                 await self._stream(reply, request, send)
                 return

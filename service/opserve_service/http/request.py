@@ -52,7 +52,7 @@ class Request:
     error_form: ErrorForm = staticmethod(OpserveError.to_json)
     """That of its route, once that is known."""
     input_names: Container[str] = ()
-    """Those of the registered graph that it has failed to call, which the log may hold."""
+    """Those of the registered graph that it calls, which the log may hold."""
 
     def __init__(self, server: Server, ids: RequestIds, scope: Scope, receive: Receive) -> None:
         self.scope = scope

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from concurrent.futures import Executor, Future
+from contextlib import asynccontextmanager
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -16,7 +17,10 @@ from .admission import Reservation
 from .watchdog import Watchdog
 
 T = TypeVar("T")
+Steps = Generator[None, None, T]
+"""Long work, which yields wherever it may let other work have its thread."""
 
+_TURN_SECONDS = 0.01
 NO_DEADLINE = 1e8  # seconds: years, but still a time that the event loop can set a timer for
 
 
@@ -25,6 +29,8 @@ class HungUp(Exception):
 
 
 class RequestContext(Context):
+    has_own_deadline = False
+
     def __init__(
         self,
         timeout: float,
@@ -48,7 +54,7 @@ class RequestContext(Context):
     def limit_time(self, timeout_ms: float | None) -> None:
         """The caller's own deadline, which counts from the request's arrival."""
         if timeout_ms is not None:
-            self.timeout = min(self.timeout, timeout_ms / 1000)
+            self.timeout, self.has_own_deadline = min(self.timeout, timeout_ms / 1000), True
 
     @property
     def seconds_left(self) -> float:
@@ -86,6 +92,34 @@ class RequestContext(Context):
             elif threads is None:  # other threads may wait for a disk, which no new process would mend
                 self._watchdog.expect_end(work)
             del work  # or its error's traceback would hold this frame in a cycle, and the body with it
+
+    async def offload_steps(self, steps: Steps[T]) -> T:
+        """As `offload`, in turns, since there are few threads."""
+
+        def take_turn() -> tuple[T] | None:
+            end = perf_counter() + _TURN_SECONDS
+            try:
+                while perf_counter() < end:
+                    self.check()
+                    next(steps)
+            except StopIteration as done:
+                return (done.value,)
+            return None
+
+        while not (result := await self.offload(take_turn)):
+            pass
+        return result[0]
+
+    @asynccontextmanager
+    async def holding(self, lock: asyncio.Lock) -> AsyncIterator[None]:
+        """Waiting for it ends with the request."""
+        acquiring = asyncio.create_task(lock.acquire())
+        try:
+            await self.wait(acquiring)
+            yield
+        finally:
+            if acquiring.done() and not acquiring.cancelled():
+                lock.release()
 
     def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
         with self:

@@ -12,9 +12,10 @@ from opserve_engine.runtime.batching import Batchable, batchable
 
 from ..settings import Settings
 from .admission import Budget, Reservation
-from .batching import default_max_cost
+from .batching import BatchSize
 from .context import RequestContext
-from .jobs import Job, cost_of
+from .generation import Generator
+from .jobs import CallJob
 from .run_times import QUICK_SECONDS
 from .watchdog import Watchdog
 from .worker import Worker
@@ -32,9 +33,11 @@ class Scheduler:
     def __init__(self, settings: Settings, engines: Sequence[Engine]) -> None:
         self.budget = Budget(settings)
         self.watchdog = Watchdog(settings.stuck_seconds)
-        self.workers = [Worker(engine, self.budget, self.watchdog, settings.max_batch_rows) for engine in engines]
+        self.workers = [Worker(engine, self.budget, self.watchdog, BatchSize(settings, engine)) for engine in engines]
+        first_kind = (worker for worker in self.workers if _kind(worker) == _kind(self.workers[0]))
+        self.generators = [Generator(settings, worker, self.watchdog) for worker in first_kind]
         self.plan_hits = self.plan_misses = 0
-        self._max_seconds, self._max_batch_flops = settings.max_seconds, settings.max_batch_flops
+        self._max_seconds = settings.max_seconds
         self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "opserve-helper")
 
     def start(self, on_failure: Callable[[], None]) -> None:
@@ -86,7 +89,7 @@ class Scheduler:
         # On a GPU, a run may compile a kernel, which nothing can stop.
         if not worker.jobs and worker.engine.device == "cpu" and worker.run_times.best(call) < quick:
             return _run_on_loop(context, worker, call, Cancel(seconds_left), profile, rows)
-        job = Job(call, profile, rows, self._max_batch_flops or default_max_cost(worker.engine, call))
+        job = CallJob(call, profile, rows, worker.batch_size.share(call), worker.run_times.note)
         worker.submit(job)
         try:
             return await _result(context, job)
@@ -94,13 +97,13 @@ class Scheduler:
             _retire(context, worker, job)
 
     async def run_in_turns(
-        self, context: RequestContext, worker: Worker, calls: Iterable[tuple[Binder, float]]
+        self, context: RequestContext, worker: Worker, calls: Iterable[tuple[Binder, int]]
     ) -> list[Result]:
-        """Runs a request's many small calls, each given with the share of a batch that it fills.
+        """Runs a request's many small calls, each given with its count of tokens.
 
         Only the next one waits in the queue, so other callers get their turns, and the worker is never idle.
         """
-        results, jobs, held = [], deque[Job](), (0, 0)
+        results, jobs, held = [], deque[CallJob](), (0, 0)
 
         async def finish_oldest() -> None:
             results.append(result := await _result(context, jobs[0]))
@@ -109,13 +112,14 @@ class Scheduler:
 
         context.is_light, context.timings.batch = True, 1  # however large the body was, these are quick to plan
         try:
-            for bind, share in calls:
+            for bind, tokens in calls:
                 call = await self._plan_to_run(context, worker, bind)
                 # They run one at a time. Keeping the room of the largest spares a request a 429 when it is half done.
                 needed = max(held[0], call.peak_bytes), max(held[1], call.flops)
                 context.reserve(needed[0] - held[0], needed[1] - held[1])
                 held = needed
-                jobs.append(Job(call, False, batchable(call), cost_of(call) / share))
+                share = worker.batch_size.share(call, tokens)
+                jobs.append(CallJob(call, False, batchable(call), share, worker.run_times.note))
                 worker.submit(jobs[-1])
                 if len(jobs) > 1:
                     await finish_oldest()
@@ -157,12 +161,12 @@ def _run_on_loop(
     return result
 
 
-async def _result(context: RequestContext, job: Job) -> Result:
+async def _result(context: RequestContext, job: CallJob) -> Result:
     assert job.done is not None
     return await context.wait(job.done)
 
 
-def _retire(context: RequestContext, worker: Worker, job: Job) -> None:
+def _retire(context: RequestContext, worker: Worker, job: CallJob) -> None:
     """Adds the job's times to its request's. Waiting for an earlier job of the same request is not queueing."""
     timings, computed = context.timings, job.compute_seconds + worker.retire(job)
     waited_from, context.last_job_ended = max(job.queued, context.last_job_ended), perf_counter()

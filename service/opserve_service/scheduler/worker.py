@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
+from typing import cast
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from opserve.errors import OpserveError, Unavailable
 from opserve_engine import Cancel, Engine, Result
 
 from .admission import Budget
-from .batching import run_batch, run_slice
-from .jobs import Job, Run, SteppedJob
+from .batching import BatchSize, run_batch
+from .jobs import CallJob, Job, Run
 from .queue import FairQueue
 from .run_times import RunTimes
 from .watchdog import Watchdog
@@ -29,14 +30,14 @@ Outcome = Result | Exception
 
 
 class Worker:
-    def __init__(self, engine: Engine, budget: Budget, watchdog: Watchdog, max_batch_rows: int) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, budget: Budget, watchdog: Watchdog, batch_size: BatchSize) -> None:
+        self.engine, self.batch_size = engine, batch_size
         self.jobs: set[Job] = set()
         """Those that are queued or running. Only the event loop changes it."""
         self.has_failed = False
         self.run_times = RunTimes()
         self._budget, self._watchdog = budget, watchdog
-        self._queue = FairQueue(max_batch_rows)
+        self._queue = FairQueue(batch_size.rows)
         self._lock = threading.Lock()
         self._wake_main, self._wake_passing = threading.Condition(self._lock), threading.Condition(self._lock)
         self._main_run: Run | None = None
@@ -127,7 +128,7 @@ class Worker:
     def _is_short(self, job: Job) -> bool:
         run = self._main_run
         # A batch or a slice soon ends, and the main thread with all its cores then takes the shortest job.
-        is_long = run is not None and (not run.jobs[0].batchable or run.cost > run.jobs[0].max_batch_cost)
+        is_long = run is not None and (not run.jobs[0].batchable or run.jobs[0].share > 1)
         return run is not None and is_long and job.step_cost * _PASSING_RATIO <= run.cost
 
     def _may_pass(self, job: Job) -> bool:
@@ -160,30 +161,18 @@ class Worker:
         if len(jobs) <= 1:
             return {job: outcome for job in jobs if (outcome := self._attempt(job, cancel)) is not None}
         with suppress(Exception):
-            if results := run_batch(jobs, cancel, self._budget):
+            if results := run_batch(cast(list[CallJob], jobs), cancel, self._budget):
                 return dict(zip(jobs, results, strict=True))
         half = len(jobs) // 2
         return self._execute(jobs[:half], cancel) | self._execute(jobs[half:], cancel)
 
     def _attempt(self, job: Job, cancel: Cancel) -> Outcome | None:
         try:
-            if isinstance(job, SteppedJob):
-                return None if job.step(cancel) else Result({})
-            return run_slice(job, cancel) if job.slice_rows else self._run_whole(job, cancel)
+            return job.take_turn(cancel)
         except (OpserveError, MemoryError) as error:
             return error.with_traceback(None)
         except Exception as error:
             return self.diagnose(error)
-
-    def _run_whole(self, job: Job, cancel: Cancel) -> Result:
-        start = perf_counter()
-        try:
-            result = job.call.run(cancel, job.profile)
-        finally:
-            job.compute_seconds += (seconds := perf_counter() - start)
-        job.runs.append((1, job.batchable.rows if job.batchable else 0))
-        self.run_times.note(job.call, seconds)
-        return result
 
     def diagnose(self, error: Exception) -> Exception:
         """What to answer after an unexpected error in a run, which may mean that the device has failed for good."""

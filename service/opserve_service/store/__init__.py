@@ -1,7 +1,7 @@
 """Tensors and versions of graphs, kept in a folder that any number of processes may share."""
 
-from .model import Model, Options, TextModel
+from .model import Model, Options
 from .store import Store
 from .weight_cache import WeightCache
 
-__all__ = ["Model", "Options", "Store", "TextModel", "WeightCache"]
+__all__ = ["Model", "Options", "Store", "WeightCache"]

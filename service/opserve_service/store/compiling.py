@@ -11,7 +11,7 @@ from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
 from . import text
 from .files import release_pages
-from .model import Model, Options
+from .model import LoadText, Model, Options
 from .registry import Compiled
 from .tensors import Mapped
 
@@ -77,7 +77,12 @@ def to_sent(graph: dict[str, Any], load: Callable[[str], Mapped]) -> dict[str, A
 
 
 def compile_stored(
-    name: str, graph: dict[str, Any], options: Options, engines: Sequence[Engine], load: Callable[[str], Mapped]
+    name: str,
+    graph: dict[str, Any],
+    options: Options,
+    engines: Sequence[Engine],
+    load: Callable[[str], Mapped],
+    load_text: LoadText | None,
 ) -> Compiled:
     """Its model is version 0, until `Compiled.numbered`."""
     constants, files, arrays = {}, {}, []
@@ -101,7 +106,8 @@ def compile_stored(
     if "text" in graph:
         ref = graph["text"]["tokenizer"]["ref"]
         tokenizer, files[ref] = load(ref)
-        model = text.as_text_model(model, graph["text"], tokenizer)
+        if load_text:
+            model = load_text(model, text.config_of(graph["text"], tokenizer), ref)
     return Compiled(model, files)
 
 

@@ -1,9 +1,9 @@
 """A version of a registered graph, compiled, and the options that it was registered with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import ConfigDict, StrictBool, StrictStr
-from tokenizers import Tokenizer
 
 from opserve.text import TextConfig
 from opserve_engine import CompiledGraph
@@ -35,8 +35,5 @@ class Model:
         return next(iter(self.compiled.values()))
 
 
-@dataclass(frozen=True, eq=False)
-class TextModel(Model):
-    text: TextConfig
-    tokenizer: Tokenizer
-    """It neither truncates nor pads. Threads and versions share it, so it must not be changed."""
+LoadText = Callable[[Model, TextConfig, str], Model]
+"""Gives a compiled version what it needs to serve text, from its config and its tokenizer's ref."""

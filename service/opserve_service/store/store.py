@@ -23,7 +23,7 @@ from .folder import DataFolder
 from .graph_files import Index, Summary, Version, fingerprint
 from .graphs import GraphFolder, all_graphs
 from .indexes import Indexes
-from .model import Model, Options
+from .model import LoadText, Model, Options
 from .registry import Compiled, Registry
 from .tensor_file import file_of
 from .tensors import Mapped, Tensors, Upload
@@ -40,10 +40,17 @@ log = logging.getLogger("opserve")
 
 
 class Store:
-    def __init__(self, data_dir: Path, quota: int, engines: Sequence[Engine], cache: WeightCache | None = None) -> None:
+    def __init__(
+        self,
+        data_dir: Path,
+        quota: int,
+        engines: Sequence[Engine],
+        cache: WeightCache | None = None,
+        load_text: LoadText | None = None,
+    ) -> None:
         self.folder = DataFolder(data_dir, quota)
         self.tensors = Tensors(self.folder)
-        self._engines, self._cache = engines, cache
+        self._engines, self._cache, self._load_text = engines, cache, load_text
         self._indexes = Indexes(self.folder)
         self._registry = Registry(engines[0].limits.weight_bytes, self._compile_version)
         # Threads of its own, so that a slow disk holds up no call that does not need it.
@@ -136,7 +143,7 @@ class Store:
                     self.tensors.renew(ref)
                     return upload.mapped.get(ref) or self.tensors.load(ref)
 
-                compiled = compile_stored(folder.name, graph, options, self._engines, load)
+                compiled = compile_stored(folder.name, graph, options, self._engines, load, self._load_text)
                 stored = normalised(graph)
                 with self.folder.changing():
                     version = self._add_version(folder, stored, options, compiled, upload, changes)
@@ -227,7 +234,9 @@ class Store:
 
         try:
             options = validate(Options, version.options, "options")
-            return compile_stored(graph.name, version.graph, options, self._engines, load).numbered(number)
+            return compile_stored(graph.name, version.graph, options, self._engines, load, self._load_text).numbered(
+                number
+            )
         except (Invalid, TooLarge) as error:  # It compiled for its writer: a newer release, or one with higher limits.
             raise Fault(file, f"holds a graph that this server cannot compile: {error.message}") from None
 

@@ -41,7 +41,9 @@ FAMILIES = {
         "histogram", "From a request's head to its reply, or its stream's end.", _SUBJECT, _SECONDS
     ),
     "queue_seconds": Family("histogram", "Time that a call waited for its worker.", _SUBJECT, _SECONDS),
-    "compile_seconds": Family("histogram", "Time spent compiling and planning a call.", _SUBJECT, _SECONDS),
+    "compile_seconds": Family(
+        "histogram", "Time spent compiling and planning a call, and on its texts.", _SUBJECT, _SECONDS
+    ),
     "compute_seconds": Family("histogram", "Time of the run that a call was in.", _SUBJECT, _SECONDS),
     "batch_requests": Family("histogram", "Requests in each run.", _SUBJECT, _COUNTS),
     "batch_rows": Family("histogram", "Rows in each run of a graph registered with batch.", _SUBJECT, _COUNTS),
@@ -168,17 +170,18 @@ class Metrics:
         """Only the counter moves at once. Histograms wait for `flush`: filling them in bulk costs a fraction."""
         subject = record.route, record.op, record.graph, record.version
         self.cells("requests_total", (*subject, str(record.status)))[0] += 1
-        self._unflushed[subject].append((seconds, record.timings))
-        if record.input_tokens:
-            self.cells("input_tokens_total", subject)[0] += record.input_tokens
+        self._unflushed[subject].append((seconds, timings := record.timings))
+        if timings.input_tokens:
+            self._count_tokens(subject, timings)
 
-    def count_generation(self, record: Record, gaps: Sequence[float]) -> None:
-        """`gaps` are the seconds between its tokens."""
-        subject = record.route, record.op, record.graph, record.version
-        self.cells("cached_tokens_total", subject)[0] += record.cached_tokens
-        self.cells("output_tokens_total", subject)[0] += record.output_tokens
-        self._observe("first_token_seconds", subject, [record.timings.first_token])
-        self._observe("inter_token_seconds", subject, gaps)
+    def _count_tokens(self, subject: Subject, timings: Timings) -> None:
+        self.cells("input_tokens_total", subject)[0] += timings.input_tokens
+        if timings.first_token:
+            self.cells("cached_tokens_total", subject)[0] += timings.cached_tokens
+            self.cells("output_tokens_total", subject)[0] += timings.output_tokens
+            self._observe("first_token_seconds", subject, [timings.first_token])
+            self._observe("inter_token_seconds", subject, timings.token_gaps)
+            timings.token_gaps = ()
 
     def flush(self) -> None:
         unflushed, self._unflushed = self._unflushed, defaultdict(list)

@@ -1,7 +1,9 @@
 """What is learnt about a request on its way, for the log, the metrics and the reply's headers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 HUNG_UP = 499
@@ -9,7 +11,7 @@ HUNG_UP = 499
 
 @dataclass(slots=True)
 class Timings:
-    """Where a call's seconds went."""
+    """Where a call's seconds went, and on how many tokens."""
 
     queue: float = 0
     compile: float = 0
@@ -21,6 +23,21 @@ class Timings:
     """How many requests its run had."""
     runs: Sequence[tuple[int, int]] = ()
     """The requests and rows of each finished run in which it came first, so that every run is counted once."""
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the input that the prefix cache held."""
+    output_tokens: int = 0
+    token_gaps: Sequence[float] = ()
+    """The seconds between generated tokens, until they are counted."""
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Counts the block as compile time, which is all that comes before a call can be queued."""
+        start = perf_counter()
+        try:
+            yield
+        finally:
+            self.compile += perf_counter() - start
 
 
 @dataclass(slots=True)
@@ -37,10 +54,6 @@ class Record:
     version: str = ""
     key_name: str | None = None
     shapes: dict[str, Any] | None = None
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    """Those of the input that the prefix cache held."""
-    output_tokens: int = 0
     status: int = HUNG_UP
     failure: dict[str, Any] | None = None
 
@@ -68,10 +81,10 @@ class Record:
         if timings.compile:
             fields["queue_ms"], fields["compile_ms"] = _ms(timings.queue), _ms(timings.compile)
             fields["compute_ms"] = _ms(timings.compute)
-        if self.input_tokens:
-            fields["input_tokens"] = self.input_tokens
+        if timings.input_tokens:
+            fields["input_tokens"] = timings.input_tokens
         if timings.first_token:
-            fields["cached_tokens"], fields["output_tokens"] = self.cached_tokens, self.output_tokens
+            fields["cached_tokens"], fields["output_tokens"] = timings.cached_tokens, timings.output_tokens
             fields["first_token_ms"] = _ms(timings.first_token)
         return fields | self.failure if self.failure else fields
 

@@ -1,5 +1,5 @@
-"""Text in, for encoders: embeddings, reranking, classifying and tokenizing, and the list of text models."""
+"""The encoders' routes: OpenAI's embeddings, Cohere's reranking, and classifying and tokenizing in their style."""
 
-from . import encoders, models
+from .routes import routes
 
-routes = [*models.routes, *encoders.routes]
+__all__ = ["routes"]

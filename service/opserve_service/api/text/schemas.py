@@ -4,9 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from opserve.text import Task
-
-from ..openai_style import OpenAIBody
+from ..openai.bodies import OpenAIBody
 from ..schemas import Body, described_as
 
 Texts = Annotated[Any, described_as(str | list[str])]
@@ -22,8 +20,8 @@ class Document(BaseModel):
 
 
 class EncoderBody(OpenAIBody):
-    truncate: bool = True
-    """Whether a text over the model's limit is cut to fit. If not, it is an error."""
+    truncate: bool | None = None
+    """True cuts a text that is over the model's limit, and false refuses it. By default it is read in windows."""
     device: str | None = None
     """A device such as "cuda:1", or a kind such as "cuda". By default, the kind that the server lists first."""
 
@@ -59,23 +57,6 @@ class ClassifyBody(EncoderBody):
 class TokenizeBody(OpenAIBody):
     input: Texts
     add_special_tokens: bool = True
-
-
-class ModelCard(BaseModel):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    version: int
-    task: Task
-    max_tokens: int
-    hub_id: str | None
-    revision: str | None
-
-
-class ModelList(BaseModel):
-    object: Literal["list"]
-    data: list[ModelCard]
 
 
 class TextUsage(BaseModel):

@@ -2,6 +2,6 @@
 
 from .generator import Generator, report
 from .pages import PagedModel
-from .sequences import UNREAD_TOKENS, Constraint, Generation, Sequence, Token
+from .sequences import UNREAD_TOKENS, Finish, Generation, Sequence, Token
 
-__all__ = ["UNREAD_TOKENS", "Constraint", "Generation", "Generator", "PagedModel", "Sequence", "Token", "report"]
+__all__ = ["UNREAD_TOKENS", "Finish", "Generation", "Generator", "PagedModel", "Sequence", "Token", "report"]

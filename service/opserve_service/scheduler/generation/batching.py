@@ -1,18 +1,21 @@
 """Continuous batching: which sequences run, and what each step computes.
 
 A sequence takes pages only as it grows, so one that may run to the end of the context keeps no other out. When none is
-left, the latest sequence is preempted: it gives up its pages and later computes them again, to the same bits. Every
-sequence fits the cache by itself and the earliest never gives way, so all of them finish.
+left, the latest sequence of the largest party is preempted: it gives up its pages and later computes them again, to the
+same bits. Every sequence fits the cache by itself and the earliest that runs never gives way, so all of them finish.
 """
 
 import itertools
 from bisect import insort
+from collections import deque
 from operator import attrgetter
 
 from .pages import BlockTable, PageAllocator
-from .sequences import Sequence
+from .sequences import Generation, Sequence
+from .shares import Shares
 
 _BY_ARRIVAL = attrgetter("arrival")
+_MOST_PASSERS = 16  # looked at in one step, as each takes a walk through the prefix cache
 
 
 class ContinuousBatcher:
@@ -25,7 +28,7 @@ class ContinuousBatcher:
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._max_running, self._prefill_tokens = max_running, prefill_tokens
-        self._arrivals, self._steps = itertools.count(), itertools.count(1)
+        self._arrivals, self._clock = itertools.count(), 0.0
         self._is_shortest_first = False
 
     def add(self, sequence: Sequence) -> None:
@@ -45,13 +48,13 @@ class ContinuousBatcher:
         self.waiting = [sequence for sequence in self.waiting if sequence not in ended]
 
     def next_step(self) -> list[tuple[Sequence, int]]:
-        """Sequences of one model, each with the count of its tokens to compute. Models take turns."""
+        """Sequences of one model, each with the count of its tokens to compute. Models get equal time."""
         self._make_room()
         self._admit()
         if not self.running:
             return []
-        model = min((sequence.generation.model for sequence in self.running), key=attrgetter("last_step"))
-        model.last_step = next(self._steps)
+        model = min((sequence.generation.model for sequence in self.running), key=attrgetter("clock"))
+        self._clock = model.clock = max(self._clock, model.clock)  # a model saves up no time while it is idle
         members = [sequence for sequence in self.running if sequence.generation.model is model]
         step = [(sequence, 1) for sequence in members if sequence.pending == 1]
         if len(step) < len(members):
@@ -75,15 +78,15 @@ class ContinuousBatcher:
         """Gives each running sequence a place for its newest token."""
         for sequence in [sequence for sequence in self.running if sequence.generation.is_behind]:
             self._set_aside(sequence)
-        for sequence in self.running:  # it may lose its end meanwhile
-            if not (missing := sequence.table.missing_bytes()):
-                continue
-            while missing > self.allocator.room:
-                self.preemptions += 1
-                self._set_aside(latest := self.running[-1])
-                if latest is sequence:
-                    return
-            sequence.table.extend()
+        for sequence in [sequence for sequence in self.running if sequence.table.missing_bytes()]:
+            while sequence.table.numbers and sequence.table.missing_bytes() > self.allocator.room:
+                self._preempt(max(self.running, key=Shares(self.running).rank))
+            if sequence.table.numbers:  # unless it has given way itself
+                sequence.table.extend()
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self._set_aside(sequence)
 
     def _set_aside(self, sequence: Sequence) -> None:
         sequence.table.clear()
@@ -91,16 +94,57 @@ class ContinuousBatcher:
         insort(self.waiting, sequence, key=_BY_ARRIVAL)
 
     def _admit(self) -> None:
-        """In the order of arrival, and only while each running sequence could still grow by a page."""
-        index = 0
-        while index < len(self.waiting) and len(self.running) < self._max_running:
-            sequence = self.waiting[index]
-            if sequence.generation.is_behind:
-                index += 1
-                continue
-            headroom = sum(other.generation.model.page_bytes for other in self.running)
-            if sequence.table.bytes_to_start() + headroom > self.allocator.room:
+        """The smallest party goes first, and takes places from any that has more than its share."""
+        queues: dict[Generation, deque[Sequence]] = {}
+        for sequence in self.waiting:
+            if not sequence.generation.is_behind:
+                queues.setdefault(sequence.generation, deque()).append(sequence)
+        if not queues:
+            return
+        shares = Shares(self.running)
+        while queues:
+            sequence = min((queue[0] for queue in queues.values()), key=shares.rank)
+            if not self._make_way(sequence, shares):
+                self._admit_past(sequence, [queue[0] for queue in queues.values()], shares)
                 return
-            sequence.table.reuse_prefix()
-            sequence.table.extend()
-            insort(self.running, self.waiting.pop(index), key=_BY_ARRIVAL)
+            self._start(sequence, shares)
+            queues[sequence.generation].popleft()
+            if not queues[sequence.generation]:
+                del queues[sequence.generation]
+
+    def _make_way(self, sequence: Sequence, shares: Shares) -> bool:
+        """Whether it now fits."""
+        while len(self.running) >= self._max_running or self._lacking_bytes(sequence) > 0:
+            ahead = {other.generation for other in self.running}
+            ahead = {generation for generation in ahead if shares.lead(generation, sequence.generation) > 1}
+            if not ahead:
+                return False
+            self._preempt(last := max((other for other in self.running if other.generation in ahead), key=shares.rank))
+            shares.change(last.generation, -1)
+        return True
+
+    def _admit_past(self, blocked: Sequence, firsts: list[Sequence], shares: Shares) -> None:
+        """Later requests that fit pass a prompt that waits for pages, while earlier ones keep it out anyway."""
+        later = [sequence for sequence in firsts if sequence.arrival > blocked.arrival]
+        if not later or len(self.running) >= self._max_running:
+            return
+        passers = (sequence for sequence in self.running if sequence.arrival > blocked.arrival)
+        held = sum((len(passer.table.numbers) + 1) * passer.generation.model.page_bytes for passer in passers)
+        if self._lacking_bytes(blocked) <= held:
+            return
+        for sequence in sorted(later, key=shares.rank)[:_MOST_PASSERS]:
+            is_fair = shares.lead(sequence.generation, blocked.generation) < 1
+            if is_fair and len(self.running) < self._max_running and self._lacking_bytes(sequence) <= 0:
+                self._start(sequence, shares)
+
+    def _lacking_bytes(self, sequence: Sequence) -> int:
+        """For it to start, with room left for each running sequence to grow by a page."""
+        headroom = sum(other.generation.model.page_bytes for other in self.running)
+        return sequence.table.bytes_to_start() + headroom - self.allocator.room
+
+    def _start(self, sequence: Sequence, shares: Shares) -> None:
+        sequence.table.reuse_prefix()
+        sequence.table.extend()
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_BY_ARRIVAL)
+        shares.change(sequence.generation, 1)

@@ -5,20 +5,20 @@ the next step: sequences that have arrived or are over, and models that are gone
 """
 
 import asyncio
-import weakref
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
 from time import perf_counter
 
-from opserve.errors import OpserveError
+from opserve.errors import OpserveError, TooLarge
+from opserve.wire import Array
 from opserve_engine import Cancel, CompiledGraph, Result
 from opserve_engine.generation import Chunk, Decoder
 
 from ...settings import Settings
 from ...telemetry.metrics import Metrics
 from ..context import RequestContext
-from ..jobs import FLOPS_A_BYTE, SteppedJob
+from ..jobs import FLOPS_A_BYTE, Job
 from ..watchdog import Watchdog
 from ..worker import Worker
 from .batching import ContinuousBatcher
@@ -27,6 +27,20 @@ from .sequences import Generation, Sequence, Token
 
 # Tokens of prompts in one step: enough for products to reach their full speed.
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 256, 2048
+
+Step = list[tuple[Sequence, int]]
+
+
+class _Steps(Job):
+    """Each turn is one step, whose cost stands for the next one's."""
+
+    def __init__(self, step: Callable[[Cancel], bool]) -> None:
+        """`step` says whether there was anything to do."""
+        super().__init__(cost=1)
+        self._step = step
+
+    def take_turn(self, cancel: Cancel) -> Result | None:
+        return None if self._step(cancel) else Result({})
 
 
 class Generator:
@@ -38,35 +52,30 @@ class Generator:
         self.worker, self._watchdog = worker, watchdog
         self._generations: set[Generation] = set()
         self.reported_preemptions = 0
-        self._models = weakref.WeakKeyDictionary[object, asyncio.Task[PagedModel]]()
-        self._job: SteppedJob | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._job: _Steps | None = None
         self._arrived: deque[Sequence] = deque()
         self._gone: deque[PagedModel] = deque()
         self._has_news = False
         self._step: tuple[list[Sequence], Cancel] | None = None
         """What is being computed now."""
 
-    async def load(self, version: object, graph: CompiledGraph) -> PagedModel:
-        """The graph's decoder and cache, which last as long as `version` does. Keep that alive while generating."""
-        self._loop = asyncio.get_running_loop()
-        if version not in self._models:
-            self._models[version] = asyncio.create_task(self._load(version, graph))
-        return await asyncio.shield(self._models[version])  # a caller who gives up leaves it to the next
+    def load(self, graph: CompiledGraph) -> PagedModel:
+        """Compiles the graph's decoder, on any thread. Its cache stays until `forget`."""
+        return PagedModel(Decoder(graph), self.batcher.allocator.budget)
 
-    async def _load(self, version: object, graph: CompiledGraph) -> PagedModel:
-        try:
-            model = await asyncio.to_thread(lambda: PagedModel(Decoder(graph), self.batcher.allocator.budget))
-        except BaseException:
-            del self._models[version]
-            raise
-        weakref.finalize(version, self._call_on_loop, self._forget, model).atexit = False
-        return model
+    def forget(self, model: PagedModel) -> None:
+        """For a model that has no generation any more. Any thread may call it."""
+        if self._loop:
+            self._gone.append(model)
+            self._call_on_loop(self._wake)
 
     async def run(self, context: RequestContext, generation: Generation) -> AsyncGenerator[list[Token], None]:
         """The tokens as they come, until every sequence has finished or is stopped. Closing it stops them all."""
         if self.worker.has_failed:
             raise self.worker.unavailable()
         output, queued = generation.output, perf_counter()
+        self._loop = loop = asyncio.get_running_loop()
         self._generations.add(generation)
         for sequence in generation.sequences:
             sequence.generation = generation
@@ -80,7 +89,7 @@ class Generator:
                 elif generation.error:
                     raise generation.error
                 else:
-                    generation.changed = self._loop.create_future()
+                    generation.changed = loop.create_future()
                     self._wake()  # it has just arrived, or may have been set aside for its reader
                     await context.wait(generation.changed)
         finally:
@@ -89,7 +98,8 @@ class Generator:
             generation.error = None  # its traceback holds this frame
             timings = context.timings
             timings.device, timings.batch = self.worker.engine.device, generation.largest_batch or None
-            timings.queue, timings.compute = (generation.started or perf_counter()) - queued, generation.compute_seconds
+            timings.compute = generation.compute_seconds
+            timings.queue = max(0, perf_counter() - queued - timings.compute)  # between its steps too
 
     def stop(self, *sequences: Sequence) -> None:
         """Their pages are freed before the next step."""
@@ -103,18 +113,20 @@ class Generator:
             step[1].set()
         self._wake()
 
-    def _forget(self, model: PagedModel) -> None:
-        self._gone.append(model)
-        self._wake()
+    def end(self, generation: Generation) -> None:
+        """Its reader gets the tokens that there are, and no more."""
+        self.stop(*generation.sequences)
+        generation.wake()
 
     def _call_on_loop(self, callback: Callable[..., None], *args: object) -> None:
+        assert self._loop
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(callback, *args)
 
     def _wake(self) -> None:
         self._has_news = True
         if self._job is None and not self.worker.has_failed:
-            self._job = job = SteppedJob(self._take_turn)
+            self._job = job = _Steps(self._take_turn)
             assert job.done is not None
             job.done.add_done_callback(self._rest)
             self.worker.submit(job)
@@ -139,12 +151,19 @@ class Generator:
         if not step:
             return False
         self._step = [sequence for sequence, _ in step], cancel
+        start, changed = perf_counter(), set[Generation]()
         try:
-            changed = self._compute(step, cancel)
+            cost = self._compute(step, cancel, changed)
+            if job := self._job:
+                job.cost = max(1, cost)
         except Exception as error:
             cause = self._explain(error)
-            changed = {self._fail(sequence, cause) for sequence, _ in step if not sequence.is_over}
-        self._step = None
+            changed |= {self._fail(sequence, cause) for sequence, _ in step if not sequence.is_over}
+        self._step, seconds = None, perf_counter() - start
+        step[0][0].generation.model.clock += seconds
+        for generation in {sequence.generation for sequence, _ in step}:
+            generation.compute_seconds += seconds
+            generation.largest_batch = max(generation.largest_batch, len(step))
         if changed:
             self._call_on_loop(_wake_readers, changed)
         return True
@@ -158,39 +177,41 @@ class Generator:
         for model in gone:
             self.batcher.allocator.forget(model)
 
-    def _compute(self, step: list[tuple[Sequence, int]], cancel: Cancel) -> set[Generation]:
-        """Returns the generations whose readers should be woken."""
-        start, model = perf_counter(), step[0][0].generation.model
-        chunks = []
+    def _compute(self, step: Step, cancel: Cancel, changed: set[Generation]) -> int:
+        """Adds the generations whose readers should be woken, and returns the cost. It is split if it is too large."""
+        model, chunks = step[0][0].generation.model, []
         for sequence, count in step:
             at, tokens = sequence.table.filled, sequence.tokens
             chunks.append(Chunk(tokens[at : at + count], at, sequence.table.numbers, at + count == len(tokens)))
-        call = model.decoder.bind(self.batcher.allocator.cache_of(model), chunks)
-        if job := self._job:
-            job.cost = call.flops + FLOPS_A_BYTE * model.weight_bytes
+        cache = self.batcher.allocator.cache_of(model)
+        try:
+            call = model.decoder.bind(cache, chunks)
+        except TooLarge as error:
+            if halves := _halves(step):
+                return sum(self._compute(half, cancel, changed) for half in halves)
+            changed.add(self._fail(step[0][0], self._explain(error)))
+            return 0
         rows = iter(call.run(cancel))
-        seconds = perf_counter() - start
-        for generation in {sequence.generation for sequence, _ in step}:
-            generation.started = generation.started or start
-            generation.compute_seconds += seconds
-            generation.largest_batch = max(generation.largest_batch, len(step))
-        changed = set()
         for (sequence, count), chunk in zip(step, chunks, strict=True):
             sequence.advance(count)
-            if not chunk.logits:
-                continue
-            try:
-                token = sequence.sample(next(rows))
-            except OpserveError as error:
-                changed.add(self._fail(sequence, self._explain(error)))
-                continue
-            generation = sequence.generation
-            generation.output.append(token)
-            if token.finish:
-                sequence.is_over = True
-            if token.finish or len(generation.output) >= generation.wakes_at:
-                changed.add(generation)
-        return changed
+            if chunk.logits and self._sample(sequence, next(rows)):
+                changed.add(sequence.generation)
+        return call.flops + FLOPS_A_BYTE * model.weight_bytes
+
+    def _sample(self, sequence: Sequence, logits: Array) -> bool:
+        """Whether its reader should be woken."""
+        if sequence.is_over:  # a grammar's mask may take long
+            return False
+        try:
+            token = sequence.sample(logits)
+        except OpserveError as error:
+            self._fail(sequence, self._explain(error))
+            return True
+        output = sequence.generation.output
+        output.append(token)
+        if token.finish:
+            sequence.is_over = True
+        return bool(token.finish) or len(output) >= sequence.generation.wakes_at
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, OpserveError | MemoryError):
@@ -201,6 +222,13 @@ class Generator:
         sequence.generation.error = error
         sequence.is_over = True
         return sequence.generation
+
+
+def _halves(step: Step) -> list[Step]:
+    if len(step) > 1:
+        return [step[: len(step) // 2], step[len(step) // 2 :]]
+    [(sequence, count)] = step
+    return [[(sequence, count // 2)], [(sequence, count - count // 2)]] if count > 1 else []
 
 
 def report(generators: Iterable[Generator], metrics: Metrics) -> None:

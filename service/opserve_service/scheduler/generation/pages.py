@@ -33,7 +33,9 @@ class PagedModel:
         self.free: list[int] = []
         """Numbers of pages that hold nothing, but still take memory."""
         self.discarded: list[int] = []
-        self.next_unused = self.last_step = 0
+        self.next_unused = 0
+        self.clock = 0.0
+        """When its last step ended, in seconds that run only for the model that is computed."""
 
     @property
     def is_idle(self) -> bool:
@@ -116,7 +118,7 @@ class PageAllocator:
                     raise Busy(
                         "the server is busy: other models hold the KV cache", retry_after=RETRY_SECONDS
                     ) from None
-                self.forget(min(idle, key=attrgetter("last_step")))
+                self.forget(min(idle, key=attrgetter("clock")))
         return model.cache
 
     def forget(self, model: PagedModel) -> None:

@@ -34,6 +34,8 @@ class Token(NamedTuple):
     sequence: Sequence
     sample: Sample
     finish: Finish | None
+    is_end: bool
+    """It is one of the tokens that end a text."""
     time: float
 
 
@@ -41,7 +43,7 @@ class Sequence:
     generation: Generation
     table: BlockTable
     arrival = 0
-    """Its place among all sequences. When room runs out, the latest gives way."""
+    """Its place among all sequences."""
     is_over = False
     """It has finished or failed, or nobody wants more of it."""
 
@@ -77,24 +79,30 @@ class Sequence:
         sample = self._sampler.sample(logits, constraint.allowed() if constraint else None)
         self.tokens.append(sample.token)
         finish: Finish | None = None
-        if sample.token in self._end_ids or (constraint and constraint.accept(sample.token)):
+        if (is_end := sample.token in self._end_ids) or (constraint and constraint.accept(sample.token)):
             finish = "stop"
         elif len(self.tokens) == self._max_length:
             finish = "length"
-        return Token(self, sample, finish, perf_counter())
+        return Token(self, sample, finish, is_end, perf_counter())
 
 
 class Generation:
     """The worker adds to its output, and the event loop takes from it."""
 
-    def __init__(self, model: PagedModel, owner: Hashable, sequences: list[Sequence], is_watched: bool) -> None:
+    def __init__(
+        self, model: PagedModel, caller: Hashable, scope: Hashable, sequences: list[Sequence], is_watched: bool
+    ) -> None:
         """Only a generation that `is_watched` has its reader woken for every token."""
-        self.model, self.owner, self.sequences = model, owner, sequences
+        self.model, self.sequences = model, sequences
+        self.owner = caller, scope
+        """Of its pages in the prefix cache."""
+        self.parties: tuple[Hashable, ...] = (caller,), (caller, model), object()
+        """Those whose shares its sequences count for, from the widest to its own."""
         self.output: deque[Token] = deque()
         self.error: Exception | None = None
         self.changed: asyncio.Future[None] | None = None
         self.wakes_at = 1 if is_watched else UNREAD_TOKENS // 2
-        self.started = self.compute_seconds = 0.0
+        self.compute_seconds = 0.0
         self.largest_batch = 0
         self._most_unread = UNREAD_TOKENS * len(sequences)
 

@@ -1,11 +1,15 @@
 """Text that is made token by token equals the tokenizer's own decoding of them all."""
 
 import random
+import sys
+from collections import Counter
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from opserve_service.api.generation.detokenizing import Detokenizer, Vocabulary
+from opserve_service.tasks import Vocabulary
+from opserve_service.tasks.generate.detokenizer import Detokenizer
+from opserve_service.tasks.generate.stops import StopStrings
 from tests.support.models import byte_pairs
 
 BYTE_LEVEL = byte_pairs(["<s>"])
@@ -22,9 +26,11 @@ def sentence_piece():
 
 
 def pieces_of(tokenizer, tokens, stops=(), starts_text=True):
-    detokenizer, pieces = Detokenizer(Vocabulary(tokenizer), stops, starts_text), []
+    vocabulary = Vocabulary(tokenizer)
+    detokenizer, pieces = Detokenizer(vocabulary, StopStrings(stops, vocabulary.special), starts_text), []
     while len(pieces) < len(tokens) and not detokenizer.has_stopped:
-        pieces.append(detokenizer.add(tokens[len(pieces)], is_last=len(pieces) + 1 == len(tokens)))
+        pieces.append(detokenizer.add(tokens[len(pieces)]))
+    pieces[-1] += detokenizer.end()
     return pieces
 
 
@@ -63,3 +69,27 @@ def test_only_a_real_prefix_of_a_stop_string_is_held_back():
         known = BYTE_LEVEL.decode(tokens[: len(pieces)])
         assert "".join(pieces) == min((known.partition(stop)[0] for stop in stops), key=len)
         assert known == text or any(stop in known for stop in stops)
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [("<s>", "a b"), ("b<s>", "a "), ("<s>c", "a b"), ("<s>d", "a bc"), ("s", "a bc"), ("bc", "a ")],
+)
+def test_a_stop_string_may_name_a_special_token(stop, expected):
+    assert "".join(pieces_of(BYTE_LEVEL, BYTE_LEVEL.encode("a b<s>c").ids, [stop])) == expected
+
+
+def test_matching_stop_strings_takes_a_few_steps_for_each_letter_whatever_they_are():
+    stops, steps = StopStrings(["=" * 1023 + "x", *(f"={number}" for number in range(31))], {}), Counter()
+    detokenizer, [sign] = Detokenizer(Vocabulary(BYTE_LEVEL), stops, True), BYTE_LEVEL.encode("=").ids
+
+    def trace(frame, event, argument):
+        steps[event] += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        text = "".join([detokenizer.add(sign) for _ in range(2000)])
+    finally:
+        sys.settrace(None)
+    assert text == "=" * (2000 - 1023) and steps["line"] < 40 * 2000

@@ -32,8 +32,7 @@ def labels_of(logits: Array, config: TextConfig, top_k: int | None) -> list[dict
 
 def entities_of(logits: Array, config: TextConfig, text: str, offsets: Array) -> list[dict[str, Any]]:
     """As transformers' "simple" strategy: a token joins the one before it if their tags agree, unless it is a B-."""
-    in_text = np.flatnonzero(offsets[0] >= 0)
-    scores, (starts, ends) = scores_of(logits[in_text], config.scores), offsets[:, in_text].tolist()
+    scores, (starts, ends) = scores_of(logits, config.scores), offsets.tolist()
     best_scores = scores.max(-1).tolist()
     groups: list[tuple[str, list[int]]] = []
     for token, best in enumerate(scores.argmax(-1).tolist()):

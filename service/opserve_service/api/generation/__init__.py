@@ -1,5 +1,0 @@
-"""OpenAI's completions and chat completions, whole or streamed."""
-
-from .routes import routes
-
-__all__ = ["routes"]

@@ -1,0 +1,68 @@
+"""A loaded text model: one version's compiled graph, with all else that its tasks need. It lasts as long as that."""
+
+import logging
+import threading
+import weakref
+from dataclasses import dataclass
+
+from opserve.errors import Invalid, OpserveError, TooLarge
+from opserve.text import TextConfig
+
+from ..scheduler import Scheduler
+from ..scheduler.generation import Generator, PagedModel
+from ..settings import Settings
+from ..store import Model
+from .grammars import Grammars
+from .templates import ChatTemplate
+from .tokenizer import Tokenizer
+
+log = logging.getLogger("opserve")
+
+
+@dataclass(frozen=True, eq=False)
+class TextModel(Model):
+    text: TextConfig
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    decoding: "Decoding | None"
+    """For the task `generate`."""
+    scheduler: Scheduler
+    settings: Settings
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest text that this server can take, which for a generator must fit the KV cache."""
+        return self.decoding.max_tokens if self.decoding else self.text.max_tokens
+
+
+class Decoding:
+    """What a model generates with: on each device a decoder and its cache, and its grammars."""
+
+    def __init__(self, model: Model, config: TextConfig, scheduler: Scheduler) -> None:
+        self._config = config
+        self._paged: dict[Generator, PagedModel] = {}
+        self._refusal: OpserveError | None = None
+        self._grammars: Grammars | None = None
+        self._indexing = threading.Lock()
+        try:
+            for generator in scheduler.generators:
+                self._paged[generator] = paged = generator.load(model.compiled[generator.worker.engine.device])
+                weakref.finalize(self, generator.forget, paged).atexit = False
+        except (Invalid, TooLarge) as error:  # it can still run as a graph of tensors
+            self._refusal = type(error)(error.message, error.where)
+        self.max_tokens = min([config.max_tokens, *(paged.max_tokens for paged in self._paged.values())])
+        if self.max_tokens < config.max_tokens:
+            message = "the KV cache holds %d of the model's %d tokens of context; raise --kv-cache-bytes for more"
+            log.warning(message, self.max_tokens, config.max_tokens, extra={"fields": {"graph": model.name}})
+
+    def least_busy(self) -> tuple[Generator, PagedModel]:
+        if refusal := self._refusal:
+            raise type(refusal)(refusal.message, refusal.where)
+        generator = min(self._paged, key=lambda generator: generator.worker.load)
+        return generator, self._paged[generator]
+
+    def grammars(self, logits: int) -> Grammars:
+        """The first call indexes the vocabulary, which takes a few tenths of a second."""
+        with self._indexing:
+            self._grammars = self._grammars or Grammars(self._config.tokenizer, logits, self._config.eos_token_ids)
+            return self._grammars

@@ -1,0 +1,58 @@
+"""A model's chat template, which is somebody else's program and so runs in a sandbox."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opserve.context import reserving
+from opserve.errors import Invalid
+from opserve.text import TextConfig
+from opserve.wire import Array
+
+from ...scheduler import Steps
+from ..sandbox import Refused, Sandbox
+from ..tokenizer import Tokenizer
+from .controls import Controls
+
+# A template may write twice what it is given, and this much more in all and for each message.
+_SPARE_CHARS, _SPARE_CHARS_A_MESSAGE = 1 << 18, 128
+_BYTES_A_CHAR = 64  # in all the copies that go to the sandbox and come back, escaped as JSON
+
+
+def template_sandbox(seconds: float = 2) -> Sandbox:
+    """All the models of a process share one."""
+    return Sandbox(Path(__file__).with_name("program.py"), seconds, 512 << 20)
+
+
+class ChatTemplate:
+    def __init__(self, config: TextConfig, tokenizer: Tokenizer, sandbox: Sandbox) -> None:
+        self._source, self._tokenizer, self._sandbox = config.chat_template or "", tokenizer, sandbox
+        self._own = {"tools": None, "documents": None, "add_generation_prompt": True, **config.special_tokens}
+        self.turn = asyncio.Lock()
+        """Held while a chat is rendered, so that a slow template holds up only the chats of its own model."""
+
+    @cached_property
+    def _controls(self) -> Controls:
+        return Controls(self._tokenizer, self._source)
+
+    def prompt(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], enough: int) -> Steps[Array]:
+        """A chat's tokens. The name of a control token in the messages or the variables is text."""
+        text, masked, originals = self._render({**variables, "messages": messages}, self._controls.telltales)
+        return (yield from self._controls.encode(text, text if masked is None else masked, originals, enough))
+
+    def pair(self, query: str, document: str) -> str:
+        """As a reranker reads them."""
+        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        return str(self._render({"messages": messages, "add_generation_prompt": False}, [], "documents")[0])
+
+    def _render(self, given: dict[str, Any], telltales: list[str], where: str = "messages") -> Any:
+        chars = len(json.dumps(given, ensure_ascii=False))
+        most = 2 * chars + _SPARE_CHARS + _SPARE_CHARS_A_MESSAGE * len(given["messages"])
+        try:
+            with reserving(_BYTES_A_CHAR * chars):
+                return self._sandbox.ask(self._source, self._own, given, telltales, most)
+        except Refused as reason:
+            raise Invalid(f"the model's chat template failed: {reason}", where) from None
