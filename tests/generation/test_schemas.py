@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from tests.generation.helpers import HELLO, complete, refusal, wait_until_no_page_is_held
+from tests.generation.helpers import GREEDY, HELLO, complete, refusal, wait_until_no_page_is_held
 
 CHAT = "/v1/chat/completions"
 
@@ -35,6 +35,16 @@ def test_every_choice_is_valid(served, schema, ignore_eos):
     for choice in complete(served, CHAT, **under(schema, **options))["choices"]:
         assert choice["finish_reason"] == "stop"
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+
+
+def test_text_that_breaks_the_schema_is_an_error_and_never_a_stop(served):
+    body = under({"type": "string", "pattern": "^[ab]$", "not": {"pattern": r"^(.)\1?$"}})
+    error = refusal(served, 422, CHAT, **body)
+    assert error["param"] == "response_format" and "#/not" in error["message"]
+    # So short a stream may fail before its first event, or after it.
+    streamed = served.http.post(CHAT, json=GREEDY | body | {"stream": True}).text
+    assert json.loads(streamed.strip().rpartition("data: ")[2])["error"] == error
+    assert '"stop"' not in streamed
 
 
 def test_many_choices_of_a_long_constant_end_at_their_deadline(served):
