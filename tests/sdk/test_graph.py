@@ -92,10 +92,11 @@ def affine():
         (lambda g: operator.setitem(g.constants, "w", -W), X @ -W + [1, 2, 3, 4]),
         (lambda g: g.constants.update({"w": -W}, b=0), X @ -W),
         (lambda g: operator.ior(g.constants, {"b": np.float32(7)}), X @ W + 7),
+        (lambda g: setattr(g, "constants", {"w": W, "b": 7}), X @ W + 7),
         (lambda g: operator.setitem(g.constants["b"], 0, 9), X @ W + [9, 2, 3, 4]),
         (lambda g: g.constants["w"].fill(0), X @ (0 * W) + [1, 2, 3, 4]),
     ],
-    ids=["assigned", "updated", "merged", "in a list", "in an array"],
+    ids=["assigned", "updated", "merged", "replaced", "in a list", "in an array"],
 )
 def test_a_changed_constant_is_what_runs_and_is_published(client, change, expected):
     client.register("sdk-changed", g := affine())
@@ -108,8 +109,8 @@ def test_changed_inputs_and_outputs_are_what_runs(client):
     g = affine()
     g.inputs["x"] = {"dtype": np.float32, "shape": ["rows", 5]}
     g.inputs.setdefault("z", {"dtype": "float32", "shape": []})
-    g.inputs["z"]["dtype"] = "int8"
-    g.outputs["minus"] = -g["z"]
+    g.inputs["z"]["dtype"] = np.int8
+    g.outputs |= {"minus": -g["z"]}
     result = client.run(g, {"x": X[0], "z": np.int8(3)})
     assert (result["y"].shape, result["minus"].tolist()) == ((4, 4), -3)
     for entries, name, entry in (g.outputs, "y", g["z"]), (g.constants, "x", W), (g.constants, "w", "text"):
@@ -125,12 +126,69 @@ def test_a_replaced_array_is_a_new_constant_when_used_again(client):
     np.testing.assert_array_equal(client.run(g, {})["y"], -2 * W)
 
 
-def test_copies_and_removals_leave_the_graph_alone():
+REMOVALS = {
+    "del": operator.delitem,
+    "pop": lambda entries, name: entries.pop(name, None),
+    "popitem": lambda entries, name: entries.popitem(),
+    "clear": lambda entries, name: entries.clear(),
+}
+
+
+@pytest.mark.parametrize("remove", REMOVALS.values(), ids=REMOVALS)
+def test_what_nothing_uses_can_be_removed(remove, client):
+    g = Graph()
+    x, w = g.input("x", "float32", [2]), g.constant("w", W)
+    g.output("y", x)
+    remove(g.outputs, "y")
+    remove(held := g.constants, "w")
+    assert held == g.constants == g.outputs == {} and "w" not in g
+    with pytest.raises(Invalid, match="was removed"):
+        x + w
+    g.output("z", g["y"] * g.constant("w", 3))
+    assert {name: out.tolist() for name, out in client.run(g, {"x": [1, 2]}).items()} == {"z": [3, 6]}
+
+    unused = Graph()
+    unused.input("x", "float32", [2])
+    remove(unused.inputs, "x")
+    assert unused.to_dict() == Graph().to_dict()
+
+
+@pytest.mark.parametrize("remove", REMOVALS.values(), ids=REMOVALS)
+def test_what_is_used_cannot_be_removed(remove):
+    g = affine()
+    before = g.to_json()
+    for entries, name, why in (
+        (g.constants, "b", "'b' cannot be removed, as a node of the op add reads it"),
+        (g.inputs, "x", "'x' cannot be removed, as a node of the op matmul"),
+        (g.inputs["x"], "shape", "'x' needs its .*shape"),
+    ):
+        with pytest.raises(Invalid, match=why):
+            remove(entries, name)
+        assert name in entries and g.to_json() == before
+
+
+def test_a_held_dict_follows_the_graph_when_it_is_changed():
+    g = affine()
+    held = g.constants
+    g.output("kept", g.constant("kept", 1))
+    with pytest.raises(Invalid, match="it is an output"):
+        del held["kept"]
+    with pytest.raises(KeyError):
+        del held["x"]
+    with pytest.raises(Invalid, match="a dtype and a shape"):
+        g.inputs["x"]["size"] = 3
+    held["b"] = (1, 2)
+    held["b"][0] = 9
+    assert g.constants["b"] == [9, 2]
+
+
+def test_copies_leave_the_graph_alone():
     g = affine()
     before = g.to_json()
     for apart in g.constants.copy(), copy.copy(g.constants), copy.deepcopy(g.constants), g.to_dict()["constants"]:
         apart["w"] = -W
-    g.constants.pop("b")
+        del apart["b"]
+    g.to_dict()["inputs"]["x"]["shape"].pop()
     assert g.to_json() == before and json.loads(json.dumps(g.inputs)) == before["inputs"]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,24 +77,31 @@ class Graph(Builder[Value]):
         return name in self._values
 
     @property
-    def inputs(self) -> dict[str, dict[str, Any]]:
-        """The dtype and shape of each input. Assigning to an entry changes the graph."""
-        specs = {value.name: WriteThrough(spec, spec.__setitem__) for value, spec in self._inputs.items()}
-        return WriteThrough(specs, self._assign_input)
+    def inputs(self) -> WriteThrough[dict[str, Any]]:
+        """The dtype and shape of each input. A change to this dict changes the graph."""
+        return WriteThrough(self._read_inputs, self._assign_input, self._remove_unused)
+
+    @inputs.setter
+    def inputs(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
+        self.inputs.replace(entries)
 
     @property
-    def constants(self) -> dict[str, Any]:
-        """Each constant: an array, a `Ref`, or a Python number or list. Assigning to an entry changes the graph."""
-        held = {
-            value.name: tensor.array.tolist() if isinstance(tensor, wire.Bare) else tensor
-            for value, tensor in self._constants.items()
-        }
-        return WriteThrough(held, self._assign_constant)
+    def constants(self) -> WriteThrough[Any]:
+        """Each constant: an array, a `Ref`, or a Python number or list. A change to this dict changes the graph."""
+        return WriteThrough(self._read_constants, self._assign_constant, self._remove_unused)
+
+    @constants.setter
+    def constants(self, entries: Mapping[str, TensorLike]) -> None:
+        self.constants.replace(entries)
 
     @property
-    def outputs(self) -> dict[str, Value]:
-        """The value of each output. Assigning to a new name adds one."""
-        return WriteThrough(self._outputs, self.output)
+    def outputs(self) -> WriteThrough[Value]:
+        """The value of each output. Assigning to a new name adds one, and a removed one stays a named value."""
+        return WriteThrough(self._outputs.copy, self.output, self._remove_outputs)
+
+    @outputs.setter
+    def outputs(self, entries: Mapping[str, Operand]) -> None:
+        self.outputs.replace(entries)
 
     def input(self, name: str, dtype: DTypeLike, shape: Sizes) -> Value:
         """Declare an input. A size is a number or a name, and equal names must get equal sizes."""
@@ -219,8 +227,8 @@ class Graph(Builder[Value]):
             }
             for node in self._nodes
         ]
-        inputs = {name: dict(spec) for name, spec in self.inputs.items()}
-        constants, outputs = dict(self.constants), list(self._outputs)
+        inputs = {value.name: copy.deepcopy(spec) for value, spec in self._inputs.items()}
+        constants, outputs = self._read_constants(), list(self._outputs)
         more: dict[str, Any] = {"text": self.text.to_json()} if self.text else {}
         more |= {"loose_sizes": True} if self.loose_sizes else {}
         return {"format": 1, "inputs": inputs, "constants": constants, "nodes": nodes, "outputs": outputs, **more}
@@ -250,7 +258,46 @@ class Graph(Builder[Value]):
             graph.text = TextConfig.from_json(form["text"])
         return graph
 
+    def _read_inputs(self) -> dict[str, dict[str, Any]]:
+        return {value.name: self._spec_of(value) for value in self._inputs}
+
+    def _spec_of(self, value: Value) -> WriteThrough[Any]:
+        def assign(key: str, entry: Any) -> None:
+            self._assign_input(value.name, self._inputs[value] | {key: entry})
+
+        def remove(keys: Collection[str]) -> None:
+            raise Invalid(f"the input {value.name!r} needs its {' and '.join(sorted(keys))}", f"inputs.{value.name}")
+
+        return WriteThrough(lambda: self._inputs[value], assign, remove)
+
+    def _read_constants(self) -> dict[str, Any]:
+        return {
+            value.name: tensor.array.tolist() if isinstance(tensor, wire.Bare) else tensor
+            for value, tensor in self._constants.items()
+        }
+
+    def _remove_unused(self, names: Collection[str]) -> None:
+        """Takes inputs or constants out of the graph."""
+        users = dict.fromkeys(self._outputs.values(), "it is an output")
+        for node in self._nodes:
+            for operand in node.inputs.values():
+                users |= dict.fromkeys(_items(operand), f"a node of the op {node.op} reads it")
+        removed = {self[name] for name in names}
+        if used := sorted(value.name for value in removed & users.keys()):
+            raise Invalid(f"{used[0]!r} cannot be removed, as {users[self[used[0]]]}")
+        for value in removed:
+            del self._values[value.name]
+            self._inputs.pop(value, None)
+            self._constants.pop(value, None)
+        self._operands = {key: pair for key, pair in self._operands.items() if pair[1] not in removed}
+
+    def _remove_outputs(self, names: Collection[str]) -> None:
+        for name in names:
+            del self._outputs[name]
+
     def _assign_input(self, name: str, spec: Mapping[str, Any]) -> None:
+        if spec.keys() != {"dtype", "shape"}:
+            raise Invalid(f"an input has a dtype and a shape, but {name!r} has {list(spec)}", f"inputs.{name}")
         if (value := self._values.get(name)) in self._inputs:
             self._inputs[value] = _input_spec(name, **spec)
         else:
@@ -284,6 +331,8 @@ class Graph(Builder[Value]):
         if isinstance(given, Value):
             if given.graph is not self:
                 raise Invalid(f"{where}: {given!r} belongs to another graph; `include` that graph first")
+            if self._values.get(given.name) is not given:
+                raise Invalid(f"{where}: {given!r} was removed from the graph")
             return given
         if id(given) in self._operands:
             return self._operands[id(given)][1]
@@ -316,9 +365,9 @@ class Graph(Builder[Value]):
             return self._generated(value.name.rpartition("_")[0])
         if value.name in self._values and self[value.name] not in self._unnamed:
             return self._generated(value.name)
-        copy = self._named(value.name)
-        self._borrowed.add(copy)
-        return copy
+        borrowed = self._named(value.name)
+        self._borrowed.add(borrowed)
+        return borrowed
 
     def _free_name(self, stem: str) -> str:
         return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._values)
