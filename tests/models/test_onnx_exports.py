@@ -67,5 +67,5 @@ def test_export_matches_fuses_and_compiles_once(kind, attention, exporter, opset
     for shape in SHAPES:
         inputs = tokens(compiled.inputs, *shape)
         call = engine.bind(compiled, inputs)
-        np.testing.assert_allclose(call.run()["hidden"], reference(inputs), rtol=0, atol=1e-4)
+        np.testing.assert_allclose(call.run()["hidden"], reference(inputs), rtol=0, atol=1e-5)
         assert_fused(call.explain(), LAYERS)

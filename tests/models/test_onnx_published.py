@@ -29,8 +29,9 @@ def push(server, client):
     client.graph("published").delete()
 
 
+# A few of Whisper's values magnify float32's rounding: there each runtime is about 1e-3 from the result in float64.
 @pytest.mark.parametrize(
-    ("export", "layers", "tolerance"), [(VIT, 12, 1e-4), (WHISPER_ENCODER, 4, 2e-3)], ids=["vit", "whisper"]
+    ("export", "layers", "tolerance"), [(VIT, 12, 4e-5), (WHISPER_ENCODER, 4, 2e-3)], ids=["vit", "whisper"]
 )
 def test_vision_and_speech(export, layers, tolerance, push):
     model, inputs = push(export.path(), "--batch"), export.inputs(batch=2)
@@ -55,6 +56,7 @@ def test_quantised_minilm(push):
     model = push(path, "--batch", "--padding-mask", "attention_mask")
     found, theirs = model.run(inputs)["last_hidden_state"], onnx_runtime(path)(inputs)
     exact = onnx_runtime(minilm_path())(inputs)
+    # Each rounds activations in its own way, and ONNX Runtime's is the further from the float model.
     assert least_cosine(found, theirs, mask) > 0.985
     assert least_cosine(found, exact, mask) > least_cosine(theirs, exact, mask)
 

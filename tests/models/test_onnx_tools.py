@@ -163,6 +163,11 @@ def four_bits(**settings):
 QDQ, OPERATORS = quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator
 UINT8 = {"activation_type": quantization.QuantType.QUInt8}
 PRODUCTS = {"op_types_to_quantize": ["MatMul", "Gather"], "extra_options": {"MatMulConstBOnly": True}}
+# Errors as a share of the result's norm. Each is a little over the largest that was measured.
+FLOAT32 = 2e-6  # 3.3e-7
+FLOAT16 = 1e-3  # 4.8e-4, which is half a step of float16
+INT8 = 0.02  # 0.014: we round activations in our own way, and the weights once more
+STORED_STEPS = 0.04  # 0.029: that also moves some values to the next of the file's steps
 # The model, its tools, ops that they must have written, the options that it takes, and the error that passes.
 CASES = {
     "optimizer": (
@@ -170,63 +175,75 @@ CASES = {
         [optimizer()],
         "Attention SkipLayerNormalization EmbedLayerNormalization BiasGelu",
         PADDED,
-        1e-5,
+        FLOAT32,
     ),
-    "lengths": ("bert", [optimizer(lengths=True)], "Attention", PADDED, 1e-5),
-    "heads": ("bert", [optimizer(use_multi_head_attention=True)], "MultiHeadAttention", PADDED, 1e-5),
-    "fast gelu": ("bert", [optimizer(enable_gelu_approximation=True)], "FastGelu", PADDED, 1e-5),
-    "saved": ("bert", [saved_by_the_runtime], "FusedMatMul BiasGelu", PADDED, 1e-5),
-    "float16": ("bert", [float16], "Cast", PADDED, 5e-3),
-    "fused float16": ("bert", [optimizer(), float16], "Attention Cast", PADDED, 5e-3),
-    "dynamic": ("bert", [dynamic()], "MatMulInteger DequantizeLinear", PADDED, 0.04),
-    "by channel": ("bert", [dynamic(per_channel=True)], "MatMulInteger", PADDED, 0.04),
-    "fused dynamic": ("bert", [optimizer(), dynamic()], "QAttention QEmbedLayerNormalization", PADDED, 0.04),
+    "lengths": ("bert", [optimizer(lengths=True)], "Attention", PADDED, FLOAT32),
+    "heads": ("bert", [optimizer(use_multi_head_attention=True)], "MultiHeadAttention", PADDED, FLOAT32),
+    "fast gelu": ("bert", [optimizer(enable_gelu_approximation=True)], "FastGelu", PADDED, FLOAT32),
+    "saved": ("bert", [saved_by_the_runtime], "FusedMatMul BiasGelu", PADDED, FLOAT32),
+    "float16": ("bert", [float16], "Cast", PADDED, FLOAT16),
+    "fused float16": ("bert", [optimizer(), float16], "Attention Cast", PADDED, FLOAT16),
+    "dynamic": ("bert", [dynamic()], "MatMulInteger DequantizeLinear", PADDED, INT8),
+    "by channel": ("bert", [dynamic(per_channel=True)], "MatMulInteger", PADDED, INT8),
+    "fused dynamic": ("bert", [optimizer(), dynamic()], "QAttention QEmbedLayerNormalization", PADDED, INT8),
     "saved dynamic": (
         "bert",
         [dynamic(), saved_by_the_runtime],
         "DynamicQuantizeMatMul MatMulIntegerToFloat",
         PADDED,
-        0.04,
+        INT8,
     ),
-    "qdq": ("bert", [static(quant_format=QDQ, per_channel=True, **PRODUCTS)], "QuantizeLinear", {"batch": True}, 0.06),
+    "qdq": (
+        "bert",
+        [static(quant_format=QDQ, per_channel=True, **PRODUCTS)],
+        "QuantizeLinear",
+        {"batch": True},
+        STORED_STEPS,
+    ),
     "operators": (
         "bert",
         [static(quant_format=OPERATORS, **UINT8, **PRODUCTS)],
         "QLinearMatMul",
         {"batch": True},
-        0.06,
+        STORED_STEPS,
     ),
-    "4 bits": ("bert", [four_bits()], "MatMulNBits", PADDED, 0.04),
+    "4 bits": ("bert", [four_bits()], "MatMulNBits", PADDED, INT8),
     "4 bits qdq": (
         "bert",
         [to_opset_21, four_bits(is_symmetric=True, quant_format=QDQ)],
         "DequantizeLinear",
         PADDED,
-        0.04,
+        INT8,
     ),
     "vision": (
         "vision",
         [],
         "BatchNormalization InstanceNormalization MaxPool AveragePool Resize",
         {"batch": True},
-        1e-5,
+        FLOAT32,
     ),
-    "vision saved": ("vision", [saved_by_the_runtime], "FusedConv FusedGemm Gelu", {"batch": True}, 1e-5),
-    "vision float16": ("vision", [float16], "Conv Cast", {"batch": True}, 5e-3),
+    "vision saved": ("vision", [saved_by_the_runtime], "FusedConv FusedGemm Gelu", {"batch": True}, FLOAT32),
+    "vision float16": ("vision", [float16], "Conv Cast", {"batch": True}, FLOAT16),
     "vision dynamic": (
         "vision",
         [dynamic(weight_type=quantization.QuantType.QUInt8)],
         "ConvInteger",
         {"batch": True},
-        0.04,
+        INT8,
     ),
-    "vision qdq": ("vision", [static(quant_format=QDQ, per_channel=True)], "QuantizeLinear", {"batch": True}, 0.06),
+    "vision qdq": (
+        "vision",
+        [static(quant_format=QDQ, per_channel=True)],
+        "QuantizeLinear",
+        {"batch": True},
+        STORED_STEPS,
+    ),
     "vision operators": (
         "vision",
         [static(quant_format=OPERATORS, **UINT8)],
         "QLinearConv QLinearAdd QGemm",
         {"batch": True},
-        0.06,
+        STORED_STEPS,
     ),
 }
 
@@ -251,7 +268,7 @@ def test_what_the_tools_write(name, originals, engine, tmp_path):
     assert error < tolerance and not plan["notes"]
     if options is PADDED:
         assert sum(step["op"] == "attention" for step in plan["steps"]) == 2
-    if tolerance > 0.01:
+    if tolerance in (INT8, STORED_STEPS):
         assert "int8" in {step.get("precision") for step in plan["steps"]}
 
 
@@ -260,7 +277,7 @@ def test_sizes_that_the_exporter_named(dynamo, engine, tmp_path):
     axes = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC) if dynamo else [0, 1]
     path = export(tmp_path / "m.onnx", Bert("sdpa"), texts(), axes, opset=18, dynamo=dynamo)
     error, plan = run(engine, path, tokens(NAMES, 4, 23), **PADDED)
-    assert error < 1e-5 and not plan["notes"]
+    assert error < FLOAT32 and not plan["notes"]
 
 
 def test_assignment_and_squeeze(engine, tmp_path):

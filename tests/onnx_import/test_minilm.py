@@ -49,7 +49,7 @@ def test_pushed_once_it_survives_a_restart_and_matches(minilm, start_server):
             inputs["attention_mask"][4:5] = 0
             fed = [triton.InferInput(name, shape, "INT64").set_data_from_numpy(x) for name, x in inputs.items()]
             for found in model.run(inputs)["last_hidden_state"], v2.infer("minilm", fed).as_numpy("last_hidden_state"):
-                np.testing.assert_allclose(found, reference(inputs), rtol=0, atol=1e-4)
+                np.testing.assert_allclose(found, reference(inputs), rtol=0, atol=4e-5)
             assert_fused(model.explain(inputs), layers=6)
         with pytest.raises(opserve.Invalid, match="513"):
             model.run(tokens(NAMES, 1, 513))
