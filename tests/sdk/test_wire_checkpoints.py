@@ -64,7 +64,7 @@ def test_reading_a_tensor_stops(value):
 
 def test_reading_many_tensors_stops():
     stop_at(100, wire.tensors, {str(i): 1 for i in range(100)}, "inputs")
-    stop_at(100, wire.tensor_list, [1] * 100, "inputs")
+    stop_at(100, lambda: wire.tensors({"x": [1] * 100}, "inputs", lists={"x"}))
 
 
 def test_encoding_stops():

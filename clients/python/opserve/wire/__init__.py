@@ -8,7 +8,7 @@ from typing import Any
 
 from . import json_body, msgpack_body
 from .buffers import BufferPool
-from .forms import tensor, tensor_list, tensors
+from .forms import tensor, tensors
 from .npy import read_npy
 from .pieces import MAX_NESTING, PIECE, Buffer
 from .values import (
@@ -52,7 +52,6 @@ __all__ = [
     "ref_of",
     "reply_type",
     "tensor",
-    "tensor_list",
     "tensors",
 ]
 

@@ -32,7 +32,7 @@ def tensor(value: Any, where: str, *, specs: bool = False) -> Tensor:
         raise Invalid(f"{where or 'the tensor'}: {reason}", where) from None
 
 
-def tensor_list(value: Any, where: str, *, specs: bool = False) -> list[Tensor]:
+def _tensor_list(value: Any, where: str, *, specs: bool = False) -> list[Tensor]:
     """Read an input that takes a list of tensors."""
     if type(value) not in (list, LongList):
         raise Invalid(f"{where} must be a list of tensors, but is {show(value)}", where)
@@ -59,7 +59,7 @@ def tensors(value: Any, where: str, *, lists: Container[str] = (), specs: bool =
         if type(name) is not str:
             raise Invalid(f"{where}: a name must be text, but one is {show(name)}", where)
         if name in lists:
-            found[name] = tensor_list(item, f"{where}.{name}", specs=specs)
+            found[name] = _tensor_list(item, f"{where}.{name}", specs=specs)
         else:
             array = _sound_binary(item)
             found[name] = tensor(item, f"{where}.{name}", specs=specs) if array is None else array
