@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opserve_engine import Engine, Invalid
-from opserve_engine.backends.cuda.settings import read_settings
 
 if TYPE_CHECKING:
     from .cuda_workloads import Way, Workload
@@ -114,12 +113,12 @@ def main() -> None:
         engine = Engine("cuda")
     except Invalid as error:
         raise SystemExit(error.message) from None
-    # Only now, since the engine decides whether Triton interprets.
+    # Only now, since the engine explains a missing Triton better.
     import triton
 
     from .cuda_workloads import workloads
 
-    on_host = read_settings().on_host
+    on_host = not torch.cuda.is_available()  # as when the tests simulate the GPU
     place = torch.device("cpu" if on_host else "cuda")
     card = "No GPU, so these times mean nothing" if on_host else torch.cuda.get_device_name()
     print(f"{card}; PyTorch {torch.__version__}, Triton {triton.__version__}.")

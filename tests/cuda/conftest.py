@@ -1,19 +1,14 @@
 """`make test-cuda`: on the first GPU if there is one, else with tensors on the host and kernels interpreted."""
 
-import os
-import zlib
-
 import pytest
 import torch
 
 from opserve_engine import Engine
-from opserve_engine.backends.cuda.settings import read_settings
 
-if not torch.cuda.is_available():
-    os.environ["OPSERVE_CUDA_ON_HOST"] = "1"
-ON_HOST = read_settings().on_host
+ON_HOST = not torch.cuda.is_available()
 if ON_HOST:
-    os.environ["TRITON_INTERPRET"] = "1"  # before any test's module imports Triton
+    from . import simulator  # noqa: F401 (before any test's module imports Triton)
+
     torch.set_num_threads(1)
 
 
@@ -47,9 +42,8 @@ def gpu(engine):
 
 
 @pytest.fixture(scope="session")
-def my_turn():
-    """A third of the variations on a row. FULL_TABLE=1 runs them all."""
-    return lambda *key: "FULL_TABLE" in os.environ or zlib.crc32(f"{key}".encode()) % 3 == 0
+def deal(engine):
+    return lambda *key: [engine]
 
 
 @pytest.fixture

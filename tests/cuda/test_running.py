@@ -65,12 +65,12 @@ Engine("cuda")
 @pytest.mark.parametrize(
     "error", [AssertionError("libcuda.so cannot found!"), ImportError("failed to map segment from shared object")]
 )
-def test_whatever_keeps_triton_from_working_is_an_error_at_the_start(monkeypatch, error):
+def test_whatever_keeps_triton_from_working_is_an_error_at_the_start(gpu, monkeypatch, error):
     def fail(*given):
         raise error
 
     monkeypatch.setattr(device, "activate", fail)
-    monkeypatch.setattr(device, "open_device", device.Device)
+    monkeypatch.setattr(device, "open_device", lambda index, settings: type(gpu)(gpu.place, settings))
     with pytest.raises(Invalid, match=f'the device "cuda" cannot be used: {error}'):
         Engine("cuda")
 

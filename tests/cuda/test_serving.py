@@ -17,6 +17,16 @@ from tests.support.calls import ADD, error_of
 from tests.support.models import write_bert, write_llama
 
 SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("OPSERVE_CUDA_")}
+ROOT = Path(__file__).parents[2]
+
+
+def python(code):
+    """The command that runs `code` with the same kind of GPU as this process has."""
+    simulate = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import tests.cuda.simulator\n"
+    return [sys.executable, "-c", code if torch.cuda.is_available() else simulate + code]
+
+
+SERVE = [*python("from opserve_service.cli import main; main()"), "serve"]
 
 
 @pytest.mark.model
@@ -42,7 +52,9 @@ def test_random_weights_of_minilms_shape_match_pytorch(engine):
 
 
 def test_a_server_runs_ops_graphs_and_gradients_on_either_device(start_server):
-    server = start_server("--devices", "cpu,cuda:0", env=SETTINGS | {"OPSERVE_CUDA_MEMORY_BYTES": "2 GiB"})
+    server = start_server(
+        "--devices", "cpu,cuda:0", command=SERVE, env=SETTINGS | {"OPSERVE_CUDA_MEMORY_BYTES": "2 GiB"}
+    )
     assert server.http.get("/v1/info").json()["devices"] == ["cpu", "cuda:0"]
     encoder = Encoder(1, 16, 2, 50)
     with opserve.Client(server.url) as client:
@@ -73,7 +85,10 @@ def test_a_server_runs_ops_graphs_and_gradients_on_either_device(start_server):
 def client(tmp_path_factory):
     """Of a server whose calls go to the GPU, where two KV caches fit."""
     store, env = tmp_path_factory.mktemp("store"), SETTINGS | {"OPSERVE_CUDA_MEMORY_BYTES": "4 GiB"}
-    with Server("--devices", "cuda:0,cpu", data_dir=store, env=env) as server, opserve.Client(server.url) as client:
+    with (
+        Server("--devices", "cuda:0,cpu", data_dir=store, env=env, command=SERVE) as server,
+        opserve.Client(server.url) as client,
+    ):
         yield client
 
 
@@ -132,7 +147,7 @@ main()
 
 def test_a_server_outlives_a_full_gpu_and_replaces_the_process_of_a_failed_one(start_server, tmp_path):
     fault = tmp_path / "fault"
-    command = [sys.executable, "-c", FAULTY, "serve"]
+    command = [*python(FAULTY), "serve"]
     server = start_server("--devices", "cuda", command=command, env=SETTINGS | {"FAULT": str(fault)})
     first = server.pids()
     fault.write_text("memory")
@@ -158,14 +173,14 @@ main()
 
 
 def test_a_server_whose_triton_finds_no_driver_does_not_start(tmp_path):
-    command = [sys.executable, "-c", NO_DRIVER, "serve", "--devices", "cuda", "--port", "0", "--data-dir", tmp_path]
+    command = [*python(NO_DRIVER), "serve", "--devices", "cuda", "--port", "0", "--data-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode and (done.stdout + done.stderr).count("cannot be used: libcuda.so cannot found") == 1
 
 
 def test_the_benchmark_runs():
-    command = [sys.executable, "-m", "benchmarks.cuda", "--tiny", "--rounds", "1"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    command = [*python("from benchmarks.cuda import main; main()"), "--tiny", "--rounds", "1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = {"Ceilings": 1, "| attention": 4, "| residual": 1, "| MiniLM": 2, "| embedding": 2, "| generation": 2}
     assert {word: done.stdout.count(word) for word in rows} == rows

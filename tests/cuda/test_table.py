@@ -2,13 +2,14 @@
 
 # ruff: noqa: F401 (pytest collects what is imported)
 
-import pytest
-
-from tests.engine import test_attention
 from tests.engine.checks import about, assert_close, for_each_row, pairs
 from tests.engine.table import CASES
 from tests.engine.table.case import each
-from tests.engine.test_attention import test_nan_that_a_query_sees_reaches_its_result
+from tests.engine.test_attention import (
+    test_hidden_keys_and_blind_queries_get_zero_gradients_and_spread_no_nan,
+    test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it,
+    test_nan_that_a_query_sees_reaches_its_result,
+)
 from tests.engine.test_errors import test_bad_data
 from tests.engine.test_gradients import (
     SMOOTH,
@@ -61,22 +62,8 @@ class Watching:
 
 
 @for_each_row(SMOOTH)
-def test_gradient(engine, my_turn, case):
+def test_gradient(engine, case):
     check_against_differences(Watching(engine), case)
     for dtype in {"float32", "float16", "bfloat16"} & set(case.dtypes):
-        if my_turn(case, dtype):
-            with about(dtype):
-                check_against_float64(Watching(engine), case, dtype)
-
-
-@pytest.mark.parametrize("name", ["k", "v"])
-def test_nan_at_a_hidden_key_changes_no_bit(engine, my_turn, name):
-    test_attention.test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(
-        engine, lambda case, *_: my_turn(case, name) and my_turn(name, case, "again"), name
-    )
-
-
-def test_hidden_keys_spread_no_nan_to_gradients(engine, my_turn):
-    test_attention.test_hidden_keys_and_blind_queries_get_zero_gradients_and_spread_no_nan(
-        engine, lambda case: my_turn(case) and my_turn("again", case)
-    )
+        with about(dtype):
+            check_against_float64(Watching(engine), case, dtype)

@@ -6,7 +6,7 @@ import pytest
 
 from opserve_engine import Engine, _native
 
-# What an Engine is made with, for each way that this machine can run one. Every table test runs on all of them.
+# What an Engine is made with, for each way that this machine can run one.
 TARGETS = {isa: {"device": "cpu", "isa": isa} for isa in _native.instruction_sets()}
 
 
@@ -29,20 +29,21 @@ def make_engine(target):
 
 
 @pytest.fixture(scope="session")
-def my_turn(target):
-    """Deals variations out among the targets, so that each runs on one of them, or with `one_in` only that share of
-    them does. Compiling is what takes the time. FULL_TABLE=1 runs every variation on every target."""
-    place = list(TARGETS).index(target)
-
-    def is_mine(*key, one_in=1):
-        return "FULL_TABLE" in os.environ or zlib.crc32(f"{key}".encode()) % (len(TARGETS) * one_in) == place
-
-    return is_mine
+def engines():
+    return [Engine(threads=2, **options) for options in TARGETS.values()]
 
 
 @pytest.fixture(scope="session")
-def engine(make_engine):
-    return make_engine(threads=2)
+def engine(engines, target):
+    return engines[list(TARGETS).index(target)]
+
+
+@pytest.fixture(scope="session")
+def deal(engines):
+    """The engines that a variation runs on: one, as compiling is what takes the time, or all with FULL_TABLE=1."""
+    if "FULL_TABLE" in os.environ:
+        return lambda *key: engines
+    return lambda *key: [engines[zlib.crc32(f"{key}".encode()) % len(engines)]]
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,10 @@ MASKED = [
 ]
 
 
+def dealt(deal, *key):
+    return [(case, engine) for case in MASKED for engine in deal(case, *key)]
+
+
 def sight(case, inputs):
     """Whether each query sees each key, as [B, key heads, query heads that share one, Tq, Tk]."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = inputs["q"].shape, inputs["k"].shape
@@ -37,8 +41,8 @@ def poisoned(array, where, rng):
 
 
 @pytest.mark.parametrize("name", ["k", "v"])
-def test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(engine, my_turn, name):
-    for case in (case for case in MASKED if my_turn(case, name)):
+def test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(deal, name):
+    for case, engine in dealt(deal, name):
         inputs, rng = case.inputs("float32"), case.rng()
         seen = sight(case, inputs)
         bad = ~seen.any((2, 3))
@@ -51,8 +55,8 @@ def test_nan_at_a_key_changes_no_bit_for_the_queries_that_cannot_see_it(engine, 
                 np.testing.assert_array_equal(dirty[output][safe], clean[output][safe])
 
 
-def test_hidden_keys_and_blind_queries_get_zero_gradients_and_spread_no_nan(engine, my_turn):
-    for case in filter(my_turn, MASKED):
+def test_hidden_keys_and_blind_queries_get_zero_gradients_and_spread_no_nan(deal):
+    for case, engine in dealt(deal):
         inputs, rng = case.inputs("float32"), case.rng()
         seen = sight(case, inputs)
         hidden, blind = ~seen.any((2, 3)), ~seen.any(4).reshape(inputs["q"].shape[:3])

@@ -64,9 +64,11 @@ def random_calls(engine, seed):
     graph = made.g.graph(*by_row or made.outputs)
     try:
         compiled = engine.compile(graph, batch=True, padding_mask="mask")
-        lengths = rng.choice([1, 2, 3, 4, 5, 7, 17, 40, 70, 300], 5)
-    except Invalid:
-        compiled, lengths = engine.compile(graph, batch=True), [rng.choice([1, 7, 20])] * 5
+    except Invalid:  # its shapes need real sizes
+        compiled = engine.compile(graph, batch=True)
+    lengths = rng.choice([1, 2, 3, 4, 5, 7, 17, 40, 70, 300], 5)
+    if not compiled.ignores_padding:  # so only calls of one length may merge
+        lengths[:4] = rng.choice([1, 7, 20])
     for index, length in enumerate(lengths):
         feeds = made.feeds_for({"b": rng.choice([1, 1, 2, 3, 5]), "t": length}, dtype, 5 * seed + index)
         try:
@@ -75,11 +77,12 @@ def random_calls(engine, seed):
             continue
 
 
-def test_random_calls_have_the_same_bits_alone_merged_and_sliced(engine, my_turn):
-    seeds, counts = [seed for seed in range(int(os.environ.get("RANDOM_GRAPHS", 60))) if my_turn(seed)], Counter()
+def test_random_calls_have_the_same_bits_alone_merged_and_sliced(deal):
+    seeds, counts = range(int(os.environ.get("RANDOM_GRAPHS", 60))), Counter()
     for seed in seeds:
-        with about(f"seed {seed}"):
-            counts += check_batches(random_calls(engine, seed))
+        for engine in deal(seed):
+            with about((seed, engine.isa)):
+                counts += check_batches(random_calls(engine, seed))
     assert counts["merged"] > 3 * len(seeds) and min(counts["padded"], counts["sliced"]) > len(seeds), counts
 
 

@@ -1,5 +1,6 @@
 """Every `_bp` op on the rows of the table, and gradients of graphs."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -59,14 +60,15 @@ def kept(case, seeds):
 
 
 @for_each_row(SMOOTH)
-def test_gradient(engine, my_turn, case):
+def test_gradient(deal, case):
     """float64 against finite differences of the reference, and the narrower floats against float64."""
     for dtype in (dtype for dtype in case.dtypes if dtype in FLOATS):
-        with about(dtype):
-            if dtype == "float64" and my_turn(case):
-                check_against_differences(engine, case)
-            elif dtype != "float64" and my_turn(case, dtype, one_in=1 if dtype == "float32" else 2):
-                check_against_float64(engine, case, dtype)
+        for engine in deal(case, dtype):
+            with about((dtype, engine.isa)):
+                if dtype == "float64":
+                    check_against_differences(engine, case)
+                else:
+                    check_against_float64(engine, case, dtype)
 
 
 def test_every_backward_op_is_checked():
@@ -103,7 +105,10 @@ def test_every_backward_op_is_checked():
 def test_gradient_at_ties_zeros_and_extremes(engine, dtype, op, inputs, attrs, expected):
     grads = engine.run_op(f"{op}_bp", inputs | {"grad": np.ones((), dtype)}, attrs)
     for name, values in expected.items():
-        np.testing.assert_allclose(grads[name].astype(float), values, rtol=1e-2, atol=1e-12)
+        # One rounding, and for the far tail of gelu a number that is tiny but not 0.
+        np.testing.assert_allclose(
+            grads[name].astype(float), values, rtol=float(ml_dtypes.finfo(dtype).eps), atol=1e-12
+        )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

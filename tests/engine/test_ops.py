@@ -21,8 +21,6 @@ def elements(case):
 TYPICAL_ROW = {
     (case.op, dtype): case for case in sorted(CASES, key=elements) if elements(case) < 10_000 for dtype in case.dtypes
 }
-# Most rows of these two ops differ only in what the kernels do with them.
-COMPILER_CASES = [case for index, case in enumerate(CASES) if case.op not in ("attention", "matmul") or index % 3 == 0]
 FORWARD = [op for op in catalogue() if not op.endswith("_bp")]
 
 
@@ -51,19 +49,18 @@ def check_as_graph(engine, case, dtype, provide, sizes_as_inputs=False):
 
 
 @for_each_row(CASES)
-def test_op(engine, my_turn, case):
+def test_op(engines, deal, case):
     """Every target runs every row in its first dtype, and every op in every dtype. They share the rest."""
     for dtype in case.dtypes:
-        always = dtype == case.dtypes[0] or TYPICAL_ROW[case.op, dtype] is case
-        if not (always or my_turn(case, dtype, one_in=1 if case.is_special or dtype == "float64" else 3)):
-            continue
-        with about(dtype):
-            inputs = case.inputs(dtype)
-            check(case, engine.run_op(case.op, each(unaligned, inputs), case.attrs), case.expected(inputs, dtype))
+        inputs = case.inputs(dtype)
+        expected, is_typical = case.expected(inputs, dtype), TYPICAL_ROW[case.op, dtype] is case
+        for engine in engines if dtype == case.dtypes[0] or is_typical else deal(case, dtype):
+            with about((dtype, engine.isa)):
+                check(case, engine.run_op(case.op, each(unaligned, inputs), case.attrs), expected)
 
 
-@for_each_row(CASES)
-def test_op_on_strided_views(engine, my_turn, case):
+@for_each_row([case for case in CASES if not case.is_special])
+def test_op_on_strided_views(deal, case):
     """The engine copies a caller's strided array, so only views made inside a graph bring strides to the kernels."""
     rng = case.rng()
 
@@ -78,11 +75,12 @@ def test_op_on_strided_views(engine, my_turn, case):
         view = g.slice(g.input(f"x{len(g.inputs)}", spaced), starts=starts, ends=ends, steps=steps)
         return g.transpose(view, perm=np.argsort(order).tolist())
 
-    if not case.is_special and my_turn(case):
-        check_as_graph(engine, case, case.dtypes[0], strided)
+    for engine in deal(case):
+        with about(engine.isa):
+            check_as_graph(engine, case, case.dtypes[0], strided)
 
 
-@for_each_row(COMPILER_CASES)
+@for_each_row(CASES)
 def test_op_on_named_sizes_and_attrs_sent_as_inputs(default_engine, case):
     def named(g, array):
         return g.input(f"x{len(g.inputs)}", array, [size if size == 1 else f"n{size}" for size in array.shape])
@@ -92,7 +90,7 @@ def test_op_on_named_sizes_and_attrs_sent_as_inputs(default_engine, case):
         check_as_graph(default_engine, case, case.dtypes[0], named, sizes_as_inputs=True)
 
 
-@for_each_row(COMPILER_CASES)
+@for_each_row(CASES)
 def test_op_on_constants(default_engine, case):
     """Floats are folded by the kernels, and small integers by the compiler's own arithmetic."""
     for dtype in {case.dtypes[0], *({"int8"} & set(case.dtypes))}:

@@ -175,7 +175,7 @@ def test_the_first_token_alone_gives_the_same_gradients(default_engine):
     grad = {"of": total, "wrt": [name for name, x in g.constants.items() if np.ndim(x) == 2]}
     narrowed = default_engine.run(default_engine.compile(g.graph(total), padding_mask="mask"), g.feeds, grad=grad)
     for name, expected in default_engine.run(g.graph(total), g.feeds, grad=grad).grads.items():
-        np.testing.assert_allclose(narrowed.grads[name], expected, rtol=1e-4, atol=1e-4)
+        assert_close(narrowed.grads[name], expected)
 
 
 def test_a_gap_that_is_computed_stays_hidden(default_engine):

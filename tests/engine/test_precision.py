@@ -106,4 +106,4 @@ def test_gradients_stay_close(rounding):
         engine.run(engine.compile(graph, precision=precision), g.feeds, grad={"of": out, "wrt": ["w"]}).grads["w"]
         for precision in (None, "bfloat16")
     )
-    assert 0 < abs(near - exact).max() < abs(exact).max() / 50
+    assert 0 < abs(near - exact).max() < 5e-3 * abs(exact).max()  # a few products, each off by 2e-3

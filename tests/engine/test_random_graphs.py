@@ -6,13 +6,14 @@ import re
 import numpy as np
 import pytest
 
-from opserve_engine import Invalid
+from opserve_engine import Engine, Invalid
 
 from .checks import about, assert_close, assert_derivative, assert_same_bits, pairs
 from .graphs import normal
 from .random_graphs import USUAL, RandomGraph, SizedGraph, feeds_for, run_unplanned, with_fixed_sizes
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 12)))
+ROUNDINGS = 10_000  # 1e-12 of the largest result: sums in another order, through a random chain that may magnify them
 SIZES = [USUAL, {"b": 1, "t": 1}, {"b": 0, "t": 3}, {"b": 2, "t": 0}, {"b": 1, "t": 8}, {"b": 3, "t": 2}]
 
 
@@ -30,7 +31,7 @@ def test_planned_equals_unplanned(default_engine, seed):
             continue
         for name, actual in default_engine.run(compiled, feeds).items():
             with about((sizes, name)):
-                assert_close(actual, expected[name], "float64", roundings=10_000)
+                assert_close(actual, expected[name], "float64", roundings=ROUNDINGS)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -52,7 +53,7 @@ def test_named_sizes_behave_as_fixed_ones(default_engine, seed):
                     default_engine.run(compiled, feeds)
                 continue
             for actual, fixed in pairs(default_engine.run(compiled, feeds).outputs, expected.outputs):
-                assert_close(actual, fixed, "float64", roundings=10_000)
+                assert_close(actual, fixed, "float64", roundings=ROUNDINGS)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -73,9 +74,13 @@ def test_gradients_equal_finite_differences(default_engine, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_two_threads_give_the_bits_of_one(make_engine, engine, my_turn, seed):
-    if not my_turn(seed):
-        return
+def test_two_threads_give_the_bits_of_one(deal, seed):
+    for engine in deal(seed):
+        with about(engine.isa):
+            check_threads(engine, seed)
+
+
+def check_threads(engine, seed):
     made = RandomGraph(engine, 10**6 + seed, "float32", steps=8)
     feeds = feeds_for({"b": 20, "t": 140}, "float32")
     grad = {"of": made.outputs[-1], "wrt": list(feeds)}
@@ -85,6 +90,6 @@ def test_two_threads_give_the_bits_of_one(make_engine, engine, my_turn, seed):
         call = None
     if not call or call.peak_bytes > 64 << 20:
         feeds = feeds_for(USUAL, "float32")
-    two, one = (each.run(made.graph, feeds, grad=grad) for each in (engine, make_engine(threads=1)))
+    two, one = (each.run(made.graph, feeds, grad=grad) for each in (engine, Engine(threads=1, isa=engine.isa)))
     for actual, expected in pairs(two.outputs, one.outputs) + pairs(two.grads, one.grads):
         assert_same_bits(actual, expected)

@@ -3,7 +3,6 @@
 Only `open_gpu` imports either, since both belong to an optional extra.
 """
 
-import os
 import re
 
 from opserve.errors import Invalid
@@ -22,12 +21,10 @@ def open_gpu(device: str, folder: ConstantFolder, limits: Limits) -> Backend:
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
         raise Invalid(f'{absent}: a device is "cpu", "cuda" or "cuda:<number>"', "device")
     index, settings = int(match[1] or 0), read_settings()
-    if settings.on_host:
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it while it is imported
     try:
         import torch
 
-        count = 1 if settings.on_host else torch.cuda.device_count()
+        count = torch.cuda.device_count()
         if index >= count:
             found = f"finds {count} NVIDIA GPUs" if torch.version.cuda or count else "was built without CUDA"
             raise Invalid(f"{absent}: PyTorch {torch.__version__} {found}", "device")

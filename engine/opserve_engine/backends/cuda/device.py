@@ -1,9 +1,8 @@
-"""One GPU: its streams, and the copies to and from it. Whatever differs with tensors on the host is chosen here."""
+"""One GPU: its streams, and the copies to and from it."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import ModuleType
 from typing import TypeVar
@@ -27,10 +26,9 @@ _NUMPY_DTYPES = {TORCH_DTYPES[name]: dtype for name, dtype in DTYPES.items()}
 PIECE_BYTES = 16 << 20
 # PyTorch keeps pinned memory once it has some, so a result larger than this lands in ordinary memory.
 _MAX_PINNED_BYTES = 256 << 20
-_HOST_MEMORY_BYTES = 8 << 30
 
 # Held while work is queued, and never while it is waited for. A process can capture only one CUDA graph at a time,
-# nothing else may reach that stream meanwhile, and Triton's interpreter is not thread-safe.
+# and nothing else may reach that stream meanwhile.
 _queueing = threading.Lock()
 
 # Gives the same tensors each time, filled anew.
@@ -39,24 +37,15 @@ Made = TypeVar("Made")
 
 
 class Device:
-    def __init__(self, index: int, settings: Settings) -> None:
-        self.name, self.settings = f"cuda:{index}", settings
-        self.place = torch.device("cpu") if settings.on_host else torch.device("cuda", index)
-        # torch.cpu has streams and events of the same form, which do nothing.
-        self.runtime: ModuleType = torch.cpu if settings.on_host else torch.cuda
-        if settings.on_host:
-            from .interpreter import mend_interpreter
-
-            mend_interpreter()
-            logging.getLogger("opserve").warning("OPSERVE_CUDA_ON_HOST is set: %s is simulated on the CPU", self.name)
+    def __init__(self, place: torch.device, settings: Settings) -> None:
+        self.name, self.place, self.settings = f"cuda:{place.index}", place, settings
+        self.runtime: ModuleType = torch.get_device_module(place)
         # By default cuBLAS may add the parts of a long sum in half precision.
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         with self.selected():
-            if not settings.on_host and torch.cuda.get_device_capability() < (8, 0):
-                raise RuntimeError(f"{torch.cuda.get_device_name()} is older than compute capability 8.0")
-            usable = _HOST_MEMORY_BYTES if settings.on_host else torch.cuda.mem_get_info()[0] * 9 // 10
+            usable = self.usable_bytes()
             self.memory = Memory(settings.memory_bytes or usable)
             self.upload_stream, self.compute_stream, self.download_stream = (self.runtime.Stream() for _ in range(3))
             with self.computing():  # what keeps Triton from working, such as no C compiler, shows now and not in a call
@@ -64,7 +53,13 @@ class Device:
 
     def selected(self) -> AbstractContextManager[object]:
         """Every use of the device goes inside this. A thread starts on GPU 0, and would make a context there too."""
-        return nullcontext() if self.settings.on_host else torch.cuda.device(self.place)
+        return torch.cuda.device(self.place)
+
+    def usable_bytes(self) -> int:
+        """Most of what is free, unless the kernels cannot run here at all. Call it `selected`."""
+        if torch.cuda.get_device_capability() < (8, 0):
+            raise RuntimeError(f"{torch.cuda.get_device_name()} is older than compute capability 8.0")
+        return torch.cuda.mem_get_info()[0] * 9 // 10
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -102,8 +97,6 @@ class Device:
         """`work` as a CUDA graph. It must only queue work, and read the same tensors each time. Call it `computing`."""
         # A capture can neither load a kernel nor create this thread's cuBLAS handle, so a plain run comes first.
         outputs = work()
-        if self.settings.on_host:
-            return lambda: [output.copy_(fresh) for output, fresh in zip(outputs, work(), strict=True)]
         del outputs[:]
         graph = torch.cuda.CUDAGraph()
         with capturing(graph):
@@ -116,16 +109,15 @@ class Device:
         return replay
 
     def host_bytes(self, count: int) -> Tensor:
-        return torch.empty(
-            count, dtype=torch.uint8, pin_memory=self.place.type == "cuda" and count <= _MAX_PINNED_BYTES
-        )
+        return torch.empty(count, dtype=torch.uint8, pin_memory=count <= _MAX_PINNED_BYTES)
 
 
 @contextmanager
 def capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
     """Captures the current stream into `graph`, with a cuBLAS workspace in the graph's own pool.
 
-    Dropping any graph frees the workspace that PyTorch keeps for its stream, so no graph may use that one.
+    Dropping any graph frees the workspace that PyTorch keeps for its stream, so no graph may use that one. PyTorch
+    has no public way to clear it, and its own compiler makes this same call.
     """
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()  # the pools of dropped graphs would otherwise stay until the whole GPU is full
@@ -140,7 +132,7 @@ def capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
 @cache
 def open_device(index: int, settings: Settings) -> Device:
     """Engines on one GPU share its memory and its streams."""
-    return Device(index, settings)
+    return Device(torch.device("cuda", index), settings)
 
 
 class Transfers:

@@ -13,7 +13,6 @@ class Settings(BaseSettings):
 
     memory_bytes: ByteSize | None = Field(default=None, gt=0)  # of each device; by default, most of what is free
     attention: Literal["triton", "pytorch"] = "triton"  # for the calls that both give the same meaning
-    on_host: bool = False  # for tests: tensors in the host's memory, and kernels in Triton's interpreter
 
 
 def read_settings() -> Settings:
