@@ -6,8 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, SkipValida
 from typing_extensions import TypeAliasType
 
 from opserve import wire
-from opserve_engine import GradSpec, GraphSpec
-from opserve_engine.core.validation import Schema
+from opserve_engine import GradSpec, GraphSpec, Schema
 
 
 def described_as(kind: Any) -> GetPydanticSchema:

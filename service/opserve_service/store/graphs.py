@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opserve.errors import InUse, NotFound
-from opserve_engine import nearest
-from opserve_engine.core.messages import similar
+from opserve_engine import nearest, similar
 
 from .faults import Damaged, Fault, unreadable
 from .files import Stamp, make_folder, read_file, stamp

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from opserve import wire
 from opserve.errors import NotFound
-from opserve_engine.core.cache import Cache
+from opserve_engine import Cache
 
 from . import tensor_file
 from .faults import Fault, unreadable

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
 
 from opserve.text import Task, TextConfig
-from opserve_engine import GraphSpec
-from opserve_engine.core.validation import Schema
+from opserve_engine import GraphSpec, Schema
 
 from ...store import Options
 from ...store.tensor_file import REF

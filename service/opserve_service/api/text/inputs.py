@@ -5,7 +5,7 @@ from typing import Any
 
 from opserve.errors import Invalid, TooLarge
 from opserve.wire.numbers import LongList
-from opserve_engine.core.messages import described
+from opserve_engine import described
 
 from ...settings import Settings
 
