@@ -49,7 +49,7 @@ def test_named_sizes_behave_as_fixed_ones(default_engine, seed):
             except Invalid as error:
                 assert sizes != calls[0]
                 # Of two faults, a size that divides by zero may be found first.
-                with pytest.raises(Invalid, match=re.escape(error.message) + "$|divided by zero"):
+                with pytest.raises(Invalid, match=re.escape(error.message) + r"( \(at \S+\))?$|divided by zero"):
                     default_engine.run(compiled, feeds)
                 continue
             for actual, fixed in pairs(default_engine.run(compiled, feeds).outputs, expected.outputs):
