@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "block_formats.h"
 #include "plan.h"
 #include "sampling.h"
 
@@ -80,6 +81,16 @@ NB_MODULE(_native, module) {
   module.attr("MAP_FUNCTIONS") = names({MAP_FUNCTIONS(AS_TEXT)});
   module.attr("WEIGHT_FORMATS") = names({WEIGHT_FORMATS(AS_TEXT)});
   module.attr("REDUCTIONS") = names({REDUCTIONS(AS_TEXT)});
+
+  nb::class_<BlockFormat>(module, "BlockFormat")
+      .def_ro("values", &BlockFormat::values)
+      .def_ro("bytes", &BlockFormat::bytes)
+      .def_ro("zero", &BlockFormat::zero);
+  nb::dict block_formats;
+#define AS_ENTRY(name, ...) block_formats[#name] = BlockFormat{__VA_ARGS__};
+  BLOCK_FORMATS(AS_ENTRY)
+  module.attr("BLOCK_FORMATS") = block_formats;
+  module.attr("LEVELS") = std::vector<int>(std::begin(kLevels), std::end(kLevels));
 
   PyObject* refused = PyErr_NewException("opserve_engine._native.Refused", nullptr, nullptr);
   module.attr("Refused") = nb::handle(refused);

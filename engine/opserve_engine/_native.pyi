@@ -9,6 +9,14 @@ MAP_FUNCTIONS: tuple[str, ...]
 REDUCTIONS: tuple[str, ...]
 WEIGHT_FORMATS: tuple[str, ...]
 
+class BlockFormat:
+    values: int
+    bytes: int
+    zero: int
+
+LEVELS: list[int]
+BLOCK_FORMATS: dict[str, BlockFormat]
+
 class Refused(Exception): ...
 
 class Cancel:

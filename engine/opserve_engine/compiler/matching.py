@@ -9,6 +9,7 @@ from ..core.tensors import HALVES
 from ..ops.elementwise import ELEMENTWISE
 from ..ops.layout import EXPAND, SLICE
 from ..ops.norms import NORM, SOFTMAX
+from ..ops.quantization import DEQUANTIZE_BLOCKS
 from ..ops.reductions import TOP_K
 
 # A rule follows a chain of nodes only this far, or many readers of one long chain would take quadratic time.
@@ -52,7 +53,7 @@ def working_axes(node: Node) -> Sequence[int]:
     if node.primitive is SLICE:
         cuts = zip(attrs["starts"], attrs["steps"], node.out.shape, x.shape, strict=True)
         return [axis for axis, (start, step, count, size) in enumerate(cuts) if (start, step, count) != (0, 1, size)]
-    if node.primitive in (NORM, SOFTMAX, TOP_K):
+    if node.primitive in (NORM, SOFTMAX, TOP_K, DEQUANTIZE_BLOCKS):
         return [x.rank - 1]
     return attrs["axes"] if "axes" in attrs else [attrs["axis"]] if "axis" in attrs else range(x.rank)
 

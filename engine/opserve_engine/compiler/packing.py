@@ -23,6 +23,7 @@ from ..ops.layout import (
 )
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
+from ..ops.quantization import DEQUANTIZE_BLOCKS
 from ..ops.reductions import REDUCE, cum_sum, reduce, top_k
 from .data_sizes import DataDependentSize
 from .matching import working_axes
@@ -34,7 +35,7 @@ SEGMENTED_ATTENTION = Primitive(
     "attention",
     flops=lambda node: (node.out.count + node.inputs[0].count) * node.attrs["longest"] * 2,
 )
-_PER_TOKEN = (RESHAPE, TRANSPOSE, EXPAND, CONCAT, GATHER, MATMUL, NORM, SOFTMAX)
+_PER_TOKEN = (RESHAPE, TRANSPOSE, EXPAND, CONCAT, GATHER, MATMUL, NORM, SOFTMAX, DEQUANTIZE_BLOCKS)
 
 
 class Packer:

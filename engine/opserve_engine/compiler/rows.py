@@ -18,6 +18,7 @@ from ..ops.indexing import GATHER, IOTA
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, inverse, permute, view_as
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
+from ..ops.quantization import DEQUANTIZE_BLOCKS
 from ..ops.reductions import CUM_SUM, REDUCE, TOP_K, reduce
 from .matching import holds_size, working_axes
 from .rewrite import Uses, rewrite
@@ -195,7 +196,7 @@ def axis_maps(node: Node) -> Sequence[AxisMap] | None:
         by_query = (0, 1, 2 if node.attrs["left"] < 0 and node.attrs["right"] < 0 else None, None)
         by_key = (0, 1, None, None)
         return [by_query, by_key, by_key, by_query, by_query, (0,), by_query]
-    if primitive in (SLICE, CONCAT, REDUCE, CUM_SUM, TOP_K, SOFTMAX, NORM):
+    if primitive in (SLICE, CONCAT, REDUCE, CUM_SUM, TOP_K, SOFTMAX, NORM, DEQUANTIZE_BLOCKS):
         worked = working_axes(node)
         kept = [None if axis in worked else axis for axis in range(rank)]
         return [kept, [None], [None]] if primitive is NORM else [kept] * len(node.inputs)

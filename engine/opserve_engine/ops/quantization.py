@@ -5,14 +5,19 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from ..core.ir import Value, scalar
-from ..core.sizes import same, same_shape, show
+from .._native import BLOCK_FORMATS
+from ..core.ir import Primitive, Value, scalar
+from ..core.sizes import fixed, same, same_shape, show
 from .elementwise import add, convert, div, maximum, minimum, mul, round_, sub, widened
 from .layout import broadcast_to, narrow, view_as
-from .record import Float, Index, op
+from .record import Bytes, Float, Index, op
 from .rules import axis_index, mismatch, replaced
 
 BlockSize: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 31)]
+BlockFormat: TypeAlias = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+
+# [..., bytes] -> [..., values], in whole blocks of this `format`.
+DEQUANTIZE_BLOCKS = Primitive("dequantize_blocks")
 
 
 def _spread(name: str, value: Value, x: Value, axis: int, block_size: int) -> Value:
@@ -64,3 +69,14 @@ def dequantize_linear(
     if zero_point:
         steps = sub(steps, _spread("zero_point", convert(zero_point, wide.dtype), x, axis, block_size))
     return convert(mul(steps, _spread("scale", wide, x, axis, block_size)), scale.dtype)
+
+
+@op({"x": [0, 60, *range(16)], "format": "q4_0"}, family="elementwise", differentiable=False)
+def dequantize_blocks(x: Bytes, *, format: BlockFormat) -> Value:
+    """The float32 values of rows that are quantized in blocks, and held along the last axis as a GGUF file holds them.
+    A matrix product whose constant weights come from this op reads them as they are, with no second rounding."""
+    block = BLOCK_FORMATS[format]
+    if not x.rank or fixed(x.shape[-1]) % block.bytes:
+        raise mismatch(f"the last axis must hold whole blocks of {format}, which have {block.bytes} bytes", x=x)
+    values = fixed(x.shape[-1]) // block.bytes * block.values
+    return DEQUANTIZE_BLOCKS([x], "float32", (*x.shape[:-1], values), format=format)

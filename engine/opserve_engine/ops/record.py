@@ -31,7 +31,7 @@ class Takes:
 
     @property
     def bare_dtype(self) -> str:
-        return "float32" if "float32" in self.dtypes else "int64" if "int64" in self.dtypes else "bool"
+        return next(dtype for dtype in ("float32", "int64", "uint8", "bool") if dtype in self.dtypes)
 
 
 INDEX = Takes("index", INTEGERS, "an integer tensor", shared=False)
@@ -41,6 +41,7 @@ Float: TypeAlias = Annotated[Value, Takes("float", FLOATS, "floating")]
 Number: TypeAlias = Annotated[Value, Takes("number", FLOATS | INTEGERS, "floating or integer")]
 Data: TypeAlias = Annotated[Value, Takes("any", frozenset(DTYPES), "a tensor")]
 Bool: TypeAlias = Annotated[Value, Takes("bool", frozenset({"bool"}), "bool")]
+Bytes: TypeAlias = Annotated[Value, Takes("bytes", frozenset({"uint8"}), "uint8", shared=False)]
 Index: TypeAlias = Annotated[Value, INDEX]
 Mask: TypeAlias = Annotated[Value, Takes("mask", INTEGERS | {"bool"}, "bool or integer", shared=False)]
 Free: TypeAlias = Annotated[Value, FREE]

@@ -5,6 +5,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+import gguf
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
@@ -284,6 +285,11 @@ def quantize_linear(x, scale, zero_point=0, to="uint8", **layout):
 @reference
 def dequantize_linear(x, scale, zero_point=0, **layout):
     return (x - for_each_element(zero_point, x, **layout)) * for_each_element(scale, x, **layout)
+
+
+@reference
+def dequantize_blocks(x, format):
+    return Typed(gguf.dequantize(x.astype("uint8"), gguf.GGMLQuantizationType[format.upper()]), "float32")
 
 
 # Norms and products

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..._native import MAP_FUNCTIONS, REDUCTIONS, WEIGHT_FORMATS
+from ..._native import BLOCK_FORMATS, MAP_FUNCTIONS, REDUCTIONS, WEIGHT_FORMATS
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
 from ...core.ir import Node, Primitive, Value
@@ -13,6 +13,7 @@ from ...ops.elementwise import ELEMENTWISE
 from ...ops.indexing import GATHER, IOTA, SCATTER_ADD
 from ...ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, UNSLICE
 from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
+from ...ops.quantization import DEQUANTIZE_BLOCKS
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...ops.scatter import SCATTER
@@ -192,6 +193,14 @@ def _quantize(steps: Steps, node: Node) -> None:
     lines = x.permuted((1, 0)) if is_weight else _as_rows(steps, x)
     out = steps.allocate(node.out, _rows(node.out))
     steps.call("quantize", [out], [lines], WEIGHT_FORMATS.index(node.attrs["format"]), is_weight)
+
+
+@_lowers(DEQUANTIZE_BLOCKS)
+def _dequantize_blocks(steps: Steps, node: Node) -> None:
+    block = BLOCK_FORMATS[format := node.attrs["format"]]
+    blocks = node.out.count // block.values
+    x, out = steps.dense(node.inputs[0], (blocks, block.bytes)), steps.allocate(node.out, (blocks, block.values))
+    steps.call("dequantize_blocks", [out], [x], list(BLOCK_FORMATS).index(format))
 
 
 @_lowers(SOFTMAX)
