@@ -12,7 +12,7 @@ from .steps import CudaStep, lowers
 def _dequantize_blocks(step: CudaStep, x: Tensor) -> Tensor:
     format = step.attrs["format"]
     levels, scales, minimums = _parse(x.reshape(-1, BLOCK_FORMATS[format].bytes), format)
-    values = (levels - BLOCK_FORMATS[format].zero).unflatten(1, (scales.shape[1], -1)) * scales.unsqueeze(2)
+    values = torch.unflatten(levels - BLOCK_FORMATS[format].zero, 1, (scales.shape[1], -1)) * scales.unsqueeze(2)
     return (values if minimums is None else values - minimums.unsqueeze(2)).reshape(step.shape)
 
 
@@ -23,7 +23,7 @@ def _parse(x: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor | None]:
         return x[:, at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
 
     def fields(at: int, count: int, bits: int, run: int) -> Tensor:
-        runs = x[:, at : at + count * bits // 8].unflatten(1, (-1, run))
+        runs = torch.unflatten(x[:, at : at + count * bits // 8], 1, (-1, run))
         return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1).short()
 
     def levels(codes: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _parse(x: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor | None]:
             return levels(fields(2, 32, 4, 16)), half(0), None
         case "iq4_xs":
             return levels(fields(8, 256, 4, 16)), half(0) * ((fields(4, 8, 4, 1) | fields(2, 8, 2, 1) << 4) - 32), None
-    first, last = x[:, 4:12].unflatten(1, (2, 4)), fields(12, 8, 4, 4).unflatten(1, (2, 4))
+    first, last = x[:, 4:12].reshape(-1, 2, 4), fields(12, 8, 4, 4).reshape(-1, 2, 4)
     scales, minimums = torch.cat([first & 63, last | first >> 6 << 4], 2).unbind(1)
     codes = fields(16, 256, 4, 32) if format == "q4_k" else fields(48, 256, 4, 32) | fields(16, 256, 1, 32) << 4
     return codes, half(0) * scales, half(2) * minimums
