@@ -130,7 +130,7 @@ class Settings(BaseSettings):
     memory_budget_bytes: Size = Field(default_factory=lambda: ByteSize(usable_memory() // 2))
     """Memory for all requests in flight, shared out among the processes. By default, half of the usable memory."""
     weight_budget_bytes: Size | None = None
-    """Memory for the weights of registered graphs. By default, half of the usable memory."""
+    """Memory for the weights of registered graphs. By default, three quarters of the usable memory."""
     flops_budget: Amount = 2 * Limits().flops
     """Arithmetic of all calls in flight in each process."""
     max_batch_rows: Count = 32
@@ -222,5 +222,5 @@ class Settings(BaseSettings):
             flops=int(min(self.max_flops, self.flops_budget)),
             nodes=self.max_nodes,
             outputs=self.max_outputs,
-            weight_bytes=self.weight_budget_bytes or max(usable_memory() // 2, self.memory_budget_bytes),
+            weight_bytes=self.weight_budget_bytes or max(usable_memory() * 3 // 4, self.memory_budget_bytes),
         )

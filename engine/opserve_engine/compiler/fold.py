@@ -12,6 +12,8 @@ import numpy as np
 
 from opserve.context import checkpoint, current_context, reserving
 from opserve.errors import TooLarge
+from opserve.mapped import reading
+from opserve.progress import counted
 
 from ..core.ir import SMALL, Node, Value, constant, schedule
 from ..core.limits import Limits
@@ -76,10 +78,11 @@ class ConstantFolder:
         missing = {key: value for key, value in values.items() if key not in arrays}
         self._collect_before_making(_nbytes(missing.values()))
         with ExitStack() as held:
-            for group in _groups(missing):
+            for group in counted("packing", list(_groups(missing))):
                 plan = self._plan(list(group.values()), limits)
                 limits = replace(limits, flops=limits.flops - plan.flops)
-                with reserving(plan.peak_bytes, plan.flops):
+                sources = [x.known for x in _constants_read(schedule(group.values())) if x.known is not None]
+                with reserving(plan.peak_bytes, plan.flops), reading(*sources):
                     made = plan.run({}, current_context().cancel, None)
                 held.enter_context(reserving(_nbytes(group.values())))
                 arrays |= {key: self._keep(key, array) for key, array in zip(group, made, strict=True)}

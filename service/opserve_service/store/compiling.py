@@ -7,10 +7,11 @@ import numpy as np
 
 from opserve import Graph, wire
 from opserve.errors import Invalid, NotFound
+from opserve.mapped import check_files, reading
+from opserve.progress import counted
 from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
 from . import text
-from .files import release_pages
 from .model import LoadText, Model, Options
 from .registry import Compiled
 from .tensors import Mapped
@@ -36,14 +37,15 @@ def _with_refs(sent: dict[str, Any], tensors: dict[str, Any]) -> tuple[dict[str,
     """A bare constant has no dtype until a node uses it, so it stays bare: in place, or as a ref marked `bare`."""
     constants: dict[str, Any] = {}
     arrays = {}
-    for name, tensor in tensors.items():
+    for name, tensor in counted("reading", tensors.items()):
         if isinstance(tensor, wire.Ref):
             constants[name] = {"ref": tensor.ref}
         elif isinstance(tensor, wire.Bare) and 0 < tensor.array.size <= _MOST_INLINE:
             constants[name] = tensor.array.tolist()
         else:
             array, mark = (tensor.array, {"bare": True}) if isinstance(tensor, wire.Bare) else (tensor, {})
-            ref = wire.ref_of(array)
+            with reading(array):
+                ref = wire.ref_of(array)
             arrays[ref], constants[name] = array, {"ref": ref} | mark
     graph = sent | {"constants": constants}
     if "text" in sent:
@@ -85,7 +87,7 @@ def compile_stored(
     load_text: LoadText | None,
 ) -> Compiled:
     """Its model is version 0, until `Compiled.numbered`."""
-    constants, files, arrays = {}, {}, []
+    constants, files, arrays = {}, {}, {}
     for constant, value in graph["constants"].items():
         if not isinstance(value, dict):
             constants[constant] = value
@@ -94,18 +96,21 @@ def compile_stored(
             array, files[value["ref"]] = load(value["ref"])
         except NotFound as error:
             raise NotFound(error.message, f"graph.constants.{constant}") from None
+        if "bare" in value:
+            check_files(array)
         constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
-        arrays.append(array)
+        arrays[value["ref"]] = array
     source = without_text(graph) | {"constants": constants}
     compiled = {engine.device: engine.compile(source, **dict(options)) for engine in engines}
-    for array in arrays:  # checking and packing have read them all, but calls read the packed copies
-        release_pages(array)
+    # Packing has checked the files that it read. These are the ones that calls read as they are.
+    check_files(*(arrays[key] for each in compiled.values() for key in each.weights() if key in arrays))
     if options.batch:
         _check_rows(compiled[engines[0].device])
     model = Model(name, 0, compiled, options)
     if "text" in graph:
         ref = graph["text"]["tokenizer"]["ref"]
         tokenizer, files[ref] = load(ref)
+        check_files(tokenizer)
         if load_text:
             model = load_text(model, text.config_of(graph["text"], tokenizer), ref)
     return Compiled(model, files)

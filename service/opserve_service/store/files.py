@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from opserve.mapped import MappedFile
 from opserve.wire import Array, Buffer
 
 ALIGNMENT = 64  # A cache line, and an AVX-512 vector.
@@ -29,13 +30,23 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-class _Mapping:
+class _Mapping(MappedFile):
     """Mapped memory as NumPy sees it. Every view keeps this object alive."""
 
-    def __init__(self, address: int, size: int, on_unmapped: Callable[[], None] | None) -> None:
-        self.address, self.size = address, size
+    def __init__(
+        self, address: int, size: int, on_unmapped: Callable[[], None] | None, check: Callable[[], None] | None
+    ) -> None:
+        self._address, self._size, self._check = address, size, check
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
         weakref.finalize(self, _unmap, address, size, on_unmapped).atexit = False  # Workers compute to the very end.
+
+    def check(self) -> None:
+        if check := self._check:
+            check()
+            self._check = None
+
+    def release(self) -> None:
+        _libc.madvise(self._address, self._size, mmap.MADV_DONTNEED)
 
 
 def _unmap(address: int, size: int, then: Callable[[], None] | None) -> None:
@@ -61,10 +72,13 @@ def read_file(path: str) -> bytes:
         os.close(descriptor)
 
 
-def map_file(path: str, *, on_unlocked: Callable[[], None] | None = None) -> tuple[Array, Stamp]:
+def map_file(
+    path: str, *, on_unlocked: Callable[[], None] | None = None, check: Callable[[], None] | None = None
+) -> tuple[Array, Stamp]:
     """A file's bytes, read-only and aligned. They outlive the file's deletion, for as long as any view of them does.
 
     With `on_unlocked`, the file has a shared lock while it is mapped: on Linux, a mapping keeps its descriptor's lock.
+    `check` is put off until `opserve.mapped` is asked for it, unless the file is small enough to be read now.
     """
     with open(path, "rb") as file:
         if on_unlocked:
@@ -76,20 +90,13 @@ def map_file(path: str, *, on_unlocked: Callable[[], None] | None = None) -> tup
             data = room[-room.ctypes.data % ALIGNMENT :][:size]
             data = data[: file.readinto(data.data)]
             data.flags.writeable = False
+            if check:
+                check()
             return data, file_stamp
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
-    return np.asarray(_Mapping(address, size, on_unlocked)), file_stamp
-
-
-def release_pages(view: Array) -> None:
-    """Takes a mapped file out of this process's resident memory. Whatever is read again comes back by itself."""
-    owner: object = view
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if isinstance(owner, _Mapping):
-        _libc.madvise(owner.address, owner.size, mmap.MADV_DONTNEED)
+    return np.asarray(_Mapping(address, size, on_unlocked, check)), file_stamp
 
 
 def write_file(path: str, pieces: Iterable[Buffer] = ()) -> None:

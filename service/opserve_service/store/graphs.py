@@ -120,11 +120,17 @@ class GraphFolder:
         return parse(Version, file, self.read(file), name=self.name, version=number)
 
     def summary(self, number: int) -> Summary:
+        return _summary(self.folder, self.name, number, self._stamp(number))
+
+    def written_ns(self, number: int) -> int:
+        """When a version was written, by the clock that dates its tensors."""
+        return self._stamp(number)[2]
+
+    def _stamp(self, number: int) -> Stamp:
         try:
-            file_stamp = stamp(self.folder.path(self.file_of(number)))
+            return stamp(self.folder.path(self.file_of(number)))
         except OSError as error:
             raise unreadable(self.file_of(number), error) from None
-        return _summary(self.folder, self.name, number, file_stamp)
 
     def sound_summary(self, number: int | None) -> Summary | None:
         """None for a version that is missing or cannot be read."""

@@ -5,6 +5,7 @@ a version that an earlier start made current. Any other version is someone's rel
 """
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from .faults import Fault
 from .graph_files import Index, Summary, fingerprint
 from .hub import read_without_waiting
 from .model import Options
+from .progress_log import logging_progress
 from .store import Store
 
 log = logging.getLogger("opserve")
@@ -52,7 +54,7 @@ class _Overtaken(Exception):
 
 def preload(store: Store, name: str, source: str, precision: str | None) -> None:
     while True:
-        with suppress(_Overtaken):
+        with suppress(_Overtaken), logging_progress(name):
             return _Preload(store, name, source, precision).run()
 
 
@@ -66,7 +68,7 @@ class _Preload:
         self._reader = build_of(opserve)
         stored, current = map(self._folder.sound_summary, (last.version, self._index.current))
         self._is_unreadable = last.version in self._index.versions and not stored  # a deleted one is not missed
-        self._lost_refs = {ref for ref in stored.tensors if not store.tensors.is_sound(ref)} if stored else set()
+        self._lost_refs = set(self._lost_tensors(stored)) if stored else set()
         # Whether calls would fail without that.
         self._must_be_read = not current or not self._lost_refs.isdisjoint(current.tensors)
 
@@ -134,6 +136,14 @@ class _Preload:
     def _check_not_overtaken(self, index: Index) -> None:
         if index.preloaded != self._index.preloaded:
             raise _Overtaken
+
+    def _lost_tensors(self, version: Summary) -> Iterator[str]:
+        written_ns = self._folder.written_ns(version.version)
+        for ref in version.tensors:
+            try:
+                self._store.tensors.load_lazily(ref, written_ns)
+            except (NotFound, Fault):
+                yield ref
 
     def _last_record(self) -> _Record:
         record = _Record.model_validate(self._index.preloaded or {})

@@ -24,6 +24,7 @@ from .graph_files import Index, Summary, Version, fingerprint
 from .graphs import GraphFolder, all_graphs
 from .indexes import Indexes
 from .model import LoadText, Model, Options
+from .progress_log import logging_progress
 from .registry import Compiled, Registry
 from .tensor_file import file_of
 from .tensors import Mapped, Tensors, Upload
@@ -121,7 +122,8 @@ class Store:
                 folder.check_task(index, version)
             return {"current": version.version} if activate else {}
 
-        return self.put_version(folder, *to_stored(sent), options, changes)
+        with logging_progress(name):
+            return self.put_version(folder, *to_stored(sent), options, changes)
 
     def put_version(
         self,
@@ -226,17 +228,20 @@ class Store:
     def _compile_version(self, graph: GraphFolder, number: int) -> Compiled:
         version, file = graph.version(number), graph.file_of(number)
 
+        written_ns = graph.written_ns(number)
+
         def load(ref: str) -> Mapped:
             try:
-                return self.tensors.load(ref)
+                # Only a text model is sure to be compiled for every call, so that what those will read is known.
+                return self.tensors.load_lazily(ref, written_ns) if version.text else self.tensors.load(ref)
             except NotFound:
                 raise Damaged(file_of(ref), f"it is missing, and {file} uses it") from None
 
         try:
             options = validate(Options, version.options, "options")
-            return compile_stored(graph.name, version.graph, options, self._engines, load, self._load_text).numbered(
-                number
-            )
+            with logging_progress(graph.name):
+                compiled = compile_stored(graph.name, version.graph, options, self._engines, load, self._load_text)
+            return compiled.numbered(number)
         except (Invalid, TooLarge) as error:  # It compiled for its writer: a newer release, or one with higher limits.
             raise Fault(file, f"holds a graph that this server cannot compile: {error.message}") from None
 

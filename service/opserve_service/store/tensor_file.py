@@ -6,6 +6,7 @@ import re
 
 from opserve import wire
 from opserve.errors import Invalid
+from opserve.mapped import reading
 
 from .faults import Damaged
 from .files import ALIGNMENT
@@ -62,6 +63,7 @@ def view(ref: str, data: wire.Array) -> wire.Array:
 
 def checked_view(ref: str, data: wire.Array) -> wire.Array:
     array = view(ref, data)
-    if wire.ref_of(array) != ref:
-        raise Damaged(file_of(ref), "its contents do not match its name")
+    with reading(array):
+        if wire.ref_of(array) != ref:
+            raise Damaged(file_of(ref), "its contents do not match its name")
     return array

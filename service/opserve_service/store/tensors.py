@@ -11,15 +11,18 @@ from weakref import WeakValueDictionary
 
 from opserve import wire
 from opserve.errors import NotFound
+from opserve.mapped import reading
+from opserve.progress import counted
 from opserve_engine import Cache
 
 from . import tensor_file
-from .faults import Fault, unreadable
+from .faults import Damaged, Fault, unreadable
 from .files import Stamp, make_read_only, map_file, stamp, write_file
 from .folder import TEMPORARY, TENSORS, DataFolder
 from .tensor_file import digest_of, file_of
 
 _MOST_CHECKED, _MOST_RECENT = 1 << 16, 4096
+_SMALLEST_CHECKED_LATE = 1 << 20
 _FILE_NAME = re.compile(r"([0-9a-f]{64})\.safetensors")
 
 
@@ -57,6 +60,23 @@ class Tensors:
         array = self._in_use.get((ref, file_stamp))
         return self.remember(ref, self._map(ref, file_stamp) if array is None else Mapped(array, file_stamp))
 
+    def load_lazily(self, ref: str, sound_at_ns: int) -> Mapped:
+        """As `load`, for a reader that goes through `opserve.mapped`, and may find that it needs no more than a shape.
+
+        A large file that has not been written since it was known to be sound is hashed only once it is read.
+        """
+        before = self.stamp(ref)
+        if not before or before[1] < _SMALLEST_CHECKED_LATE or before[2] >= sound_at_ns:
+            return self.load(ref)
+
+        def check() -> None:
+            if self.stamp(ref) != before or self.load(ref).stamp != before:
+                raise Fault(file_of(ref), "was changed while it was in use")
+
+        with self._reading(ref) as path:
+            data, file_stamp = map_file(path, check=check)
+        return Mapped(tensor_file.view(ref, data), file_stamp)
+
     def remember(self, ref: str, mapped: Mapped) -> Mapped:
         """Note a mapping that is known to match its ref."""
         self._checked.put(ref, mapped.stamp)
@@ -67,8 +87,11 @@ class Tensors:
         """A tensor, read and hashed afresh."""
         try:
             return self._map(ref, None)
-        except (NotFound, Fault):
+        except (NotFound, Fault) as fault:
             self._checked.discard(ref)
+            if isinstance(fault, Damaged):
+                with suppress(OSError):  # A disk's decay leaves the file's time, by which `load_lazily` would trust it.
+                    os.utime(self._folder.path(file_of(ref)))
             raise
 
     def _map(self, ref: str, checked: Stamp | None) -> Mapped:
@@ -152,7 +175,7 @@ class Upload:
         self.mapped: dict[str, Mapped] = {}
         with folder.changing():
             folder.check_room(sum(array.nbytes for ref, array in arrays.items() if tensors.stamp(ref) is None))
-        for ref, array in arrays.items():
+        for ref, array in counted("storing", arrays.items()):
             try:
                 self.mapped[ref] = tensors.check(ref)
             except (NotFound, Fault):
@@ -160,7 +183,8 @@ class Upload:
 
     def _write(self, ref: str, array: wire.Array) -> None:
         draft = self._drafts[ref] = f"{self._staging}/{digest_of(ref)}"
-        write_file(draft, [tensor_file.header(array), wire.raw_bytes(array)])
+        with reading(array):
+            write_file(draft, [tensor_file.header(array), wire.raw_bytes(array)])
         data, file_stamp = map_file(draft)
         self.mapped[ref] = Mapped(tensor_file.view(ref, data), file_stamp)
 
