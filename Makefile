@@ -44,7 +44,7 @@ docs: $(VENV)/.project
 	$(BIN)/python clients/python/generate_ops.py
 
 bench: $(VENV)/.bench $(VENV)/.models
-	$(INSTALL) --no-deps openvino  # without its telemetry package
+	$(INSTALL) --no-deps nncf openvino  # without their telemetry package
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.test

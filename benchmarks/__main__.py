@@ -2,21 +2,48 @@
 
 import argparse
 import os
-import platform
 import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 from opserve_engine import Engine, _native, usable_cpus
+from opserve_service.settings import Settings
 
-from . import generation, growth, integers, large_model, libraries, memory, model, text, vision_and_speech
-from .harness import Library, Row, Workload, compare
+from . import (
+    accuracy,
+    generation,
+    gguf_files,
+    growth,
+    integers,
+    large_model,
+    libraries,
+    memory,
+    model,
+    text,
+    vision_and_speech,
+)
+from .checkpoints import SMOLLM2_1_7B, Checkpoint
+from .harness import Library, Row, Workload, compare, processor
 from .kernels import KERNELS
 from .report import draw_chart, print_listing, print_table
 from .serving import SERVING, compare_servers
 
-TABLES = ["kernels", "model", "integers", "text", "onnx", "generation", "large-model", "serving", "memory", "growth"]
+TABLES = [
+    "kernels",
+    "model",
+    "integers",
+    "text",
+    "onnx",
+    "generation",
+    "accuracy",
+    "large-model",
+    "serving",
+    "memory",
+    "growth",
+]
+PRECISIONS = get_args(get_args(Settings.model_fields["precision"].annotation)[0])
 # What holds each library to AVX2. ONNX Runtime has no such switch, so it is left out where that would matter.
 AVX2_ONLY = {
     "OPSERVE_ISA": "avx2",
@@ -28,25 +55,44 @@ AVX2_ONLY = {
 }
 
 
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-    return found[1] if found else platform.machine()
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument(
+        "--tables",
+        nargs="+",
+        choices=[*TABLES, "gguf"],
+        default=TABLES,
+        help="gguf, which runs only when named, has opserve serve the very files that llama.cpp does",
+    )
     parser.add_argument("--only", default="", help="a pattern that a workload's name must hold")
     parser.add_argument("--rounds", type=int, default=15, help="the tables from text on take a third as many")
     parser.add_argument("--threads", type=int, default=usable_cpus())
     parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
-    parser.add_argument("--llama-server", default=shutil.which("llama-server"), help="llama.cpp's server, as a peer")
+    parser.add_argument(
+        "--llama-server", default="llama-server", help="llama.cpp's server, as a peer, with llama-quantize beside it"
+    )
+    language = parser.add_argument_group("the generation, accuracy and gguf tables")
+    language.add_argument("--model", type=Checkpoint, default=SMOLLM2_1_7B, help="a folder, or a name on the Hub")
+    integer_weights = [each for each in ("int8", "int4") if each in PRECISIONS]
+    language.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=integer_weights, help="opserve's")
+    language.add_argument("--formats", nargs="*", default=gguf_files.FORMATS, help="llama.cpp's, for a SmolLM2")
+    language.add_argument("--chats", type=int, help="how many of the dozen a row takes: a fifth of --rounds by default")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this picture file")
     args = parser.parse_args()
     if {"serving", "text"} & set(args.tables) and not shutil.which("wrk"):
         parser.error("the serving and text tables need the program wrk: install it, or choose other --tables")
+    program = shutil.which(args.llama_server)
+    if not program and (args.llama_server != parser.get_default("llama_server") or "gguf" in args.tables):
+        parser.error(f"there is no program {args.llama_server}: give its path with --llama-server")
+    args.llama_server = program
     return args
+
+
+def gguf_files_of(args: argparse.Namespace) -> dict[str, Path]:
+    if not (args.llama_server and gguf_files.can_write(args.model)):
+        print("\nllama.cpp is left out: it needs --llama-server, and a SmolLM2 as the model.")
+        return {}
+    return {format: gguf_files.quantised(args.model, format, args.llama_server) for format in args.formats}
 
 
 def main() -> None:
@@ -81,9 +127,21 @@ def main() -> None:
         print_listing("Text under load", text.LOAD_COLUMNS, text.under_load(threads, precisions))
     if "onnx" in args.tables:
         timed("Vision and speech", vision_and_speech.WORKLOADS, vision_and_speech.LIBRARIES, few_rounds)
+    files = gguf_files_of(args) if {"generation", "accuracy", "gguf"} & set(args.tables) else {}
+    figures = [each for each in generation.FIGURES if is_chosen(each.name)]
+    generating = generation.Generation(args.model, threads, args.chats or -(-args.rounds // 5), args.llama_server)
     if "generation" in args.tables:
-        figures = [each for each in generation.FIGURES if is_chosen(each.name)]
-        charted["Generation"] = generation.print_generation(figures, threads, few_rounds, args.llama_server)
+        title, peers = f"Generation with {args.model.name}", generation.peers_of(files)
+        names = [*(f"opserve, {precision}" for precision in args.precisions), *peers]
+        rows = generating.in_precisions(figures, args.precisions, peers)
+        charted[title] = print_table(f"{title}, in tokens a second", names, rows, per_second=True)
+    if "accuracy" in args.tables:
+        lines = accuracy.of_each_format(args.model, args.precisions, files, threads)
+        print_listing(f"Accuracy of {args.model.name}, beside float32", accuracy.COLUMNS, lines)
+    if "gguf" in args.tables:
+        title, names = "The same GGUF file", ["opserve", "llama.cpp", "llama.cpp, ngram-simple"]
+        rows = generating.from_same_file(figures, files)
+        charted[title] = print_table(f"{title}, in tokens a second", names, rows, per_second=True)
     if "large-model" in args.tables:
         print_listing("A larger model", large_model.COLUMNS, large_model.small_and_large(threads))
     if "serving" in args.tables:

@@ -1,204 +1,166 @@
-"""SmolLM2 in int8 beside llama.cpp's server in Q8_0, both streamed through OpenAI's client."""
+"""A chat model in opserve and in llama.cpp's server, both streamed through OpenAI's client."""
 
 import asyncio
+import hashlib
 import itertools
-import statistics
-import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+import json
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
-from tempfile import TemporaryDirectory
-from typing import Any
-
-import numpy as np
-import openai
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
-
-import opserve
-from opserve_engine import Engine
-from opserve_engine.generation import Chunk, Decoder
 
 from . import llama_cpp
-from .harness import REST_SECONDS, Row
-from .report import print_cells, print_header, verdict
-from .servers import KEY, opserve_server
+from .checkpoints import Checkpoint
+from .harness import REST_SECONDS, Row, processor
+from .prepared import prepared
+from .prompts import COPYING, FRESH, Passages
+from .servers import Running, opserve_server
+from .streams import STREAMS, Caller, Timing, caller_of
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-STREAMS, SHORT_PROMPT, LONGEST_PROMPT = 12, 20, 4000
-GREEDY: dict[str, Any] = {"model": "model", "temperature": 0, "stream": True, "extra_body": {"ignore_eos": True}}
-
-
-def smollm2_folder() -> Path:
-    [folder] = {Path(hf_hub_download(MODEL, name)).parent for name in FILES}
-    return folder
+CHAT_TOKENS = 128
+# Without speculation, llama.cpp's speed does not depend on the text. So to save time it takes one turn in three, and
+# its chats end here.
+BRIEF_TOKENS = 64
 
 
-class Texts:
-    """Passages of Python's help. Each starts with a number of its own, so that no prefix cache has it."""
+@dataclass(frozen=True)
+class Work:
+    """A kind of work, for which llama.cpp is started with contexts and settings of its own."""
 
-    def __init__(self, folder: Path) -> None:
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.ids = self._tokenizer.encode(" ".join(" ".join(topics.values()).split())[:200_000]).ids
-        self._numbers = itertools.count()
-
-    def __call__(self, tokens: int) -> str:
-        number = next(self._numbers)
-        start, label = number * 997 % (len(self.ids) - tokens), f"{number:04}"[::-1] + "."
-        return label + self._tokenizer.decode(self.ids[start : start + tokens - len(label)])
+    name: str
+    slots: int
+    context: int
+    trial: Callable[[Caller], Awaitable[Timing]]  # what its settings are chosen by
 
 
-@dataclass
-class Caller:
-    """Each measure is a figure for one server."""
-
-    client: openai.AsyncOpenAI
-    texts: Texts
-
-    async def stream(self, prompt: str, tokens: int, times: list[float] | None = None) -> list[float]:
-        """When each piece of text arrived."""
-        times = [] if times is None else times
-        usage = None
-        options: dict[str, Any] = GREEDY | {"max_tokens": tokens, "stream_options": {"include_usage": True}}
-        async with await self.client.completions.create(prompt=prompt, **options) as chunks:
-            async for chunk in chunks:
-                usage = chunk.usage or usage
-                if chunk.choices and (chunk.choices[0].text or not times):
-                    times.append(time.perf_counter())
-        if not usage or usage.completion_tokens != tokens:
-            raise SystemExit(f"{self.client.base_url} was asked for {tokens} tokens, and reports {usage}")
-        return times
-
-    async def one_stream(self, after: int = SHORT_PROMPT, tokens: int = 128) -> float:
-        first, *_ = await self.stream(self.texts(after), tokens)
-        return (tokens - 1) / (time.perf_counter() - first)
-
-    async def prompt(self, tokens: int = 600) -> float:
-        text, start = self.texts(tokens), time.perf_counter()
-        await self.stream(text, 1)
-        return tokens / (time.perf_counter() - start)
-
-    async def many_streams(self, tokens: int = 64) -> float:
-        prompts, start = [self.texts(SHORT_PROMPT) for _ in range(STREAMS)], time.perf_counter()
-        await asyncio.gather(*(self.stream(prompt, tokens) for prompt in prompts))
-        return STREAMS * tokens / (time.perf_counter() - start)
-
-    async def next_turn(self) -> float:
-        """Milliseconds to the first token of a chat's second answer, after a first turn of 500 tokens."""
-        messages: list[Any] = []
-        for question in (self.texts(500), self.texts(SHORT_PROMPT)):
-            messages.append({"role": "user", "content": question})
-            start = time.perf_counter()
-            chunks = await self.client.chat.completions.create(messages=messages, max_tokens=16, **GREEDY)
-            pieces = [(text, time.perf_counter()) async for x in chunks if (text := x.choices[0].delta.content)]
-            messages.append({"role": "assistant", "content": "".join(text for text, _ in pieces)})
-        return 1000 * (pieces[0][1] - start)
-
-    async def longest_gap(self) -> float:
-        """Milliseconds that one stream waits for a token while the longest prompt is read."""
-        times: list[float] = []
-        long_prompt = self.texts(LONGEST_PROMPT)
-        stream = asyncio.create_task(self.stream(self.texts(SHORT_PROMPT), 2000, times))
-        while len(times) < 4 and not stream.done():
-            await asyncio.sleep(0.005)
-        await self.stream(long_prompt, 1)
-        times.append(time.perf_counter())
-        if not stream.cancel():
-            raise SystemExit(f"a stream ended before the long prompt was read: {stream.exception()}")
-        await asyncio.wait([stream])
-        return 1000 * float(np.diff(times).max())
-
-    async def check(self) -> None:
-        chunks = await self.client.completions.create(prompt="The capital of France is", max_tokens=4, **GREEDY)
-        if "Paris" not in (answer := "".join([chunk.choices[0].text async for chunk in chunks])):
-            raise SystemExit(f"{self.client.base_url} says that the capital of France is {answer!r}")
+CHATS = Work("chats", 1, 768, lambda caller: caller.chat(COPYING[0], BRIEF_TOKENS))
+PROMPT = Work("prompt", 1, 768, Caller.prompt)
+MANY = Work("streams", STREAMS, 256, partial(Caller.many_streams, tokens=32))
 
 
 @dataclass(frozen=True)
 class Figure:
     name: str
-    measure: Callable[[Caller], Awaitable[float]]
-    target: float | None = None  # only speeds have one, and the other figures are times
-    is_slow: bool = False  # so it is measured a third as often
+    work: Work
+    target: float | None  # for int4
+    gguf_target: float  # for the same file as llama.cpp's
+    questions: Sequence[str] = ()
+    temperature: float = 0
+
+    async def measure(self, caller: Caller, turn: int, is_brief: bool) -> Timing:
+        if self.work is CHATS:
+            question = self.questions[turn % len(self.questions)]
+            return await caller.chat(question, BRIEF_TOKENS if is_brief else CHAT_TOKENS, self.temperature)
+        return await (caller.prompt() if self.work is PROMPT else caller.many_streams())
 
 
 FIGURES = [
-    Figure("One stream, tokens a second", Caller.one_stream, 1.25),
-    Figure("Reading a prompt of 600 tokens, tokens a second", Caller.prompt, 2),
-    Figure("One stream after 2,000 tokens, tokens a second", lambda caller: caller.one_stream(2000), 1.5, True),
-    Figure(f"{STREAMS} streams together, tokens a second", Caller.many_streams, 2),
-    Figure("First token when the earlier turns are cached, ms", Caller.next_turn, is_slow=True),
-    Figure("Longest gap in a stream while 4,000 tokens are read, ms", Caller.longest_gap, is_slow=True),
+    Figure("Fresh chats, greedy", CHATS, 1.4, 1.2, FRESH),
+    Figure("Copying chats, greedy", CHATS, 2.5, 1.2, COPYING),
+    # From the other end, so that a short run sees more of them.
+    Figure("Fresh chats, at 0.7", CHATS, None, 1.2, FRESH[::-1], 0.7),
+    Figure("Copying chats, at 0.7", CHATS, None, 1.2, COPYING[::-1], 0.7),
+    Figure("A prompt of 600 tokens", PROMPT, 2.5, 2),
+    Figure(f"{STREAMS} streams", MANY, 2.5, 1.2),
 ]
 
 
-def caller_of(url: str, texts: Texts) -> Caller:
-    http = openai.DefaultAsyncHttpxClient(trust_env=False)
-    return Caller(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, http_client=http), texts)
+@dataclass(frozen=True)
+class Peer:
+    file: Path
+    speculates: bool = False
 
 
-async def medians(figure: Figure, callers: list[Caller], rounds: int) -> list[float]:
-    """The servers take turns."""
-    taken: list[list[float]] = [[] for _ in callers]
-    for _ in range(-(-rounds // 3) if figure.is_slow else rounds):
-        for caller, figures in zip(callers, taken, strict=True):
-            await asyncio.sleep(REST_SECONDS)
-            figures.append(await figure.measure(caller))
-    return [statistics.median(figures) for figures in taken]
+def peers_of(files: Mapping[str, Path]) -> dict[str, Peer]:
+    peers = {f"llama.cpp, {format}": Peer(file) for format, file in files.items()}
+    return peers | ({"llama.cpp, Q4_0, ngram-simple": Peer(files["Q4_0"], True)} if "Q4_0" in files else {})
 
 
-def mean_divergence(folder: Path, ids: list[int], threads: int) -> float:
-    """The Kullback-Leibler divergence of int8's next token from float32's, over every position of a text."""
+@dataclass(frozen=True)
+class Generation:
+    model: Checkpoint
+    threads: int
+    chats: int  # for each row of chats; the other rows take a third as many turns
+    llama_server: str
 
-    def log_probabilities(precision: str) -> Iterator[Any]:
-        decoder = Decoder(Engine(threads=threads).compile(graph, precision=precision))
-        pages = range(-(-len(ids) // decoder.page_tokens))
-        for row in decoder.step(decoder.cache(len(pages)), [Chunk([x], at, pages) for at, x in enumerate(ids)]):
-            shifted = row - row.max()
-            yield shifted - np.log(np.exp(shifted).sum())
+    def in_precisions(
+        self, figures: Sequence[Figure], precisions: Sequence[str], peers: Mapping[str, Peer]
+    ) -> Iterator[Row]:
+        ours = {f"opserve, {x}": ["--model", f"model={self.model.folder}", "--precision", x] for x in precisions}
+        return self._rows(figures if "int4" in precisions else [replace(x, target=None) for x in figures], ours, peers)
 
-    graph: Mapping[str, Any] = {k: v for k, v in opserve.from_pretrained(folder).to_dict().items() if k != "text"}
-    pairs = zip(log_probabilities("float32"), log_probabilities("int8"), strict=True)
-    return statistics.fmean(np.exp(exact) @ (exact - rounded) for exact, rounded in pairs)
+    def from_same_file(self, figures: Sequence[Figure], files: Mapping[str, Path]) -> Iterator[Row]:
+        for format, file in files.items():
+            renamed = [replace(x, name=f"{x.name}, {format}", target=x.gguf_target) for x in figures]
+            peers = {"llama.cpp": Peer(file), "llama.cpp, ngram-simple": Peer(file, speculates=True)}
+            yield from self._rows(renamed, {"opserve": ["--model", f"model={file}"]}, peers)
 
+    def _rows(
+        self, figures: Sequence[Figure], ours: Mapping[str, list[str]], peers: Mapping[str, Peer]
+    ) -> Iterator[Row]:
+        if not figures:
+            return
+        with ExitStack() as running:
+            urls = {name: running.enter_context(self._opserve(flags)).url for name, flags in ours.items()}
+            passages: dict[str, Passages] = defaultdict(lambda: Passages(self.model.tokenizer))  # the same for each
+            for work, alike in itertools.groupby(figures, lambda figure: figure.work):
+                needed = {name: peer for name, peer in peers.items() if work is CHATS or not peer.speculates}
+                brief = {name for name, peer in needed.items() if not peer.speculates}
+                with ExitStack() as for_work:
+                    theirs = {
+                        name: for_work.enter_context(self._llama(peer, work, self._settings(peer, work))).url
+                        for name, peer in reversed(needed.items())  # the last format is the quickest to try settings on
+                    }
+                    for figure in alike:
+                        seconds = asyncio.run(self._in_turns(figure, urls | theirs, brief, passages))
+                        yield Row(figure.name, figure.target, seconds)
 
-def print_generation(figures: list[Figure], threads: int, rounds: int, llama_server: str | None) -> list[Row]:
-    """Without `llama_server`, the table has opserve's figures alone."""
-    folder = smollm2_folder()
-    with ExitStack() as running:
-        # llama.cpp touches its whole cache as it starts. This one is small enough to be all in use by the first figure.
-        flags = ["--model", f"model={folder}", "--precision", "int8", "--kv-cache-bytes", "128MiB"]
-        urls = [running.enter_context(opserve_server(threads, *flags)).url]
-        if llama_server:
-            gguf = llama_cpp.write_gguf(folder, Path(running.enter_context(TemporaryDirectory()), "model.gguf"))
-            for settings in llama_cpp.SETTINGS:
-                peer = llama_cpp.llama_server(llama_server, gguf, threads, STREAMS, LONGEST_PROMPT + 96, settings)
-                urls.append(running.enter_context(peer).url)
-        rows = asyncio.run(_print_figures(figures, urls, folder, rounds))
-    divergence = mean_divergence(folder, Texts(folder).ids[:1024], threads)
-    print(f"\nIn int8, SmolLM2's next token has a mean KL divergence of {divergence:.4f} from float32's.")
-    return rows
+    async def _in_turns(
+        self, figure: Figure, urls: Mapping[str, str], brief: set[str], passages: Mapping[str, Passages]
+    ) -> dict[str, float]:
+        """Each server's seconds for a token, over all of its turns."""
+        async with AsyncExitStack() as clients:
+            callers = {name: caller_of(url, passages[name]) for name, url in urls.items()}
+            for caller in callers.values():
+                await clients.enter_async_context(caller.client)
+                await caller.check()
+            taken: dict[str, list[Timing]] = {name: [] for name in callers}
+            for turn, (name, caller) in itertools.product(range(self.chats), callers.items()):
+                if turn % 3 == 0 or (figure.work is CHATS and name not in brief):
+                    await asyncio.sleep(REST_SECONDS)
+                    taken[name].append(await figure.measure(caller, turn, name in brief))
+        return {name: sum(x.seconds for x in turns) / sum(x.tokens for x in turns) for name, turns in taken.items()}
 
+    @contextmanager
+    def _opserve(self, flags: Sequence[str]) -> Iterator[Running]:
+        """llama.cpp touches its whole KV cache as it starts. So does this, with a cache that two prompts fill."""
 
-async def _print_figures(figures: list[Figure], urls: list[str], folder: Path, rounds: int) -> list[Row]:
-    callers, rows = [caller_of(url, Texts(folder)) for url in urls], []
-    for caller in callers:
-        await caller.check()
-    for _ in range(10):
-        await callers[0].prompt()
-    print_header("Generation", ["Workload", "opserve", "llama.cpp", "Ratio", "Target"])
-    for figure in figures:
-        ours, *peers = await medians(figure, callers, rounds)
-        compared = ["", "", ""]
-        if peers and figure.target:
-            rows.append(Row(figure.name, figure.target, {"opserve": 1 / ours, "llama.cpp": 1 / max(peers)}))
-            compared = [f"{max(peers):,.0f}", *verdict(rows[-1])]
-        elif peers:
-            compared = [f"{min(peers):,.0f}", f"{min(peers) / ours:.2f}×", ""]
-        print_cells([figure.name, f"{ours:,.0f}", *compared])
-    for caller in callers:
-        await caller.client.close()
-    return rows
+        async def fill(caller: Caller) -> None:
+            async with caller.client:
+                for _ in range(2):
+                    await caller.complete(f"Warming up. {caller.passages(650)}", 1)
+
+        with opserve_server(self.threads, *flags, "--kv-cache-bytes", "256MiB") as running:
+            asyncio.run(fill(caller_of(running.url, Passages(self.model.tokenizer))))
+            yield running
+
+    def _settings(self, peer: Peer, work: Work) -> list[str]:
+        """They concern only attention, which no format changes. So what is best for one format serves for all."""
+        setup = processor(), self.threads, Path(self.llama_server).stat().st_mtime
+        name = f"{self.model.key}/settings-{work.name}-{hashlib.sha256(repr(setup).encode()).hexdigest()[:8]}.json"
+        best = prepared(name, lambda file: file.write_text(json.dumps(asyncio.run(self._best_settings(peer, work)))))
+        return [*json.loads(best.read_text()), *llama_cpp.NGRAM_SIMPLE * peer.speculates]
+
+    async def _best_settings(self, peer: Peer, work: Work) -> list[str]:
+        tried = []
+        for settings in llama_cpp.settings_to_try(work.slots):
+            with self._llama(peer, work, settings) as running:
+                caller = caller_of(running.url, Passages(self.model.tokenizer))
+                async with caller.client:
+                    tried += [((await work.trial(caller)).ms_a_token, settings) for _ in range(2)]
+        return min(tried)[1]
+
+    def _llama(self, peer: Peer, work: Work, settings: Sequence[str]) -> AbstractContextManager[Running]:
+        return llama_cpp.llama_server(self.llama_server, peer.file, self.threads, work.slots, work.context, settings)

@@ -1,16 +1,20 @@
 """Times libraries in turns, each in a process of its own, since one's spinning threads would slow the next."""
 
 import multiprocessing
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+T = TypeVar("T")
 Arrays = Mapping[str, Any]
 # One way to run a workload: gives its results, in the reference's layout.
 Way = Callable[[], Sequence[Any]]
@@ -27,7 +31,7 @@ class Workload(Protocol):
     def name(self) -> str: ...
 
     @property
-    def target(self) -> float: ...
+    def target(self) -> float | None: ...
 
     def flops(self) -> float | None: ...
 
@@ -56,7 +60,7 @@ class Row:
     """Seconds for one unit of work, by library."""
 
     name: str
-    target: float
+    target: float | None
     seconds: dict[str, float]
     ceiling_share: float | None = None
     ceiling: float | None = None  # GFLOP/s
@@ -64,16 +68,33 @@ class Row:
     enough_share: float = ENOUGH_OF_CEILING
 
     @property
-    def best_peer(self) -> str:
-        return min((name for name in self.seconds if name != "opserve"), key=self.seconds.__getitem__)
+    def best_peer(self) -> str | None:
+        return min(
+            (name for name in self.seconds if not name.startswith("opserve")),
+            key=self.seconds.__getitem__,
+            default=None,
+        )
 
     @property
     def ratio(self) -> float:
-        return self.seconds[self.best_peer] / self.seconds["opserve"]
+        """The fastest peer's time over that of opserve's fastest precision, or NaN if no peer ran."""
+        ours = min(seconds for name, seconds in self.seconds.items() if name.startswith("opserve"))
+        return self.seconds[self.best_peer] / ours if self.best_peer else float("nan")
 
     @property
     def met(self) -> bool:
-        return self.ratio >= self.target or (self.ceiling_share or 0) >= self.enough_share
+        return self.ratio >= (self.target or 0) or (self.ceiling_share or 0) >= self.enough_share
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    return found[1] if found else platform.machine()
+
+
+def in_own_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 # In a library's own process: its ways for the current workload, and what it has to close at the end.

@@ -1,4 +1,4 @@
-"""MiniLM in int16 and int8 over HTTP, on real text. int16's peers run in float32, and int8's in int8."""
+"""MiniLM in int16 and int8 over HTTP, on real text. int16's peers run in floats, and int8's in int8."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from .harness import Arrays, Library, Way, Workload, cleanup
 from .libraries import onnx_session, openvino_request
-from .model import MiniLM, least_cosine, minilm_path, over_http
+from .model import MiniLM, least_cosine, minilm_path, over_http, padded, tokenizer
+from .static_int8 import static_int8_path
 
 
 @dataclass(frozen=True)
@@ -25,15 +24,9 @@ class IntegerMiniLM(MiniLM):
         return minilm_path("onnx/model.onnx" if self.precision == "int16" else "onnx/model_quantized.onnx")
 
     def inputs(self) -> Arrays:
-        """The starts of topics in Python's help, all of them long enough to need no padding."""
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(minilm_path("tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(self.length)
-        rows = [tokenizer.encode(text).ids for text in topics.values()]
-        ids = np.array([row for row in rows if len(row) == self.length][: self.batch])
-        return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        """The starts of topics in Python's help, each cut to its length before its closing token."""
+        rows = [row for text in topics.values() if len(row := tokenizer(self.length).encode(text).ids) == self.length]
+        return padded([[*row[: length - 1], row[-1]] for row, length in zip(rows, self.lengths(), strict=False)])
 
     def worst_cosine(self, inputs: Arrays, results: Sequence[Any]) -> float:
         return least_cosine(results[0], _in_float32(self), inputs["attention_mask"])
@@ -53,9 +46,24 @@ def onnx_runtime(work: IntegerMiniLM, inputs: Arrays, threads: int) -> Sequence[
     return [lambda: session.run(None, inputs)]
 
 
+def _in_openvino(file: str, precision: str | None, inputs: Arrays, threads: int) -> Way:
+    request = openvino_request(file, threads, precision)
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+
 def openvino(work: IntegerMiniLM, inputs: Arrays, threads: int) -> Sequence[Way]:
-    request = openvino_request(work.peers_file, threads)
-    return [lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()]
+    return [_in_openvino(work.peers_file, "f32", inputs, threads)]
+
+
+def openvino_by_default(work: IntegerMiniLM, inputs: Arrays, threads: int) -> Sequence[Way]:
+    return [_in_openvino(minilm_path(), None, inputs, threads)] if work.precision == "int16" else []
+
+
+def openvino_static(work: IntegerMiniLM, inputs: Arrays, threads: int) -> Sequence[Way]:
+    """What NNCF leaves in floats may be faster in either precision."""
+    if work.precision != "int8":
+        return []
+    return [_in_openvino(static_int8_path(), precision, inputs, threads) for precision in (None, "f32")]
 
 
 @cache
@@ -73,18 +81,25 @@ def ctranslate2(work: IntegerMiniLM, inputs: Arrays, threads: int) -> Sequence[W
     from ctranslate2 import Encoder
 
     encoder = Encoder(_converted_for_ctranslate2(), compute_type="int8", intra_threads=threads)
-    ids = inputs["input_ids"].tolist()
+    ids = [row[:length] for row, length in zip(inputs["input_ids"].tolist(), work.lengths(), strict=True)]
     return [lambda: [encoder.forward_batch(ids).last_hidden_state]]
 
 
 WORKLOADS: list[Workload] = [
-    IntegerMiniLM(batch, 128, target, precision=precision)
-    for precision, target in (("int16", 1.6), ("int8", 1.2))
-    for batch in (1, 32)
+    IntegerMiniLM(1, 20, 1.1, precision="int16"),
+    IntegerMiniLM(1, 112, 1.3, precision="int16"),
+    IntegerMiniLM(24, 144, 1.4, precision="int16"),
+    IntegerMiniLM(24, 144, None, padded=True, precision="int16"),
+    IntegerMiniLM(1, 20, 1, precision="int8"),
+    IntegerMiniLM(1, 112, 1.1, precision="int8"),
+    IntegerMiniLM(24, 144, 1.25, precision="int8"),
+    IntegerMiniLM(24, 144, 2, padded=True, precision="int8"),
 ]
 LIBRARIES: Mapping[str, Library] = {
     "opserve": over_http,
     "ONNX Runtime": onnx_runtime,
     "OpenVINO": openvino,
+    "OpenVINO, default": openvino_by_default,
+    "OpenVINO, static int8": openvino_static,
     "CTranslate2": ctranslate2,
 }

@@ -13,9 +13,11 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from .generation import FILES, Texts, caller_of, smollm2_folder
+from .checkpoints import SMOLLM2_135M
+from .prompts import Passages
 from .report import figure
 from .servers import opserve_server
+from .streams import STREAMS, caller_of
 
 COLUMNS = ["Figure", "SmolLM2, 135M", "Random, 1.07B", "Growth"]
 # The shape of Llama 3.2 1B, with SmolLM2's vocabulary.
@@ -39,7 +41,7 @@ def write_large_model(folder: Path, small: Path) -> Path:
     weights |= dict.fromkeys([*norms, "norm"], np.ones(WIDTH, pool.dtype))
 
     folder.mkdir()
-    for name in set(FILES) - {"config.json", "model.safetensors"}:
+    for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(small / name, folder)
     (folder / "config.json").write_text(json.dumps(config))
     safetensors.numpy.save_file({f"model.{k}.weight": x for k, x in weights.items()}, folder / "model.safetensors")
@@ -52,28 +54,29 @@ def _megabytes(supervisor: int, field: str) -> float:
 
 
 async def _measure(folder: Path, threads: int) -> dict[str, float]:
-    figures, texts = {"Checkpoint, MB": (folder / "model.safetensors").stat().st_size / 1e6}, Texts(folder)
+    figures = {"Checkpoint, MB": (folder / "model.safetensors").stat().st_size / 1e6}
+    passages = Passages(SMOLLM2_135M.tokenizer)
     with TemporaryDirectory() as store:
         flags = ["--model", f"model={folder}", "--precision", "int8", "--data-dir", store]
         for start in ("First start", "Restart"):
             began = time.perf_counter()
             with opserve_server(threads, *flags) as server:
-                caller = caller_of(server.url, texts)
+                caller = caller_of(server.url, passages)
                 async with caller.client:
-                    await caller.stream(texts(8), 1)
+                    await caller.complete(passages(8), 1)
                     figures[f"{start} to the first token, s"] = time.perf_counter() - began
                     if start == "Restart":
                         figures["Private memory, MB"] = _megabytes(server.pid, "RssAnon")
                         figures["Mapped files in memory, MB"] = _megabytes(server.pid, "RssFile")
-                        figures["One stream, ms a token"] = 1000 / await caller.one_stream(tokens=48)
-                        figures["A prompt of 600 tokens, ms a token"] = 1000 / await caller.prompt()
-                        figures["12 streams, ms a token"] = 1000 / await caller.many_streams(tokens=16)
+                        figures["One stream, ms a token"] = (await caller.one_stream(48)).ms_a_token
+                        figures["A prompt of 600 tokens, ms a token"] = (await caller.prompt()).ms_a_token
+                        figures[f"{STREAMS} streams, ms a token"] = (await caller.many_streams(16)).ms_a_token
     return figures
 
 
 def small_and_large(threads: int) -> Iterator[list[str]]:
     with TemporaryDirectory() as scratch:
-        folders = [folder := smollm2_folder(), write_large_model(Path(scratch, "large"), folder)]
+        folders = [folder := SMOLLM2_135M.folder, write_large_model(Path(scratch, "large"), folder)]
         small, large = (asyncio.run(_measure(folder, threads)) for folder in folders)
     for name in small:
         yield [name, figure(small[name]), figure(large[name]), f"{large[name] / small[name]:.1f}×"]

@@ -90,10 +90,12 @@ def onnx_runtime(work: Kernel, inputs: Arrays, threads: int) -> Sequence[Way]:
     return ways
 
 
-def openvino_request(model: Any, threads: int, precision: str = "f32") -> Any:
+def openvino_request(model: Any, threads: int, precision: str | None = "f32") -> Any:
+    """With no precision it takes its default, which is bfloat16 where the processor has it."""
     import openvino
 
-    config = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    config |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     return openvino.Core().compile_model(model, "CPU", config).create_infer_request()
 
 

@@ -24,6 +24,22 @@ def minilm_flops(length: int) -> int:
     return 6 * (2 * 12 * 384**2 * length + 4 * 384 * length**2)
 
 
+@cache
+def tokenizer(most_tokens: int) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(minilm_path("tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(most_tokens)
+    return tokenizer
+
+
+def padded(rows: Sequence[list[int]]) -> dict[str, Any]:
+    longest = max(map(len, rows))
+    ids = np.array([row + [0] * (longest - len(row)) for row in rows])
+    return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+
+
 def tokens(lengths: Sequence[int], seed: int = 0) -> dict[str, Any]:
     mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
     ids = np.random.default_rng(seed).integers(1000, 30000, mask.shape) * mask
@@ -34,7 +50,7 @@ def tokens(lengths: Sequence[int], seed: int = 0) -> dict[str, Any]:
 class MiniLM:
     batch: int
     length: int
-    target: float
+    target: float | None
     padded: bool = False
     precision: str | None = None
 

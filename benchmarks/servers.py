@@ -14,7 +14,7 @@ from typing import NamedTuple
 import httpx
 
 KEY = "benchmark-key-0123456789"
-START_SECONDS = 120
+START_SECONDS = 600  # a large model is quantised as it loads
 
 
 class Running(NamedTuple):

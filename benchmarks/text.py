@@ -1,4 +1,7 @@
-"""Text in, vectors out: MiniLM behind /v1/embeddings, beside peers that tokenize and run in process."""
+"""Text in, vectors out: MiniLM behind /v1/embeddings, beside peers that tokenize and run in process.
+
+The peers cut a text at the model's limit, so the server is told to as well.
+"""
 
 import json
 import random
@@ -8,10 +11,10 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -19,12 +22,15 @@ from typing import Any
 import numpy as np
 
 from .harness import Arrays, Library, Way, cleanup
-from .libraries import onnx_session
-from .model import minilm_flops, minilm_path
+from .libraries import onnx_session, openvino_request
+from .model import minilm_flops, minilm_path, padded, tokenizer
 from .servers import KEY, opserve_server
+from .static_int8 import static_int8_path
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-MAX_TOKENS, PEERS_BATCH = 256, 32
+MAX_TOKENS = 256
+# A peer takes the better of these. Small batches have less padding, and large ones more rows for each weight.
+PEERS_BATCHES = (32, 8)
 QUERY_CLIENTS, INGEST_CLIENTS, BUDGET_TOKENS = 32, 4, 1024
 RATE_SECONDS, LATENCY_SECONDS = 2, 8
 LOAD_COLUMNS = [
@@ -64,7 +70,7 @@ class Paragraphs:
         return f"MiniLM, 256 paragraphs, {self.precision}"
 
     def flops(self) -> float | None:
-        lengths = (len(encoding) for encoding in _tokenizer().encode_batch_fast(paragraphs()))
+        lengths = (len(encoding) for encoding in tokenizer(MAX_TOKENS).encode_batch_fast(paragraphs()))
         return sum(map(minilm_flops, lengths)) if self.precision == "float32" else None
 
     def inputs(self) -> Arrays:
@@ -83,41 +89,47 @@ class Paragraphs:
 
 @cache
 def _in_float32() -> Any:
-    return _onnx_embedder(minilm_path(), 2)(paragraphs())
+    return _in_onnx_runtime(minilm_path(), paragraphs(), 2)[0]()[0]
 
 
-@cache
-def _tokenizer() -> Any:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(minilm_path("tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
-    return tokenizer
-
-
-def _onnx_embedder(file: str, threads: int) -> Any:
-    session, tokenizer = onnx_session(file, threads), _tokenizer()
-
-    def embed(texts: list[str]) -> Any:
-        rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+def _embedding_ways(hidden_states: Callable[[Arrays], Any], texts: list[str]) -> list[Way]:
+    def embed(batch_size: int) -> list[Any]:
+        rows = [encoding.ids for encoding in tokenizer(MAX_TOKENS).encode_batch_fast(texts)]
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         sums = np.empty((len(rows), 384), np.float32)
-        for start in range(0, len(rows), PEERS_BATCH):
-            batch = order[start : start + PEERS_BATCH]
-            ids = np.array([rows[index] + [0] * (len(rows[batch[0]]) - len(rows[index])) for index in batch])
-            mask = (ids != 0).astype(np.int64)
-            [hidden] = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
-            sums[batch] = (mask[:, None].astype(np.float32) @ hidden)[:, 0]
-        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+        for start in range(0, len(rows), batch_size):
+            batch = order[start : start + batch_size]
+            inputs = padded([rows[index] for index in batch])
+            sums[batch] = (inputs["attention_mask"][:, None].astype(np.float32) @ hidden_states(inputs))[:, 0]
+        return [sums / np.linalg.norm(sums, axis=1, keepdims=True)]
 
-    return embed
+    return [partial(embed, size) for size in PEERS_BATCHES]
+
+
+def _in_onnx_runtime(file: str, texts: list[str], threads: int) -> list[Way]:
+    session = onnx_session(file, threads)
+    return _embedding_ways(lambda inputs: session.run(None, inputs)[0], texts)
+
+
+def _in_openvino(file: str, precision: str | None, texts: list[str], threads: int) -> list[Way]:
+    request = openvino_request(file, threads, precision)
+    return _embedding_ways(lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0], texts)
 
 
 def onnx_runtime(work: Paragraphs, inputs: Arrays, threads: int) -> Sequence[Way]:
     file = minilm_path("onnx/model_quantized.onnx") if work.precision == "int8" else minilm_path()
-    embed = _onnx_embedder(file, threads)
-    return [lambda: [embed(inputs["texts"])]]
+    return _in_onnx_runtime(file, inputs["texts"], threads)
+
+
+def openvino_by_default(work: Paragraphs, inputs: Arrays, threads: int) -> Sequence[Way]:
+    return _in_openvino(minilm_path(), None, inputs["texts"], threads) if work.precision == "int16" else []
+
+
+def openvino_static(work: Paragraphs, inputs: Arrays, threads: int) -> Sequence[Way]:
+    if work.precision != "int8":
+        return []
+    file = static_int8_path()
+    return [way for precision in (None, "f32") for way in _in_openvino(file, precision, inputs["texts"], threads)]
 
 
 def sentence_transformers(work: Paragraphs, inputs: Arrays, threads: int) -> Sequence[Way]:
@@ -128,12 +140,12 @@ def sentence_transformers(work: Paragraphs, inputs: Arrays, threads: int) -> Seq
 
     torch.set_num_threads(threads)
     model = SentenceTransformer(MODEL, device="cpu")
-    return [lambda: [model.encode(inputs["texts"], batch_size=PEERS_BATCH)]]
+    return [lambda: [model.encode(inputs["texts"], batch_size=PEERS_BATCHES[0])]]
 
 
 @cache
 def _server(threads: int) -> str:
-    return cleanup.enter_context(opserve_server(threads)).url
+    return cleanup.enter_context(opserve_server(threads, "--truncate")).url
 
 
 def _served(url: str, precision: str) -> Any:
@@ -152,11 +164,13 @@ def through_openais_client(work: Paragraphs, inputs: Arrays, threads: int) -> Se
     return [lambda: [[entry.embedding for entry in embeddings.create(model="minilm", input=inputs["texts"]).data]]]
 
 
-WORKLOADS = [Paragraphs("float32", 1.8, 0.999999), Paragraphs("int16", 2.6, 0.99999), Paragraphs("int8", 1.8, 0.998)]
+WORKLOADS = [Paragraphs("float32", 1.8, 0.999999), Paragraphs("int16", 1.4, 0.99999), Paragraphs("int8", 1.25, 0.998)]
 LIBRARIES: Mapping[str, Library] = {
     "opserve": through_openais_client,
     "sentence-transformers": sentence_transformers,
     "ONNX Runtime": onnx_runtime,
+    "OpenVINO, default": openvino_by_default,
+    "OpenVINO, static int8": openvino_static,
 }
 
 
@@ -212,6 +226,6 @@ def _rate_and_latency(url: str, precision: str) -> list[str]:
 
 
 def under_load(threads: int, precisions: Sequence[str]) -> Iterator[list[str]]:
-    with opserve_server(threads) as running:
+    with opserve_server(threads, "--truncate") as running:
         for precision in precisions:
             yield _rate_and_latency(running.url, precision)
