@@ -79,7 +79,10 @@ NB_MODULE(_native, module) {
 #define AS_TEXT(name) #name,
   module.attr("KERNELS") = names({VECTOR_KERNELS(AS_TEXT) INDEXING_KERNELS(AS_TEXT)});
   module.attr("MAP_FUNCTIONS") = names({MAP_FUNCTIONS(AS_TEXT)});
-  module.attr("WEIGHT_FORMATS") = names({WEIGHT_FORMATS(AS_TEXT)});
+#define AS_ITEM(name, precision, ...) formats[#name] = precision;
+  nb::dict formats;
+  WEIGHT_FORMATS(AS_ITEM)
+  module.attr("WEIGHT_FORMATS") = formats;
   module.attr("REDUCTIONS") = names({REDUCTIONS(AS_TEXT)});
 
   nb::class_<BlockFormat>(module, "BlockFormat")
@@ -117,6 +120,11 @@ NB_MODULE(_native, module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
       .def_prop_ro("panel_bytes", [](const Runtime& runtime) { return runtime.kernels.panel_bytes; })
+      .def("sizes_of",
+           [](const Runtime& runtime, int format, i64 depth) {
+             const FormatSizes sizes = runtime.kernels.sizes_of(WeightFormat(format), depth);
+             return nb::make_tuple(sizes.width, sizes.row_words, sizes.panel_words);
+           })
       .def_ro("has_bfloat16", &Runtime::has_bfloat16)
       .def_rw("has_vnni", &Runtime::has_vnni)
       .def("fma_ceiling", &Runtime::fma_ceiling, nb::call_guard<nb::gil_scoped_release>());

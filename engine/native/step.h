@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "formats.h"
+
 #define INLINE inline __attribute__((always_inline))
 
 namespace opserve {
@@ -133,9 +135,6 @@ using Kernel = void(const Step& step, Context& context);
   X(attention_backward) X(paged_attention) X(rotary) X(dequantize_blocks)
 #define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(top_k) X(cum_sum) X(iota) X(literal)
 #define REDUCTIONS(X) X(sum) X(mean) X(prod) X(max) X(min)
-// How a product's right operand is held: see matmul.cpp, and for the last three quantized.h.
-#define WEIGHT_FORMATS(X) \
-  X(strided) X(strided_to_bfloat16) X(panels) X(bfloat16_pairs) X(int16_to_float32) X(int16) X(int8) X(int8_vnni)
 #define MAP_FUNCTIONS(X)                                                                                      \
   X(cast) X(neg) X(abs) X(sign) X(relu) X(floor) X(ceil) X(round) X(sqrt) X(exp) X(log) X(sin) X(cos) X(erf) \
   X(tanh) X(sigmoid) X(softplus) X(gelu) X(gelu_tanh) X(swish) X(checked_index) X(checked_mask)              \
@@ -145,7 +144,6 @@ using Kernel = void(const Step& step, Context& context);
 
 #define AS_ENUMERATOR(name) name,
 enum class Reduction { REDUCTIONS(AS_ENUMERATOR) };
-enum class WeightFormat { WEIGHT_FORMATS(AS_ENUMERATOR) };
 enum class MapFunction { MAP_FUNCTIONS(AS_ENUMERATOR) };
 
 #define AS_DECLARATION(name) Kernel name;
@@ -158,6 +156,7 @@ struct KernelSet {
   int panel_bytes;  // the width of a packed right operand's panels
   bool imitates_bfloat16;
   double (*spin_fma)(i64 turns);  // does nothing but multiply and add; gives the count of operations
+  FormatSizes (*sizes_of)(WeightFormat format, i64 depth);
 };
 
 }  // namespace opserve

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 KERNELS: tuple[str, ...]
 MAP_FUNCTIONS: tuple[str, ...]
 REDUCTIONS: tuple[str, ...]
-WEIGHT_FORMATS: tuple[str, ...]
+WEIGHT_FORMATS: dict[str, str]
 
 class BlockFormat:
     values: int
@@ -33,6 +33,7 @@ class Runtime:
     def panel_bytes(self) -> int: ...
     @property
     def has_bfloat16(self) -> bool: ...
+    def sizes_of(self, format: int, depth: int) -> tuple[int, int, int]: ...
     def fma_ceiling(self) -> float: ...
 
 class Constants:

@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from .backends.cuda import open_gpu
 from .compiler.backend import PRECISIONS
 from .compiler.fold import WeightCache
 from .compiler.graph import GradSpec, Graph, InputSpec, find_op, parse_graph, parse_node
+from .compiler.measuring import Sample, calibrate
 from .compiler.pipeline import Compiler
 from .compiler.size_names import with_shared_sizes
 from .compiler.variant import Fetches
@@ -26,7 +28,7 @@ from .core.tensors import MAX_RANK, Stored, Tensor, Untyped, dtype_of
 from .core.validation import validate
 from .runtime.call import Binding, Call, Result
 from .runtime.compiled import CompiledGraph, NotQuick
-from .runtime.feeds import as_constant, op_feeds
+from .runtime.feeds import as_constant, check_inputs, op_feeds
 from .runtime.sent_graphs import SentGraphs
 
 _WHOLE = Fetches()
@@ -126,12 +128,17 @@ class Engine:
         precision: str | None = None,
         padding_mask: str | None = None,
         batch: bool = False,
+        sample: Sample = (),
     ) -> CompiledGraph:
         """Verifies a graph that will be called often, and folds and packs its constants, which must not change.
-        With `batch`, it also tries to prove that calls may share a run: see `batching.batchable`."""
+        With `batch`, it also tries to prove that calls may share a run: see `batching.batchable`. int4 measures the
+        graph's activations on `sample`: the inputs of a few typical calls, all of the same shapes."""
         if precision not in (None, *PRECISIONS):
             known = f"{', '.join(map(quoted, PRECISIONS[:-1]))} or {quoted(PRECISIONS[-1])}"
             raise Invalid(f"precision must be {known}, but is {quoted(precision)}", "options.precision")
+        if precision == "int4" and not sample:
+            reason = "int4 measures a model's activations on text, and this graph has no tokenizer"
+            raise Invalid(f"{reason}; use int8, which measures nothing", "options.precision")
         parsed = parse_graph(graph, self.limits)
         if padding_mask is not None and padding_mask not in parsed.inputs:
             message = f"the graph has no input {quoted(padding_mask)}.{nearest(padding_mask, parsed.inputs)}"
@@ -143,6 +150,11 @@ class Engine:
         compiled = self._compiled(parsed, own, precision=precision, padding_mask=padding_mask, batch=batch)
         with Context(current_context().cancel):  # weights have a budget of their own, so nothing is reserved
             compiled.verify({})
+            if self._backend.precision(precision) == "int4":
+                sample = [{name: x for name, x in inputs.items() if name in parsed.inputs} for inputs in sample]
+                for inputs in sample:
+                    check_inputs(parsed, compiled.feeds(inputs, None, None), set(parsed.inputs))
+                compiled.compiler = replace(compiled.compiler, calibration=calibrate(compiled.compiler, sample))
             compiled.prepare()
         return compiled
 

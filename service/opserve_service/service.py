@@ -46,7 +46,7 @@ class Service:
         self.engines = [Engine(device, threads, limits=limits, weight_cache=cache) for device in settings.devices]
         self.scheduler = Scheduler(settings, self.engines)
         self._loader = Loader(settings, self.scheduler)
-        self.store = Store(settings.data_dir, settings.store_quota, self.engines, cache, self._loader.load)
+        self.store = Store(settings.data_dir, settings.store_quota, self.engines, cache, self._loader)
         self.text_models = TextModels(self.store)
         self.state = "starting"
         """Then "ready", and at last "draining" or "failed"."""

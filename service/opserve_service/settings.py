@@ -74,8 +74,8 @@ class Settings(BaseSettings):
 
     model: Sources = []
     """A model to serve: hf://org/name or a folder, with name= before it to choose its name. It may be repeated."""
-    precision: Literal["float32", "bfloat16", "int16", "int8"] | None = None
-    """What the matrix products of each --model may compute in: float32, bfloat16, int16 or int8."""
+    precision: Literal["float32", "bfloat16", "int16", "int8", "int4"] | None = None
+    """What the matrix products of each --model may compute in: float32, bfloat16, int16, int8 or int4."""
     truncate: bool = False
     """Cut a text that is over its encoder's limit, unless the request says otherwise. By default it is read whole."""
 

@@ -107,7 +107,7 @@ def test_an_encoder_is_padded_merged_and_sliced(engine, hiding, precision):
     g, hidden, real = encoder(MASKS["holes"], hiding)
     pooled = g.div(g.reduce_sum(g.mul(hidden, real), axes=[1]), g.reduce_sum(real, axes=[1]))
     graph = g.graph(hidden, pooled, g.gather(hidden, np.int64(0), axis=1))
-    compiled = engine.compile(graph, padding_mask="mask", batch=True, precision=precision)
+    compiled = engine.compile(graph, padding_mask="mask", batch=True, precision=precision, sample=[g.feeds])
     feeds = [{name: x[:b, :t] for name, x in g.feeds.items()} for b, t in [(3, 70), (1, 9), (2, 1), (1, 3)]]
     assert compare(engine, compiled, *feeds)[0] == {"merged": 8, "padded": 6, "sliced": 2}
     member = batchable(engine.bind(compiled, feeds[0]))

@@ -26,4 +26,5 @@ def cramped(tmp_path_factory):
     with ChatServer(tmp_path_factory.mktemp("cramped"), *flags) as server:
         server.push()
         server.push("int8", precision="int8", seed=1)
+        server.push("int4", precision="int4", seed=2)
         yield server

@@ -46,7 +46,7 @@ def scored_tokens(replies, count):
     return choices
 
 
-@pytest.mark.parametrize("models", [["llama"], ["llama", "int8"]], ids="+".join)
+@pytest.mark.parametrize("models", [["llama"], ["llama", "int8", "int4"]], ids="+".join)
 def test_random_arrivals_hang_ups_and_evictions_change_no_bit(cramped, models):
     rng = random.Random(len(models))
     requests = [random_request(rng, models) for _ in range(12)]

@@ -15,7 +15,7 @@ def under(schema, **options):
     return {"messages": HELLO, "response_format": response_format, "ignore_eos": False, "max_tokens": 300} | options
 
 
-@pytest.mark.parametrize("value", ["<|im_end|>", "cat </s><s>", 1234567890123456789, 2**64 - 1])
+@pytest.mark.parametrize("value", ["<|im_end|>", "cat </s><s>", 1234567890123456789, 2**64 - 1, 10**30 + 1])
 def test_a_constant_comes_back_as_it_was_sent(served, value):
     [choice] = complete(served, CHAT, **under({"enum": [value]}))["choices"]
     assert (json.loads(choice["message"]["content"]), choice["finish_reason"]) == (value, "stop")

@@ -111,3 +111,12 @@ def test_a_million_bytes_are_tokenized_within_a_small_budget(tmp_path):
     with Harness(memory_budget_bytes=64 << 20) as harness:
         [ids] = harness.run(encode.tokenize, harness.load(write_bert(tmp_path)), ["東京" * 170_000])
         assert len(ids) == 340_002
+
+
+def test_a_graph_that_would_read_its_padding_is_given_none(harness, embedder):
+    g = opserve.Graph()
+    ids, _ = (g.input(key, "int64", ["batch", "length"]) for key in ("input_ids", "attention_mask"))
+    g.output("embedding", g.reduce_mean(g.cast(ids, "float32"), axes=[1], keepdims=True))
+    g.text = embedder.text
+    model, texts = harness.load(g), ["cat", "the cat sat", "dog"]
+    assert harness.run(encode.embed, model, texts) == [harness.run(encode.embed, model, [text])[0] for text in texts]

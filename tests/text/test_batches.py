@@ -19,7 +19,7 @@ from tests.text.reference import sentences
 def test_batches_hold_every_text_once_within_the_budget(seed):
     draw = random.Random(seed)
     lengths = [draw.choice([0, 2, draw.randint(1, 150)]) for _ in range(300)]
-    batches = list(cut(lengths, 100))
+    batches = list(cut(lengths, 100, may_pad=True))
     assert sorted(index for batch in batches for index in batch) == list(range(300))
     for sizes in ([lengths[index] for index in batch] for batch in batches):
         assert len(sizes) == 1 or (sum(sizes) <= 100 and len(sizes) * sizes[0] <= 200 and sizes[0] == max(sizes))

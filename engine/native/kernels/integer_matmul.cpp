@@ -206,9 +206,11 @@ void integer_matmul(const Step& step, Context& context) {
     return multiply<Int16Tile<true, 6, 0>>(step, context);
   }
   if (context.has_vnni() && format == WeightFormat::int8_vnni) return multiply<Int8Tile<true>>(step, context);
+  if (context.has_vnni() && format == WeightFormat::int4_vnni) return multiply<Int8Tile<true, true>>(step, context);
 #endif
   if (format == WeightFormat::int16) return multiply<Int16Tile<false, 4, 0b1111>>(step, context);
   if (format == WeightFormat::int8) return multiply<Int8Tile<false>>(step, context);
+  if (format == WeightFormat::int4) return multiply<Int8Tile<false, true>>(step, context);
   context.malformed();
 }
 

@@ -127,9 +127,10 @@ struct Int16Tile : Int16Layout {
   }
 };
 
-template <bool Vnni>
-struct Int8Tile : Int8Layout<Vnni> {
-  using L = Int8Layout<Vnni>;
+// With `Int4`, it looks up each weight's byte as it reads its code.
+template <bool Vnni, bool Int4 = false>
+struct Int8Tile : std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>> {
+  using L = std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>>;
   using L::kVectors, L::kWidth;
   static constexpr int kRows = Vnni || kVectorBytes == 64 ? 6 : 4, kScaleGroups = 1;
   // A group is so short that loading and storing its totals would cost a tenth, which is why the panel is narrow.
@@ -142,7 +143,7 @@ struct Int8Tile : Int8Layout<Vnni> {
       each_sum<Rows, kVectors>([&](int r, int v) INLINED { sums[r][v] = a.splat_word(r, L::kCorrections + chain); });
       UNROLL for (int word = chain * L::kChainWords; word < (chain + 1) * L::kChainWords; ++word) {
         if (word % kPaceWords == 0) prefetch();
-        load_words(weights, b + word * kWidth);
+        load_weights(weights, b, word);
         repeat<Rows>([&](int r) INLINED { add(sums[r], weights, a.splat_word(r, word)); });
       }
       each_sum<Rows, kVectors>([&](int r, int v) INLINED {
@@ -150,7 +151,7 @@ struct Int8Tile : Int8Layout<Vnni> {
         wide[r][v] = chain ? wide[r][v] + sum : sum;
       });
     }
-    const auto* halves = reinterpret_cast<const BrainFloat*>(b + kGroupWords * kWidth);
+    const auto* halves = reinterpret_cast<const BrainFloat*>(b + L::panel_words(1)) - kWidth;
     F32 scales[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = widen(halves + v * kLanes<float>);
     each_sum<Rows, kVectors>([&](int r, int v)
@@ -159,6 +160,18 @@ struct Int8Tile : Int8Layout<Vnni> {
   }
 
  private:
+  INLINE static void load_weights(U32 (&weights)[kVectors], const Word* group, int word) {
+    load_words(weights, group + (Int4 ? word / 2 : word) * kWidth);
+    if constexpr (Int4) {
+      constexpr auto kTable = []<int... Byte>(std::integer_sequence<int, Byte...>) {
+        return Vec<std::uint8_t>{std::uint8_t(128 + (Byte & 8 ? -1 : 1) * L::kLevels[Byte & 7])...};
+      }(std::make_integer_sequence<int, kVectorBytes>());
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        weights[v] = look_up_bytes(U32(kTable), weights[v] >> word % 2 * 4 & 0x0f0f0f0f);
+      }
+    }
+  }
+
   // Without VNNI a sum is two 16-bit halves, which may wrap around on their way to a total that fits.
   INLINE static void add(U32* sums, const U32* weights, U32 activations) {
     if constexpr (Vnni) {

@@ -1,4 +1,4 @@
-#include "matrix.h"
+#include "quantized.h"
 
 namespace opserve::ISA {
 namespace {
@@ -19,6 +19,6 @@ double spin_fma(i64 turns) {
 }  // namespace
 
 extern const KernelSet kernels = {VECTOR_KERNELS(AS_ENUMERATOR) kPanelVectors * kVectorBytes, kVectorBytes < 64,
-                                  spin_fma};
+                                  spin_fma, sizes_of};
 
 }  // namespace opserve::ISA

@@ -1,7 +1,8 @@
 // Turns floats into the operands of integer products. Each scale is as small as it can be without letting a sum
 // overflow, whatever the other operand holds: by Cauchy-Schwarz, a sum is at most the product of the two norms.
 //
-// Nothing here is rounded differently or summed in another order with wider vectors, so every instruction set agrees.
+// Nothing here is rounded differently or summed in another order with wider vectors, so every instruction set agrees,
+// but for the scales that int4 searches for.
 #include "functions.h"
 #include "halves.h"
 #include "quantized.h"
@@ -155,7 +156,7 @@ struct Int8Block : Int8Layout<Vnni> {
     }
   }
 
- private:
+ protected:
   static constexpr int kGroupVectors = L::kGroupDepth / kFloats, kWordVectors = kGroupWords / kFloats;
   static constexpr float kMostElement = 127;
   using Group = F32[kGroupVectors];
@@ -249,44 +250,114 @@ struct Int8Block : Int8Layout<Vnni> {
   }
 };
 
-// Quantizes up to a block of a row of x, from `k` on.
+// Only weights. Each group takes the scale that leaves the least error, which may clip its largest element.
+struct Int4Block : Int8Block<true> {
+  using B = Int8Block<true>;
+  using L = Int4Layout<true>;  // VNNI changes only the activations
+
+  static constexpr i64 panel_words(i64 groups) { return L::panel_words(groups); }
+
+  template <bool Weights>
+  static void quantize(Word* block, const float* x, int groups) {
+    Group rotated[B::kBlockGroups];
+    F32 units = splat(1.f);
+    I32 largest = B::rotate_all(rotated, x, groups);
+    if (max_across(~is_ordinary(largest) & 1)[0]) largest = B::rotate_unusual(rotated, x, groups, largest, units);
+    for (int group = 0; group < groups; ++group, block += L::row_words(1)) {
+      const float scale = largest[group] ? best_scale(rotated[group], F32(largest)[group]) : 0;
+      const F32 factor = inverse(splat(scale));
+      UNROLL for (int v = 0; v < kWordVectors; ++v) {
+        U32 codes = {};
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const F32 value = rotated[group][i * kWordVectors + v];
+          const U32 place = nearest<U32>(abs(value) * factor, [](int level) { return level; });
+          codes |= (place | U32(value) >> 31 << 3) << 8 * i;
+        }
+        store(block + v * kFloats, codes);
+      }
+      block[L::kScale] = bits_of(scale * units[group]);
+    }
+  }
+
+  static void place_in_panel(Word* panel, int column, const Word* block, int groups) {
+    for (; groups > 0; --groups, block += L::row_words(1), panel += L::panel_words(1)) {
+      for (int word = 0; word < kGroupWords; word += 2) {
+        panel[word / 2 * L::kWidth + column] = block[word] | block[word + 1] << 4;
+      }
+      reinterpret_cast<BrainFloat*>(panel + kGroupWords / 2 * L::kWidth)[column] =
+          BrainFloat::of(float_of(block[L::kScale]));
+    }
+  }
+
+ private:
+  // For each magnitude, entry(the index of the level that is nearest).
+  template <class V>
+  INLINE static V nearest(F32 magnitudes, const auto& entry) {
+    V found = splat(Lane<V>(entry(0)));
+    UNROLL for (int level = 1; level < 8; ++level) {
+      found = magnitudes > (L::kLevels[level - 1] + L::kLevels[level]) / 2.f ? splat(Lane<V>(entry(level))) : found;
+    }
+    return found;
+  }
+
+  // Tries levels for the largest element from 60 to 90, and fits a scale to the codes of each by least squares.
+  INLINE static float best_scale(const Group& x, float largest) {
+    float best = 0, scale = 0;
+    for (float top = 60; top <= 90; top += 2.5f) {
+      F32 products = {}, squares = {};
+      UNROLL for (const F32 vector : x) {
+        const F32 levels = nearest<F32>(abs(vector) * (top / largest), [](int level) { return L::kLevels[level]; });
+        products += abs(vector) * levels, squares += levels * levels;
+      }
+      const float product = sum_across(products)[0], fitted = product / sum_across(squares)[0];
+      scale = product * fitted > best ? fitted : scale, best = greater(best, product * fitted);
+    }
+    return float_of((bits_of(scale) + 0x8000) & 0xffff0000);
+  }
+};
+
+// Quantizes up to a block of a row of x, from `k` on, each element times its factor if there are any.
 template <class Block, bool Weights>
-void quantize_block(Word* block, const Operand& x, i64 row, i64 k) {
+void quantize_block(Word* block, const Operand& x, const Operand& factors, i64 row, i64 k) {
   const int depth = lesser<i64>(Block::kBlockDepth, x.shape[1] - k), groups = ceil_div(depth, Block::kGroupDepth);
   const char* from = x.data + (row * x.strides[0] + k * x.strides[1]) * size_of(x.dtype);
-  if (x.dtype == DType::f32 && x.strides[1] == 1 && depth == groups * Block::kGroupDepth) {
+  if (!factors && x.dtype == DType::f32 && x.strides[1] == 1 && depth == groups * Block::kGroupDepth) {
     return Block::template quantize<Weights>(block, reinterpret_cast<const float*>(from), groups);
   }
   alignas(kCacheLine) float copy[Block::kBlockDepth] = {};
   load_row(copy, from, x.dtype, x.strides[1], depth);
+  if (factors) {
+    sweep<float>(depth, [&](auto at) INLINED { at.put(copy, at.get(copy) * at.get(factors.as<float>() + k)); });
+  }
   Block::template quantize<Weights>(block, copy, groups);
 }
 
 template <class Block>
-void quantize_rows(const Operand& out, const Operand& x, Context& context) {
+void quantize_rows(const Operand& out, const Operand& x, const Operand& factors, Context& context) {
   const i64 depth = x.shape[1], words = Block::row_words(ceil_div(depth, Block::kGroupDepth));
   const i64 blocks = ceil_div(depth, Block::kBlockDepth);
   context.parallel_ranges(x.shape[0] * blocks, lesser<i64>(depth, Block::kBlockDepth), [&](i64 begin, i64 end) {
     for (i64 row = begin / blocks, block = begin % blocks; begin < end; ++begin) {
       Word* to = out.as<Word>() + row * words + block * Block::row_words(Block::kBlockGroups);
-      quantize_block<Block, false>(to, x, row, block * Block::kBlockDepth);
+      quantize_block<Block, false>(to, x, factors, row, block * Block::kBlockDepth);
       if (++block == blocks) block = 0, ++row;
     }
   });
 }
 
 template <class Block>
-void quantize_activations(const Operand& out, const Operand& x, Context& context) {
+void quantize_activations(const Operand& out, const Operand& x, const Operand& factors, Context& context) {
   const i64 words = Block::row_words(ceil_div(x.shape[1], Block::kGroupDepth));
   if (!out.fits_densely(DType::i32, x.shape[0], words)) return context.malformed();
   // int8's groups share nothing, so rows that follow each other are taken as one, which fills its blocks.
-  const bool joins = !std::is_same_v<Block, Int16Block> && x.is_dense() && x.shape[1] % Block::kGroupDepth == 0;
+  const bool joins =
+      !std::is_same_v<Block, Int16Block> && !factors && x.is_dense() && x.shape[1] % Block::kGroupDepth == 0;
   const i64 shape[] = {1, x.count()};
-  quantize_rows<Block>(out, joins ? Operand{x.data, x.dtype, 2, shape, x.strides} : x, context);
+  quantize_rows<Block>(out, joins ? Operand{x.data, x.dtype, 2, shape, x.strides} : x, factors, context);
 }
 
 template <class Block>
-void quantize_weights(const Operand& out, const Operand& x, Context& context) {
+void quantize_weights(const Operand& out, const Operand& x, const Operand& factors, Context& context) {
   const i64 groups = ceil_div(x.shape[1], Block::kGroupDepth), blocks = ceil_div(groups, Block::kBlockGroups);
   const i64 panels = ceil_div(x.shape[0], Block::kWidth), words = Block::panel_words(groups);
   if (!out.fits_densely(DType::i32, panels, words)) return context.malformed();
@@ -296,7 +367,7 @@ void quantize_weights(const Operand& out, const Operand& x, Context& context) {
     for (int column = 0; column < Block::kWidth; ++column) {
       alignas(kCacheLine) Word block[Block::row_words(Block::kBlockGroups)];
       // The last panel is filled up with its last column, whose results nothing stores.
-      quantize_block<Block, true>(block, x, lesser(panel * Block::kWidth + column, x.shape[0] - 1),
+      quantize_block<Block, true>(block, x, factors, lesser(panel * Block::kWidth + column, x.shape[0] - 1),
                                   first * Block::kGroupDepth);
       Block::place_in_panel(to, column, block, lesser<i64>(Block::kBlockGroups, groups - first));
     }
@@ -322,16 +393,19 @@ void dequantize_int16(float* to, const Word* panel, i64 k, i64 depth) {
   }
 }
 
-// out [rows, words], or for weights [panels, words] <- x [rows, K], in float32 or halves; format, whether x is weights
+// out [rows, words], or for weights [panels, words] <- x [rows, K], in float32 or halves, factors? [K]; format, whether
+// x is weights. The activations of int4 are those of int8.
 void quantize(const Step& step, Context& context) {
   auto run = [&]<class Block>(Block) {
-    (step.integer(1) ? quantize_weights<Block> : quantize_activations<Block>)(step[0], step[1], context);
+    (step.integer(1) ? quantize_weights<Block> : quantize_activations<Block>)(step[0], step[1], step[2], context);
   };
-  if (step[1].rank != 2) return context.malformed();
+  if (step[1].rank != 2 || !step[2].fits_densely(DType::f32, step[1].shape[1])) return context.malformed();
   switch (WeightFormat(step.integer(0))) {
     case WeightFormat::int16: return run(Int16Block());
     case WeightFormat::int8: return run(Int8Block<false>());
     case WeightFormat::int8_vnni: return run(Int8Block<true>());
+    case WeightFormat::int4:
+    case WeightFormat::int4_vnni: return quantize_weights<Int4Block>(step[0], step[1], step[2], context);
     default: return context.malformed();
   }
 }

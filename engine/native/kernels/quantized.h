@@ -1,8 +1,7 @@
 // How the operands of integer products are held. quantize.cpp writes them, and integer_matmul.cpp reads them.
 //
 // Everything is in 32-bit words. A row of activations, or a column of weights, is padded with zeros to whole groups of
-// 16 words along the depth. In weights each word has the same word of the next kWidth - 1 columns beside it. A change
-// to a layout needs a new LAYOUT in precisions.py, as packed weights are kept in files.
+// 16 words along the depth. In weights each word has the same word of the next kWidth - 1 columns beside it.
 #pragma once
 
 #include "matrix.h"
@@ -48,5 +47,18 @@ struct Int8Layout {
   static constexpr i64 row_words(i64 groups) { return groups * (kCorrections + kChains); }
   static constexpr i64 panel_words(i64 groups) { return groups * (kGroupWords * kWidth + kWidth / 2); }
 };
+
+// As int8, with the same activations, but each weight is a code for one of 16 levels, which suit the normal
+// distribution that the rotation leaves. Word i has the codes of int8's word 2i in its low nibbles, and those of 2i + 1
+// in its high ones. No 8 levels have a norm of over 200, so they too fit the 16-bit sums.
+template <bool Vnni>
+struct Int4Layout : Int8Layout<Vnni> {
+  using Int8Layout<Vnni>::kWidth;
+  static constexpr int kLevels[8] = {4, 11, 18, 26, 35, 44, 56, 70};  // a code from 8 on is the negative of one
+
+  static constexpr i64 panel_words(i64 groups) { return groups * (kGroupWords / 2 * kWidth + kWidth / 2); }
+};
+
+FormatSizes sizes_of(WeightFormat format, i64 depth);
 
 }  // namespace opserve::ISA

@@ -311,6 +311,22 @@ INLINE U16 multiply_bytes(U32 a, U32 b) {
 #endif
 }
 
+// For each byte of `codes`, which must be under 16, that byte of the table. Every 16 bytes of `table` are the same.
+INLINE U32 look_up_bytes(U32 table, U32 codes) {
+#if defined(__AVX512F__)
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+#elif defined(__AVX2__)
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+#elif defined(__aarch64__)
+  return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+#else
+  const auto entries = Vec<std::uint8_t>(table);
+  auto bytes = Vec<std::uint8_t>(codes);
+  for (int i = 0; i < kVectorBytes; ++i) bytes[i] = entries[bytes[i]];
+  return U32(bytes);
+#endif
+}
+
 // VNNI adds the same products to 32-bit sums. Only some processors have it, so it is in assembly, which needs no
 // compiler flag. With AVX2 it has an encoding of its own.
 #ifdef __AVX512F__

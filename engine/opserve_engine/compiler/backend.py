@@ -8,9 +8,10 @@ from .._native import Cancel
 from ..core.ir import Node, Value
 from ..core.sizes import Dim, Sizes
 from ..core.tensors import Array
+from .calibration import Calibration
 
 # What a graph may allow its matrix products to compute in.
-PRECISIONS = ("float32", "bfloat16", "int16", "int8")
+PRECISIONS = ("float32", "bfloat16", "int16", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,13 @@ class Backend(Protocol):
     device: str
     max_state_bytes: int | None  # how large a state should be at most, where it takes the device's own memory
 
-    def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> Program:
+    def compile(
+        self,
+        results: Sequence[Value],
+        precision: str | None,
+        free_lengths: Sequence[Dim],
+        calibration: Calibration | None = None,
+    ) -> Program:
         """Inputs are the values with a name and neither a node nor known contents. `free_lengths` are named sizes
         that may be rounded up: padding the inputs with zeros along them is proven to change no result."""
 

@@ -72,6 +72,11 @@ class ConstantFolder:
             folded.name = value.name
         return rewrite(results, replaced=replaced)
 
+    def remembered(self, key: str, like: Value, make: Callable[[], Array]) -> Array:
+        """An array of that type, which is kept as folded ones are."""
+        found = self._find(key, like)
+        return self._keep(key, make()) if found is None else found
+
     def _arrays(self, values: dict[str, Value], constants: Iterable[Value]) -> dict[str, Array]:
         limits = self._limits_for(_nbytes(values.values()), _nbytes(constants))
         arrays = {key: array for key, value in values.items() if (array := self._find(key, value)) is not None}

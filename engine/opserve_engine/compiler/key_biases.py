@@ -20,7 +20,7 @@ from .matching import beneath_views
 
 # Up to these biases, rounding is within the error of a product of size 1. An integer precision rounds keys to float16,
 # by about 2e-4, and bfloat16 rounds them by about as much as it errs in the product.
-_LARGEST_BIAS = {"int16": 1, "int8": 16, "bfloat16": 4}
+_LARGEST_BIAS = {"int16": 1, "int8": 16, "int4": 16, "bfloat16": 4}
 _ATTENTIONS = "attention", "paged_attention"  # by name, as each kind has its keys second
 _SUMS = ELEMENTWISE["add"], ELEMENTWISE["sub"]
 

@@ -112,7 +112,7 @@ def _pair_flops(attention: Node) -> int:
 
 
 def _cache_dtypes(attentions: Sequence[Node], compiler: Compiler) -> dict[Origin, str]:
-    if compiler.precision not in ("int16", "int8"):
+    if compiler.precision not in ("int16", "int8", "int4"):
         return {node.origin: "float32" for node in attentions}
     exact = with_biased_keys([node.out for node in attentions], compiler.precision, compiler.folder)
     return {node.origin: "float32" if node.origin in exact else "float16" for node in attentions}

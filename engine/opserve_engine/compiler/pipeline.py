@@ -13,6 +13,7 @@ from ..core.tensors import Stored, Untyped
 from ..ops.gradients import as_seed, differentiate, require_floating
 from ..ops.record import Operand, flat
 from .backend import Backend
+from .calibration import Calibration
 from .channels_last import keep_channels_last
 from .data_sizes import DataDependentSize
 from .first_token import narrow_to_first_token
@@ -41,6 +42,7 @@ class Compiler:
     padding_mask: str | None = None
     batch: bool = False
     by_position: Container[str] = ()  # the values whose shapes start as the padding mask's does
+    calibration: Calibration | None = None
 
     def outputs(self, fetches: Fetches) -> list[str]:
         return self.graph.outputs if fetches.outputs is None else list(fetches.outputs)
@@ -116,10 +118,11 @@ class Compiler:
             results += self._gradients(fetches, tracer, results.pop())
         results = simplify(keep_channels_last(results))
         grads: dict[str, int | slice] = {name: count + index for index, name in enumerate(fetches.wrt)}
-        program = self.backend.compile(results, self.precision, free_lengths)
+        program = self.backend.compile(results, self.precision, free_lengths, self.calibration)
         precision = self.backend.precision(self.precision)
         if self.precision not in (None, precision):
             notes.append(f"{self.precision} is allowed, but {self.backend.device} runs the products in {precision}.")
+        notes += self.calibration.notes if self.calibration else []
         return Variant(program, results, _places(named), grads or None, precision, notes, batching, proof is not None)
 
     def _batching(

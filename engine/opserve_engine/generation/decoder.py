@@ -84,7 +84,9 @@ class Decoder:
             step = step_graph(compiler)
             # Zeros add only empty chunks, and tokens that no chunk has.
             free_lengths = [Size.of(length) for name, length in LENGTHS.items() if name != CACHE]
-            self._program = compiler.backend.compile([step.logits], compiler.precision, free_lengths)
+            self._program = compiler.backend.compile(
+                [step.logits], compiler.precision, free_lengths, compiler.calibration
+            )
         self._assumptions, self._layers = assumptions.slacks, Counter(step.layers)
         self._plans: Cache[Plan] = Cache(_CACHED_STAGES)
         self.page_bytes, self.vocabulary = step.page_bytes, fixed(step.logits.shape[1])

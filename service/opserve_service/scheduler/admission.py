@@ -21,10 +21,11 @@ class Budget:
 class Reservation:
     """A part of the budget. Any thread may change it."""
 
-    __slots__ = ("_budget", "_bytes", "_flops", "_is_admitted")
+    __slots__ = ("_budget", "_bytes", "_flops", "_is_admitted", "_is_released")
 
     def __init__(self, budget: Budget) -> None:
         self._budget, self._bytes, self._flops, self._is_admitted = budget, 0, 0, False
+        self._is_released = False
 
     def admit(self, nbytes: int) -> None:
         """Counts it as a request in flight, whose body has this size."""
@@ -42,6 +43,8 @@ class Reservation:
         """Raises TooLarge for what could never fit, and Busy for what would fit later. Negative amounts always fit."""
         budget = self._budget
         with budget.lock:
+            if self._is_released:  # a step that was under way as its request ended
+                return
             all_bytes, all_flops = budget.bytes + nbytes, budget.flops + flops
             if all_bytes > budget.max_bytes or all_flops > budget.max_flops:
                 raise self._refusal(nbytes)
@@ -52,6 +55,7 @@ class Reservation:
     def release(self) -> None:
         budget = self._budget
         with budget.lock:
+            self._is_released = True
             budget.requests -= self._is_admitted
             budget.bytes -= self._bytes
             budget.flops -= self._flops

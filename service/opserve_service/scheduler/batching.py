@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from time import perf_counter
 
 from opserve.errors import Busy, TooLarge
-from opserve_engine import Call, Cancel, Engine, Result
-from opserve_engine.runtime import batching
+from opserve_engine import Call, Cancel, Engine, Result, batching
 
 from ..settings import Settings
 from .admission import Budget, Reservation

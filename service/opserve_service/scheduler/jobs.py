@@ -15,9 +15,7 @@ import numpy as np
 
 from opserve import wire
 from opserve.errors import Invalid
-from opserve_engine import Call, Cancel, Result
-from opserve_engine.runtime import batching
-from opserve_engine.runtime.batching import Batchable
+from opserve_engine import Call, Cancel, Result, batching
 
 FLOPS_A_BYTE = 16  # about what a core computes in the time that it moves a byte
 _PREEMPTING_RATIO = 4
@@ -35,7 +33,7 @@ class Job(ABC):
     is_abandoned = False
     finish_tag = 0.0
     """Its place in the fair queue."""
-    batchable: Batchable | None = None
+    batchable: batching.Batchable | None = None
     """Its rows, if it can share a run."""
     share = math.inf
     """How much of one batch its next turn fills."""
@@ -67,7 +65,7 @@ class CallJob(Job):
         self,
         call: Call,
         profile: bool,
-        batchable: Batchable | None,
+        batchable: batching.Batchable | None,
         share: float,
         note_time: Callable[[Call, float], None],
     ) -> None:
@@ -104,7 +102,7 @@ class CallJob(Job):
         self._note_time(self.call, seconds)
         return result
 
-    def _run_slice(self, whole: Batchable, cancel: Cancel) -> bool:
+    def _run_slice(self, whole: batching.Batchable, cancel: Cancel) -> bool:
         """Whether the next slice could run by itself."""
         part, start = whole.slice(self.rows_done, self.rows_done + self.slice_rows), perf_counter()
         call = batching.merge([part])

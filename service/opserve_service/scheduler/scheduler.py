@@ -7,8 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from opserve.errors import Invalid, OpserveError
-from opserve_engine import Call, Cancel, Engine, NotQuick, Result
-from opserve_engine.runtime.batching import Batchable, batchable
+from opserve_engine import Call, Cancel, Engine, NotQuick, Result, batching
 
 from ..settings import Settings
 from .admission import Budget, Reservation
@@ -84,7 +83,7 @@ class Scheduler:
         context.timings.batch = 1
         if (seconds_left := context.seconds_left) <= 0:
             raise context.why_stopped()
-        rows = None if profile else batchable(call)
+        rows = None if profile else batching.batchable(call)
         quick = _QUICK_SECONDS_IF_BATCHABLE if rows else QUICK_SECONDS
         # On a GPU, a run may compile a kernel, which nothing can stop.
         if not worker.jobs and worker.engine.device == "cpu" and worker.run_times.best(call) < quick:
@@ -119,7 +118,7 @@ class Scheduler:
                 context.reserve(needed[0] - held[0], needed[1] - held[1])
                 held = needed
                 share = worker.batch_size.share(call, tokens)
-                jobs.append(CallJob(call, False, batchable(call), share, worker.run_times.note))
+                jobs.append(CallJob(call, False, batching.batchable(call), share, worker.run_times.note))
                 worker.submit(jobs[-1])
                 if len(jobs) > 1:
                     await finish_oldest()
@@ -143,7 +142,7 @@ class Scheduler:
 
 
 def _run_on_loop(
-    context: RequestContext, worker: Worker, call: Call, cancel: Cancel, profile: bool, rows: Batchable | None
+    context: RequestContext, worker: Worker, call: Call, cancel: Cancel, profile: bool, rows: batching.Batchable | None
 ) -> Result:
     """The hop to a thread and back would be much of such a call's time."""
     start = perf_counter()

@@ -12,7 +12,7 @@ from opserve.progress import counted
 from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
 from . import text
-from .model import LoadText, Model, Options
+from .model import Model, Options, TextLoader
 from .registry import Compiled
 from .tensors import Mapped
 
@@ -84,7 +84,7 @@ def compile_stored(
     options: Options,
     engines: Sequence[Engine],
     load: Callable[[str], Mapped],
-    load_text: LoadText | None,
+    text_loader: TextLoader | None,
 ) -> Compiled:
     """Its model is version 0, until `Compiled.numbered`."""
     constants, files, arrays = {}, {}, {}
@@ -101,19 +101,20 @@ def compile_stored(
         constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
         arrays[value["ref"]] = array
     source = without_text(graph) | {"constants": constants}
-    compiled = {engine.device: engine.compile(source, **dict(options)) for engine in engines}
+    config, sample = None, []
+    if "text" in graph:
+        tokenizer, files[ref] = load(ref := graph["text"]["tokenizer"]["ref"])
+        check_files(tokenizer)
+        config = text.config_of(graph["text"], tokenizer)
+    if config and text_loader and options.precision == "int4":
+        sample = text_loader.sample(config, ref)
+    compiled = {engine.device: engine.compile(source, **dict(options), sample=sample) for engine in engines}
     # Packing has checked the files that it read. These are the ones that calls read as they are.
     check_files(*(arrays[key] for each in compiled.values() for key in each.weights() if key in arrays))
     if options.batch:
         _check_rows(compiled[engines[0].device])
     model = Model(name, 0, compiled, options)
-    if "text" in graph:
-        ref = graph["text"]["tokenizer"]["ref"]
-        tokenizer, files[ref] = load(ref)
-        check_files(tokenizer)
-        if load_text:
-            model = load_text(model, text.config_of(graph["text"], tokenizer), ref)
-    return Compiled(model, files)
+    return Compiled(text_loader.load(model, config, ref) if config and text_loader else model, files)
 
 
 def _check_rows(graph: CompiledGraph) -> None:

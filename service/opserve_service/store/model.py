@@ -1,13 +1,13 @@
 """A version of a registered graph, compiled, and the options that it was registered with."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from pydantic import ConfigDict, StrictBool, StrictStr
 
 from opserve.text import TextConfig
-from opserve_engine import CompiledGraph
-from opserve_engine.core.validation import Schema
+from opserve.wire import Array
+from opserve_engine import CompiledGraph, Schema
 
 
 class Options(Schema):
@@ -16,7 +16,7 @@ class Options(Schema):
     batch: StrictBool = False
     """Axis 0 of every input and output holds independent rows, so calls may be batched, and large ones sliced."""
     precision: StrictStr | None = None
-    """What matrix products may compute in: "float32", "bfloat16", "int16" or "int8"."""
+    """What matrix products may compute in: "float32", "bfloat16", "int16", "int8" or, for a text model, "int4"."""
     padding_mask: StrictStr | None = None
     """An input of 0 and 1. Positions where it is 0 may be skipped, and are zero in per-position outputs."""
 
@@ -35,5 +35,11 @@ class Model:
         return next(iter(self.compiled.values()))
 
 
-LoadText = Callable[[Model, TextConfig, str], Model]
-"""Gives a compiled version what it needs to serve text, from its config and its tokenizer's ref."""
+class TextLoader(Protocol):
+    """Knows text, as the store does not. It is given a version's config, and the ref of its tokenizer."""
+
+    def sample(self, config: TextConfig, tokenizer_ref: str) -> list[dict[str, Array]]:
+        """Typical calls, with every input that a text model may take."""
+
+    def load(self, model: Model, config: TextConfig, tokenizer_ref: str) -> Model:
+        """The compiled version, with what it needs to serve text."""

@@ -23,7 +23,7 @@ from .folder import DataFolder
 from .graph_files import Index, Summary, Version, fingerprint
 from .graphs import GraphFolder, all_graphs
 from .indexes import Indexes
-from .model import LoadText, Model, Options
+from .model import Model, Options, TextLoader
 from .progress_log import logging_progress
 from .registry import Compiled, Registry
 from .tensor_file import file_of
@@ -47,11 +47,11 @@ class Store:
         quota: int,
         engines: Sequence[Engine],
         cache: WeightCache | None = None,
-        load_text: LoadText | None = None,
+        text_loader: TextLoader | None = None,
     ) -> None:
         self.folder = DataFolder(data_dir, quota)
         self.tensors = Tensors(self.folder)
-        self._engines, self._cache, self._load_text = engines, cache, load_text
+        self._engines, self._cache, self._text_loader = engines, cache, text_loader
         self._indexes = Indexes(self.folder)
         self._registry = Registry(engines[0].limits.weight_bytes, self._compile_version)
         # Threads of its own, so that a slow disk holds up no call that does not need it.
@@ -145,7 +145,7 @@ class Store:
                     self.tensors.renew(ref)
                     return upload.mapped.get(ref) or self.tensors.load(ref)
 
-                compiled = compile_stored(folder.name, graph, options, self._engines, load, self._load_text)
+                compiled = compile_stored(folder.name, graph, options, self._engines, load, self._text_loader)
                 stored = normalised(graph)
                 with self.folder.changing():
                     version = self._add_version(folder, stored, options, compiled, upload, changes)
@@ -240,7 +240,7 @@ class Store:
         try:
             options = validate(Options, version.options, "options")
             with logging_progress(graph.name):
-                compiled = compile_stored(graph.name, version.graph, options, self._engines, load, self._load_text)
+                compiled = compile_stored(graph.name, version.graph, options, self._engines, load, self._text_loader)
             return compiled.numbered(number)
         except (Invalid, TooLarge) as error:  # It compiled for its writer: a newer release, or one with higher limits.
             raise Fault(file, f"holds a graph that this server cannot compile: {error.message}") from None

@@ -6,8 +6,7 @@ import numpy as np
 
 from opserve import wire
 from opserve.text import TextConfig
-from opserve_engine import validate
-from opserve_engine.core.validation import Schema
+from opserve_engine import Schema, validate
 
 from .model import Options
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from opserve.errors import Invalid, NotFound, Unavailable
 from opserve.text import Task
-from opserve_engine.core.cache import Cache
+from opserve_engine import Cache
 
 from ..scheduler import RequestContext
 from ..settings import GRAPH_NAME

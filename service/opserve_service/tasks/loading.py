@@ -6,12 +6,14 @@ import tokenizers
 
 from opserve.errors import Invalid
 from opserve.text import TextConfig
+from opserve.wire import Array
 from opserve_engine import CompiledGraph
 
 from ..scheduler import Scheduler
 from ..settings import Settings
 from ..store import Model
 from .model import Decoding, TextModel
+from .sample import sample_calls
 from .templates import ChatTemplate, template_sandbox
 from .tokenizer import Tokenizer
 
@@ -26,9 +28,11 @@ class Loader:
         # By ref. The versions of a model share their tokenizer, which can take hundreds of megabytes.
         self._tokenizers = WeakValueDictionary[str, Tokenizer]()
 
+    def sample(self, config: TextConfig, tokenizer_ref: str) -> list[dict[str, Array]]:
+        return sample_calls(self._tokenizer(config, tokenizer_ref), config.max_tokens)
+
     def load(self, model: Model, config: TextConfig, tokenizer_ref: str) -> TextModel:
-        tokenizer = self._tokenizers[tokenizer_ref] = self._tokenizers.get(tokenizer_ref) or _read(config.tokenizer)
-        _check_config(config, tokenizer)
+        tokenizer = self._tokenizer(config, tokenizer_ref)
         _check_signature(config, model.signature)
         return TextModel(
             **vars(model),
@@ -39,6 +43,11 @@ class Loader:
             scheduler=self._scheduler,
             settings=self._settings,
         )
+
+    def _tokenizer(self, config: TextConfig, ref: str) -> Tokenizer:
+        tokenizer = self._tokenizers[ref] = self._tokenizers.get(ref) or _read(config.tokenizer)
+        _check_config(config, tokenizer)
+        return tokenizer
 
     def close(self) -> None:
         self._sandbox.close()

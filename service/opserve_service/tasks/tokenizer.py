@@ -26,6 +26,7 @@ _LEAST_CHARS_A_TEXT = 32  # what even an empty one costs
 _CHARS_A_TOKEN = 6  # more than most text has, so a first guess at how much to read is usually enough
 _WORK_BYTES_A_BYTE = 800  # measured with a word for each byte
 
+ROWS = "input_ids", "attention_mask", "token_type_ids"
 Located: TypeAlias = Array
 """Tokens in three rows: their ids, and their starts and ends in the text's characters."""
 
@@ -44,7 +45,7 @@ class Frame:
         return sum(map(len, self.around))
 
     def fill(self, *texts: Array) -> Array:
-        """A row each of ids, attention mask and token types."""
+        """A row for each of ROWS."""
         rows, at = np.ones((3, self.size + sum(map(len, texts))), np.int32), 0
         for place, kind in enumerate(self.types):
             ids = (texts if place % 2 else self.around)[place // 2]

@@ -53,7 +53,7 @@ def push(
     precision: Annotated[
         str | None,
         typer.Option(
-            help="What matrix products may compute in: float32, bfloat16, int16 or int8.",
+            help="What matrix products may compute in: float32, bfloat16, int16, int8 or int4.",
             show_default="the current version's",
         ),
     ] = None,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opserve.errors import Invalid
 
 from ..._native import Runtime, instruction_sets
+from ...compiler.calibration import Calibration
 from ...compiler.fold import ConstantFolder
 from ...compiler.key_biases import with_biased_keys
 from ...core.ir import Value
@@ -36,18 +37,22 @@ class CpuBackend:
         self._limits = limits
         self.folder = ConstantFolder(self._plan_folding, limits)
 
-    def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> CpuProgram:
+    def compile(
+        self,
+        results: Sequence[Value],
+        precision: str | None,
+        free_lengths: Sequence[Dim],
+        calibration: Calibration | None = None,
+    ) -> CpuProgram:
         # int16's weights are smaller anywhere, and with no precision half-precision weights keep their size.
         allowed = precision if precision in (None, "int16") else self.precision(precision)
         exact = with_biased_keys(results, allowed, self.folder) if allowed == "bfloat16" else ()
         results = fuse(fuse_rotations(widen(results)))
-        results = choose_formats(
-            results, allowed, exact, self._runtime.panel_bytes, self.has_int16, self._runtime.has_vnni
-        )
+        results = choose_formats(results, allowed, exact, self._runtime, self.has_int16, calibration)
         return CpuProgram(round_in_place(self.folder.fold(results)), self._runtime, self._limits)
 
     def precision(self, wanted: str | None) -> str:
-        runs = {"bfloat16": self.has_bfloat16, "int16": self.has_int16, "int8": True}
+        runs = {"bfloat16": self.has_bfloat16, "int16": self.has_int16, "int8": True, "int4": True}
         return wanted if wanted and runs.get(wanted) else "float32"
 
     def skips_padding(self, results: Sequence[Value]) -> bool:

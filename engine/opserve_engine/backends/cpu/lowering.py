@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ..._native import BLOCK_FORMATS, MAP_FUNCTIONS, REDUCTIONS, WEIGHT_FORMATS
+from ..._native import BLOCK_FORMATS, MAP_FUNCTIONS, REDUCTIONS
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
 from ...core.ir import Node, Primitive, Value
@@ -19,7 +19,7 @@ from ...ops.rules import replaced
 from ...ops.scatter import SCATTER
 from ..fusions import ADD_NORM, ROTARY
 from .passes import FUSED_MATMUL
-from .precisions import INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
+from .precisions import FORMAT_NUMBERS, INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
 from .steps import Steps
 from .views import View
 
@@ -147,7 +147,7 @@ def _top_k(steps: Steps, node: Node) -> None:
 
 
 def _product_parameters(node: Node) -> tuple[int, int]:
-    return MAP_FUNCTIONS.index(node.attrs["activation"] or "cast"), WEIGHT_FORMATS.index(node.attrs["format"])
+    return MAP_FUNCTIONS.index(node.attrs["activation"] or "cast"), FORMAT_NUMBERS[node.attrs["format"]]
 
 
 @_lowers(FUSED_MATMUL)
@@ -192,7 +192,9 @@ def _quantize(steps: Steps, node: Node) -> None:
     x, is_weight = steps.view(node.inputs[0]), node.primitive is QUANTIZE_WEIGHTS
     lines = x.permuted((1, 0)) if is_weight else _as_rows(steps, x)
     out = steps.allocate(node.out, _rows(node.out))
-    steps.call("quantize", [out], [lines], WEIGHT_FORMATS.index(node.attrs["format"]), is_weight)
+    steps.call(
+        "quantize", [out], [lines, steps.optional(node.inputs[1])], FORMAT_NUMBERS[node.attrs["format"]], is_weight
+    )
 
 
 @_lowers(DEQUANTIZE_BLOCKS)

@@ -3,6 +3,8 @@
 from collections.abc import Container, Sequence
 from functools import cache
 
+from ..._native import WEIGHT_FORMATS, Runtime
+from ...compiler.calibration import SMALLEST_SIDE, Calibration
 from ...compiler.fold import constant_results
 from ...compiler.matching import is_dequantized
 from ...compiler.packing import SEGMENTED_ATTENTION
@@ -16,41 +18,26 @@ from ...ops.elementwise import ELEMENTWISE
 from ...ops.layout import pad, permute, view_as
 from .passes import FUSED_MATMUL
 
-# How a product's right operand can be held, and what the product then multiplies in, unless that is its own dtype. The
-# kernels' files give the layouts.
-FORMATS = {
-    "strided": None,
-    "strided_to_bfloat16": "bfloat16",
-    "panels": None,
-    "bfloat16_pairs": "bfloat16",
-    "int16_to_float32": None,
-    "int16": "int16",
-    "int8": "int8",
-    "int8_vnni": "int8",
-}
-# The version of native/kernels/quantized.h, which is part of the key that quantized weights are kept under.
-LAYOUT = 2
+# native/formats.h has the table of formats, which kernels are given by number.
+FORMAT_NUMBERS = {name: number for number, name in enumerate(WEIGHT_FORMATS)}
 
-# [..., K] -> [..., words], for a product of this `format`.
+# [..., K], and perhaps a factor for each of K -> [..., words], for a product of this `format`.
 QUANTIZE = Primitive("quantize", flops=lambda node: 8 * node.inputs[0].count)
-# [K, N] -> [panels, words].
+# [K, N], likewise -> [panels, words].
 QUANTIZE_WEIGHTS = Primitive("quantize_weights", flops=QUANTIZE.flops)
 # FUSED_MATMUL of what those two make, over this `depth`.
 INTEGER_MATMUL = Primitive("matmul", flops=lambda node: node.out.count * (2 * node.attrs["depth"]))
 
 _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION)
-# Rounding the operands of a product with a smaller side costs more than it saves.
-_SMALLEST_SIDE = 32
-_WIDEST_INT8_PANEL = 32
 
 
 def choose_formats(
     results: Sequence[Value],
     precision: str | None,
     exact: Container[Origin],
-    panel_bytes: int,
+    runtime: Runtime,
     has_int16: bool,
-    has_vnni: bool,
+    calibration: Calibration | None,
 ) -> list[Value]:
     """With no `precision`, weights that their author quantized run in int8. The `exact` attentions round nothing."""
     nodes = schedule(results)
@@ -59,20 +46,30 @@ def choose_formats(
     # A gradient recomputes attention's weights in float32, and they must be the same.
     rounds_attention = precision == "bfloat16" and not any(node.primitive is ATTENTION_BACKWARD for node in nodes)
 
+    def in_integers(node: Node, wanted: str) -> Value:
+        a, b, *rest = node.inputs
+        depth, columns = map(fixed, b.shape)
+        recipe = calibration.recipe(b) if calibration and wanted == "int4" else None
+        held = "int8" if wanted == "int4" and not (recipe and recipe.takes_int4) else wanted
+        vnni = "_vnni" if held != "int16" and runtime.has_vnni else ""
+        format, row_format = held + vnni, held.replace("int4", "int8") + vnni
+        width, row_words, panel_words = runtime.sizes_of(FORMAT_NUMBERS[format], depth)
+        shape = (-(-columns // width), panel_words)
+        weights = QUANTIZE_WEIGHTS([b, recipe.for_weights if recipe else None], "int32", shape, format=format)
+        weights.name = b.name
+        if held == "int16" and not has_int16:
+            return node.with_inputs([a, weights, *rest], format="int16_to_float32").out
+        rows = quantized_once(a, recipe.for_activations if recipe else None, row_format, row_words)
+        attrs = node.attrs | {"format": format, "depth": depth}
+        return INTEGER_MATMUL([rows, weights, *rest], a.dtype, node.out.shape, **attrs)
+
     def product(node: Node, is_weight: bool, wanted: str | None) -> Value | None:
         a, b, *rest = node.inputs
-        width = panel_bytes // DTYPES[a.dtype].itemsize
-        is_large = all(not isinstance(dim, int) or dim >= _SMALLEST_SIDE for dim in b.shape[-2:])
+        width = runtime.panel_bytes // DTYPES[a.dtype].itemsize
+        is_large = all(not isinstance(dim, int) or dim >= SMALLEST_SIDE for dim in b.shape[-2:])
         allowed = wanted if a.dtype == "float32" and is_large else "float32"
-        if is_weight and allowed in ("int16", "int8"):
-            format = "int8_vnni" if allowed == "int8" and has_vnni else allowed
-            width = min(width, _WIDEST_INT8_PANEL) if allowed == "int8" else width
-            row_words, panel_words = _words(format, depth := fixed(b.shape[0]), width)
-            weights = _quantized_weights(b, format, width, panel_words)
-            if allowed == "int16" and not has_int16:
-                return node.with_inputs([a, weights, *rest], format="int16_to_float32").out
-            rows, attrs = quantized_once(a, format, row_words), node.attrs | {"format": format, "depth": depth}
-            return INTEGER_MATMUL([rows, weights, *rest], a.dtype, node.out.shape, **attrs)
+        if is_weight and allowed in ("int16", "int8", "int4"):
+            return in_integers(node, allowed)
         rounds = allowed == "bfloat16"
         if is_weight and fixed(b.shape[1]) >= width // 2:
             panels = _in_panels(b, width, "bfloat16", 2) if rounds else _in_panels(b, width, b.dtype, 1)
@@ -94,23 +91,8 @@ def choose_formats(
     return rewrite(results, rule)
 
 
-def _words(format: str, depth: int, width: int) -> tuple[int, int]:
-    """The sizes of a quantized row and of a panel."""
-    if format == "int16":
-        groups, blocks = -(-depth // 32), -(-depth // 512)
-        return 16 * (groups + blocks), (16 * groups + 2 * blocks) * width
-    groups = -(-depth // 64)
-    return groups * (18 if format == "int8_vnni" else 21), groups * (16 * width + width // 2)
-
-
-def _quantized(a: Value, format: str, words: int) -> Value:
-    return QUANTIZE([a], "int32", (*a.shape[:-1], words), format=format, layout=LAYOUT)
-
-
-def _quantized_weights(b: Value, format: str, width: int, words: int) -> Value:
-    weights = QUANTIZE_WEIGHTS([b], "int32", (-(-fixed(b.shape[1]) // width), words), format=format, layout=LAYOUT)
-    weights.name = b.name
-    return weights
+def _quantized(a: Value, factors: Value | None, format: str, words: int) -> Value:
+    return QUANTIZE([a, factors], "int32", (*a.shape[:-1], words), format=format)
 
 
 def _in_panels(b: Value, width: int, dtype: str, together: int) -> Value:
@@ -127,7 +109,7 @@ def _in_panels(b: Value, width: int, dtype: str, together: int) -> Value:
 def precision_of(node: Node) -> str | None:
     """What a step multiplies in, if it is a product or an attention."""
     if node.primitive in (FUSED_MATMUL, INTEGER_MATMUL):
-        return FORMATS[node.attrs["format"]] or node.out.dtype
+        return WEIGHT_FORMATS[node.attrs["format"]] or node.out.dtype
     if node.primitive in (*_ATTENTIONS, ATTENTION_BACKWARD):
         return "bfloat16" if "bfloat16" in node.attrs else node.out.dtype
     return None

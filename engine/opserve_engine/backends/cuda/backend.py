@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...compiler.calibration import Calibration
 from ...compiler.fold import ConstantFolder
 from ...compiler.key_biases import with_biased_keys
 from ...compiler.rewrite import rewrite
@@ -24,7 +25,13 @@ class CudaBackend:
         # Two fit, so that a model's new version can start while its old one finishes.
         self.max_state_bytes: int | None = gpu.memory.for_states // 2
 
-    def compile(self, results: Sequence[Value], precision: str | None, free_lengths: Sequence[Dim]) -> CudaProgram:
+    def compile(
+        self,
+        results: Sequence[Value],
+        precision: str | None,
+        free_lengths: Sequence[Dim],
+        calibration: Calibration | None = None,
+    ) -> CudaProgram:
         exact = with_biased_keys(results, precision, self.folder) if precision == "bfloat16" else ()
         # Folding runs on the CPU, which knows nothing of these fusions, so it comes first.
         results = fuse(self.folder.fold(rewrite(results, keep_halves, refuse_deep_heads)))

@@ -19,7 +19,7 @@ from .elementwise import GATED
 from .products import PRODUCTS
 
 # No kernel here multiplies integers. Each precision runs as the fastest one that keeps its promise.
-RUNS_AS = {"bfloat16": "bfloat16", "int8": "bfloat16"}
+RUNS_AS = {"bfloat16": "bfloat16", "int8": "bfloat16", "int4": "bfloat16"}
 
 _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION, PAGED_ATTENTION)
 _STORE_ANY_DTYPE = {NORM, ADD_NORM, *GATED, *GATED.values()}

@@ -1,15 +1,23 @@
 """The fields that OpenAI's chats and completions share, and the request that they make of a generator."""
 
+import json
+import re
 from collections.abc import Hashable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from opserve import wire
+
+from ...http.request import Request
 from ...tasks.generate import Chat, GenerationRequest
+from ..codec import formats
 from ..schemas import described_as
 from .bodies import Lenient, OpenAIBody
 
 MAX_CHOICES = 128
+_LONG_INTEGER = re.compile(rb"[0-9]{19}")
+_OBJECT_BYTES_A_BYTE = 32
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 
@@ -59,6 +67,18 @@ class ResponseFormat(Lenient):
         if self.json_schema is not None:
             return self.json_schema.definition
         return {"type": "object"} if self.type == "json_object" else None
+
+
+async def keep_long_integers(request: Request, response_format: ResponseFormat) -> None:
+    """The codec reads JSON's integers of over 64 bits as floats, but a schema must have them exactly."""
+    body = await request.body()
+
+    def read_again() -> Any:
+        return json.loads(bytes(body))["response_format"]["json_schema"].get("schema") or {}
+
+    if response_format.json_schema and formats(request)[0] == wire.JSON and _LONG_INTEGER.search(body):
+        request.context.reserve(_OBJECT_BYTES_A_BYTE * len(body))
+        response_format.json_schema.definition = await request.context.offload(read_again)
 
 
 class GenerationCall(OpenAIBody):

@@ -14,7 +14,7 @@ from ...http.request import Request
 from ...tasks import TextModel, Vocabulary
 from ...tasks.generate import Chat, Event, Text, Usage, collect, generate
 from ..codec import formats
-from .generation_calls import GenerationCall
+from .generation_calls import GenerationCall, keep_long_integers
 
 Json = dict[str, Any]
 
@@ -49,6 +49,7 @@ async def answer(
     logprobs: int | None,
     form: Form,
 ) -> Reply | EventStream:
+    await keep_long_integers(request, body.response_format)
     events = generate(request.context, model, body.as_request(request.caller, prompts, logprobs))
     head = {
         "id": f"{form.id_prefix}-{secrets.token_hex(12)}",

@@ -10,8 +10,8 @@ from opserve_engine import Call, Engine
 
 from ...scheduler import Binder, RequestContext
 from ..model import TextModel
+from ..tokenizer import ROWS
 
-_INPUTS = "input_ids", "attention_mask", "token_type_ids"
 _MAX_PADDED = 2  # Padding is skipped, but takes memory, so a batch holds at most this many times its tokens.
 
 
@@ -19,7 +19,7 @@ async def run_rows(context: RequestContext, model: TextModel, rows: Sequence[Arr
     """The model's output for each."""
     scheduler, output = model.scheduler, "embedding" if model.text.task == "embed" else "logits"
     worker, lengths = scheduler.worker_for(device), [row.shape[1] for row in rows]
-    batches = list(cut(lengths, worker.batch_size.tokens))
+    batches = list(cut(lengths, worker.batch_size.tokens, model.signature.ignores_padding))
 
     def calls() -> Iterator[tuple[Binder, int]]:
         for batch in batches:
@@ -36,12 +36,14 @@ def _bind(model: TextModel, feeds: dict[str, Array], engine: Engine, quick: bool
     return engine.bind(model.compiled[engine.device], feeds, quick=quick)
 
 
-def cut(lengths: Sequence[int], most: int) -> Iterator[list[int]]:
+def cut(lengths: Sequence[int], most: int, may_pad: bool) -> Iterator[list[int]]:
     """The indices of each batch's rows, longest first. A row of over `most` tokens is a batch by itself."""
     batch: list[int] = []
     tokens = 0
     for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if batch and (tokens + lengths[index] > most or (len(batch) + 1) * lengths[batch[0]] > _MAX_PADDED * most):
+        longest = lengths[batch[0]] if batch else 0
+        is_full = tokens + lengths[index] > most or (len(batch) + 1) * longest > _MAX_PADDED * most
+        if batch and (is_full or not (may_pad or lengths[index] == longest)):
             yield batch
             batch, tokens = [], 0
         batch.append(index)
@@ -52,7 +54,7 @@ def cut(lengths: Sequence[int], most: int) -> Iterator[list[int]]:
 
 def _padded(rows: Sequence[Array], names: Container[str]) -> dict[str, Array]:
     """The inputs of these names, for rows of which the first is the longest."""
-    whole = np.zeros((len(_INPUTS), len(rows), max(1, rows[0].shape[1])), np.int64)
+    whole = np.zeros((len(ROWS), len(rows), max(1, rows[0].shape[1])), np.int64)
     for index, row in enumerate(rows):
         whole[:, index, : row.shape[1]] = row
-    return {name: array for name, array in zip(_INPUTS, whole, strict=True) if name in names}
+    return {name: array for name, array in zip(ROWS, whole, strict=True) if name in names}

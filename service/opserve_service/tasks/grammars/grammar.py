@@ -6,7 +6,7 @@ from typing import Any
 
 from opserve.context import checked, reserving
 from opserve.errors import Invalid
-from opserve_engine.core.cache import Cache
+from opserve_engine import Cache
 
 from ..sandbox import Refused, Sandbox
 from .constraint import WHERE, JsonConstraint, Matchers
