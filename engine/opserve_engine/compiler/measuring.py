@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve.context import current_context
+from opserve.mapped import reading
+from opserve.progress import counted
 
 from ..core.ir import SMALL, Node, Value, constant, scalar, schedule
 from ..core.sizes import Sizes, fixed
-from ..core.tensors import DTYPES, FLOATS, Array, dtype_of
+from ..core.tensors import FLOATS, Array, dtype_of
 from ..ops.elementwise import ELEMENTWISE, add, convert, div, mul, sub, times
 from ..ops.gradients import differentiate
 from ..ops.layout import narrow
@@ -129,10 +131,11 @@ def _measure(compiler: Compiler, output: Value, products: list[Node], sample: Sa
     plan = compiler.backend.compile(simplify(results), None, []).bind(Sizes())
 
     totals, random = [np.zeros(fixed(x.count)) for x in results], np.random.default_rng(0)
-    for inputs in sample:
-        drawn = random.integers(0, 2, tuple(map(fixed, output.shape)), np.int8).astype(DTYPES["float32"]) * 2 - 1
-        found = plan.run({**feeds, **inputs, "\0signs": drawn}, current_context().cancel, None)
-        totals = [total + part.reshape(-1) / len(sample) for total, part in zip(totals, found, strict=True)]
+    with reading(*feeds.values()):
+        for inputs in counted("measuring", sample):
+            drawn = random.integers(0, 2, tuple(map(fixed, output.shape)), np.int8).astype(np.float32) * 2 - 1
+            found = plan.run({**feeds, **inputs, "\0signs": drawn}, current_context().cancel, None)
+            totals = [total + part.reshape(-1) / len(sample) for total, part in zip(totals, found, strict=True)]
     return [_Energies(*totals[at : at + 3]) for at in reversed(range(0, len(totals), 3))]
 
 
