@@ -34,7 +34,7 @@ def server(arguments: Sequence[str], program: str = sys.executable, health: str 
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not (_is_listening(port) and (not health or httpx.get(url + health, trust_env=False).is_success)):
+            while not (_is_listening(port) and (not health or _is_healthy(url + health))):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise SystemExit(f"a server did not start:\n{log.read()}")
@@ -49,6 +49,13 @@ def server(arguments: Sequence[str], program: str = sys.executable, health: str 
 def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:  # it is busy loading, or is exiting and its log says why
+        return False
 
 
 @contextmanager
