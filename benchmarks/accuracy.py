@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 
 import opserve
 from opserve_engine import Engine
+from opserve_engine.compiler.measuring import Sample
 from opserve_engine.generation import Chunk, Decoder
+from opserve_service.tasks.sample import sample_calls
+from opserve_service.tasks.tokenizer import Tokenizer
 
 from . import gguf_files
 from .checkpoints import Checkpoint
@@ -25,6 +28,7 @@ COLUMNS = ["Weights", "MB read for a token", "Mean KL divergence"]
 TEXTS = PROSE_AND_CODE[:8]
 # Position 0 alone is off by 2 or more in every 4-bit format, and would swamp the mean.
 SKIPPED_POSITIONS = 8
+_LEAST_CONTEXT = 1024  # of any model that is measured
 _TEXTS_KEY = hashlib.sha256(repr((TEXTS, SKIPPED_POSITIONS)).encode()).hexdigest()[:8]
 
 
@@ -52,7 +56,8 @@ def _write_exact(model: Checkpoint, threads: int, file: Path) -> None:
 
 
 def _of_precision(model: Checkpoint, precision: str, exact: Path, threads: int) -> tuple[int, float]:
-    decoder = _decoder(_graph(model), precision, threads)
+    sample = sample_calls(Tokenizer(model.tokenizer), _LEAST_CONTEXT)
+    decoder = _decoder(_graph(model), precision, threads, sample)
     return _bytes_for_a_token(decoder), _mean_divergence(model, decoder, exact)
 
 
@@ -69,8 +74,8 @@ def _graph(model: Checkpoint) -> dict[str, Any]:
     return {key: part for key, part in opserve.from_pretrained(model.folder).to_dict().items() if key != "text"}
 
 
-def _decoder(graph: Mapping[str, Any], precision: str, threads: int) -> Decoder:
-    return Decoder(Engine(threads=threads).compile(graph, precision=precision))
+def _decoder(graph: Mapping[str, Any], precision: str, threads: int, sample: Sample = ()) -> Decoder:
+    return Decoder(Engine(threads=threads).compile(graph, precision=precision, sample=sample))
 
 
 def _bytes_for_a_token(decoder: Decoder) -> int:

@@ -1,5 +1,5 @@
-"""The soak: mixed calls, pushes and deletes through the SDK at twice the server's capacity. Some calls are bad, some
-would never end, and a process is killed on the way."""
+"""The soak: calls with tensors and text, pushes and deletes through the SDK at twice the capacity of the server. Some
+are bad, some would never end, some hang up, and a process is killed on the way."""
 
 import os
 import signal
@@ -53,11 +53,12 @@ class Report:
         return found + [fault for fault, passed in checks.items() if not passed]
 
 
-def soak(calls, data_dir):
+def soak(calls, folder):
     flags = "--processes", PROCESSES, "--max-requests", MAX_REQUESTS, "--api-key", "soak"
     flags += "--max-batch-flops", 2e8, "--stuck-seconds", 10  # bulk calls are sliced, and a runaway would be noticed
-    with Server(*flags, data_dir=data_dir) as server, opserve.Client(server.url, api_key="soak") as client:
-        workload = Workload(client)
+    flags += "--kv-cache-bytes", "8MiB"  # soon full, so that what grows after that is a leak
+    with Server(*flags, data_dir=folder / "store") as server, opserve.Client(server.url, api_key="soak") as client:
+        workload = Workload(client, folder)
         resident = []
 
         def one(index):

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -11,7 +12,7 @@ MAX_GROWTH = 0.05
 
 calls = int(sys.argv[1]) if sys.argv[1:] else 100_000
 with tempfile.TemporaryDirectory() as folder:
-    report = soak(calls, folder)
+    report = soak(calls, Path(folder))
 
 median, slow, slowest = 1000 * np.percentile(report.latencies, [50, 99, 100])
 print(f"{calls:,} calls from {CALLERS} callers in {report.seconds:.0f} s: {dict(report.verdicts)}")

@@ -1,4 +1,4 @@
-"""The soak's calls. Each is made from its index alone, and checked against NumPy in float64."""
+"""The soak's calls. Each is made from its index alone, and those of tensors are checked against NumPy."""
 
 import time
 from contextlib import suppress
@@ -8,6 +8,8 @@ import numpy as np
 
 import opserve
 from tests.support.runaways import RUNAWAYS, large_folding, long_compiling
+
+from .texts import Texts
 
 GOOD = ("right", "refused rightly", "stopped rightly")
 WIDTH, WORDS = 128, 500
@@ -28,8 +30,8 @@ def attended(q, k, v):
 
 
 class Workload:
-    def __init__(self, client):
-        self.client = client
+    def __init__(self, client, folder):
+        self.client, self.texts = client, Texts(client, folder)
         self.free_names = SimpleQueue()
         for number in range(4):
             self.free_names.put(f"model-{number}")
@@ -56,6 +58,11 @@ class Workload:
                 return self.bad_call(rng)
             if index % 250 == 1:
                 return self.runaway(index)
+            if index % 10 == 5:
+                texts = self.texts
+                kinds = [texts.chat, texts.stream, texts.hang_up, texts.schema, texts.long_text]
+                kind = kinds[rng.integers(len(kinds))]
+                return "right" if kind(rng) else f"wrong: {kind.__name__}"
             if index % 250 == 2:
                 kind = self.push_and_delete
             else:

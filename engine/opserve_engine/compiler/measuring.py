@@ -161,9 +161,7 @@ def _energies(product: Node, grad: Value) -> list[Value]:
         return mul(x := convert(x, "float32"), x)
 
     def mean_squares(axis: int) -> Value:
-        size = fixed(b.shape[axis])
-        count = min(size, _LINES_SAMPLED)
-        return reduce("mean", squares(narrow(b, axis, 0, count, size // count)), [axis])
+        return reduce("mean", squares(narrow(b, axis, 0, min(fixed(b.shape[axis]), _LINES_SAMPLED))), [axis])
 
     a, b = product.inputs
     by_column, activations = mean_squares(0), squares(as_rows(a))
