@@ -1,4 +1,7 @@
-"""`make bench-cuda`: checks the CUDA backend's results, and then times it beside PyTorch. See docs/gpu.md."""
+"""`make bench-cuda`: checks the CUDA backend's results, and then times it beside PyTorch.
+
+See docs/internals/cuda.md.
+"""
 
 import argparse
 import itertools

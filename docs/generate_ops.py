@@ -1,4 +1,4 @@
-"""Writes ops.md from the engine's op records."""
+"""Writes reference/ops.md from the engine's op records."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from opserve_engine import catalogue
 
+PAGE = Path(__file__).parent / "reference/ops.md"
 FAMILIES = {
     "attention": "Attention",
     "nd4j": "ND4J's sequence ops",
@@ -20,11 +21,12 @@ FAMILIES = {
 
 INTRODUCTION = """# Ops
 
-<!-- Written by generate_ops.py from the op records: change those, and run `make docs`. -->
+<!-- Written by docs/generate_ops.py from the op records: change those, and run `make docs`. -->
 
 `GET /v1/ops/{op}` and `opserve ops OP` give the same, with an example call.
 
-- `?` marks an optional input, and `[]` a list of tensors. The first output is `out`.
+- Inputs come before the semicolon, and attrs after it. `?` marks an optional one, and `[]` a list of tensors. The first
+  output is `out`.
 - An op's data inputs share a dtype, which its outputs have. Indices and lengths are any integer dtype, and masks are
   bool or integer. float16 and bfloat16 accumulate in float32. Integers wrap around.
 - An attr marked `*` may hold size names in a graph, and may instead be sent as an integer input of the same name.
@@ -36,27 +38,27 @@ INTRODUCTION = """# Ops
 """
 
 
-def _row(op: dict[str, Any]) -> str:
+def _entry(op: dict[str, Any]) -> str:
     def marked(part: dict[str, Any]) -> str:
         return f"{part['name']}{'[]' * part['list']}{'?' * bool(part.get('optional') or part.get('when'))}"
 
     def setting(attr: dict[str, Any]) -> str:
         default = "" if attr["default"] is None else f"={json.dumps(attr['default'], separators=(',', ':'))}"
-        return f"`{attr['name']}{'*' * attr['as_input']}{default}`{' (required)' * attr['required']}"
+        return f"{attr['name']}{'*' * attr['as_input']}{'?' * (not default and not attr['required'])}{default}"
 
-    inputs, outputs = (" ".join(map(marked, op[parts])) for parts in ("inputs", "outputs"))
-    signature = f"`{inputs}`" * bool(inputs) + f" → `{outputs}`" * (outputs != "out")
-    cells = [f"`{op['name']}`{' ∂' * op['differentiable']}", signature, ", ".join(map(setting, op["attrs"])), op["doc"]]
-    return f"| {' | '.join(cells)} |\n"
+    inputs, outputs = (", ".join(map(marked, op[parts])) for parts in ("inputs", "outputs"))
+    attrs = "; " + ", ".join(map(setting, op["attrs"])) if op["attrs"] else ""
+    signature = f"{op['name']}({inputs}{attrs})" + f" → {outputs}" * (outputs != "out")
+    return f"- `{signature}`{' ∂' * op['differentiable']}: {op['doc']}\n"
 
 
 def page() -> str:
     sections = [INTRODUCTION]
     for family, title in FAMILIES.items():
-        rows = "".join(_row(op) for op in catalogue().values() if op["family"] == family)
-        sections.append(f"## {title}\n\n| Op | Inputs | Attrs | Meaning |\n|---|---|---|---|\n{rows}")
+        entries = "".join(_entry(op) for op in catalogue().values() if op["family"] == family)
+        sections.append(f"## {title}\n\n{entries}")
     return "\n".join(sections)
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("ops.md").write_text(page())
+    PAGE.write_text(page())

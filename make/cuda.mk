@@ -1,4 +1,4 @@
-# The CUDA backend's tests and benchmark: see docs/gpu.md.
+# The CUDA backend's tests and benchmark: see docs/internals/cuda.md.
 
 # For a host with no network: the folder that `make cuda-wheels` filled. PyTorch and Triton are then $(PYTHON)'s own.
 WHEELS ?=

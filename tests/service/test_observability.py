@@ -116,8 +116,9 @@ def test_a_log_that_nobody_reads_does_not_stop_the_server(tmp_path):
             process.kill()
 
 
-def test_the_operations_page_lists_every_setting_metric_and_error_code():
-    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+def test_the_reference_lists_every_setting_metric_and_error_code():
+    reference = Path(__file__).parents[2] / "docs/reference"
+    page = (reference / "settings.md").read_text() + (reference / "http-api.md").read_text()
     for name, field in Settings.model_fields.items():
         assert f"| `{flag(name)}` | {shown_default(field)}" in page
     assert all(f"`opserve_{name}`" in page for name in FAMILIES)

@@ -1,7 +1,8 @@
 """Dynamic batching: pads calls of one graph to one length, runs them as one, and cuts each one's rows back out.
 
-Calls take part only where the compiler has proved that this changes no bit of a result. See docs/compiler.md. A run of
-merged calls may fail where a member alone would not, so after any failure each member must be run by itself.
+Calls take part only where the compiler has proved that this changes no bit of a result. See
+docs/internals/compiler.md. A run of merged calls may fail where a member alone would not, so after any failure each
+member must be run by itself.
 """
 
 from __future__ import annotations
