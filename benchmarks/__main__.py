@@ -60,9 +60,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--tables",
         nargs="+",
-        choices=[*TABLES, "gguf"],
+        choices=[*TABLES, "gguf", "8b"],
         default=TABLES,
-        help="gguf, which runs only when named, has opserve serve the very files that llama.cpp does",
+        help="two run only when named: gguf has opserve serve the very files that llama.cpp does, "
+        "and 8b quantises and serves an 8B in 8 GB of memory, which takes 38 GB of disk",
     )
     parser.add_argument("--only", default="", help="a pattern that a workload's name must hold")
     parser.add_argument("--rounds", type=int, default=15, help="the tables from text on take a third as many")
@@ -144,6 +145,10 @@ def main() -> None:
         charted[title] = print_table(f"{title}, in tokens a second", names, rows, per_second=True)
     if "large-model" in args.tables:
         print_listing("A larger model", large_model.COLUMNS, large_model.small_and_large(threads))
+    if "8b" in args.tables:
+        print_listing(
+            "An 8B in int4, on a small machine", large_model.COLUMNS_8B, large_model.on_a_small_machine(threads)
+        )
     if "serving" in args.tables:
         rows = compare_servers([each for each in SERVING if is_chosen(each.name)], threads, few_rounds)
         names = ["opserve", "mosec", "mosec, batching", "FastAPI"]

@@ -91,6 +91,7 @@ def test_push_list_and_activate(cli, tmp_path):
     assert listed(cli, "cli-versions") == [
         "cli-versions: version 2 is current",
         "  versions: 1-2",
+        "  weights:  float32, 4.1 kB on disk, 4.1 kB in memory",
         "  options:  none",
         "  inputs:   x float32[batch, 4]",
         "  outputs:  y float32[batch, 256]",

@@ -45,7 +45,10 @@ def test_an_import_restores_versions_numbers_and_marks(stocked, elsewhere, pack)
     archive = pack(stocked.export())
     assert elsewhere("POST", "/v1/store/import", archive) == {"tensors": 7, "versions": 3, "problems": []}
     assert elsewhere("POST", "/v1/store/import", archive) == {"tensors": 0, "versions": 0, "problems": []}
-    for path in ("/v1/graphs", "/v1/graphs/g/versions", "/v1/tensors"):
+    once_loaded = {"disk_bytes": None, "memory_bytes": None}
+    restored, listed = ([x | once_loaded for x in api("GET", "/v1/graphs")["graphs"]] for api in (elsewhere, stocked))
+    assert restored == listed
+    for path in ("/v1/graphs/g/versions", "/v1/tensors"):
         assert elsewhere("GET", path) == stocked("GET", path)
     assert (elsewhere.serves("g"), elsewhere.serves(LONG_NAME, width=600)) == ((2, 2), (1, 5))
     assert (elsewhere.put("g", 9), elsewhere.put("gone", 9)) == (5, 2)

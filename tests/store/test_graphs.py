@@ -26,7 +26,8 @@ def test_a_graph_is_registered_listed_read_explained_and_run(api):
     assert current == api("GET", "/v1/graphs/g/versions/1")
     assert current.pop("graph") == {"format": 1} | scaling({"ref": ref_of(weights(2))})
     assert current == registered | {"options": {"batch": True}, "created": current["created"]}
-    assert api("GET", "/v1/graphs") == {"graphs": [current | {"versions": [1]}]}
+    sizes = {"precision": "float32", "disk_bytes": 64, "memory_bytes": 64}
+    assert api("GET", "/v1/graphs") == {"graphs": [current | {"versions": [1]} | sizes]}
     plan = api("POST", "/v1/explain", {"graph": "g", "inputs": {"x": {"dtype": "float32", "shape": [5, 4]}}})
     assert plan["outputs"] == {"y": {"dtype": "float32", "shape": [5, 4]}}
     assert api.serves("g") == (1, 2)
@@ -115,7 +116,7 @@ def test_a_bad_name_never_becomes_a_path(api, name):
         ([1], 422, "object"),
         ({"graph": scaling(1), "activte": False}, 422, 'Did you mean "activate"'),
         ({"graph": scaling(1), "options": {"bach": True}}, 422, 'Did you mean "batch"'),
-        ({"graph": scaling(1), "options": {"precision": "int4"}}, 422, "precision"),
+        ({"graph": scaling(1), "options": {"precision": "int3"}}, 422, "precision"),
         ({"graph": scaling(1), "options": {"padding_mask": "nope"}}, 422, "nope"),
         ({"graph": scaling(1) | {"output": []}}, 422, 'Did you mean "outputs"'),
         ({"graph": scaling(1) | {"format": 2}}, 422, "format"),

@@ -115,7 +115,7 @@ class _Base(Encoding[D], Generating[D]):
         """Store a graph as the next version of `name`, uploading only the weights that the server lacks.
 
         The result is pinned to that version. It takes the place of a text model of another task only with `force`.
-        `progress` turns the upload bar on or off.
+        `progress` turns on or off the bars that follow the upload and the server's work.
         """
         definition = (graph if isinstance(graph, Graph) else Graph.from_json(graph)).to_dict()
         options = {"batch": batch, "precision": precision, "padding_mask": padding_mask}
@@ -129,7 +129,7 @@ class _Base(Encoding[D], Generating[D]):
 
     @remote
     def graphs(self) -> Flow[list[dict[str, Any]]]:
-        """Every registered graph, with its versions, inputs and outputs."""
+        """Every registered graph, with its versions, inputs and outputs, and its precision, disk and memory."""
         return list((yield from self._get("graphs"))["graphs"])
 
     @remote

@@ -1,5 +1,6 @@
 """What the store holds, as replies. A file that cannot be used gives its entry an `error`, and spoils no other."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -42,6 +43,16 @@ def list_graphs(folder: DataFolder) -> list[dict[str, Any]]:
         except Fault as fault:
             entries.append({"name": graph.name, "version": None, "versions": [], "error": fault.message})
     return entries
+
+
+def bytes_by_dtype(version: Summary, tensors: Tensors) -> Counter[str]:
+    """Of those of its tensors that can be read."""
+    sizes = Counter[str]()
+    for ref in version.tensors:
+        with suppress(NotFound, Fault):
+            tensor = tensors.describe(ref)
+            sizes[tensor["dtype"]] += tensor["bytes"]
+    return sizes
 
 
 def list_text_models(folder: DataFolder) -> list[dict[str, Any]]:

@@ -14,12 +14,13 @@ from pydantic import BaseModel, ConfigDict
 
 import opserve
 from opserve import wire
-from opserve.errors import NotFound, OpserveError, Unreachable
+from opserve.errors import NotFound, OpserveError, StoreFull, Unreachable
 from opserve.models import from_pretrained
 
 from .builds import build_of
 from .compiling import built_to_stored
 from .faults import Fault
+from .folder_stamps import stamp_of_source
 from .graph_files import Index, Summary, fingerprint
 from .hub import read_without_waiting
 from .model import Options
@@ -42,6 +43,7 @@ class _Record(BaseModel):
     reader: str | None = None
     version: int | None = None  # the one that holds what was read
     served: int | None = None  # the one that a start last made current
+    stamp: str | None = None  # of a folder's files, before they were read
 
     def fields(self) -> dict[str, str | None]:
         """As text, since that release reads nothing else."""
@@ -66,6 +68,7 @@ class _Preload:
         self._is_on_hub = source.startswith("hf://")
         self._is_as_before = (last.source, last.precision) == (source, precision)
         self._reader = build_of(opserve)
+        self._stamp = None if self._is_on_hub else stamp_of_source(source)
         stored, current = map(self._folder.sound_summary, (last.version, self._index.current))
         self._is_unreadable = last.version in self._index.versions and not stored  # a deleted one is not missed
         self._lost_refs = set(self._lost_tensors(stored)) if stored else set()
@@ -85,10 +88,11 @@ class _Preload:
         self._say_if_not_current()
 
     def _bring_up_to_date(self) -> None:
-        if self._is_on_hub and self._is_as_before and not (self._is_unreadable or self._lost_refs):
-            if self._last.reader == self._reader:
+        if self._is_as_before and not (self._is_unreadable or self._lost_refs):
+            has_same_files = self._is_on_hub or (self._stamp and self._stamp == self._last.stamp)
+            if has_same_files and self._last.reader == self._reader:
                 return
-            if not self._is_ours(self._index.current):
+            if self._is_on_hub and not self._is_ours(self._index.current):
                 self._note(self._last.model_copy(update={"reader": self._reader}))
                 return
         source = self._pinned_source()
@@ -106,6 +110,7 @@ class _Preload:
             revision=revision,
             fingerprint=_identity(graph, self._precision),
             reader=self._reader,
+            stamp=self._stamp,
         )
         for ref in self._lost_refs & arrays.keys():
             self._store.put_tensor(arrays[ref], temporary=True)
@@ -128,10 +133,15 @@ class _Preload:
         return {"current": current, "preloaded": record.fields()}
 
     def _note(self, record: _Record) -> None:
-        if record.fields() != self._index.preloaded:
+        if record.fields() == self._index.preloaded:
+            return
+        try:
             with self._store.folder.changing():
                 self._check_not_overtaken(index := self._folder.index())
                 self._folder.add(index, {}, {}, preloaded=record.fields())
+        except StoreFull:  # A stamp only saves time, and a store that cannot be written is still served.
+            if record.model_copy(update={"stamp": self._last.stamp}) != self._last:
+                raise
 
     def _check_not_overtaken(self, index: Index) -> None:
         if index.preloaded != self._index.preloaded:

@@ -60,6 +60,11 @@ class Registry:
         compiled.used = time.monotonic()
         return compiled.model
 
+    def weights(self, index: Index, number: int) -> dict[str, int] | None:
+        """None for a version that is not compiled. Asking does not count as a use."""
+        compiled = self._compiled.get((index.name, index.id, number))
+        return compiled.weights if compiled else None
+
     def start(self, graph: GraphFolder, index: Index, number: int) -> Future[Model]:
         """Compile a version, once however many calls are waiting for it."""
         key = index.name, index.id, number

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import threading
 import time
 import weakref
@@ -9,16 +10,17 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from opserve import wire
 from opserve.errors import Invalid, NotFound, OpserveError, StoreFull, TooLarge
 from opserve_engine import Engine, Stored, validate
 
-from . import text, upkeep
+from . import listing, text, upkeep
 from .compiling import compile_stored, normalised, to_stored
 from .documents import timestamp
 from .faults import Damaged, Fault
+from .files import map_file
 from .folder import DataFolder
 from .graph_files import Index, Summary, Version, fingerprint
 from .graphs import GraphFolder, all_graphs
@@ -99,6 +101,31 @@ class Store:
         index = self._indexes.read(graph)
         number = graph.resolve(index, version)
         return index, self._registry.find(index, number) or self._registry.start(graph, index, number)
+
+    def list_graphs(self) -> list[dict[str, Any]]:
+        entries = listing.list_graphs(self.folder)
+        for entry in entries:
+            if entry["version"] and "error" not in entry:
+                with suppress(Fault):  # it has just been deleted
+                    entry |= self._footprint(self.graph(entry["name"]), entry["version"])
+        return entries
+
+    def _footprint(self, graph: GraphFolder, number: int) -> dict[str, Any]:
+        version = graph.summary(number)
+        stored, held = listing.bytes_by_dtype(version, self.tensors), self._registry.weights(graph.index(), number)
+        packed = sum(map(self._cache.disk_bytes, held)) if self._cache and held else 0
+        return {
+            "precision": version.options.get("precision") or max(stored, key=stored.__getitem__, default=None),
+            "disk_bytes": stored.total() + packed,
+            "memory_bytes": None if held is None else sum(held.values()),
+        }
+
+    def spool(self, body: BinaryIO) -> wire.Array:
+        """Its bytes, mapped from a file that goes when they do."""
+        with self.folder.staging() as staging:
+            with open(f"{staging}/body", "wb") as file:
+                shutil.copyfileobj(body, file, 1 << 20)
+            return map_file(file.name)[0]
 
     def put_tensor(self, array: wire.Array, temporary: bool) -> str:
         ref = wire.ref_of(array)

@@ -70,6 +70,11 @@ class WeightCache:
             _remove(draft)
         return self.get(key)
 
+    def disk_bytes(self, key: str) -> int:
+        with suppress(OSError):
+            return self._path(key).stat().st_size
+        return 0
+
     def sweep(self) -> None:
         """Removes what earlier processes left, and no running one has mapped."""
         for path in self._files():

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from rich.filesize import decimal
 
 from .._client import Client
 from .._graph import Graph
@@ -33,6 +34,7 @@ from .terminal import (
 )
 
 _MOST_LISTED = 6  # Inputs or outputs of one graph. A decoder with a cache has two for each layer.
+_PUSH_SECONDS = 4 * 60 * 60  # A small server takes many minutes to pack a large model.
 
 Force = Annotated[bool, typer.Option("--force", help="Make it current even if it lacks the current version's task.")]
 
@@ -71,7 +73,7 @@ def push(
 ) -> None:
     """Register a graph as the next version of NAME, uploading only the weights that the server lacks."""
     graph = files.read_graph(file, task)
-    with connect(url, api_key) as client:
+    with connect(url, api_key, timeout=_PUSH_SECONDS) as client:
         if not (precision or reset or _is_quantised(graph)):
             precision = _current_options(client, name).get("precision")
         pushed = client.register(
@@ -127,7 +129,7 @@ def run(
 
 
 def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> None:
-    """List the registered graphs, with the options, inputs and outputs of each current version."""
+    """List the registered graphs, with the precision, size, options, inputs and outputs of each current version."""
     with connect(url, api_key) as client:
         listed = client.graphs()
     if as_json:
@@ -142,6 +144,8 @@ def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> 
         elif graph.get("version"):
             if "text" in graph:
                 print_wrapped("  task:     ", _text_facts(graph["text"]))
+            if graph.get("disk_bytes"):
+                print_wrapped("  weights:  ", _weight_facts(graph))
             print_wrapped("  options:  ", _flags(graph["options"]), "")
             print_signature("  inputs:   ", graph["inputs"], _MOST_LISTED)
             print_signature("  outputs:  ", graph["outputs"], _MOST_LISTED)
@@ -150,6 +154,11 @@ def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> 
 def _text_facts(text: Mapping[str, Any]) -> list[str]:
     origin = [f"from hf://{text['hub_id']}"] if text["hub_id"] else []
     return [text["task"], f"up to {text['max_tokens']:,} tokens", *origin]
+
+
+def _weight_facts(graph: Mapping[str, Any]) -> list[str]:
+    memory = "not loaded" if graph["memory_bytes"] is None else f"{decimal(graph['memory_bytes'])} in memory"
+    return [graph["precision"], f"{decimal(graph['disk_bytes'])} on disk", memory]
 
 
 def _ranges(numbers: Sequence[int]) -> Iterator[str]:

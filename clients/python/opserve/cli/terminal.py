@@ -21,8 +21,9 @@ Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's answer as JSON.")]
 
 
-def connect(url: str | None, api_key: str | None) -> Client:
-    return Client(url, api_key=api_key, retries=3)  # A person is waiting, and would rather hear that it is down.
+def connect(url: str | None, api_key: str | None, **options: Any) -> Client:
+    """With few retries: a person is waiting, and would rather hear that the server is down."""
+    return Client(url, api_key=api_key, retries=3, **options)
 
 
 def printable(text: object) -> str:

@@ -1,11 +1,13 @@
 """The routes that register, release, list and delete graphs."""
 
 from functools import partial
+from typing import Any
 
 from opserve import wire
 from opserve_engine import validate
 
 from ...http.auth import Role
+from ...http.events import EventStream
 from ...http.replies import Reply
 from ...http.request import Request
 from ...http.routing import Routes
@@ -16,41 +18,60 @@ from ...store.graph_files import Summary
 from ..codec import decode, encode, formats
 from ..models import version_in_path
 from . import schemas
+from .flags import FLAG, query_flag
+from .progress import reply_with_progress
 
 routes = Routes[Service]("Store")
 
 
-@routes.add("PUT", "/v1/graphs/{name}", Role.ADMIN, body=schemas.Registration, reply=schemas.Registered)
-async def put_graph(service: Service, request: Request) -> Reply:
-    """Register a graph as a new version. One that equals the newest makes none, so the call can be retried."""
-    store, body = service.store, await decode(request)
+@routes.add(
+    "PUT",
+    "/v1/graphs/{name}",
+    Role.ADMIN,
+    body=schemas.Registration,
+    reply=schemas.Registered,
+    query={"progress": FLAG},
+    streams=True,
+)
+async def put_graph(service: Service, request: Request) -> Reply | EventStream:
+    """Register a graph as a new version. One that equals the newest makes none, so the call can be retried.
 
-    def put() -> Summary:
+    With `progress`, a reply that takes over a second is server-sent events: `{"progress": {stage, part, parts}}` every
+    second, and at last the usual reply or an error.
+    """
+    store, shows_progress, body = service.store, query_flag(request, "progress"), await decode(request)
+
+    def put() -> dict[str, Any]:
         sent = validate(schemas.Registration, body)
         options = validate(Options, {} if sent.options is None else sent.options, "options")
-        return store.put_graph(request.params["name"], sent.graph, options, sent.activate, sent.force)
+        return _registered(
+            request, store.put_graph(request.params["name"], sent.graph, options, sent.activate, sent.force)
+        )
 
     request.context.timeout = NO_DEADLINE  # --max-seconds is for calls, and a large model may take longer
-    return await _registered(request, await request.context.offload(put, threads=store.threads))
+    if shows_progress:
+        return await reply_with_progress(request, put, store.threads)
+    return await encode(request, await request.context.offload(put, threads=store.threads))
 
 
 @routes.add("PUT", "/v1/graphs/{name}/current", Role.ADMIN, body=schemas.Release, reply=schemas.Registered)
 async def release(service: Service, request: Request) -> Reply:
     """Release a version, or roll back to one. Calls in flight finish on the version that they started with."""
     sent = validate(schemas.Release, await decode(request))
-    return await _registered(request, await service.store.release(request.params["name"], sent.version, sent.force))
+    version = await service.store.release(request.params["name"], sent.version, sent.force)
+    return await encode(request, _registered(request, version))
 
 
-async def _registered(request: Request, version: Summary) -> Reply:
+def _registered(request: Request, version: Summary) -> dict[str, Any]:
     request.record.graph, request.record.version = version.name, str(version.version)
-    return await encode(request, {key: getattr(version, key) for key in schemas.Registered.model_fields})
+    return {key: getattr(version, key) for key in schemas.Registered.model_fields}
 
 
 @routes.add("GET", "/v1/graphs", Role.INFER, reply=schemas.GraphList)
 async def list_graphs(service: Service, request: Request) -> Reply:
-    """The registered graphs."""
+    """The registered graphs, with the precision, disk and memory of each current version."""
     store = service.store
-    return await encode(request, {"graphs": await store.off_loop(listing.list_graphs, store.folder)})
+    return await encode(request, {"graphs": await store.off_loop(store.list_graphs)})
 
 
 @routes.add("GET", "/v1/graphs/{name}/versions", Role.INFER, reply=schemas.VersionList)

@@ -120,6 +120,12 @@ class GraphEntry(VersionEntry):
 
     name: str
     versions: list[int]
+    precision: str | None = None
+    """That of its options or, with none, the dtype that most of its weights have."""
+    disk_bytes: int | None = None
+    """Its tensors, and its packed weights if it is loaded. Versions and graphs may share them."""
+    memory_bytes: int | None = None
+    """Its weights as the answering process holds them, or null if that has not loaded it."""
 
 
 class GraphList(_Body):

@@ -1,20 +1,26 @@
 """The routes under /v1/tensors."""
 
+from typing import Any
+
 from opserve import wire
 from opserve.errors import Invalid, NotFound
-from opserve_engine import Untyped, nearest, validate
+from opserve_engine import Untyped, validate
 
 from ...http.auth import Role
+from ...http.body import check_size
 from ...http.replies import Reply
 from ...http.request import Request
 from ...http.routing import Routes
 from ...scheduler import NO_DEADLINE
 from ...service import Service
-from ...store import listing, upkeep
-from ..codec import decode, encode, formats
+from ...store import Store, listing, upkeep
+from ..codec import DECODING_FACTOR, decode, encode, formats
 from . import schemas
+from .body_file import body_file
+from .flags import FLAG, query_flag
 
 _EXACT_IN_FLOAT32 = 1 << 24  # Every whole number below this is.
+_MOST_IN_MEMORY = 256 << 20  # A larger body, such as a table of embeddings, waits on the disk.
 
 routes = Routes[Service]("Store")
 
@@ -25,14 +31,14 @@ routes = Routes[Service]("Store")
     Role.ADMIN,
     body=schemas.TensorData,
     reply=schemas.NewTensor,
-    query={"temporary": {"type": "boolean", "default": False}},
+    query={"temporary": FLAG},
     raw=[wire.NPY],
 )
 async def post_tensor(service: Service, request: Request) -> Reply:
     """Store a tensor, or an .npy file. A temporary one may be collected once no graph uses it and a day has passed."""
-    store, temporary = service.store, _is_temporary(request.query)
+    store, temporary = service.store, query_flag(request, "temporary")
     is_npy = formats(request)[0] == wire.NPY
-    sent = await (request.body() if is_npy else decode(request))
+    sent = await _sent_tensor(store, request)
 
     def put() -> str:
         tensor = wire.read_npy(sent) if is_npy else wire.tensor(sent, "")
@@ -46,6 +52,24 @@ async def post_tensor(service: Service, request: Request) -> Reply:
     return await encode(request, {"ref": await store.off_loop(put)})
 
 
+async def _sent_tensor(store: Store, request: Request) -> Any:
+    """The bytes of an .npy file, or else plain data."""
+    media, settings, context = formats(request)[0], request.settings, request.context
+    size = int(request.header("content-length")[-20:] or 0)
+    is_large = size > min(_MOST_IN_MEMORY, settings.process_memory // 4)
+    if not is_large or media == wire.JSON or request.header("content-encoding"):
+        return await (request.body() if media == wire.NPY else decode(request))
+    check_size(size, settings)
+    context.reservation.admit(0)
+    body = (await store.off_loop(store.spool, body_file(request))).data
+    if media == wire.NPY:
+        return body
+    if (document := await store.off_loop(wire.decode_light, body, media, settings.max_nesting)) is not None:
+        return document
+    context.reserve(DECODING_FACTOR * size)
+    return await context.offload(wire.decode, body, media, settings.max_nesting)
+
+
 def _typed(bare: wire.Array) -> wire.Array:
     """With no op to decide, bare numbers are float32, unless that would change a whole one."""
     typed = bare if bare.dtype == bool else Untyped(bare).typed("float32", "the tensor")
@@ -53,15 +77,6 @@ def _typed(bare: wire.Array) -> wire.Array:
     if bare.dtype.kind == "i" and typed[large].tolist() != bare[large].tolist():  # NumPy would compare in float64.
         raise Invalid('bare numbers are stored as float32, which cannot hold these: give a "dtype" and "data"', "dtype")
     return typed
-
-
-def _is_temporary(query: dict[str, str]) -> bool:
-    for key in query.keys() - {"temporary"}:
-        raise Invalid(f"there is no query parameter {key[:40]!r}.{nearest(key, ['temporary'])}", key[:40])
-    value = query.get("temporary", "false")
-    if value.lower() not in ("true", "1", "false", "0"):
-        raise Invalid(f"temporary must be true or false, but is {value[:40]!r}", "temporary")
-    return value.lower() in ("true", "1")
 
 
 @routes.add("POST", "/v1/tensors/missing", Role.COMPUTE, body=schemas.Refs, reply=schemas.Missing)

@@ -1,9 +1,6 @@
 """The routes under /v1/store: export, import, verify and collect."""
 
-import asyncio
-import io
 from collections.abc import AsyncIterator
-from typing import Any
 
 from opserve_engine import validate
 
@@ -17,6 +14,7 @@ from ...store.backup import Snapshot
 from ...store.restore import restore
 from ..codec import decode, encode
 from . import schemas
+from .body_file import body_file
 
 TAR = "application/x-tar"
 
@@ -41,33 +39,7 @@ async def export_store(service: Service, request: Request) -> Reply:
 async def import_store(service: Service, request: Request) -> Reply:
     """Add what an exported archive holds and the store lacks, with its version numbers, and mend damaged files."""
     store = service.store
-    body = io.BufferedReader(_Body(request), 1 << 20)
-    return await encode(request, await store.off_loop(restore, store.folder, store.tensors, body))
-
-
-class _Body(io.RawIOBase):
-    """A request's body as a file, for a thread to read."""
-
-    def __init__(self, request: Request) -> None:
-        self._chunks, self._loop = request.stream(), asyncio.get_running_loop()
-        self._patience = 2 * request.settings.stall_seconds  # Only a loop that has stopped takes this long.
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    async def _next(self) -> bytes:
-        async for chunk in self._chunks:
-            if chunk:
-                return chunk
-        return b""
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._rest:
-            self._rest = memoryview(asyncio.run_coroutine_threadsafe(self._next(), self._loop).result(self._patience))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
+    return await encode(request, await store.off_loop(restore, store.folder, store.tensors, body_file(request)))
 
 
 @routes.add("POST", "/v1/store/verify", Role.ADMIN, reply=schemas.Report)
