@@ -3,10 +3,12 @@
 
 #include <cstdint>
 
+#include "block_formats.h"
+
 // A row has a name; what the product then multiplies in, unless that is its own dtype; and for a format of 32-bit words
 // its layout, from kernels/quantized.h. The others are described in kernels/matmul.cpp.
 // clang-format off
-#define WEIGHT_FORMATS(X)                         \
+#define OWN_FORMATS(X)                            \
   X(strided,             "",         void)        \
   X(strided_to_bfloat16, "bfloat16", void)        \
   X(panels,              "",         void)        \
@@ -18,6 +20,7 @@
   X(int4,                "int4",     Int4Layout<false>) \
   X(int4_vnni,           "int4",     Int4Layout<true>)
 // clang-format on
+#define WEIGHT_FORMATS(X) OWN_FORMATS(X) BLOCK_FORMATS(X)
 
 namespace opserve {
 

@@ -6,7 +6,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "block_formats.h"
 #include "plan.h"
 #include "sampling.h"
 
@@ -90,7 +89,7 @@ NB_MODULE(_native, module) {
       .def_ro("bytes", &BlockFormat::bytes)
       .def_ro("zero", &BlockFormat::zero);
   nb::dict block_formats;
-#define AS_ENTRY(name, ...) block_formats[#name] = BlockFormat{__VA_ARGS__};
+#define AS_ENTRY(name, precision, ...) block_formats[#name] = BlockFormat{__VA_ARGS__};
   BLOCK_FORMATS(AS_ENTRY)
   module.attr("BLOCK_FORMATS") = block_formats;
   module.attr("LEVELS") = std::vector<int>(std::begin(kLevels), std::end(kLevels));

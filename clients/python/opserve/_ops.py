@@ -119,8 +119,8 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def cum_sum_bp(self, x: In, grad: In, axis: Size | In, *, exclusive: bool = False, reverse: bool = False, **options: Unpack[Options]) -> One:
         """The gradient of `cum_sum` for each floating input, given `grad` at its result."""
         return self._apply("cum_sum_bp", locals(), "d_x")
-    def dequantize_blocks(self, x: In, format: Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"], **options: Unpack[Options]) -> One:
-        """The float32 values of rows that are quantized in blocks, and held along the last axis as a GGUF file holds them. A matrix product whose constant weights come from this op reads them as they are, with no second rounding."""
+    def dequantize_blocks(self, x: In, format: Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "u4_16_f16", "u4_16_f32", "u4_32_f16", "u4_32_f32", "u4_128_f32", "u8_16_f32", "u8_32_f32"], *, exact: bool = False, **options: Unpack[Options]) -> One:
+        """The float32 values of rows that are quantized in blocks, and held along the last axis as a GGUF file holds them. A block of `u4_32_f16` and its like has a float16 scale, a zero point in a byte, and 32 codes of 4 bits, low bits first. A matrix product with the transpose of such a constant reads it with no second rounding. In a graph with no precision of its own, that product rounds its other operand to int8, unless `exact` is set."""
         return self._apply("dequantize_blocks", locals())
     def dequantize_linear(self, x: In, scale: In, zero_point: In | None = None, *, axis: int = 1, block_size: int = 0, **options: Unpack[Options]) -> One:
         """(x − zero_point) · scale. The two are each one number, or one for each place on `axis`, or have the shape of `x` with one number for each `block_size` places on `axis`. In a graph with no precision of its own, a matrix product whose constant weights come from this op runs in int8."""

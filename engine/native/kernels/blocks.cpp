@@ -1,8 +1,6 @@
 // Reads blocks of quantized weights as their files hold them.
 #include "blocks.h"
 
-#include "halves.h"
-
 namespace opserve::ISA {
 namespace {
 
@@ -32,64 +30,77 @@ void take_k_header(ParsedBlock& block, const Byte* bytes) {
   }
 }
 
-void dequantize_block(float* to, const ParsedBlock& block, const BlockFormat& format) {
+// The scale, the zero point in a byte, and the codes in order.
+void take_plain(ParsedBlock& block, const BlockFormat& format, const Byte* bytes) {
+  if (format.scale_bytes == 4) block.scale = read(reinterpret_cast<const float*>(bytes));
+  bytes += format.scale_bytes;
+  block.small_minimums[0] = *bytes++ - format.zero;
   for (int first = 0; first < format.values; first += 16) {
-    const float scale = block.scale * (format.small_scales ? block.small_scales[first * format.small_scales / 32] : 1);
-    const int small_minimum = format.has_small_minimums ? block.small_minimums[first / 32] : 1;
-    const float minimum = format.has_minimum ? block.minimum * small_minimum : 0;
-    for (int i = first; i < first + 16; ++i) {
-      const int level = format.has_levels ? kLevels[block.codes[i]] : block.codes[i];
-      to[i] = scale * (level - format.zero) - minimum;
+    format.codes.bits == 4 ? take<16, 4, 1>(block.codes + first, bytes + first / 2)
+                           : take<16, 8, 16>(block.codes + first, bytes + first);
+  }
+}
+
+void dequantize_block(float* to, const ParsedBlock& block, const BlockFormat& format) {
+  const Offset offset = format.offset;
+  const int zero = format.zero + (offset == Offset::zero_point ? block.small_minimums[0] : 0);
+  for (int first = 0, group = 0; first < format.values; first += format.codes.group, ++group) {
+    const float scale = block.scale * (format.has_small_scales ? block.small_scales[group] : 1);
+    const float minimum = offset == Offset::minimums  ? block.minimum * block.small_minimums[group]
+                          : offset == Offset::minimum ? block.minimum
+                                                      : 0;
+    for (int i = first; i < first + format.codes.group; ++i) {
+      const int level = format.codes.has_levels ? kLevels[block.codes[i]] : block.codes[i];
+      to[i] = scale * (level - zero) - minimum;
     }
   }
 }
 
 }  // namespace
 
-void parse_block(ParsedBlock& block, BlockType type, const Byte* bytes) {
+void parse_block(ParsedBlock& block, WeightFormat format, const Byte* bytes) {
   Byte* codes = block.codes;
-  block.scale = half_at(type == BlockType::q6_k ? bytes + 208 : bytes);
-  switch (type) {
-    case BlockType::q8_0:
+  block.scale = half_at(format == WeightFormat::q6_k ? bytes + 208 : bytes);
+  switch (format) {
+    case WeightFormat::q8_0:
       for (int i = 0; i < 32; ++i) codes[i] = bytes[2 + i] ^ 128;
       return;
-    case BlockType::q4_1: block.minimum = -half_at(bytes += 2); [[fallthrough]];
-    case BlockType::q4_0:
-    case BlockType::iq4_nl: return take<32, 4, 16>(codes, bytes + 2);
-    case BlockType::q5_1: block.minimum = -half_at(bytes += 2); [[fallthrough]];
-    case BlockType::q5_0: return take<32, 4, 16>(codes, bytes + 6), take<32, 1, 1, 4>(codes, bytes + 2);
-    case BlockType::q4_k: return take_k_header(block, bytes), take<256, 4, 32>(codes, bytes + 16);
-    case BlockType::q5_k:
+    case WeightFormat::q4_1: block.minimum = -half_at(bytes += 2); [[fallthrough]];
+    case WeightFormat::q4_0:
+    case WeightFormat::iq4_nl: return take<32, 4, 16>(codes, bytes + 2);
+    case WeightFormat::q5_1: block.minimum = -half_at(bytes += 2); [[fallthrough]];
+    case WeightFormat::q5_0: return take<32, 4, 16>(codes, bytes + 6), take<32, 1, 1, 4>(codes, bytes + 2);
+    case WeightFormat::q4_k: return take_k_header(block, bytes), take<256, 4, 32>(codes, bytes + 16);
+    case WeightFormat::q5_k:
       take_k_header(block, bytes);
       return take<256, 4, 32>(codes, bytes + 48), take<256, 1, 32, 4>(codes, bytes + 16);
-    case BlockType::q6_k:
+    case WeightFormat::q6_k:
       __builtin_memcpy(block.small_scales, bytes + 192, 16);
       return take<256, 4, 64>(codes, bytes), take<256, 2, 32, 4>(codes, bytes + 128);
-    case BlockType::iq4_xs: {
+    case WeightFormat::iq4_xs: {
       Byte scales[8];
       take<8, 4, 1>(scales, bytes + 4), take<8, 2, 1, 4>(scales, bytes + 2);
       for (int i = 0; i < 8; ++i) block.small_scales[i] = scales[i] - 32;
       return take<256, 4, 16>(codes, bytes + 8);
     }
-    case BlockType::count: return;
+    default: return take_plain(block, *block_format(format), bytes);
   }
 }
 
-// out [blocks, values] <- x [blocks, bytes]; type
+// out [blocks, values] <- x [blocks, bytes]; format
 void dequantize_blocks(const Step& step, Context& context) {
   const Operand &out = step[0], &x = step[1];
-  if (step.integer(0) < 0 || step.integer(0) >= i64(BlockType::count) || out.rank != 2 || !x)
-    return context.malformed();
-  const BlockFormat& format = kBlockFormats[step.integer(0)];
+  const BlockFormat* format = block_format(WeightFormat(step.integer(0)));
+  if (!format || out.rank != 2 || !x) return context.malformed();
   const i64 blocks = out.shape[0];
-  if (!out.fits_densely(DType::f32, blocks, format.values) || !x.fits_densely(DType::u8, blocks, format.bytes)) {
+  if (!out.fits_densely(DType::f32, blocks, format->values) || !x.fits_densely(DType::u8, blocks, format->bytes)) {
     return context.malformed();
   }
-  context.parallel_ranges(blocks, format.values, [&](i64 begin, i64 end) {
+  context.parallel_ranges(blocks, format->values, [&](i64 begin, i64 end) {
     ParsedBlock block;
     for (i64 index = begin; index < end; ++index) {
-      parse_block(block, BlockType(step.integer(0)), x.as<Byte>() + index * format.bytes);
-      dequantize_block(out.as<float>() + index * format.values, block, format);
+      parse_block(block, WeightFormat(step.integer(0)), x.as<Byte>() + index * format->bytes);
+      dequantize_block(out.as<float>() + index * format->values, block, *format);
     }
   });
 }

@@ -1,4 +1,5 @@
 // Products of quantized rows with quantized weights. A band of rows stays in L2 while the panels stream past it.
+#include "block_tile.h"
 #include "integer_tile.h"
 #include "rows.h"
 #include "weights.h"
@@ -63,7 +64,8 @@ __attribute__((noinline)) void finish_partly(const PanelProduct& p, Matrix<float
 }
 
 template <class Tile, int Rows>
-__attribute__((noinline)) void multiply_tile(const PanelProduct& __restrict p, i64 row, PacedPrefetch prefetch) {
+__attribute__((noinline)) void multiply_tile(const Tile& __restrict tile, const PanelProduct& __restrict p, i64 row,
+                                             PacedPrefetch prefetch) {
   constexpr int kVectors = Tile::kVectors, kWidth = Tile::kWidth;
   auto fetch = [](int, int v, const float* place) INLINED {
     if (v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(place);
@@ -85,16 +87,15 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& __restrict p, i
   RowPointers<Rows> a(p.a.from(row));
   const Word* b = p.b;
   for (int left = p.groups; left > 0; left -= Tile::kScaleGroups) {
-    Tile::multiply(a, b, lesser(left, Tile::kScaleGroups), prefetch,
-                   [&](int r, int v, U32 sum, F32 column_scales, F32 row_scale) INLINED {
-                     const F32 product = __builtin_convertvector(I32(sum), F32) * column_scales;
-                     float* place = memory + r * kWidth + v * kFloats;
-                     if constexpr (Tile::kHoldsTotals) {
-                       totals[r][v] = fma(product, row_scale, totals[r][v]);
-                     } else {
-                       store(place, fma(product, row_scale, load(place)));
-                     }
-                   });
+    tile.multiply(a, b, lesser(left, Tile::kScaleGroups), prefetch,
+                  [&](int r, int v, F32 product, F32 row_scale) INLINED {
+                    float* place = memory + r * kWidth + v * kFloats;
+                    if constexpr (Tile::kHoldsTotals) {
+                      totals[r][v] = fma(product, row_scale, totals[r][v]);
+                    } else {
+                      store(place, fma(product, row_scale, load(place)));
+                    }
+                  });
     if (!Tile::kHoldsTotals) asm volatile("" : "+m"(memory));
   }
   if (!Tile::kHoldsTotals) restore();
@@ -110,54 +111,54 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& __restrict p, i
 
 // For a tile of `rows`, which is at most `Rows`.
 template <class Tile, int Rows = Tile::kRows>
-INLINE void multiply_tile_of(i64 rows, const PanelProduct& p, i64 row, PacedPrefetch prefetch) {
-  if (rows == Rows) return multiply_tile<Tile, Rows>(p, row, prefetch);
-  if constexpr (Rows > 1) multiply_tile_of<Tile, Rows - 1>(rows, p, row, prefetch);
+INLINE void multiply_tile_of(const Tile& tile, i64 rows, const PanelProduct& p, i64 row, PacedPrefetch prefetch) {
+  if (rows == Rows) return multiply_tile<Tile, Rows>(tile, p, row, prefetch);
+  if constexpr (Rows > 1) multiply_tile_of<Tile, Rows - 1>(tile, rows, p, row, prefetch);
 }
 
 template <class Tile>
-void multiply_panel(const PanelProduct& p) {
+void multiply_panel(const Tile& tile, const PanelProduct& p) {
   const i64 calls = p.groups * (kGroupWords / kPaceWords);
   // Fetching from a null pointer would miss the TLB every time.
   PacedPrefetch prefetch = {p.prefetch.bytes ? p.prefetch.data : reinterpret_cast<const char*>(&p),
                             ceil_div(p.prefetch.bytes, ceil_div(p.rows, Tile::kRows) * calls)};
   for (i64 row = 0; row < p.rows; row += Tile::kRows, prefetch.next += calls * prefetch.step) {
-    multiply_tile_of<Tile>(lesser<i64>(Tile::kRows, p.rows - row), p, row, prefetch);
+    multiply_tile_of(tile, lesser<i64>(Tile::kRows, p.rows - row), p, row, prefetch);
   }
 }
 
 template <class Tile>
-bool operands_fit(const Step& step, i64 groups) {
+bool operands_fit(const Tile& tile, const Step& step, i64 groups) {
   const Operand &out = step[0], &a = step[1], &b = step[2], &bias = step[3], &residual = step[4];
   if (out.rank != 2 || !a || !b || groups <= 0 || groups > b.count()) return false;
   const i64 rows = out.shape[0], columns = out.shape[1];
-  return out.fits_densely(DType::f32, rows, columns) && a.fits_densely(DType::i32, rows, Tile::row_words(groups)) &&
-         b.fits_densely(DType::i32, ceil_div(columns, Tile::kWidth), Tile::panel_words(groups)) &&
+  return out.fits_densely(DType::f32, rows, columns) && a.fits_densely(DType::i32, rows, tile.row_words(groups)) &&
+         b.fits_densely(DType::i32, ceil_div(columns, Tile::kWidth), tile.panel_words(groups)) &&
          bias.fits_densely(DType::f32, columns) && residual.fits(DType::f32, rows, columns) &&
          (!residual || residual.strides[1] == 1 || columns == 1) && step.integer(0) < i64(MapFunction::checked_index);
 }
 
 template <class Tile>
-void multiply(const Step& step, Context& context) {
+void multiply(const Step& step, Context& context, const Tile& tile = {}) {
   const i64 groups = ceil_div(step.integer(2), Tile::kGroupDepth);
-  if (!operands_fit<Tile>(step, groups)) return context.malformed();
+  if (!operands_fit(tile, step, groups)) return context.malformed();
   const i64 rows = step[0].shape[0], columns = step[0].shape[1], panels = step[2].shape[0];
   const Matrix<float> out = {step[0].as<float>(), columns};
-  const Matrix<const Word> a = {step[1].as<Word>(), Tile::row_words(groups)};
-  const Matrix<const Word> b = {step[2].as<Word>(), Tile::panel_words(groups)};
+  const Matrix<const Word> a = {step[1].as<Word>(), tile.row_words(groups)};
+  const Matrix<const Word> b = {step[2].as<Word>(), tile.panel_words(groups)};
   const auto activation = MapFunction(step.integer(0));
   const RowFunction<float> activate = activation == MapFunction::cast ? nullptr : row_function<float>(activation);
 
   const i64 run = lesser(groups, kRunGroups), tiles = ceil_div(rows, Tile::kRows);
-  i64 bands = ceil_div(rows, lesser<i64>(kMostBandRows, kBandBytes / (Tile::row_words(run) * sizeof(Word))));
+  i64 bands = ceil_div(rows, lesser<i64>(kMostBandRows, kBandBytes / (tile.row_words(run) * sizeof(Word))));
   if (rows >= kLeastOwnRows * context.threads()) bands = round_up(bands, context.threads());
   const i64 band_work = ceil_div(tiles, bands) * Tile::kRows * run * Tile::kGroupDepth * columns;
   const i64 for_threads = lesser(ceil_div(8 * context.threads(), bands), ceil_div(band_work, kLeastTaskWork));
   const i64 across = lesser(panels, greater(for_threads, ceil_div(band_work, kMostTaskWork))), tasks = bands * across;
   auto first_panel = [&](i64 task) { return task % across * panels / across; };
   auto memory_of_panel = [&](i64 panel, i64 group) {
-    const i64 words = Tile::panel_words(lesser(run, groups - group));
-    return Prefetch{reinterpret_cast<const char*>(b.at(panel, Tile::panel_words(group))), words * i64(sizeof(Word))};
+    const i64 words = tile.panel_words(lesser(run, groups - group));
+    return Prefetch{reinterpret_cast<const char*>(b.at(panel, tile.panel_words(group))), words * i64(sizeof(Word))};
   };
 
   context.parallel(tasks, 0, [&](i64 task, char*) {
@@ -175,7 +176,7 @@ void multiply(const Step& step, Context& context) {
         PanelProduct p = {};
         p.rows = end_row - row, p.columns = lesser<i64>(Tile::kWidth, columns - column),
         p.groups = lesser(run, groups - group);
-        p.a = a.from(row, Tile::row_words(group)), p.b = b.at(panel, Tile::panel_words(group));
+        p.a = a.from(row, tile.row_words(group)), p.b = b.at(panel, tile.panel_words(group));
         p.out = out.from(row, column);
         p.accumulates = group > 0;
         if (last && step[3]) p.bias = step[3].as<float>() + column;
@@ -185,19 +186,28 @@ void multiply(const Step& step, Context& context) {
         p.prefetch = panel + 1 < end ? memory_of_panel(panel + 1, group)
                      : last          ? after_task
                                      : memory_of_panel(first, group + run);
-        multiply_panel<Tile>(p);
+        multiply_panel(tile, p);
       }
     }
   });
 }
 
+template <bool Vnni>
+void multiply_blocks(const Step& step, Context& context, const BlockFormat& format) {
+  auto run = [&]<class Packed>(Packed) { multiply(step, context, BlockTile<Vnni, Packed>(format)); };
+  if (step.integer(2) % format.values || !IntegerCodes::choose(format.codes, run)) context.malformed();
+}
+
 }  // namespace
 
 // out [M, N] <- a [M, words], b [panels, words], bias? [N], residual? [M, N], next?; activation, format, depth
-// `quantize` makes a and b. `next` is the packed b of the next product, which is only fetched.
+// `quantize` makes a and b, or for a block format `quantize_groups` and `pack_blocks`. `next` is the packed b of the
+// next product, which is only fetched.
 void integer_matmul(const Step& step, Context& context) {
   const auto format = WeightFormat(step.integer(1));
+  const BlockFormat* blocks = block_format(format);
 #ifdef __AVX2__
+  if (context.has_vnni() && blocks) return multiply_blocks<true>(step, context, *blocks);
   if (context.has_vnni() && format == WeightFormat::int16) {
     // AMD's processors add on other units than they multiply on. Three rows in five keep both kinds busy.
     if constexpr (kRegisters == 32) {
@@ -208,6 +218,7 @@ void integer_matmul(const Step& step, Context& context) {
   if (context.has_vnni() && format == WeightFormat::int8_vnni) return multiply<Int8Tile<true>>(step, context);
   if (context.has_vnni() && format == WeightFormat::int4_vnni) return multiply<Int8Tile<true, true>>(step, context);
 #endif
+  if (blocks) return multiply_blocks<false>(step, context, *blocks);
   if (format == WeightFormat::int16) return multiply<Int16Tile<false, 4, 0b1111>>(step, context);
   if (format == WeightFormat::int8) return multiply<Int8Tile<false>>(step, context);
   if (format == WeightFormat::int4) return multiply<Int8Tile<false, true>>(step, context);

@@ -71,8 +71,10 @@ INLINE void load_words(U32 (&to)[Vectors], const Word* from) {
   UNROLL for (int v = 0; v < Vectors; ++v) to[v] = load(from + v * kLanes<float>);
 }
 
+INLINE F32 as_floats(U32 sum) { return __builtin_convertvector(I32(sum), F32); }
+
 // Each `multiply` below takes up to kScaleGroups groups, moves a and b past them, and calls
-// done(row, vector, sum, the columns' scales, the row's scale). `kHoldsTotals` says whether it leaves registers for the
+// done(row, vector, sum times the columns' scales, the row's scale). `kHoldsTotals` says whether it leaves registers for the
 // totals in float32.
 
 // Winograd's (a0 + b1)·(a1 + b0) has one multiplication where a0·b0 + a1·b1 has two. It is too large by a0·a1 + b0·b1,
@@ -113,7 +115,7 @@ struct Int16Tile : Int16Layout {
     }
     load_words(even, column_scales);
     each_sum<Rows, kVectors>([&](int r, int v) INLINED {
-      done(r, v, sums[r][v], F32(even[v]), F32(a.splat_word(r, kScale - kRowHeader - groups * kGroupWords)));
+      done(r, v, as_floats(sums[r][v]) * F32(even[v]), F32(a.splat_word(r, kScale - kRowHeader - groups * kGroupWords)));
     });
   }
 
@@ -155,7 +157,7 @@ struct Int8Tile : std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>> {
     F32 scales[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = widen(halves + v * kLanes<float>);
     each_sum<Rows, kVectors>([&](int r, int v)
-                                 INLINED { done(r, v, wide[r][v], scales[v], F32(a.splat_word(r, L::kScale))); });
+                                 INLINED { done(r, v, as_floats(wide[r][v]) * scales[v], F32(a.splat_word(r, L::kScale))); });
     a.advance(L::row_words(1)), b += L::panel_words(1);
   }
 

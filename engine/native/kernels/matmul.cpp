@@ -1,5 +1,6 @@
 // Batched matrix products, cut into blocks that stay in cache.
 #include "bfloat16.h"
+#include "blocks.h"
 #include "halves.h"
 #include "loop.h"
 #include "quantized.h"
@@ -93,7 +94,7 @@ class Multiplier {
   // How many T's hold this much depth.
   i64 words(i64 depth) const { return is_bfloat16(format_) ? ceil_div(depth, 2) : depth; }
 
-  // Whether b holds something else than T's: halves, or int16.
+  // Whether b holds something else than T's: halves, int16 or blocks.
   bool is_narrow() const { return step_[2].dtype != kDType<T>; }
 
   // A packed panel, from this depth on.
@@ -171,6 +172,8 @@ class Multiplier {
       };
       if (format_ == WeightFormat::int16_to_float32) {
         dequantize_b(scratch, k, depth, columns);
+      } else if (const BlockFormat* blocks = block_format(format_)) {
+        widen_blocks_of_b(scratch, BlockLayout(*blocks), k, depth, columns);
       } else if (packs_b_ && is_narrow()) {
         widen_b(scratch, offsets[2] + k * b_.row_stride + columns.begin * b_.column_stride, depth, columns.size());
       } else if (packs_b_) {
@@ -276,6 +279,17 @@ class Multiplier {
     }
   }
 
+  // `pack_b` for blocks, whose panels may be narrower.
+  void widen_blocks_of_b(T* panels, const BlockLayout& layout, i64 k, i64 depth, Span columns) const {
+    if constexpr (std::is_same_v<T, float>) {
+      const Matrix<Word> b = {step_[2].template as<Word>(), step_[2].strides[0]};
+      for (i64 at = 0; at < columns.size(); at += layout.kWidth) {
+        const Matrix<T> to = {panels + at / kPanel<T> * kPanel<T> * depth + at % kPanel<T>, kPanel<T>};
+        widen_blocks(to, layout, b.at((columns.begin + at) / layout.kWidth), k, depth);
+      }
+    }
+  }
+
   // The activation, and the residual that follows it, while the band is still in cache.
   void finish(Matrix<T> out, Matrix<T> residual, Span rows, Span columns) const {
     for (i64 row = rows.begin; row < rows.end; ++row) {
@@ -303,6 +317,11 @@ bool weights_fit(const Step& step, i64 depth, i64 columns) {
   const i64 last = out.rank - 1, panels = ceil_div(columns, kPanel<T>);
   const bool widens = out.dtype == DType::f32 && (b.dtype == DType::f16 || b.dtype == DType::bf16);
   const bool is_floating = b.dtype == out.dtype || widens;
+  if (const BlockFormat* blocks = block_format(WeightFormat(step.integer(1)))) {
+    if (out.dtype != DType::f32 || depth % blocks->values || depth > 8 * b.count()) return false;
+    const FormatSizes sizes = sizes_of(WeightFormat(step.integer(1)), depth);
+    return b.fits_densely(DType::i32, ceil_div(columns, sizes.width), sizes.panel_words);
+  }
   switch (WeightFormat(step.integer(1))) {
     case WeightFormat::strided:
     case WeightFormat::strided_to_bfloat16:
@@ -338,6 +357,7 @@ bool operands_fit(const Step& step) {
 //   panels               [panels, K, kPanel, 1], shared by the whole batch
 //   bfloat16_pairs       [panels, K / 2, kPanel, 2] likewise, for a product that rounds a to bfloat16 too
 //   int16_to_float32     as quantized.h has it, for processors that multiply floats faster than 16-bit integers
+//   a block format       as blocks.h has it, widened with no rounding
 //
 // In a float32 product b may hold halves. `next` is the packed b of the next product, which is only fetched.
 void matmul(const Step& step, Context& context) {

@@ -359,6 +359,17 @@ INLINE U32 load_zero_extended(const void* from) {
 #endif
 }
 
+// A lane for each signed byte at `from`.
+INLINE I32 load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return I32(_mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128(static_cast<const __m128i_u*>(from))));
+#elif defined(__AVX2__)
+  return I32(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i_u*>(from))));
+#else
+  return __builtin_convertvector(read(static_cast<const Vec<std::int8_t, kVectorBytes / 4>*>(from)), I32);
+#endif
+}
+
 #if defined(__F16C__) || defined(__aarch64__)
 INLINE F32 load_float16(const void* from) {
   const auto words = read(static_cast<const Vec<std::uint16_t, kVectorBytes / 2>*>(from));

@@ -159,9 +159,8 @@ def constant_results(nodes: Sequence[Node]) -> tuple[dict[Value, str], dict[Valu
         for value in inputs:
             if value.key:
                 keys[value], sources[value] = value.key, fixed(value.count)
-        if not all(value in keys for value in inputs) or _has_sizes(
-            [*node.attrs.values(), *(out.shape for out in node.outputs)]
-        ):
+        is_constant = node.primitive.folds and all(value in keys for value in inputs)
+        if not is_constant or _has_sizes([*node.attrs.values(), *(out.shape for out in node.outputs)]):
             continue
         recipe = (node.primitive.name, node.attrs, [value and keys[value] for value in node.inputs])
         for index, value in enumerate(node.outputs):

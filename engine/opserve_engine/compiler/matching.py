@@ -7,7 +7,7 @@ from ..core.ir import Node, Value
 from ..core.sizes import Dim, Shape, mentions
 from ..core.tensors import HALVES
 from ..ops.elementwise import ELEMENTWISE
-from ..ops.layout import EXPAND, SLICE
+from ..ops.layout import EXPAND, SLICE, TRANSPOSE
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.quantization import DEQUANTIZE_BLOCKS
 from ..ops.reductions import TOP_K
@@ -40,6 +40,12 @@ def is_dequantized(value: Value) -> bool:
     """Whether it is the result of `dequantize_linear`, or a view of that: weights that their author quantized."""
     node = beneath_views(value).node
     return node is not None and node.origin.op == "dequantize_linear"
+
+
+def weights_in_blocks(value: Value) -> Node | None:
+    """The `dequantize_blocks` of a matrix, if `value` is its transpose."""
+    swapped = value.made_by(TRANSPOSE) if value.rank == 2 else None
+    return swapped.inputs[0].made_by(DEQUANTIZE_BLOCKS) if swapped and swapped.attrs["perm"] == (1, 0) else None
 
 
 def holds_size(value: Value, name: Dim) -> bool:

@@ -13,6 +13,7 @@ from ..core.tensors import DTYPES
 from ..ops.attention import ATTENTION
 from ..ops.indexing import gather
 from ..ops.layout import swap, view_as
+from ..ops.quantization import DEQUANTIZE_BLOCKS
 from .data_sizes import DataDependentSize
 from .graph import Graph
 from .key_biases import with_biased_keys
@@ -112,9 +113,12 @@ def _pair_flops(attention: Node) -> int:
 
 
 def _cache_dtypes(attentions: Sequence[Node], compiler: Compiler) -> dict[Origin, str]:
-    if compiler.precision not in ("int16", "int8", "int4"):
+    results = [node.out for node in attentions]
+    rounds = any(node.primitive is DEQUANTIZE_BLOCKS and not node.attrs["exact"] for node in schedule(results))
+    precision = compiler.precision or ("int8" if rounds else None)
+    if precision not in ("int16", "int8", "int4"):
         return {node.origin: "float32" for node in attentions}
-    exact = with_biased_keys([node.out for node in attentions], compiler.precision, compiler.folder)
+    exact = with_biased_keys(results, precision, compiler.folder)
     return {node.origin: "float32" if node.origin in exact else "float16" for node in attentions}
 
 

@@ -81,6 +81,7 @@ class Primitive:
     on_sizes: Callable[..., Any] | None = None
     elementwise: bool = False
     view: bool = False
+    folds: bool = True  # whether it runs while compiling if its inputs are constants
 
     def __call__(self, inputs: Sequence[Value | None], dtype: str, shape: Sequence[Dim], /, **attrs: Any) -> Value:
         [out] = self.emit(inputs, [(dtype, shape)], **attrs)

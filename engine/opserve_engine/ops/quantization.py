@@ -14,7 +14,10 @@ from .record import Bytes, Float, Index, op
 from .rules import axis_index, mismatch, replaced
 
 BlockSize: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 31)]
-BlockFormat: TypeAlias = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+GgufFormat: TypeAlias = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+PlainFormat: TypeAlias = Literal[
+    "u4_16_f16", "u4_16_f32", "u4_32_f16", "u4_32_f32", "u4_128_f32", "u8_16_f32", "u8_32_f32"
+]
 
 # [..., bytes] -> [..., values], in whole blocks of this `format`.
 DEQUANTIZE_BLOCKS = Primitive("dequantize_blocks")
@@ -72,11 +75,13 @@ def dequantize_linear(
 
 
 @op({"x": [0, 60, *range(16)], "format": "q4_0"}, family="elementwise", differentiable=False)
-def dequantize_blocks(x: Bytes, *, format: BlockFormat) -> Value:
+def dequantize_blocks(x: Bytes, *, format: Literal[GgufFormat, PlainFormat], exact: bool = False) -> Value:
     """The float32 values of rows that are quantized in blocks, and held along the last axis as a GGUF file holds them.
-    A matrix product whose constant weights come from this op reads them as they are, with no second rounding."""
+    A block of `u4_32_f16` and its like has a float16 scale, a zero point in a byte, and 32 codes of 4 bits, low bits
+    first. A matrix product with the transpose of such a constant reads it with no second rounding. In a graph with no
+    precision of its own, that product rounds its other operand to int8, unless `exact` is set."""
     block = BLOCK_FORMATS[format]
     if not x.rank or fixed(x.shape[-1]) % block.bytes:
         raise mismatch(f"the last axis must hold whole blocks of {format}, which have {block.bytes} bytes", x=x)
     values = fixed(x.shape[-1]) // block.bytes * block.values
-    return DEQUANTIZE_BLOCKS([x], "float32", (*x.shape[:-1], values), format=format)
+    return DEQUANTIZE_BLOCKS([x], "float32", (*x.shape[:-1], values), format=format, exact=exact)

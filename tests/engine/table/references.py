@@ -5,9 +5,10 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-import gguf
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
+
+from .blocks import dequantized
 
 
 class Typed(NamedTuple):
@@ -288,8 +289,8 @@ def dequantize_linear(x, scale, zero_point=0, **layout):
 
 
 @reference
-def dequantize_blocks(x, format):
-    return Typed(gguf.dequantize(x.astype("uint8"), gguf.GGMLQuantizationType[format.upper()]), "float32")
+def dequantize_blocks(x, format, exact=False):
+    return Typed(dequantized(x.astype("uint8"), format), "float32")
 
 
 # Norms and products

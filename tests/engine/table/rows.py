@@ -6,7 +6,7 @@ import numpy as np
 from numpy import inf, nan
 
 from .attention_rows import attention_rows
-from .blocks import GGUF_FORMATS, random_blocks
+from .blocks import FORMATS, random_blocks
 from .case import DTYPES, FLOATS, INTEGERS, Drawn, Given, case
 from .window_rows import window_rows
 
@@ -100,9 +100,9 @@ def elementwise():
         yield case("dequantize_linear", x=steps, scale=Drawn(*shape), zero_point=zero_point, **attrs)
         scale = Given(2.0 ** -np.abs(spread(8, *shape)))  # powers of two, so that no quotient is rounded
         yield case("quantize_linear", x=Drawn(3, 35), scale=scale, zero_point=zero_point, to="int8", **attrs)
-    for format in GGUF_FORMATS:
+    for format in FORMATS:
         yield case("dequantize_blocks", x=random_blocks(format, 3, 512), format=format)
-    yield case("dequantize_blocks", x=random_blocks("q4_0", 32), format="q4_0")
+    yield case("dequantize_blocks", x=random_blocks("q4_0", 32), format="q4_0", exact=True)
     yield case("dequantize_blocks", x=random_blocks("q6_k", 2, 70, 256), format="q6_k")
     yield case("dequantize_linear", x=indices([0, 255], dtype="uint8"), scale=Drawn())
     yield case("quantize_linear", x=Given([-inf, -1, 0.25, 0.75, 1.25, 127.75, inf]), scale=Given(0.5))

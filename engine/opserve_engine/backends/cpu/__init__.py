@@ -14,6 +14,7 @@ from ...core.limits import Limits
 from ...core.messages import quoted
 from ...core.sizes import Dim, Sizes
 from ..fusions import fuse_rotations
+from .blocks import multiply_blocks
 from .dtypes import round_in_place, widen
 from .passes import fuse
 from .precisions import choose_formats
@@ -47,7 +48,7 @@ class CpuBackend:
         # int16's weights are smaller anywhere, and with no precision half-precision weights keep their size.
         allowed = precision if precision in (None, "int16") else self.precision(precision)
         exact = with_biased_keys(results, allowed, self.folder) if allowed == "bfloat16" else ()
-        results = fuse(fuse_rotations(widen(results)))
+        results = multiply_blocks(fuse(fuse_rotations(widen(results))), allowed, self._runtime)
         results = choose_formats(results, allowed, exact, self._runtime, self.has_int16, calibration)
         return CpuProgram(round_in_place(self.folder.fold(results)), self._runtime, self._limits)
 

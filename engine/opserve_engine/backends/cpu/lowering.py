@@ -18,6 +18,7 @@ from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...ops.scatter import SCATTER
 from ..fusions import ADD_NORM, ROTARY
+from .blocks import DEQUANTIZE_IN_EACH_CALL, PACK_BLOCKS, QUANTIZE_GROUPS
 from .passes import FUSED_MATMUL
 from .precisions import FORMAT_NUMBERS, INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
 from .steps import Steps
@@ -197,12 +198,24 @@ def _quantize(steps: Steps, node: Node) -> None:
     )
 
 
-@_lowers(DEQUANTIZE_BLOCKS)
+@_lowers(QUANTIZE_GROUPS)
+def _quantize_groups(steps: Steps, node: Node) -> None:
+    rows, out = _as_rows(steps, steps.view(node.inputs[0])), steps.allocate(node.out, _rows(node.out))
+    steps.call("quantize_groups", [out], [rows], FORMAT_NUMBERS[node.attrs["format"]])
+
+
+@_lowers(PACK_BLOCKS)
+def _pack_blocks(steps: Steps, node: Node) -> None:
+    stored = steps.dense(node.inputs[0])
+    steps.call("pack_blocks", [steps.allocate(node.out)], [stored], FORMAT_NUMBERS[node.attrs["format"]])
+
+
+@_lowers(DEQUANTIZE_BLOCKS, DEQUANTIZE_IN_EACH_CALL)
 def _dequantize_blocks(steps: Steps, node: Node) -> None:
     block = BLOCK_FORMATS[format := node.attrs["format"]]
     blocks = node.out.count // block.values
     x, out = steps.dense(node.inputs[0], (blocks, block.bytes)), steps.allocate(node.out, (blocks, block.values))
-    steps.call("dequantize_blocks", [out], [x], list(BLOCK_FORMATS).index(format))
+    steps.call("dequantize_blocks", [out], [x], FORMAT_NUMBERS[format])
 
 
 @_lowers(SOFTMAX)

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from functools import cache
 
-from ..._native import WEIGHT_FORMATS, Runtime
+from ..._native import BLOCK_FORMATS, WEIGHT_FORMATS, Runtime
 from ...compiler.calibration import SMALLEST_SIDE, Calibration
 from ...compiler.fold import constant_results
 from ...compiler.matching import is_dequantized
@@ -81,14 +81,18 @@ def choose_formats(
         is_weight = b in constants and b.rank == 2 and fixed(b.count) <= sources[b]
         return is_weight, precision or ("int8" if is_dequantized(b) else None)
 
-    decisions = (decide(node.inputs[1]) for node in nodes if node.primitive is FUSED_MATMUL)
+    decisions = (decide(node.inputs[1]) for node in nodes if _is_undecided(node))
 
     def rule(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
         if node.primitive in _ATTENTIONS and rounds_attention and node.out.dtype == "float32":
             return None if node.origin in exact else node.with_inputs(node.inputs, bfloat16=True).outputs
-        return product(node, *next(decisions)) if node.primitive is FUSED_MATMUL else None
+        return product(node, *next(decisions)) if _is_undecided(node) else None
 
     return rewrite(results, rule)
+
+
+def _is_undecided(node: Node) -> bool:
+    return node.primitive is FUSED_MATMUL and node.attrs["format"] == "strided"
 
 
 def _quantized(a: Value, factors: Value | None, format: str, words: int) -> Value:
@@ -108,6 +112,8 @@ def _in_panels(b: Value, width: int, dtype: str, together: int) -> Value:
 
 def precision_of(node: Node) -> str | None:
     """What a step multiplies in, if it is a product or an attention."""
+    if node.primitive is FUSED_MATMUL and node.attrs["format"] in BLOCK_FORMATS:
+        return node.out.dtype
     if node.primitive in (FUSED_MATMUL, INTEGER_MATMUL):
         return WEIGHT_FORMATS[node.attrs["format"]] or node.out.dtype
     if node.primitive in (*_ATTENTIONS, ATTENTION_BACKWARD):

@@ -19,8 +19,11 @@ def _dequantize_blocks(step: CudaStep, x: Tensor) -> Tensor:
 def _parse(x: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """The levels of each block's values, and the scales and minimums of its equal parts."""
 
+    def number(at: int, dtype: torch.dtype) -> Tensor:
+        return x[:, at : at + dtype.itemsize].clone(memory_format=torch.contiguous_format).view(dtype).float()
+
     def half(at: int) -> Tensor:
-        return x[:, at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+        return number(at, torch.float16)
 
     def fields(at: int, count: int, bits: int, run: int) -> Tensor:
         runs = torch.unflatten(x[:, at : at + count * bits // 8], 1, (-1, run))
@@ -50,6 +53,10 @@ def _parse(x: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor | None]:
             return levels(fields(2, 32, 4, 16)), half(0), None
         case "iq4_xs":
             return levels(fields(8, 256, 4, 16)), half(0) * ((fields(4, 8, 4, 1) | fields(2, 8, 2, 1) << 4) - 32), None
+    if format.startswith("u"):
+        block, bits, at = BLOCK_FORMATS[format], int(format[1]), 2 if format.endswith("f16") else 4
+        codes = fields(at + 1, block.values, bits, 1) - x[:, at : at + 1] + block.zero
+        return codes, half(0) if at == 2 else number(0, torch.float32), None
     first, last = x[:, 4:12].reshape(-1, 2, 4), fields(12, 8, 4, 4).reshape(-1, 2, 4)
     scales, minimums = torch.cat([first & 63, last | first >> 6 << 4], 2).unbind(1)
     codes = fields(16, 256, 4, 32) if format == "q4_k" else fields(48, 256, 4, 32) | fields(16, 256, 1, 32) << 4
