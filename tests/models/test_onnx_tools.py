@@ -207,7 +207,8 @@ CASES = {
         {"batch": True},
         STORED_STEPS,
     ),
-    "4 bits": ("bert", [four_bits()], "MatMulNBits", PADDED, INT8),
+    "4 bits": ("bert", [four_bits()], "MatMulNBits", PADDED, FLOAT32),
+    "4 bits in int8": ("bert", [four_bits(accuracy_level=4)], "MatMulNBits", PADDED, INT8),
     "4 bits qdq": (
         "bert",
         [to_opset_21, four_bits(is_symmetric=True, quant_format=QDQ)],

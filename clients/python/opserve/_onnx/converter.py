@@ -37,6 +37,7 @@ class Site:
     types: dict[Value, TypeProto]
     constants: dict[Value, wire.Array]
     sources: Mapping[Value, Source]
+    superseded: set[Value]  # constants that a converter holds in another form, which go unless a node reads them
 
     def dtype(self, value: Value) -> str:
         return dtype_of(self.types[value])

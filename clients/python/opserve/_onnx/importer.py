@@ -16,7 +16,7 @@ from onnx.shape_inference import InferenceError, infer_node_outputs
 from .. import wire
 from .._graph import Graph, Value
 from ..errors import Invalid
-from . import attention, einsum, fused, fused_attention, ops, quantized, windows  # noqa: F401 (they add converters)
+from . import attention, einsum, fused, fused_attention, n_bits, ops, quantized, windows  # noqa: F401 (they add converters)
 from .converter import CONVERTERS, Site, Source
 from .functions import bound_nodes, standard_function, with_defaults
 from .order import bodies, in_order, names_read
@@ -70,6 +70,7 @@ class Importer:
         self._types: dict[Value, TypeProto] = {}
         self._constants: dict[Value, wire.Array] = {}
         self._sources: dict[Value, Source] = {}
+        self._superseded: set[Value] = set()
         self._lacking: set[str] = set()
         self._visited = 0
 
@@ -89,7 +90,16 @@ class Importer:
             if value is None:
                 raise Invalid(f'the output "{name}" needs a result that its node does not give, as for training')
             self._graph.output(name, value)
+        self._drop_superseded()
         return self._graph
+
+    def _drop_superseded(self) -> None:
+        names = {value.name for value in self._superseded} - self._graph.outputs.keys()
+        for node in self._graph.to_dict()["nodes"] if names else ():
+            for operand in node["inputs"].values():
+                names.difference_update(operand if isinstance(operand, list) else [operand])
+        if names:
+            self._graph.constants = {name: x for name, x in self._graph.constants.items() if name not in names}
 
     def _store(self, source: GraphProto, scope: Scope) -> None:
         read = set(names_read(source))
@@ -217,7 +227,7 @@ class Importer:
         return types
 
     def _site(self, node: NodeProto, version: int) -> Site:
-        return Site(self._graph, version, node.output, self._types, self._constants, self._sources)
+        return Site(self._graph, version, node.output, self._types, self._constants, self._sources, self._superseded)
 
     def _convert(
         self, node: NodeProto, version: int, attributes: dict[str, AttributeProto], inputs: list[Value | None]

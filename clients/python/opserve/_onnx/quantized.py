@@ -200,40 +200,6 @@ def _is_by_column(at: Site, scale: Value, b: Value) -> bool:
     return sizes is not None and (len(sizes) < 2 or (len(sizes) == at.rank(b) and sizes[-2] == 1))
 
 
-@converts("com.microsoft.MatMulNBits")
-def _matmul_n_bits(
-    at: Site,
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    k: int,
-    n: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Value:
-    g = at.graph
-    refuse_any(weight_prepacked=weight_prepacked)
-    if groups is not None or bits not in (2, 4, 8) or (zero_points is not None and at.dtype(zero_points) != "uint8"):
-        raise Unsupported("other than 2, 4 or 8 bits in consecutive blocks with integer zero points")
-
-    def unpacked(packed: Value, count: int) -> Value:
-        """[n, count] from bytes that hold their first number in their lowest bits."""
-        packed = g.reshape(packed, [n, -1, 1])
-        parts = [g.mod(packed / (1 << shift), 1 << bits) for shift in range(0, 8, bits)] if bits < 8 else [packed]
-        return g.reshape(g.concat(parts, axis=2), [n, -1])[:, :count]
-
-    blocks = -(-k // max(block_size, 1))
-    zero = np.uint8(1 << bits - 1) if zero_points is None else unpacked(zero_points, blocks)
-    rows = g.dequantize_linear(unpacked(b, k), g.reshape(scales, [n, blocks]), zero, axis=1, block_size=block_size)
-    return at.typed(at.biased(g.matmul(a, rows, transpose_b=True), bias), at.dtype(a), at.rank(a))
-
-
 def _requantized(at: Site, out: Value, scale: Value, zero_point: Value | None, like: Value, rank: int | None) -> Value:
     to = at.dtype(like if zero_point is None else zero_point)
     inputs = {"x": out, "scale": scale} | ({} if zero_point is None else {"zero_point": zero_point})
