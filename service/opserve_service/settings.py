@@ -43,7 +43,8 @@ def _named_source(given: str) -> str:
         raise ValueError(f"{given!r} names no folder and no hf://org/name")
     is_on_hub = source.startswith("hf://")
     source = source if is_on_hub else os.path.abspath(os.path.expanduser(source))
-    name = name or os.path.basename(source.partition("@")[0].rstrip("/") if is_on_hub else source)
+    last = os.path.basename(source.partition("@")[0].rstrip("/") if is_on_hub else source)
+    name = name or re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", last)
     if not GRAPH_NAME.fullmatch(name):
         raise ValueError(f"{name!r} cannot be a graph's name; give one, as in embed={given}")
     return f"{name}={source}"
@@ -73,7 +74,7 @@ class Settings(BaseSettings):
     )
 
     model: Sources = []
-    """A model to serve: hf://org/name or a folder, with name= before it to choose its name. It may be repeated."""
+    """A model to serve: hf://org/name, a folder or a GGUF file, with name= before it to name it. It may be repeated."""
     precision: Literal["float32", "bfloat16", "int16", "int8", "int4"] | None = None
     """What the matrix products of each --model may compute in: float32, bfloat16, int16, int8 or int4."""
     truncate: bool = False

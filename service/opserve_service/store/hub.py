@@ -45,8 +45,9 @@ def _hub_answers(source: str) -> bool:
     if constants.ENDPOINT in _silent_endpoints:
         return False
     hub_id, _, revision = source.removeprefix("hf://").partition("@")
+    repository = "/".join(hub_id.rstrip("/").split("/")[:2])  # a GGUF file's name may follow
     try:
-        huggingface_hub.model_info(hub_id.rstrip("/"), revision=revision or None, timeout=_PATIENCE_SECONDS)
+        huggingface_hub.model_info(repository, revision=revision or None, timeout=_PATIENCE_SECONDS)
     except HfHubHTTPError:
         return False
     except Exception:  # which HTTP library's errors come through depends on huggingface_hub's version

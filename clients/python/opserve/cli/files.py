@@ -56,11 +56,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def read_graph(source: str, task: Any = None) -> Graph:
     """`source` is text, since a Path would turn hf:// into hf:/."""
+    from ..models.sources import is_gguf  # slow to import
+
     path = Path(source)
-    if source.startswith("hf://") or path.is_dir():
+    if source.startswith("hf://") or path.is_dir() or is_gguf(path):
         return opserve.from_pretrained(source, task=task)
     if task:
-        raise Invalid(f"--task goes with a model's folder or hf://org/name, but {source} is neither")
+        raise Invalid(f"--task goes with a model's folder, a GGUF file or hf://org/name, but {source} is none of them")
     if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.exists():
         raise NotFound(f"{source}: No such file or directory. A model on the Hugging Face Hub is written hf://{source}")
     with path.open("rb") as file, _blaming(path):

@@ -45,7 +45,7 @@ def push(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="hf://org/name, a model's folder, an ONNX file, or a graph in a .json file.",
+            help="hf://org/name, a model's folder, a GGUF or ONNX file, or a graph in a .json file.",
             show_default=False,
         ),
     ],
@@ -89,7 +89,7 @@ def push(
 
 def _is_quantised(graph: Graph) -> bool:
     """Such a graph has chosen its own precision."""
-    return any(node["op"] == "dequantize_linear" for node in graph.to_dict()["nodes"])
+    return any(node["op"] in ("dequantize_linear", "dequantize_blocks") for node in graph.to_dict()["nodes"])
 
 
 def _current_options(client: Client, name: str) -> Mapping[str, Any]:

@@ -1,7 +1,9 @@
-"""A model's weights, as views of its memory-mapped safetensors files."""
+"""A model's weights, as views of its memory-mapped files."""
 
 import json
+from abc import ABC, abstractmethod
 from posixpath import join
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import safetensors
@@ -14,8 +16,26 @@ from .settings import unsupported
 _FLOATS = {"F32": "float32", "F64": "float64", "F16": "float16", "BF16": "bfloat16"}
 _PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
+BlockFormat: TypeAlias = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
 
-class Checkpoint:
+
+class Weight(NamedTuple):
+    data: wire.Array  # its floats, or the bytes of each row's blocks
+    shape: tuple[int, ...]
+    block_format: BlockFormat | None = None
+
+
+class Checkpoint(ABC):
+    has_outputs_first: ClassVar[bool] = False  # in every matrix, even in a family that stores them the other way
+
+    @abstractmethod
+    def __contains__(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def __getitem__(self, name: str) -> Weight: ...
+
+
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Folder, directory: str, stated: str | None = None) -> None:
         """`stated` is the name of its file or of its index, if that is not the usual one."""
         self._entries: dict[str, tuple[str, list[int], wire.Array]] = {}  # a dtype, a shape and the bytes
@@ -25,12 +45,13 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def __getitem__(self, name: str) -> wire.Array:
+    def __getitem__(self, name: str) -> Weight:
         dtype, shape, data = self._entries[name]
         if dtype not in _FLOATS:
             raise unsupported(f"The dtype {dtype} of the weight {name}", "Use the unquantized model, with a precision.")
         # Early files do not align their tensors, and only those are copied.
-        return np.require(data.view(wire.DTYPES[_FLOATS[dtype]]).reshape(shape), requirements="A")
+        floats = np.require(data.view(wire.DTYPES[_FLOATS[dtype]]).reshape(shape), requirements="A")
+        return Weight(floats, floats.shape)
 
     def _map(self, folder: Folder, name: str) -> None:
         """The library checks the file, but would copy each tensor."""

@@ -43,7 +43,11 @@ class Folder:
 
     def settings(self, name: str) -> Settings:
         """Empty if there is no such file."""
-        return Settings(self.json(name) if name in self else {}, name)
+        return Settings(self.json(name) if name in self else {}, self.title(name))
+
+    def title(self, name: str) -> str:
+        """What an error calls a file."""
+        return name
 
     def _has(self, name: str) -> bool:
         return (self._root / name).is_file()

@@ -24,8 +24,10 @@ class HubFolder(Folder):
 
     hub_id: str
 
-    def __init__(self, hub_id: str, revision: str | None) -> None:
+    def __init__(self, hub_id: str, revision: str | None, file: str | None = None) -> None:
+        """`file` is the model, if that is one of the repository's files."""
         self.hub_id, self.revision = hub_id, revision
+        self._first_files = (file,) if file else _FIRST_FILES
         self._source = f"hf://{hub_id}" + (f"@{revision}" if revision else "")
         self._has_asked = constants.HF_HUB_OFFLINE
         offline = Unreachable(f"{self._source} cannot be downloaded, as HF_HUB_OFFLINE is set")
@@ -61,10 +63,9 @@ class HubFolder(Folder):
 
     def _snapshot(self) -> Path:
         with _asking_the_hub(self._source):
-            paths = [
-                huggingface_hub.try_to_load_from_cache(self.hub_id, x, revision=self.revision) for x in _FIRST_FILES
-            ]
-        cached = next((Path(path).parent for path in paths if isinstance(path, str)), None)
+            find = huggingface_hub.try_to_load_from_cache
+            paths = {name: find(self.hub_id, name, revision=self.revision) for name in self._first_files}
+        cached = next((Path(x).parents[name.count("/")] for name, x in paths.items() if isinstance(x, str)), None)
         if cached and cached.name == self.revision:
             return cached
         self._ask_once()
@@ -73,9 +74,13 @@ class HubFolder(Folder):
                 return cached
             raise self._failure
         # Only a download by the revision's name makes the cache remember its commit, for when there is no network.
-        for name in _FIRST_FILES:
+        for name in self._first_files:
             if (self._names is None or name in self._names) and (path := self._download(name)):
-                return path.parent
+                return path.parents[name.count("/")]
+        others = sorted(name for name in self._names or () if name.lower().endswith(".gguf"))
+        if others or self._first_files != _FIRST_FILES:
+            advice = f"Its GGUF files, each read as hf://{self.hub_id}/FILE, are: {', '.join(others[:40]) or 'none'}."
+            raise NotFound(f"{self._source} has no {self._first_files[0]}. {advice}")
         raise unsupported(f"{self._source}, which has no config.json,")
 
     def _ask_once(self) -> None:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from .. import wire
 from .._graph import Graph, Value
 from ..errors import Invalid
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Weight
 from .settings import Settings
 
 Activation = Callable[[Value], Value]
@@ -27,7 +26,7 @@ def activation(config: Settings, key: str, default: str) -> Activation:
 
 
 class Layers:
-    """Activations are float32. Weights keep the checkpoint's dtype, which the engine widens as it reads them.
+    """Activations are float32. Weights keep the checkpoint's format, which the engine widens as it reads them.
 
     A weight's name may have `prefix` before it in the checkpoint. `namespace` sets a second checkpoint's apart.
     """
@@ -38,8 +37,11 @@ class Layers:
     def has(self, name: str) -> bool:
         return self._stored_name(name) is not None
 
-    def array(self, name: str) -> wire.Array:
-        return self._checkpoint[self._required_name(name)]
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored(name).shape
+
+    def rows(self, name: str) -> int:
+        return len(self._stored(name).data)
 
     def weight(self, name: str) -> Value:
         return self._widened(self._constant(name), name)
@@ -61,6 +63,12 @@ class Layers:
     def product(self, x: Value, layer: str) -> Value:
         return self.graph.matmul(x, self.weight(f"{layer}.weight"), transpose_b=True)
 
+    def inputs_first_linear(self, x: Value, layer: str) -> Value:
+        """One whose weight transformers stores as [inputs, outputs]."""
+        if self._checkpoint.has_outputs_first:
+            return self.linear(x, layer)
+        return self.biased(x @ self.weight(f"{layer}.weight"), layer)
+
     def split_linear(self, x: Value, layer: str, count: int) -> list[Value]:
         """Several layers whose weights are stored as one. Each is a product of its own, to fuse with what follows."""
         g, bias = self.graph, self.bias(layer)
@@ -80,10 +88,16 @@ class Layers:
 
     def _constant(self, name: str) -> Value:
         own = self._namespace + self._required_name(name)
-        return self.graph[own] if own in self.graph else self.graph.constant(own, self.array(name))
+        return self.graph[own] if own in self.graph else self.graph.constant(own, self._stored(name).data)
 
     def _widened(self, value: Value, weight: str) -> Value:
-        return value if self.array(weight).dtype == "float32" else self.graph.cast(value, "float32")
+        data, _, block_format = self._stored(weight)
+        if block_format:
+            return self.graph.dequantize_blocks(value, format=block_format)
+        return value if data.dtype == "float32" else self.graph.cast(value, "float32")
+
+    def _stored(self, name: str) -> Weight:
+        return self._checkpoint[self._required_name(name)]
 
     def _stored_name(self, name: str) -> str | None:
         tensorflow = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")

@@ -1,21 +1,20 @@
 """From a folder to a graph: chooses the family and the task, and describes the model's text."""
 
 import os
-import re
 from dataclasses import replace
-from pathlib import Path
 from posixpath import join
 
 from .._graph import Graph, Value
-from ..errors import Invalid, NotFound, Unreachable
+from ..errors import Invalid, Unreachable
 from ..text import TASKS, Scores, Task, TextConfig
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, SafetensorsCheckpoint
 from .families import FAMILIES
 from .folder import Folder
 from .generation import GenerationSettings
 from .modules import Modules
 from .pair_template import pair_template
 from .settings import Settings, unsupported
+from .sources import locate
 from .tokenizer import TokenizerFiles
 from .transformer import Transformer
 
@@ -29,20 +28,20 @@ _TASKS: dict[str, Task] = {
     "ForPreTraining": "embed",
     "Model": "embed",
 }
-_HUB_SOURCE = re.compile(r"hf://(?P<id>[^@]+?)/?(@(?P<revision>.+))?")
 _PROBLEMS = "regression", "single_label_classification", "multi_label_classification"
 
 
 def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None) -> Graph:
-    """Read a model's folder, or `hf://org/name[@revision]`, as a graph that carries its tokenizer and task.
+    """Read a model as a graph that carries its tokenizer and task.
 
-    The task is read from the folder, unless `task` gives it. The weights are mapped from their files, not copied.
+    `source` is a folder, a GGUF file, `hf://org/name[@revision]` or `hf://org/name/file.gguf[@revision]`.
+    The task is read from the model, unless `task` gives it. The weights are mapped from their files, not copied.
     """
     if task not in (None, *TASKS):
         raise Invalid(f"task must be one of {', '.join(TASKS)}, but is {task!r}", "task")
-    folder = open_folder(source)
+    folder, file = locate(source)
     try:
-        return _Loader(folder, task).graph()
+        return _from_gguf(folder, file, task) if file else _Loader(folder, task).graph()
     except Invalid as error:
         if folder.presumed_absent:
             cause = "HF_HUB_OFFLINE is set, and the copy in the Hub's cache may be incomplete"
@@ -50,15 +49,13 @@ def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None)
         raise Invalid(f"{source}: {error.message}") from None
 
 
-def open_folder(source: str | os.PathLike[str]) -> Folder:
-    if hub := _HUB_SOURCE.fullmatch(os.fspath(source)):
-        from .hub import HubFolder  # slow to import, as it brings an HTTP client
+def _from_gguf(around: Folder, name: str, task: Task | None) -> Graph:
+    from .gguf import GgufFolder  # slow to import
 
-        return HubFolder(hub["id"], hub["revision"])
-    root = Path(source).expanduser()
-    if not root.is_dir():
-        raise NotFound(f"{source} is not a folder. A model on the Hugging Face Hub is written hf://org/name.")
-    return Folder(root)
+    folder = GgufFolder(around, name)
+    graph = _Loader(folder, task).graph(folder.checkpoint)
+    folder.checkpoint.refuse_unread()
+    return graph
 
 
 class _Loader:
@@ -70,7 +67,7 @@ class _Loader:
         name = join(modules.directory, "config.json")
         if (adapter := join(modules.directory, "adapter_config.json")) in folder:
             raise unsupported(f"An adapter ({adapter})", "Merge it into its base model, and save that in a new folder.")
-        self._config = config = Settings(folder.json(name), name)
+        self._config = config = Settings(folder.json(name), folder.title(name))
         self._family = FAMILIES[config.choice("model_type", FAMILIES)]
         self._check_config()
         self._architecture = next(iter(config.items("architectures", str)), "")
@@ -82,9 +79,11 @@ class _Loader:
         if self._task == "generate":
             self._generation = GenerationSettings(folder, modules.directory, config)
 
-    def graph(self) -> Graph:
+    def graph(self, checkpoint: Checkpoint | None = None) -> Graph:
+        """Of the folder's safetensors, unless it is given other weights."""
         graph, stated = Graph(), self._config.optional("transformers_weights", str)
-        model = self._family(graph, self._config, Checkpoint(self._folder, self._modules.directory, stated))
+        checkpoint = checkpoint or SafetensorsCheckpoint(self._folder, self._modules.directory, stated)
+        model = self._family(graph, self._config, checkpoint)
         hidden = graph.name("last_hidden_state", model.hidden_states())
         if (highest := max(self._tokenizer.encode("", "").ids, default=0)) >= model.vocabulary:
             raise Invalid(f"the tokenizer adds the token {highest} to a text, but the model has {model.vocabulary:,}")

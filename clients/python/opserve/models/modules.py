@@ -8,7 +8,7 @@ from .._graph import Value
 from ..errors import Invalid
 from ..text import NOT_POOLED
 from . import pooling
-from .checkpoint import Checkpoint
+from .checkpoint import SafetensorsCheckpoint
 from .folder import Folder
 from .layers import ACTIVATIONS, Layers
 from .settings import Settings, unsupported
@@ -164,7 +164,7 @@ def _torch_class(config: Settings, key: str, default: str, choices: Collection[s
 
 
 def _layers(x: Value, module: _Module, folder: Folder) -> Layers:
-    return Layers(x.graph, Checkpoint(folder, module.directory), namespace=f"{module.directory}.")
+    return Layers(x.graph, SafetensorsCheckpoint(folder, module.directory), namespace=f"{module.directory}.")
 
 
 def _dense(x: Value, module: _Module, folder: Folder) -> Value:

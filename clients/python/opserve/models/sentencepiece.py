@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from .settings import Settings
 
-_MARK = "▁"
+MARK = "▁"
 _Scheme = Literal["always", "first", "never"]
 
 
@@ -23,10 +23,13 @@ def mark_as_llama(tokenizer: Tokenizer, config: Settings) -> None:
         scheme = "always" if config.get("legacy", saved == "always") else "first"
     if scheme != saved:
         tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_MARK, scheme, split=False)
-        unmarked = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
-        joined = decoders.Replace(_MARK, " "), decoders.ByteFallback(), decoders.Fuse()
-        tokenizer.decoder = decoders.Sequence([*joined, *unmarked])
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(MARK, scheme, split=False)
+        tokenizer.decoder = unmarking(scheme != "never")
+
+
+def unmarking(is_first_word_marked: bool) -> decoders.Decoder:
+    joined = decoders.Replace(MARK, " "), decoders.ByteFallback(), decoders.Fuse()
+    return decoders.Sequence([*joined, *([decoders.Strip(" ", left=1)] if is_first_word_marked else [])])
 
 
 def mark_as_xlm_roberta(tokenizer: Tokenizer, config: Settings) -> None:
@@ -34,7 +37,7 @@ def mark_as_xlm_roberta(tokenizer: Tokenizer, config: Settings) -> None:
     splitters = steps(tokenizer.pre_tokenizer)
     if [step["type"] for step in splitters] in (["Metaspace"], ["WhitespaceSplit", "Metaspace"]):
         is_marked = config.get("add_prefix_space", splitters[-1]["prepend_scheme"] != "never")
-        marker = pre_tokenizers.Metaspace(_MARK, "always" if is_marked else "never")
+        marker = pre_tokenizers.Metaspace(MARK, "always" if is_marked else "never")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marker])
 
 

@@ -32,6 +32,9 @@ class Settings:
     def __or__(self, other: "Settings") -> "Settings":
         return Settings(self.data | {key: other.data[key] for key in other.data if key in other}, self.where)
 
+    def quoted(self, key: str) -> str:
+        return _shown(key)
+
     def get(self, key: str, default: _T) -> _T:
         """A setting of the same type as its default."""
         return self.required(key, type(default)) if key in self else default
@@ -41,20 +44,20 @@ class Settings:
 
     def required(self, key: str, kind: type[_T]) -> _T:
         if key not in self:
-            raise Invalid(f'{self.where} needs the setting "{key}"')
+            raise Invalid(f"{self.where} needs the setting {self.quoted(key)}")
         value: Any = self.data[key]
         if kind is float and type(value) in (int, float) and not abs(value) <= sys.float_info.max:
-            raise Invalid(f'"{key}" in {self.where} must be a finite number, but is {_shown(value)}')
+            raise Invalid(f"{self.quoted(key)} in {self.where} must be a finite number, but is {_shown(value)}")
         if (kind, type(value)) == (float, int) or ((kind, type(value)) == (int, float) and value.is_integer()):
             value = kind(value)  # type: ignore[call-arg]
         if type(value) is not kind:
-            raise Invalid(f'"{key}" in {self.where} must be {_KINDS[kind]}, but is {_shown(value)}')
+            raise Invalid(f"{self.quoted(key)} in {self.where} must be {_KINDS[kind]}, but is {_shown(value)}")
         return value
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         size = self.required(key, int) if default is None else self.get(key, default)
         if size < least:
-            raise Invalid(f'"{key}" in {self.where} must be {least} or more, but is {size}')
+            raise Invalid(f"{self.quoted(key)} in {self.where} must be {least} or more, but is {size}")
         return size
 
     def number(
@@ -73,7 +76,7 @@ class Settings:
             f"{most} or less": number <= most,
         }
         if broken := [rule for rule, holds in limits.items() if not holds]:
-            raise Invalid(f'"{key}" in {self.where} must be {broken[0]}, but is {number}')
+            raise Invalid(f"{self.quoted(key)} in {self.where} must be {broken[0]}, but is {number}")
         return number
 
     def items(self, key: str, kind: type[_T]) -> list[_T]:
@@ -83,7 +86,7 @@ class Settings:
         return [Settings({key: item}, self.where).required(key, kind) for item in listed]
 
     def section(self, key: str) -> "Settings":
-        return Settings(self.data[key] if key in self else {}, f'"{key}" in {self.where}')
+        return Settings(self.data[key] if key in self else {}, f"{self.quoted(key)} in {self.where}")
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
         chosen = self.required(key, str) if default is None else self.get(key, default)
@@ -91,14 +94,16 @@ class Settings:
 
     def one_of(self, key: str, chosen: str, choices: Collection[str]) -> str:
         if chosen not in choices:
-            raise unsupported(f'"{key}": {_shown(chosen)} in {self.where}', f"These are: {', '.join(choices)}.")
+            raise unsupported(
+                f"{self.quoted(key)}: {_shown(chosen)} in {self.where}", f"These are: {', '.join(choices)}."
+            )
         return chosen
 
-    def expect(self, **defaults: Any) -> None:
+    def expect(self, /, **defaults: Any) -> None:
         """Refuses settings that would change the result, unless they are left out, empty or as given here."""
         for key, default in defaults.items():
             if self.data.get(key) not in (None, {}, [], default):
-                raise unsupported(f'"{key}": {_shown(self.data[key])} in {self.where}')
+                raise unsupported(f"{self.quoted(key)}: {_shown(self.data[key])} in {self.where}")
 
 
 def _shown(value: Any) -> str:

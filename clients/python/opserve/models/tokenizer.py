@@ -30,7 +30,7 @@ _WORD_PIECE = "bert", "distilbert", "mpnet"
 # Classes and model types whose tokenizer is of another's kind.
 _KINDS = {"qwen3": "qwen2", "mistral": "llama", "codellama": "llama", "electra": "bert", "camembert": "xlmroberta"}
 _ADD_THEIR_ENDS = "llama", "gemma", "gptneox", "cohere"  # the classes that heed add_bos_token and add_eos_token
-_QWEN_WORDS = (
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
@@ -133,7 +133,7 @@ class TokenizerFiles:
         tokenizer.decoder = decoders.ByteLevel()
         if self._kind == "qwen2":
             tokenizer.normalizer = normalizers.NFC()
-            words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+            words = pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated")
             as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
         return tokenizer
@@ -171,9 +171,7 @@ class TokenizerFiles:
             ends[role] = [(token, index)] if is_added and index is not None else []
         bos, eos = ends.values()
         if [index for _, index in bos + eos] != saved and any(f"add_{role}_token" in self.config for role in ends):
-            single = [*dict(bos), "$A", *dict(eos)]
-            second = [f"{piece}:1" for piece in (*dict(bos), "$B", *dict(eos))]
-            tokenizer.post_processor = processors.TemplateProcessing(single, single + second, bos + eos)
+            tokenizer.post_processor = between(bos, eos)
 
     def _add_tokens(self, tokenizer: Tokenizer) -> None:
         """Those that are never split, and that the tokenizer lacks. A new one gets the next id, so order matters."""
@@ -212,6 +210,13 @@ class TokenizerFiles:
 
     def _settings(self, name: str) -> Settings:
         return self._folder.settings(join(self._directory, name))
+
+
+def between(bos: list[tuple[str, int]], eos: list[tuple[str, int]]) -> processors.PostProcessor:
+    """What puts these tokens, each with its id, before and after every text."""
+    single = [*dict(bos), "$A", *dict(eos)]
+    second = [f"{piece}:1" for piece in (*dict(bos), "$B", *dict(eos))]
+    return processors.TemplateProcessing(single, single + second, bos + eos)
 
 
 def _is_llamas_split(step: dict[str, Any]) -> bool:

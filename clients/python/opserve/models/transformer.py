@@ -38,7 +38,7 @@ class Transformer(Layers, ABC):
 
     @property
     def vocabulary(self) -> int:
-        return len(self.array(f"{self.token_embeddings}.weight"))
+        return self.rows(f"{self.token_embeddings}.weight")
 
     @property
     def max_tokens(self) -> int:
@@ -70,7 +70,7 @@ class Transformer(Layers, ABC):
         return [str(names.data.get(str(index), f"LABEL_{index}")) for index in range(len(names.data))]
 
     def classifier(self, x: Value, layer: str, biased: bool = True) -> Value:
-        if (count := len(self.array(f"{layer}.weight"))) != len(self.labels):
+        if (count := self.rows(f"{layer}.weight")) != len(self.labels):
             raise Invalid(f"the checkpoint's {layer} has {count} labels, but config.json has {len(self.labels)}")
         return self.linear(x, layer) if biased else self.product(x, layer)
 
@@ -86,11 +86,11 @@ class Transformer(Layers, ABC):
         return self.embedding(self.ids, self.token_embeddings)
 
     def check_width(self, layer: str, axis: int, width: int, key: str) -> None:
-        if (shape := self.array(f"{layer}.weight").shape)[axis : axis + 1] != (width,):
+        if (shape := self.shape(f"{layer}.weight"))[axis : axis + 1] != (width,):
             raise Invalid(f'{layer}.weight is {list(shape)}, but "{key}" in {self.config.where} calls for {width}')
 
     def position_embeddings(self, layer: str = "embeddings.position_embeddings") -> Value:
-        if (rows := len(self.array(f"{layer}.weight"))) < (stated := self.config.size(self.positions_key)):
+        if (rows := self.rows(f"{layer}.weight")) < (stated := self.config.size(self.positions_key)):
             raise Invalid(f'{layer}.weight has {rows} rows, but "{self.positions_key}" in config.json is {stated}')
         return self.embedding(self.positions, layer)
 

@@ -18,17 +18,13 @@ class Gpt2(Decoder):
         x = self.embedded_tokens() + self.position_embeddings("wpe")
         for index in range(self.depth):
             layer = f"h.{index}"
-            projected = self.project(self.norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
+            projected = self.inputs_first_linear(self.norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
             q, k, v = self.graph.split(projected, axis=-1, num_outputs=3)
             attended = self.attend(q, k, v, scale=scale / (index + 1) if fades else scale)
-            x += self.project(attended, f"{layer}.attn.c_proj")
-            inner = act(self.project(self.norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc"))
-            x += self.project(inner, f"{layer}.mlp.c_proj")
+            x += self.inputs_first_linear(attended, f"{layer}.attn.c_proj")
+            inner = act(self.inputs_first_linear(self.norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc"))
+            x += self.inputs_first_linear(inner, f"{layer}.mlp.c_proj")
         return self.norm(x, "ln_f")
-
-    def project(self, x: Value, layer: str) -> Value:
-        """A linear layer whose weight is stored as [inputs, outputs]."""
-        return self.biased(x @ self.weight(f"{layer}.weight"), layer)
 
     def norm(self, x: Value, layer: str) -> Value:
         return self.layer_norm(x, layer, self.config.number("layer_norm_epsilon", 1e-5, above=0))

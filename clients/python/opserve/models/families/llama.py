@@ -27,12 +27,13 @@ class Llama(Decoder):
         return self.rope.max_tokens
 
     def hidden_states(self) -> Value:
-        act, rotate = activation(self.config, "hidden_act", "silu"), self.rope.at(self.positions)
+        act = activation(self.config, "hidden_act", "silu")
         key_heads = self.config.size("num_key_value_heads", self.heads)
         if self.heads % key_heads:
             raise Invalid(f'"num_key_value_heads" in {self.config.where} must divide its {self.heads} heads')
         self.check_width("layers.0.self_attn.q_proj", 0, self.heads * self.head_size, self.heads_key)
         self.check_width("layers.0.self_attn.k_proj", 0, key_heads * self.head_size, "num_key_value_heads")
+        rotate = self.rope.at(self.positions)  # after the checks, which bound its size
         x = self.embedded_tokens()
         for index in range(self.depth):
             layer, window = f"layers.{index}", self.window(index)
