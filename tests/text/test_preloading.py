@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import subprocess
 import threading
@@ -10,17 +11,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from pydantic import ValidationError
 
 import opserve
 from opserve import wire
+from opserve.models.loader import read_model
 from opserve_engine import Engine
 from opserve_service.settings import Settings
 from opserve_service.store import Options, Store, builds, upkeep
 from opserve_service.store import hub as hub_module
 from opserve_service.store import preload as preload_module
 from opserve_service.store.tensor_file import file_of
-from tests.store.helpers import flip_bit, unpack_release
+from tests.store.helpers import flip_bit, ref_of, unpack_release
 from tests.support import wait_until
 from tests.support.hub import Hub
 from tests.support.models import write_bert
@@ -75,14 +78,13 @@ class Starts:
     def upgrade(self, build, mend=lambda text: replace(text, max_tokens=40)):
         """To a release whose reader gives another text."""
 
-        def read(source):
-            model = opserve.from_pretrained(source)
+        def read(*args):
+            model = read_model(*args)
             model.text = mend(model.text)
             return model
 
         self._patch.setattr(preload_module, "build_of", lambda package: build)
-        for module in preload_module, hub_module:
-            self._patch.setattr(module, "from_pretrained", read)
+        self._patch.setattr(preload_module, "read_model", read)
 
 
 @pytest.fixture
@@ -200,8 +202,72 @@ def test_with_no_network_the_cache_stands_in_only_if_it_is_whole(start, hub, mon
     start()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert start(precision="int8") == (2, 2)
-    next(hub.cache.rglob("model.safetensors")).unlink()  # as after a download that was cut short
+    next(hub.cache.rglob("tokenizer.json")).unlink()  # as after a download that was cut short
     assert start() == (2, 2)
+
+
+def weights_downloaded(hub):
+    return sum(request.startswith("GET") and "safetensors" in request for request in hub.requests)
+
+
+def checkpoints_in(*folders):
+    return [path for folder in folders for path in folder.rglob("model.safetensors")]
+
+
+def test_the_store_has_the_only_copy_and_stands_in_for_the_checkpoint(start, hub):
+    start()
+    assert checkpoints_in(hub.cache, start.dir) == []
+    shutil.rmtree(hub.cache)
+    start.upgrade("mended")
+    assert (start(), start(precision="int8"), start(name="other")) == ((2, 2), (3, 3), (1, 1))
+    assert weights_downloaded(hub) == 1
+    assert start.graph.version(3).graph["constants"] == start.graph.version(1).graph["constants"]
+
+
+def test_a_reader_that_wants_a_weight_that_was_left_out_gets_it(start, hub, monkeypatch):
+    def read(source, task, open_checkpoint):
+        opened = []
+        model = read_model(source, task, lambda *args: opened.append(open_checkpoint(*args)) or opened[0])
+        assert "pooler.dense.bias" in opened[0] and "pooler.other.bias" not in opened[0]
+        model.constant("pooler.dense.bias", opened[0]["pooler.dense.bias"].data)
+        return model
+
+    start()
+    start.upgrade("with the pooler")
+    monkeypatch.setattr(preload_module, "read_model", read)
+    assert (start(), weights_downloaded(hub), checkpoints_in(hub.cache, start.dir)) == ((2, 2), 2, [])
+    bias = safetensors.numpy.load_file(hub.root / "embed/model.safetensors")["pooler.dense.bias"]
+    assert start.graph.version(2).graph["constants"]["pooler.dense.bias"] == {"ref": ref_of(bias)}
+
+
+def test_a_checkpoint_in_the_hub_s_cache_is_used_and_left_alone(start, hub):
+    opserve.from_pretrained(SOURCE)
+    [cached] = checkpoints_in(hub.cache)
+    before = cached.read_bytes(), cached.stat().st_ctime_ns
+    assert (start(), weights_downloaded(hub)) == ((1, 1), 1)
+    assert (cached.read_bytes(), cached.stat().st_ctime_ns) == before
+
+
+def test_a_failed_start_keeps_its_download_for_the_next_or_until_a_collection(start, hub):
+    for finish in (lambda: upkeep.collect(start.graph.folder, start.store().tensors)), start:
+        with pytest.raises(opserve.Invalid, match="precision"):
+            start(precision="int3")
+        assert len(checkpoints_in(start.dir)) == 1
+        finish()
+        assert checkpoints_in(hub.cache, start.dir) == []
+    assert weights_downloaded(hub) == 2
+
+
+def test_a_folder_is_read_again_only_if_its_files_have_changed(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("opserve_service.store.folder_stamps.SETTLED_SECONDS", 0)
+    reads = []
+    start.upgrade("counting", lambda text: reads.append(text) or text)
+    folder, other = write_model(tmp_path / "model"), write_model(tmp_path / "other", seed=1)
+    assert (start(folder), start(folder), len(reads)) == ((1, 1), (1, 1), 1)
+    before = os.stat(weights := f"{folder}/model.safetensors")
+    shutil.copyfile(f"{other}/model.safetensors", weights)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert start(folder) == (2, 2)
 
 
 def test_a_mended_reader_reads_the_same_commit_again(start, hub, source):
@@ -311,15 +377,19 @@ def test_a_damaged_index_does_not_bring_the_base_model_back(start, tmp_path):
 
 
 def test_replicas_that_start_together_agree_on_one_commit(start, hub):
-    """The repository changes between their readings, and neither writes before both have read."""
-    first_has_read, both_have_read = threading.Event(), threading.Barrier(2, timeout=60)
-    waits = [lambda: None, both_have_read.wait, lambda: (first_has_read.set(), both_have_read.wait())]
-    start.upgrade("any", lambda text: (waits.pop()(), text)[1])
+    """The second has looked at the store before the first has written, and the repository changes in between."""
+    first_has_read, second_has_looked, reads = threading.Event(), threading.Event(), []
+    start.upgrade("any", lambda text: (reads.append(text), first_has_read.set(), second_has_looked.wait(60), text)[-1])
+    store = start.store()
+    preloading = store.folder.preloading
+    store.folder.preloading = lambda name: second_has_looked.set() or preloading(name)
     with ThreadPoolExecutor(2) as replicas:
         first = replicas.submit(start)
         assert first_has_read.wait(60)
         write_model(hub.root / "embed", seed=1)
-        assert start() == first.result() == (1, 1)
+        preload_module.preload(store, "embed", SOURCE, None)
+        assert first.result() == (1, 1)
+    assert (start.graph.index().versions, len(reads)) == ((1,), 1)
 
 
 def test_names_come_from_the_source(monkeypatch, tmp_path):

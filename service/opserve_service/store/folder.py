@@ -22,6 +22,7 @@ from .files import make_folder, publish, read_file, sync_folder, write_file
 MANIFEST = "store.json"
 MANIFEST_TEXT = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
 TENSORS, TEMPORARY, GRAPHS, INCOMING = "tensors", "temporary", "graphs", "incoming"
+DOWNLOADS = "downloads"
 
 _RESERVE_BYTES = 256 * 1024
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -97,6 +98,26 @@ class DataFolder:
                 stack.callback(shutil.rmtree, path, ignore_errors=True)
                 fcntl.flock(stack.enter_context(open(f"{path}/lock", "ab")), fcntl.LOCK_EX)
             yield path
+
+    @contextmanager
+    def preloading(self, name: str) -> Iterator[Path]:
+        """Be the only process that brings in a `--model`, so that the others find it downloaded, stored and packed.
+
+        Gives a folder for its downloads. That stays after a failure, or a retry would fetch gigabytes again.
+        """
+        downloads = Path(self.path(f"{DOWNLOADS}/{name}"))
+        with ExitStack() as stack:
+            with suppress(OSError):  # A store that cannot be written may have the model already.
+                make_folder(self.root)
+                fcntl.flock(stack.enter_context(open(self.path(f"{DOWNLOADS}.lock"), "ab")), fcntl.LOCK_EX)
+            yield downloads
+            shutil.rmtree(downloads, ignore_errors=True)
+
+    def remove_downloads(self) -> None:
+        """What failed starts have left, unless a start is under way."""
+        with suppress(OSError), open(self.path(f"{DOWNLOADS}.lock"), "r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(self.path(DOWNLOADS))
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Reading a model again when the store already has it, which is not worth waiting for the Hugging Face Hub."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import huggingface_hub
@@ -8,20 +8,19 @@ from huggingface_hub import constants
 
 from opserve import Graph
 from opserve.errors import Unreachable
-from opserve.models import from_pretrained
 
 _PATIENCE_SECONDS = 2
 
 _silent_endpoints: set[str] = set()  # so that a start waits once, however many models it has
 
 
-def read_without_waiting(source: str) -> Graph:
+def read_without_waiting(source: str, read: Callable[[], Graph]) -> Graph:
     """From the Hub's cache or, if that is not whole, from a Hub that answers at once."""
     with suppress(Unreachable), _refusing_requests():
-        return from_pretrained(source)
+        return read()
     if not _hub_answers(source):
         raise Unreachable(f"{source} is not whole in the Hub's cache, and the Hub does not give it at once")
-    return from_pretrained(source)
+    return read()
 
 
 @contextmanager

@@ -15,14 +15,15 @@ from pydantic import BaseModel, ConfigDict
 import opserve
 from opserve import wire
 from opserve.errors import NotFound, OpserveError, StoreFull, Unreachable
-from opserve.models import from_pretrained
+from opserve.models.loader import read_model
 
 from .builds import build_of
 from .compiling import built_to_stored
 from .faults import Fault
 from .folder_stamps import stamp_of_source
-from .graph_files import Index, Summary, fingerprint
+from .graph_files import Index, Summary, fingerprint, folder_of
 from .hub import read_without_waiting
+from .hub_weights import HubWeights
 from .model import Options
 from .progress_log import logging_progress
 from .store import Store
@@ -44,6 +45,7 @@ class _Record(BaseModel):
     version: int | None = None  # the one that holds what was read
     served: int | None = None  # the one that a start last made current
     stamp: str | None = None  # of a folder's files, before they were read
+    unread: str | None = None  # see `HubWeights`
 
     def fields(self) -> dict[str, str | None]:
         """As text, since that release reads nothing else."""
@@ -95,14 +97,22 @@ class _Preload:
             if self._is_on_hub and not self._is_ours(self._index.current):
                 self._note(self._last.model_copy(update={"reader": self._reader}))
                 return
+        with self._store.folder.preloading(folder_of(self._folder.name)) as downloads:
+            self._check_not_overtaken(self._folder.mended_index())
+            self._read(HubWeights(self._store, downloads))
+
+    def _read(self, weights: HubWeights) -> None:
         source = self._pinned_source()
         log.info("reading %s", source, extra=self._log_fields())
         can_do_without = self._is_on_hub and self._is_as_before and not self._must_be_read
-        model = read_without_waiting(source) if can_do_without else from_pretrained(source)
+        read = partial(read_model, source, None, weights.open)
+        model = read_without_waiting(source, read) if can_do_without else read()
         assert model.text
-        self._keep(*built_to_stored(model), model.text.revision)
+        self._keep(*built_to_stored(model), model.text.revision, weights.unread(model))
 
-    def _keep(self, graph: dict[str, Any], arrays: dict[str, wire.Array], revision: str | None) -> None:
+    def _keep(
+        self, graph: dict[str, Any], arrays: dict[str, wire.Array], revision: str | None, unread: str | None
+    ) -> None:
         last, current = self._last, self._index.current
         read = _Record(
             source=self._source,
@@ -111,6 +121,7 @@ class _Preload:
             fingerprint=_identity(graph, self._precision),
             reader=self._reader,
             stamp=self._stamp,
+            unread=unread,
         )
         for ref in self._lost_refs & arrays.keys():
             self._store.put_tensor(arrays[ref], temporary=True)

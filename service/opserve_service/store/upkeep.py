@@ -28,7 +28,8 @@ def delete_tensor(folder: DataFolder, tensors: Tensors, ref: str) -> None:
 
 
 def collect(folder: DataFolder, tensors: Tensors, min_age_seconds: float = DAY) -> dict[str, Any]:
-    """Remove the temporary tensors that no version uses, and whatever interrupted writes left."""
+    """Remove the temporary tensors that no version uses, and whatever interrupted writes and starts left."""
+    folder.remove_downloads()
     with folder.changing():
         folder.sweep()
         ages = tensors.temporary_ages()

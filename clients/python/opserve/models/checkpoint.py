@@ -42,6 +42,9 @@ class SafetensorsCheckpoint(Checkpoint):
         for name in _file_names(folder, directory, stated):
             self._map(folder, name)
 
+    def names(self) -> set[str]:
+        return set(self._entries)
+
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 

@@ -32,6 +32,7 @@ class HubFolder(Folder):
         self._has_asked = constants.HF_HUB_OFFLINE
         offline = Unreachable(f"{self._source} cannot be downloaded, as HF_HUB_OFFLINE is set")
         self._failure: OpserveError | None = offline if constants.HF_HUB_OFFLINE else None
+        self._other_cache: Path | None = None
         self._listed_commit: str | None = None
         self._names: set[str] | None = None
         super().__init__(self._snapshot())
@@ -39,10 +40,23 @@ class HubFolder(Folder):
         if self._listed_commit != self.revision:
             self._names = self._cached_names()
 
+    @contextmanager
+    def downloading_to(self, cache: Path) -> Iterator[None]:
+        """In the block, a file that the usual cache lacks goes to this one, which the caller may later remove."""
+        self._other_cache = cache
+        try:
+            yield
+        finally:
+            self._other_cache = None
+
+    def _cached(self, name: str) -> Path | None:
+        roots = [self._root, *([self._other_cache.joinpath(*self._root.parts[-3:])] if self._other_cache else [])]
+        return next((root / name for root in roots if (root / name).is_file()), None)
+
     def _has(self, name: str) -> bool:
         absence = self._root.parents[1] / ".no_exist" / self._root.name / name  # how the cache records one
-        if super()._has(name) or absence.is_file():
-            return super()._has(name)
+        if self._cached(name) or absence.is_file():
+            return bool(self._cached(name))
         if self._names is None:
             self._ask_once()
         if self._names is None and constants.HF_HUB_OFFLINE:
@@ -57,7 +71,7 @@ class HubFolder(Folder):
         return name in self._names
 
     def _fetch(self, name: str) -> Path:
-        if not (path := self._root / name if super()._has(name) else self._download(name)):
+        if not (path := self._cached(name) or self._download(name)):
             raise NotFound(f"the Hugging Face Hub lists {name} in {self._source}, but does not give it")
         return path
 
@@ -111,7 +125,11 @@ class HubFolder(Folder):
             raise type(self._failure)(f"{self._failure.message.rstrip('.')}. {cause}")
         with _asking_the_hub(f"{name} of {self._source}"):
             try:
-                return Path(huggingface_hub.hf_hub_download(self.hub_id, name, revision=self.revision))
+                return Path(
+                    huggingface_hub.hf_hub_download(
+                        self.hub_id, name, revision=self.revision, cache_dir=self._other_cache
+                    )
+                )
             except errors.EntryNotFoundError as error:
                 if isinstance(error, errors.LocalEntryNotFoundError):  # the Hub said neither yes nor no
                     raise (error.__cause__ or error) from None

@@ -1,6 +1,7 @@
 """From a folder to a graph: chooses the family and the task, and describes the model's text."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from posixpath import join
 
@@ -30,6 +31,9 @@ _TASKS: dict[str, Task] = {
 }
 _PROBLEMS = "regression", "single_label_classification", "multi_label_classification"
 
+# From a folder, the weights' directory in it, and any name that the config states for their file.
+OpenCheckpoint = Callable[[Folder, str, str | None], Checkpoint]
+
 
 def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None) -> Graph:
     """Read a model as a graph that carries its tokenizer and task.
@@ -39,9 +43,13 @@ def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None)
     """
     if task not in (None, *TASKS):
         raise Invalid(f"task must be one of {', '.join(TASKS)}, but is {task!r}", "task")
+    return read_model(source, task, SafetensorsCheckpoint)
+
+
+def read_model(source: str | os.PathLike[str], task: Task | None, open_checkpoint: OpenCheckpoint) -> Graph:
     folder, file = locate(source)
     try:
-        return _from_gguf(folder, file, task) if file else _Loader(folder, task).graph()
+        return _from_gguf(folder, file, task) if file else _Loader(folder, task).graph(open_checkpoint)
     except Invalid as error:
         if folder.presumed_absent:
             cause = "HF_HUB_OFFLINE is set, and the copy in the Hub's cache may be incomplete"
@@ -53,7 +61,7 @@ def _from_gguf(around: Folder, name: str, task: Task | None) -> Graph:
     from .gguf import GgufFolder  # slow to import
 
     folder = GgufFolder(around, name)
-    graph = _Loader(folder, task).graph(folder.checkpoint)
+    graph = _Loader(folder, task).graph(lambda *_: folder.checkpoint)
     folder.checkpoint.refuse_unread()
     return graph
 
@@ -79,11 +87,9 @@ class _Loader:
         if self._task == "generate":
             self._generation = GenerationSettings(folder, modules.directory, config)
 
-    def graph(self, checkpoint: Checkpoint | None = None) -> Graph:
-        """Of the folder's safetensors, unless it is given other weights."""
+    def graph(self, open_checkpoint: OpenCheckpoint) -> Graph:
         graph, stated = Graph(), self._config.optional("transformers_weights", str)
-        checkpoint = checkpoint or SafetensorsCheckpoint(self._folder, self._modules.directory, stated)
-        model = self._family(graph, self._config, checkpoint)
+        model = self._family(graph, self._config, open_checkpoint(self._folder, self._modules.directory, stated))
         hidden = graph.name("last_hidden_state", model.hidden_states())
         if (highest := max(self._tokenizer.encode("", "").ids, default=0)) >= model.vocabulary:
             raise Invalid(f"the tokenizer adds the token {highest} to a text, but the model has {model.vocabulary:,}")
