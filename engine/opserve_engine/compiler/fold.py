@@ -98,7 +98,7 @@ class ConstantFolder:
         """Folding may take what one call may, and besides that memory in proportion to the graph's constants."""
         limits = replace(self._limits, memory_bytes=self._limits.memory_bytes + GROWTH * constant_bytes)
         if limits.weight_bytes is not None and result_bytes > limits.weight_bytes:
-            budget = f"the budget for weights is {limits.weight_bytes:,}"
+            budget = f"the budget for weights is {limits.weight_bytes:,}; raise it, or choose a precision of fewer bits"
             raise TooLarge(f"the graph's weights take {result_bytes:,} bytes once they are packed, and {budget}")
         limits.admit(result_bytes, 0)
         return limits
