@@ -29,6 +29,10 @@ class Hub(ThreadingHTTPServer):
         self.commits[commit] = files
         return commit
 
+    def status_of(self, path):
+        """A test may replace it, to treat some requests otherwise."""
+        return self.status
+
     def stand_in(self, monkeypatch):
         """For this process, whose library has read its variables already."""
         constants = {
@@ -41,6 +45,8 @@ class Hub(ThreadingHTTPServer):
         }
         for name, value in constants.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        template = "HUGGINGFACE_CO_URL_TEMPLATE"  # of which releases before 1.0 keep a copy
+        monkeypatch.setattr(f"huggingface_hub.file_download.{template}", constants[template], raising=False)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", self.url)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
@@ -53,20 +59,31 @@ class Hub(ThreadingHTTPServer):
         self.server_close()
 
 
+def _etag(content):
+    return hashlib.sha1(content).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(f"{self.command} {self.path}")
         hub.is_open.wait(60)
-        # Both /org/name/resolve/revision/file and /api/models/org/name[/revision/revision].
-        _, _, name, _, revision, file = (*self.path.removeprefix("/api/models").split("/", 5), "", "", "")[:6]
+        # /org/name/resolve/REVISION/FILE, or /api/models/org/name with /revision/REVISION, /tree/REVISION or neither.
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        _, _, name, route, revision, file = (*path.split("/", 5), "", "", "")[:6]
         commit = revision if revision in hub.commits else hub.head(name)
         files = hub.commits[commit]
         listing = {"id": f"org/{name}", "sha": commit, "siblings": [{"rfilename": x} for x in files]}
+        if route == "tree":
+            listing = [{"type": "file", "path": x, "size": len(files[x]), "oid": _etag(files[x])} for x in files]
         body = files.get(file) if file else json.dumps(listing).encode() if files else None
-        self.send_response(404 if body is None else hub.status)
-        self.send_header("x-repo-commit", commit)
-        self.send_header("etag", hashlib.sha1(body or b"").hexdigest())
+        status = hub.status_of(self.path)
+        self.send_response(404 if body is None and status == 200 else status)
+        if status == 200:
+            self.send_header("x-repo-commit", commit)
+            if files and body is None:
+                self.send_header("x-error-code", "EntryNotFound")
+        self.send_header("etag", _etag(body or b""))
         self.send_header("content-length", str(len(body or b"")))
         self.end_headers()
         self.wfile.write(body if body and self.command == "GET" else b"")
