@@ -33,11 +33,11 @@ def client(tmp_path_factory):
 
 def test_embeddings(client):
     model, texts = SentenceTransformer(EMBEDDER, device="cpu"), [*TEXTS, LONG_TEXT * 20]
-    vectors = client.embed("all-MiniLM-L6-v2", texts)
+    vectors = client.embed("all-MiniLM-L6-v2", texts, truncate=True)
     assert_matches(vectors, model.encode(texts))
-    np.testing.assert_array_equal(vectors, [client.embed(EMBEDDER, text) for text in texts])
+    np.testing.assert_array_equal(vectors, [client.embed(EMBEDDER, text, truncate=True) for text in texts])
     expected = model.encode(TEXTS[:-1], truncate_dim=64, normalize_embeddings=True)
-    assert_matches(client.embed(EMBEDDER, TEXTS[:-1], dimensions=64), expected)
+    assert_matches(client.embed(EMBEDDER, TEXTS[:-1], dimensions=64, truncate=True), expected)
     assert_matches(client.embed(EMBEDDER, TEXTS[0], prompt_name="query"), model.encode(TEXTS[0], prompt_name="query"))
     assert client.tokenize(EMBEDDER, texts) == model.tokenizer(texts)["input_ids"]
 
@@ -49,7 +49,8 @@ def test_prompts(client, tmp_path, include_prompt):
     client.register("prompted", opserve.from_pretrained(tmp_path))
     model = SentenceTransformer(str(tmp_path), device="cpu")
     for name in (None, *prompts):
-        assert_matches(client.embed("prompted", TEXTS, prompt_name=name), model.encode(TEXTS, prompt_name=name))
+        vectors = client.embed("prompted", TEXTS, prompt_name=name, truncate=True)
+        assert_matches(vectors, model.encode(TEXTS, prompt_name=name))
 
 
 @pytest.mark.parametrize(("query", "documents"), [("Where is Paris?", TEXTS), (LONG_TEXT, ["Rain.", LONG_TEXT * 9])])
@@ -57,7 +58,7 @@ def test_reranking(client, query, documents):
     client.register("reranker", opserve.from_pretrained(f"hf://{RERANKER}"))
     expected = CrossEncoder(RERANKER, device="cpu").rank(query, documents, activation_fn=torch.nn.Identity())
     logits = {rank["corpus_id"]: rank["score"] for rank in expected}
-    ranks = client.rerank(RERANKER, query, documents, raw_scores=True)
+    ranks = client.rerank(RERANKER, query, documents, raw_scores=True, truncate=True)
     assert ranks[0]["index"] == expected[0]["corpus_id"]
     assert_matches([rank["relevance_score"] for rank in ranks], [logits[rank["index"]] for rank in ranks])
 
@@ -72,7 +73,7 @@ def test_classifying(client):
     client.register("classifier", opserve.from_pretrained(f"hf://{CLASSIFIER}"))
     pipeline = transformers.pipeline("text-classification", CLASSIFIER, device="cpu")
     items = [*TEXTS, {"text": "A fine film.", "text_pair": "A dull book."}]
-    assert_same_labels(client.classify(CLASSIFIER, items), pipeline(items, truncation=True, top_k=None))
+    assert_same_labels(client.classify(CLASSIFIER, items, truncate=True), pipeline(items, truncation=True, top_k=None))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_kinds_of_score(client, tmp_path, family, problem):
     client.register("scored", opserve.from_pretrained(tmp_path))
     items = ["the cat sat", LONG_TEXT, {"text": "the dog", "text_pair": LONG_TEXT}]
     pipeline = transformers.pipeline("text-classification", str(tmp_path), device="cpu")
-    assert_same_labels(client.classify("scored", items), pipeline(items, truncation=True, top_k=None))
+    assert_same_labels(client.classify("scored", items, truncate=True), pipeline(items, truncation=True, top_k=None))
 
 
 def test_tagging(client):
@@ -101,3 +102,17 @@ def test_tagging(client):
         spans = [(x["entity_group"], x["start"], x["end"]) for x in expected]
         assert [(x["label"], x["start"], x["end"]) for x in entities] == spans
         assert_matches([x["score"] for x in entities], [x["score"] for x in expected])
+
+
+def test_the_end_of_a_long_text_counts(client):
+    filler = "The committee met again and discussed the budget. " * 100
+    client.register("reranker", opserve.from_pretrained(f"hf://{RERANKER}"))
+    documents = [filler, filler + "Paris is the capital of France."]
+    best, worst = client.rerank(RERANKER, "What is the capital of France?", documents, raw_scores=True)
+    assert best["index"] == 1 and best["relevance_score"] > worst["relevance_score"] + 3
+    client.register("tagger", opserve.from_pretrained(f"hf://{TAGGER}"))
+    text = (filler[:500] + "Angela Merkel agreed. ") * 12
+    names = [entity for entity in client.classify(TAGGER, text) if entity["label"] == "PER"]
+    assert [(entity["start"], entity["text"]) for entity in names] == [
+        (500 + 522 * i, "Angela Merkel") for i in range(12)
+    ]
