@@ -122,8 +122,11 @@ void multiply_panel(const Tile& tile, const PanelProduct& p) {
   // Fetching from a null pointer would miss the TLB every time.
   PacedPrefetch prefetch = {p.prefetch.bytes ? p.prefetch.data : reinterpret_cast<const char*>(&p),
                             ceil_div(p.prefetch.bytes, ceil_div(p.rows, Tile::kRows) * calls)};
-  for (i64 row = 0; row < p.rows; row += Tile::kRows, prefetch.next += calls * prefetch.step) {
-    multiply_tile_of(tile, lesser<i64>(Tile::kRows, p.rows - row), p, row, prefetch);
+  for (i64 row = 0, rows; row < p.rows; row += rows, prefetch.next += calls * prefetch.step) {
+    // The last two tiles are alike, as each fetches as much, and a short one would wait for memory.
+    const i64 left = p.rows - row;
+    rows = left <= Tile::kRows ? left : lesser<i64>(Tile::kRows, ceil_div(left, 2));
+    multiply_tile_of(tile, rows, p, row, prefetch);
   }
 }
 

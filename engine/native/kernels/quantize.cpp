@@ -289,15 +289,17 @@ template <class Block, bool Weights>
 void quantize_block(Word* block, const Operand& x, const Operand& factors, i64 row, i64 k) {
   const int depth = lesser<i64>(Block::kBlockDepth, x.shape[1] - k), groups = ceil_div(depth, Block::kGroupDepth);
   const char* from = x.data + (row * x.strides[0] + k * x.strides[1]) * size_of(x.dtype);
-  if (!factors && x.dtype == DType::f32 && x.strides[1] == 1 && depth == groups * Block::kGroupDepth) {
-    return Block::template quantize<Weights>(block, reinterpret_cast<const float*>(from), groups);
+  const float* values = reinterpret_cast<const float*>(from);
+  alignas(kCacheLine) float copy[Block::kBlockDepth];
+  if (x.dtype != DType::f32 || x.strides[1] != 1 || depth != groups * Block::kGroupDepth) {
+    __builtin_memset(copy + depth, 0, (groups * Block::kGroupDepth - depth) * sizeof(float));
+    load_row(copy, from, x.dtype, x.strides[1], depth), values = copy;
   }
-  alignas(kCacheLine) float copy[Block::kBlockDepth] = {};
-  load_row(copy, from, x.dtype, x.strides[1], depth);
   if (factors) {
-    sweep<float>(depth, [&](auto at) INLINED { at.put(copy, at.get(copy) * at.get(factors.as<float>() + k)); });
+    sweep<float>(depth, [&](auto at) INLINED { at.put(copy, at.get(values) * at.get(factors.as<float>() + k)); });
+    values = copy;
   }
-  Block::template quantize<Weights>(block, copy, groups);
+  Block::template quantize<Weights>(block, values, groups);
 }
 
 template <class Block>
