@@ -16,6 +16,9 @@ constexpr i64 kLeastOwnRows = 48;
 // Multiply-adds in one run of a task: the least that are worth handing out, and the most, for an even finish.
 constexpr i64 kLeastTaskWork = 1 << 18, kMostTaskWork = 1 << 24;
 
+// From this many rows on, int4's codes are looked up once for all of them, and not by each tile.
+constexpr i64 kLeastExpandedRows = kVectorBytes == 64 ? 48 : 20;
+
 // A band of rows times a panel, over one run.
 struct PanelProduct {
   i64 rows;
@@ -131,6 +134,19 @@ void multiply_panel(const Tile& tile, const PanelProduct& p) {
 }
 
 template <class Tile>
+void multiply_panel(const Tile& tile, const PanelProduct& p, char*) {
+  multiply_panel(tile, p);
+}
+
+template <bool Vnni>
+void multiply_panel(const Int8Tile<Vnni, true>& tile, PanelProduct p, char* scratch) {
+  if (!scratch) return multiply_panel(tile, p);
+  tile.expand(reinterpret_cast<Word*>(scratch), p.b, p.groups);
+  p.b = reinterpret_cast<const Word*>(scratch);
+  multiply_panel(Int8Tile<Vnni>(), p);
+}
+
+template <class Tile>
 bool operands_fit(const Tile& tile, const Step& step, i64 groups) {
   const Operand &out = step[0], &a = step[1], &b = step[2], &bias = step[3], &residual = step[4];
   if (out.rank != 2 || !a || !b || groups <= 0 || groups > b.count()) return false;
@@ -164,7 +180,9 @@ void multiply(const Step& step, Context& context, const Tile& tile = {}) {
     return Prefetch{reinterpret_cast<const char*>(b.at(panel, tile.panel_words(group))), words * i64(sizeof(Word))};
   };
 
-  context.parallel(tasks, 0, [&](i64 task, char*) {
+  const bool expands = requires { &Tile::kLevels; } && rows >= kLeastExpandedRows;
+  const i64 expanded_bytes = expands ? Int8Layout<true>::panel_words(run) * sizeof(Word) : 0;
+  context.parallel(tasks, expanded_bytes, [&](i64 task, char* scratch) {
     const i64 band = task / across, row = band * tiles / bands * Tile::kRows;
     const i64 end_row = lesser(rows, (band + 1) * tiles / bands * Tile::kRows);
     const i64 first = first_panel(task), end = (task % across + 1) * panels / across;
@@ -189,7 +207,7 @@ void multiply(const Step& step, Context& context, const Tile& tile = {}) {
         p.prefetch = panel + 1 < end ? memory_of_panel(panel + 1, group)
                      : last          ? after_task
                                      : memory_of_panel(first, group + run);
-        multiply_panel(tile, p);
+        multiply_panel(tile, p, expands ? scratch : nullptr);
       }
     }
   });

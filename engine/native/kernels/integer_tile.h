@@ -74,8 +74,8 @@ INLINE void load_words(U32 (&to)[Vectors], const Word* from) {
 INLINE F32 as_floats(U32 sum) { return __builtin_convertvector(I32(sum), F32); }
 
 // Each `multiply` below takes up to kScaleGroups groups, moves a and b past them, and calls
-// done(row, vector, sum times the columns' scales, the row's scale). `kHoldsTotals` says whether it leaves registers for the
-// totals in float32.
+// done(row, vector, sum times the columns' scales, the row's scale). `kHoldsTotals` says whether it leaves registers
+// for the totals in float32.
 
 // Winograd's (a0 + b1)·(a1 + b0) has one multiplication where a0·b0 + a1·b1 has two. It is too large by a0·a1 + b0·b1,
 // which the corrections take away. Bit i of `WinogradRows` says whether row i is summed that way.
@@ -115,7 +115,8 @@ struct Int16Tile : Int16Layout {
     }
     load_words(even, column_scales);
     each_sum<Rows, kVectors>([&](int r, int v) INLINED {
-      done(r, v, as_floats(sums[r][v]) * F32(even[v]), F32(a.splat_word(r, kScale - kRowHeader - groups * kGroupWords)));
+      done(r, v, as_floats(sums[r][v]) * F32(even[v]),
+           F32(a.splat_word(r, kScale - kRowHeader - groups * kGroupWords)));
     });
   }
 
@@ -156,9 +157,20 @@ struct Int8Tile : std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>> {
     const auto* halves = reinterpret_cast<const BrainFloat*>(b + L::panel_words(1)) - kWidth;
     F32 scales[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = widen(halves + v * kLanes<float>);
-    each_sum<Rows, kVectors>([&](int r, int v)
-                                 INLINED { done(r, v, as_floats(wide[r][v]) * scales[v], F32(a.splat_word(r, L::kScale))); });
+    each_sum<Rows, kVectors>(
+        [&](int r, int v) INLINED { done(r, v, as_floats(wide[r][v]) * scales[v], F32(a.splat_word(r, L::kScale))); });
     a.advance(L::row_words(1)), b += L::panel_words(1);
+  }
+
+  // Writes these groups of a panel in int8's layout.
+  INLINE static void expand(Word* to, const Word* b, int groups) {
+    for (U32 weights[kVectors]; groups > 0; --groups, b += L::panel_words(1), to += Int8Layout<Vnni>::panel_words(1)) {
+      UNROLL for (int word = 0; word < kGroupWords; ++word) {
+        load_weights(weights, b, word);
+        UNROLL for (int v = 0; v < kVectors; ++v) store(to + word * kWidth + v * kLanes<float>, weights[v]);
+      }
+      __builtin_memcpy(to + kGroupWords * kWidth, b + L::panel_words(1) - kWidth / 2, kWidth / 2 * sizeof(Word));
+    }
   }
 
  private:
