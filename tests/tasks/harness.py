@@ -55,7 +55,7 @@ class Harness:
         form = {key: value for key, value in graph.to_dict().items() if key != "text"}
         compiled = self._engine.compile(form, padding_mask="attention_mask", batch=True)
         config = replace(graph.text, **text)
-        return self._loader.load(Model("model", 1, {"cpu": compiled}, Options()), config, config.tokenizer)
+        return self._loader.load(Model("model", 1, {"cpu": compiled}, Options(), None), config, config.tokenizer)
 
     def start(self, task, *args, **options):
         """A future of `task(context, ...)`, whose `timings` are the request's. Cancelling it hangs up."""

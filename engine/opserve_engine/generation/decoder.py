@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]  # the block table: the page of each `page_tokens` positions, the new ones included
-    logits: bool = True  # whether those after the last token are wanted
+    logits: int = 1  # how many of its last tokens are to give theirs
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class DecoderStep:
     flops: int
 
     def run(self, cancel: Cancel | None = None) -> Array:
-        """A row of logits for each chunk that wants them."""
+        """A row of logits for each token that is to give them."""
         return self.plan.run(self.feeds, cancel or current_context().cancel, None)[0]
 
 
@@ -112,17 +112,16 @@ class Decoder:
         columns: dict[str, list[Any]] = {IDS: [], POSITIONS: [], CHUNKS: [], PAGES: [], SAMPLED: []}
         ids, positions, rows, pages, sampled = columns.values()
         attention_flops = 0
-        for tokens, start, table, wants_logits in chunks:
+        for tokens, start, table, logits in chunks:
             count, end = len(tokens), start + len(tokens)
             needed = -(-end // PAGE_TOKENS)
-            if not count or start < 0 or len(table) < needed:
+            if not count or not 0 <= logits <= count or start < 0 or len(table) < needed:
                 raise Invalid(f"a chunk of {count} tokens at position {start} does not fit its {len(table)} pages")
             rows.append((len(ids), count, start, len(pages)))
             ids.extend(tokens)
             positions.extend(range(start, end))
             pages.extend(table[:needed])
-            if wants_logits:
-                sampled.append(len(ids) - 1)
+            sampled.extend(range(len(ids) - logits, len(ids)))
             for (flops, left), layers in self._layers.items():
                 mean_keys = (start + end + 1) // 2
                 attention_flops += layers * flops * count * (mean_keys if left < 0 else min(mean_keys, left + 1))

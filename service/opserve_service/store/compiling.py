@@ -113,7 +113,7 @@ def compile_stored(
     check_files(*(arrays[key] for each in compiled.values() for key in each.weights() if key in arrays))
     if options.batch:
         _check_rows(compiled[engines[0].device])
-    model = Model(name, 0, compiled, options)
+    model = Model(name, 0, compiled, options, None)
     return Compiled(text_loader.load(model, config, ref) if config and text_loader else model, files)
 
 

@@ -28,6 +28,8 @@ class Model:
     compiled: dict[str, CompiledGraph]
     """By device, one for each worker."""
     options: Options
+    draft: "Model | None"
+    """A smaller generator with the same tokenizer, which guesses this one's tokens."""
 
     @property
     def signature(self) -> CompiledGraph:

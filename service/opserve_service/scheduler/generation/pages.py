@@ -160,18 +160,24 @@ class BlockTable:
         self.filled = 0
         """How many of the tokens have their keys and values in the pages."""
 
-    def missing_bytes(self) -> int:
+    def missing_bytes(self, guesses: int = 0) -> int:
         """The room that `extend` takes."""
-        return (self._model.pages_for(len(self._tokens)) - len(self._pages)) * self._model.page_bytes
+        return max(0, self._model.pages_for(len(self._tokens) + guesses) - len(self._pages)) * self._model.page_bytes
 
     def bytes_to_start(self) -> int:
         """The room that an empty table takes for all its tokens. Pages that others already hold take none."""
         return self.missing_bytes() - sum(self._model.page_bytes for page in self._cached() if page.holders)
 
-    def extend(self) -> None:
-        """Takes pages for all the tokens."""
-        for index in range(len(self._pages), self._model.pages_for(len(self._tokens))):
+    def extend(self, guesses: int = 0) -> None:
+        """Takes pages for all the tokens, and for so many guessed ones after them."""
+        for index in range(len(self._pages), self._model.pages_for(len(self._tokens) + guesses)):
             self._put(index, self._allocator.allocate(self._model))
+
+    def cut_back(self) -> None:
+        """Gives up the pages that only rejected guesses have. What those left in the last page is written over."""
+        while len(self._pages) > self._model.pages_for(len(self._tokens)):
+            self._allocator.release(self._pages.pop())
+            self.numbers.pop()
 
     def reuse_prefix(self) -> None:
         """Skips the tokens that follow, as far as the prefix cache has them."""
