@@ -81,6 +81,10 @@ def test_no_sum_overflows(engine, format):
     stored = np.concatenate([random_blocks(format, 8, 512, fill=fill) for fill in (0, 0x7F, 0x80, 0xFF)])
     x = np.array([[1], [-1]], "float32").repeat(512, 1)
     assert_near(multiplier(engine, stored, format)(x), x, dequantized(stored, format), 1e-6)
+    # Steps of just under a half fill the second layer.
+    x[:, :32] *= np.append(127, np.full(31, 0.499)) * 8
+    x[:, 16] = x[:, 0]
+    assert_near(multiplier(engine, stored, format)(x), x, dequantized(stored, format), 2e-5)
 
 
 @pytest.mark.parametrize("format", KINDS)
@@ -98,12 +102,22 @@ def test_each_row_has_its_own_range_and_its_own_nans(engine, format):
     assert_same_bits(found[5:], clean[5:])
 
 
+@pytest.mark.parametrize("format", KINDS)
+def test_an_outlier_does_not_drown_its_group(engine, format):
+    stored, x = random_blocks(format, 40, 768), normal(9, 768)
+    multiply, w = multiplier(engine, stored, format), dequantized(stored, format)
+    usual = np.linalg.norm(multiply(x) - x @ w.T)
+    x[[0, 3, 3, 8], [5, 300, 767, 40]] = 200, -150, 100, 200
+    assert np.linalg.norm((whole := multiply(x)) - x.astype(float) @ w.T) < 1.1 * usual
+    assert_same_bits(np.concatenate([multiply(row[None]) for row in x]), whole)
+
+
 @pytest.mark.parametrize("precision", [None, "float32"])
-def test_a_scale_that_is_not_finite_reaches_its_own_column(default_engine, precision):
+def test_a_scale_that_is_not_finite_makes_its_own_column_nan(default_engine, precision):
     stored = random_blocks("q4_0", 40, 64)
     stored[[3, 39], :2] = np.array([[np.nan], [np.inf]], "float16").view("uint8")
     found = multiplier(default_engine, stored, "q4_0", precision)(normal(3, 64))
-    assert (np.isfinite(found) == ~np.isin(range(40), [3, 39])).all()
+    assert (np.isnan(found) == np.isin(range(40), [3, 39])).all()
 
 
 @pytest.mark.parametrize("format", KINDS)

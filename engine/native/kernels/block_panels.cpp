@@ -13,8 +13,11 @@ void place_scales(Word* to, int column, const ParsedBlock& block, const BlockLay
   auto put_bytes = [&](int begin, int end, const std::int8_t* from) {
     for (int index = 0; index < (end - begin) / kWidth; ++index) put(begin, index, from[index]);
   };
-  layout.format.scale_bytes == 2 ? put(0, 0, Half::of(block.scale)) : put(0, 0, block.scale);
-  if (layout.minimum_at < layout.small_scales_at) put(layout.minimum_at, 0, Half::of(block.minimum));
+  // An infinite scale would give NaN only beside rows with outliers, for which the other rows multiply it by zeros.
+  auto finite_or_nan = [](float x) { return __builtin_isinf(x) ? __builtin_nanf("") : x; };
+  const float scale = finite_or_nan(block.scale);
+  layout.format.scale_bytes == 2 ? put(0, 0, Half::of(scale)) : put(0, 0, scale);
+  if (layout.minimum_at < layout.small_scales_at) put(layout.minimum_at, 0, Half::of(finite_or_nan(block.minimum)));
   put_bytes(layout.small_scales_at, layout.small_minimums_at, block.small_scales);
   put_bytes(layout.small_minimums_at, layout.codes_at, block.small_minimums);
 }

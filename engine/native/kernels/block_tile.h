@@ -18,17 +18,34 @@ struct BlockTile : BlockLayout {
     for (int left = units * kGroupDepth; left > 0; left -= format.values, b += block_words) {
       const Word* packed = codes(b);
       for (int group = 0; group < groups; ++group, packed += Packed::kStored * kWidth) {
-        U32 sums[Rows][kVectors];
-        each_sum<Rows, kVectors>([&](int r, int v) INLINED { sums[r][v] = a.splat_word(r, kWords + kRowCorrection); });
-        Vnni ? add_bytes(sums, a, packed, prefetch) : add_in_16_bits(sums, a, packed, prefetch);
-        scale(sums, a, b, group, done);
-        a.advance(kWords + kRowTailWords);
+        fetch_for_group(prefetch);
+        // A second layer that one row needs adds zeros to the others.
+        Word refined = 0;
+        repeat<Rows>([&](int r) INLINED { refined |= a.rows[r][kLayerWords + kWords + kRowScale]; });
+        const int step = refined ? kLayerWords : 2 * kLayerWords;
+        _Pragma("GCC unroll 1") for (int at = 0; at < 2 * kLayerWords; at += step, a.advance(step)) {
+          U32 sums[Rows][kVectors];
+          each_sum<Rows, kVectors>([&](int r, int v)
+                                       INLINED { sums[r][v] = a.splat_word(r, kWords + kRowCorrection); });
+          Vnni ? add_bytes(sums, a, packed) : add_in_16_bits(sums, a, packed);
+          scale(sums, a, b, group, done);
+        }
       }
     }
   }
 
  private:
-  static constexpr int kWords = Packed::kWords;
+  static constexpr int kWords = Packed::kWords, kLayerWords = kWords + kRowTailWords;
+
+  // A group's share at once, and each line once: asking again for one that is on its way costs up to a sixth.
+  INLINE static void fetch_for_group(PacedPrefetch& prefetch) {
+    const i64 bytes = prefetch.step * (kWords / kPaceWords);
+    const char* line = prefetch.next;
+    prefetch.next += bytes;
+    if (bytes <= kCacheLine) return __builtin_prefetch(line, 0, 2);
+    line += -reinterpret_cast<std::uintptr_t>(line) % kCacheLine;
+    _Pragma("GCC unroll 1") for (; line < prefetch.next; line += kCacheLine) __builtin_prefetch(line, 0, 2);
+  }
 
   // Hiding the pointer makes the compiler load a stored word again, which it would otherwise keep and spill.
   INLINE static void load_levels(U32 (&to)[kVectors], const Word*& packed, int word) {
@@ -37,10 +54,8 @@ struct BlockTile : BlockLayout {
   }
 
   template <int Rows>
-  INLINE static void add_bytes(U32 (&sums)[Rows][kVectors], const RowPointers<Rows>& a, const Word*& packed,
-                               PacedPrefetch& prefetch) {
+  INLINE static void add_bytes(U32 (&sums)[Rows][kVectors], const RowPointers<Rows>& a, const Word*& packed) {
     repeat<kWords>([&](int word) INLINED {
-      if (word % kPaceWords == 0) prefetch();
       U32 levels[kVectors];
       load_levels(levels, packed, word);
       each_sum<Rows, kVectors>([&](int r, int v)
@@ -51,8 +66,7 @@ struct BlockTile : BlockLayout {
   // Without VNNI, a chain of words is summed in 16 bits: as many as fit when every activation is 127. Not even one word
   // of 8-bit levels does, so those are taken a nibble at a time.
   template <int Rows>
-  INLINE static void add_in_16_bits(U32 (&sums)[Rows][kVectors], const RowPointers<Rows>& a, const Word*& packed,
-                                    PacedPrefetch& prefetch) {
+  INLINE static void add_in_16_bits(U32 (&sums)[Rows][kVectors], const RowPointers<Rows>& a, const Word*& packed) {
     constexpr bool kByNibbles = Packed::kBits == 8 || Packed::kHasLevels;
     constexpr int kLevelBits = kByNibbles ? 4 : Packed::kBits, kChainWords = 128 >> kLevelBits;
     static_assert(kChainWords * 2 * ((1 << kLevelBits) - 1) * 127 < 1 << 15);
@@ -61,7 +75,6 @@ struct BlockTile : BlockLayout {
       U16 halves[Rows][kVectors];
       repeat<kChainWords>([&](int link) INLINED {
         const int word = (chain * kChainWords + link) % kWords;
-        if (!shift && word % kPaceWords == 0) prefetch();
         U32 levels[kVectors];
         load_levels(levels, packed, word);
         UNROLL for (int v = 0; v < kVectors && kByNibbles; ++v) levels[v] = levels[v] >> shift & 0x0f0f0f0f;

@@ -4,7 +4,9 @@
 // has its scale, minimum, small scales and small minimums, as far as its format does, and then each group's codes. The
 // depth is padded with blocks of zeros to a multiple of kGroupDepth, the unit in which products count it.
 //
-// A row of activations has for each group its values as signed bytes, and then the three words of `RowTail`.
+// A row of activations has two layers for each group: its values as signed bytes, and then what that rounding left out.
+// Each ends with the three words of `RowTail`. The second is all zeros, and may be skipped, unless the group has an
+// outlier, whose coarse steps would otherwise make most of the product's error.
 #pragma once
 
 #include "halves.h"
@@ -102,7 +104,7 @@ struct BlockLayout {
   }
 
   INLINE i64 row_words(i64 units) const {
-    return units * (kGroupWords + kGroupDepth / format.codes.group * kRowTailWords);
+    return 2 * units * (kGroupWords + kGroupDepth / format.codes.group * kRowTailWords);
   }
   INLINE i64 panel_words(i64 units) const {
     return (units * kGroupDepth >> __builtin_ctz(format.values)) * block_words;
