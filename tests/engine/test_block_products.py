@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from opserve_engine import Invalid, _native, catalogue
+from opserve_engine.generation import Chunk, Decoder
 
 from .checks import about, assert_close, assert_same_bits
 from .graphs import Builder, normal
 from .table.blocks import FORMATS, block_sizes, dequantized, random_blocks
+from .test_decoder import named
 from .test_integer_products import WAYS, engine_for, steps
 
 IN_INT8 = [format for format in FORMATS if "_16_" not in format]
@@ -108,7 +110,8 @@ def test_an_outlier_does_not_drown_its_group(engine, format):
     multiply, w = multiplier(engine, stored, format), dequantized(stored, format)
     usual = np.linalg.norm(multiply(x) - x @ w.T)
     x[[0, 3, 3, 8], [5, 300, 767, 40]] = 200, -150, 100, 200
-    assert np.linalg.norm((whole := multiply(x)) - x.astype(float) @ w.T) < 1.1 * usual
+    whole = multiply(x)
+    assert np.linalg.norm(whole - x.astype(float) @ w.T) < 1.1 * usual
     assert_same_bits(np.concatenate([multiply(row[None]) for row in x]), whole)
 
 
@@ -171,6 +174,36 @@ def test_batches_threads_and_padding_change_no_bit(make_engine):
     call = one.bind(one.compile(g.graph(y), batch=True, padding_mask=mask), feeds)
     assert call.explain()["notes"] == []
     assert_same_bits(call.run()[y][real], whole[7:10][real])
+
+
+def decoder_graph(width=256):
+    g, stored = Builder(), random_blocks("q4_k", 5 * width, width)
+    for name in ("input_ids", "attention_mask"):
+        g.input(name, np.zeros((1, 1), np.int64), ["batch", "length"])
+    named(g, "position_ids", g.cum_sum("attention_mask", axis=1, exclusive=True))
+    table, *projections, out = np.split(stored, 5)
+    x = g.mul(g.dequantize_blocks(g.gather(g.constant(table, "table"), "input_ids"), format="q4_k"), 0.01)
+    q, k, v = (g.reshape(linear(g, x, w, "q4_k"), shape=[0, 0, -1, 64]) for w in projections)
+    attended = g.attention(q, k, v, key_mask="attention_mask", causal=True, layout="bthd")
+    hidden = named(g, "last_hidden_state", g.add(x, linear(g, g.reshape(attended, shape=[0, 0, -1]), out, "q4_k")))
+    return g.graph(named(g, "logits", linear(g, hidden, "table", "q4_k")))
+
+
+def assert_decodes(engine, precision, tolerance):
+    """Two chunks of a text, against the whole graph in float32."""
+    graph, ids = decoder_graph(), np.arange(3, 23)
+    feeds = {"input_ids": ids[None], "attention_mask": np.ones((1, 20), "int64")}
+    expected = engine.run(engine.compile(graph, precision="float32"), feeds)["logits"][0, [18, 19]]
+    decoder = Decoder(engine.compile(graph, precision=precision))
+    cache, chunks = decoder.cache(2), [Chunk(ids[:19].tolist(), 0, [0, 1]), Chunk([22], 19, [0, 1])]
+    found = np.concatenate([decoder.step(cache, [chunk]) for chunk in chunks])
+    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+    return decoder
+
+
+def test_a_decoder_that_rounds_its_activations_holds_its_cache_in_halves(default_engine):
+    rounded, exact = assert_decodes(default_engine, None, 2e-2), assert_decodes(default_engine, "float32", 1e-5)
+    assert 2 * rounded.page_bytes == exact.page_bytes
 
 
 def test_gradients_reach_inputs_and_keep_no_floats(default_engine):

@@ -58,8 +58,12 @@ void widen_group(Matrix<float> to, const BlockLayout& layout, const Word* block,
 
 void widen_blocks(Matrix<float> to, const BlockLayout& layout, const Word* panel, i64 k, i64 depth) {
   AllCodes::choose(layout.format.codes, [&]<class Packed>(Packed) {
+    const int share = layout.block_words * sizeof(Word) / layout.groups;
     const Word* block = panel + k / layout.format.values * layout.block_words;
     for (int row = 0, group = k / Packed::kGroup % layout.groups; row < depth; row += Packed::kGroup) {
+      // The rows after these are widened next, a whole block of columns later.
+      const char* ahead = reinterpret_cast<const char*>(block) + group * share + depth / Packed::kGroup * share;
+      for (int at = 0; at < share; at += kCacheLine) __builtin_prefetch(ahead + at, 0, 2);
       widen_group<Packed>(to.from(row), layout, block, group);
       if (++group == layout.groups) group = 0, block += layout.block_words;
     }
