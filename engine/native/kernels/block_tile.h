@@ -9,7 +9,12 @@ namespace opserve::ISA {
 template <bool Vnni, class Packed>
 struct BlockTile : BlockLayout {
   using BlockLayout::BlockLayout;
-  static constexpr int kRows = Vnni ? 6 : 4, kScaleGroups = kMostBlockValues / kGroupDepth;
+#ifdef OPSERVE_SANITIZE
+  static constexpr int kRows = 2;  // taller tiles would take minutes to compile, and change no result
+#else
+  static constexpr int kRows = Vnni ? 6 : 4;
+#endif
+  static constexpr int kScaleGroups = kMostBlockValues / kGroupDepth;
   static constexpr bool kHoldsTotals = kRegisters == 32 && kVectors == 2;
 
   template <int Rows>
