@@ -16,6 +16,7 @@ x-server: &server
     OPSERVE_ALLOWED_HOSTS: opserve,gpu
     # Passed on if they are set, as in OPSERVE_MODEL=hf://sentence-transformers/all-MiniLM-L6-v2 docker compose up.
     OPSERVE_MODEL:
+    OPSERVE_DRAFT:
     OPSERVE_PRECISION:
     HF_TOKEN:
   volumes: ["store:/data"]

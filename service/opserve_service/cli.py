@@ -44,7 +44,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         flag(name), help=field.description, show_default=shown_default(field) or False, metavar=metavar
     )
     annotation: object = Annotated[bool, option] if switch else Annotated[str | None, option]
-    if name == "model":  # which may be repeated
+    if name in ("model", "draft"):  # which may be repeated
         annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -96,8 +96,9 @@ class Service:
 
     async def _warm(self) -> None:
         for name, source in self.settings.models.items():
+            draft = self.settings.drafts.get(name)
             try:
-                await self.store.off_loop(preload, self.store, name, source, self.settings.precision)
+                await self.store.off_loop(preload, self.store, name, source, self.settings.precision, draft)
             except Exception as error:
                 is_expected = isinstance(error, OpserveError | OSError)
                 log.error("cannot start: --model %s: %s", name, error, exc_info=not is_expected)

@@ -34,15 +34,24 @@ def _split_sources(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
-def _named_source(given: str) -> str:
-    """As name=source, with a folder's path made absolute."""
+def _name_and_source(given: str) -> tuple[str, str]:
+    """The name is empty where none is given, and a folder's path is made absolute."""
     name, is_named, source = given.partition("=")
     if not (is_named and GRAPH_NAME.fullmatch(name)):
         name, source = "", given
     if not source:
         raise ValueError(f"{given!r} names no folder and no hf://org/name")
+    return name, source if source.startswith("hf://") else os.path.abspath(os.path.expanduser(source))
+
+
+def _draft_source(given: str) -> str:
+    return "=".join(filter(None, _name_and_source(given)))
+
+
+def _named_source(given: str) -> str:
+    """As name=source."""
+    name, source = _name_and_source(given)
     is_on_hub = source.startswith("hf://")
-    source = source if is_on_hub else os.path.abspath(os.path.expanduser(source))
     last = os.path.basename(source.partition("@")[0].rstrip("/") if is_on_hub else source)
     name = name or re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", last)
     if not GRAPH_NAME.fullmatch(name):
@@ -51,6 +60,7 @@ def _named_source(given: str) -> str:
 
 
 Sources = Annotated[list[Annotated[str, AfterValidator(_named_source)]], NoDecode, BeforeValidator(_split_sources)]
+Drafts = Annotated[list[Annotated[str, AfterValidator(_draft_source)]], NoDecode, BeforeValidator(_split_sources)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -75,6 +85,8 @@ class Settings(BaseSettings):
 
     model: Sources = []
     """A model to serve: hf://org/name, a folder or a GGUF file, with name= before it to name it. It may be repeated."""
+    draft: Drafts = []
+    """A smaller model with the same tokenizer that speeds up a --model, as name=source; with one, just the source."""
     precision: Literal["float32", "bfloat16", "int16", "int8", "int4"] | None = None
     """What the matrix products of each --model may compute in: float32, bfloat16, int16, int8 or int4."""
     truncate: bool = False
@@ -188,6 +200,7 @@ class Settings(BaseSettings):
             raise ValueError("--precision goes with --model; a pushed graph is given its own")
         if len(self.models) < len(self.model):
             raise ValueError("two models have the same name; give each its own, as in --model name=source")
+        self._check_drafts()
         if self.tls_key and not self.tls_cert:
             raise ValueError("--tls-key needs --tls-cert")
         if self.no_auth and self.has_keys:
@@ -195,6 +208,23 @@ class Settings(BaseSettings):
         if not (is_loopback(self.host) or self.has_keys or self.no_auth):
             raise ValueError(f"listening on {self.host!r} needs --api-key or --key-file, or an explicit --no-auth")
         return self
+
+    def _check_drafts(self) -> None:
+        if self.draft and not self.model:
+            raise ValueError("--draft goes with --model; a pushed model is given its own, with `opserve push --draft`")
+        for name, source in map(_name_and_source, self.draft):
+            if name not in self.models and (name or len(self.models) > 1):
+                fault = (
+                    f"names {name!r}, which is no --model" if name else f"{source} must name its model, as name=source"
+                )
+                raise ValueError(f"--draft {fault}; the models are {', '.join(self.models)}")
+        if len(self.drafts) < len(self.draft):
+            raise ValueError("--draft is given twice for one model")
+
+    @property
+    def drafts(self) -> dict[str, str]:
+        """The source of each, by its model's name."""
+        return {name or next(iter(self.models)): source for name, source in map(_name_and_source, self.draft)}
 
     @property
     def models(self) -> dict[str, str]:

@@ -108,6 +108,8 @@ class _Base(Encoding[D], Generating[D]):
         batch: bool = False,
         precision: str | None = None,
         padding_mask: str | None = None,
+        draft: Graph | Mapping[str, Any] | None = None,
+        draft_name: str | None = None,
         activate: bool = True,
         force: bool = False,
         progress: bool | None = None,
@@ -115,12 +117,16 @@ class _Base(Encoding[D], Generating[D]):
         """Store a graph as the next version of `name`, uploading only the weights that the server lacks.
 
         The result is pinned to that version. It takes the place of a text model of another task only with `force`.
+        `draft` is a smaller generator with the same tokenizer; listings call it `draft_name`, or else by its Hub id.
         `progress` turns on or off the bars that follow the upload and the server's work.
         """
-        definition = (graph if isinstance(graph, Graph) else Graph.from_json(graph)).to_dict()
+        definition = _definition(graph)
+        drafted = None if draft is None else {"graph": _definition(draft), "name": draft_name}
         options = {"batch": batch, "precision": precision, "padding_mask": padding_mask}
         chosen = {key: on for key, on in options.items() if on}
-        version = yield from _uploads.register(self._driver, name, definition, chosen, activate, force, progress)
+        version = yield from _uploads.register(
+            self._driver, name, definition, drafted, chosen, activate, force, progress
+        )
         return self.graph(name, version)
 
     def graph(self, name: str, version: int | None = None) -> RemoteGraph[D]:
@@ -212,3 +218,7 @@ class AsyncClient(_Base[Awaiting]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+def _definition(graph: Graph | Mapping[str, Any]) -> dict[str, Any]:
+    return (graph if isinstance(graph, Graph) else Graph.from_json(graph)).to_dict()

@@ -89,8 +89,8 @@ class RemoteGraph(Driven[D]):
             old = kept[name]
             spec: Any = specs[old["ref"]] if isinstance(old, dict) else {"dtype": None, "shape": np.shape(old)}
             kept[name] = _conformed(new, spec["dtype"], tuple(spec["shape"]), where)
-        options = version["options"]
-        number = yield from _uploads.register(self._driver, self.name, graph, options, activate, force, progress)
+        draft, options = version.get("draft"), version["options"]
+        number = yield from _uploads.register(self._driver, self.name, graph, draft, options, activate, force, progress)
         return RemoteGraph(self._driver, self.name, number)
 
     @remote

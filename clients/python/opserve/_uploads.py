@@ -63,6 +63,7 @@ def register(
     driver: Driver,
     name: str,
     graph: dict[str, Any],
+    draft: dict[str, Any] | None,
     options: dict[str, Any],
     activate: bool,
     force: bool,
@@ -72,6 +73,9 @@ def register(
     route = path("graphs", name)
     constants = yield from _stored(driver, graph["constants"], progress)
     body = {"graph": graph | {"constants": constants}, "options": options, "activate": activate} | forcing(force)
+    if draft:
+        constants = yield from _stored(driver, draft["graph"]["constants"], progress)
+        body["draft"] = draft | {"graph": draft["graph"] | {"constants": constants}}
     with _stage_bar(progress) as show:
         answer = _Answer(show)
         reply = yield from driver.send(ApiRequest("PUT", f"{route}?progress=true", body, download=answer.begin))

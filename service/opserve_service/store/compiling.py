@@ -1,6 +1,7 @@
 """A graph between its three forms: as it is sent, as it is stored, and compiled."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from opserve.mapped import check_files, reading
 from opserve.progress import counted
 from opserve_engine import CompiledGraph, Engine, GraphSpec, Stored, Untyped
 
-from . import text
+from . import drafts, text
+from .drafts import Draft, blaming_draft
+from .files import Stamp
 from .model import Model, Options, TextLoader
 from .registry import Compiled
 from .tensors import Mapped
@@ -24,6 +27,12 @@ def to_stored(sent: object) -> tuple[dict[str, Any], dict[str, wire.Array]]:
     if not isinstance(sent, dict):
         raise Invalid("graph must be an object", "graph")
     return _with_refs(sent, wire.tensors(sent.get("constants", {}), "graph.constants"))
+
+
+def draft_to_stored(sent: Draft) -> tuple[Draft, dict[str, wire.Array]]:
+    with blaming_draft():
+        graph, arrays = to_stored(sent["graph"])
+    return sent | {"graph": graph}, arrays
 
 
 def built_to_stored(graph: Graph) -> tuple[dict[str, Any], dict[str, wire.Array]]:
@@ -81,40 +90,84 @@ def to_sent(graph: dict[str, Any], load: Callable[[str], Mapped]) -> dict[str, A
 def compile_stored(
     name: str,
     graph: dict[str, Any],
+    draft: Draft | None,
     options: Options,
     engines: Sequence[Engine],
     load: Callable[[str], Mapped],
     text_loader: TextLoader | None,
 ) -> Compiled:
     """Its model is version 0, until `Compiled.numbered`."""
-    constants, files, arrays = {}, {}, {}
-    for constant, value in graph["constants"].items():
-        if not isinstance(value, dict):
-            constants[constant] = value
-            continue
-        try:
-            array, files[value["ref"]] = load(value["ref"])
-        except NotFound as error:
-            raise NotFound(error.message, f"graph.constants.{constant}") from None
-        if "bare" in value:
-            check_files(array)
-        constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
-        arrays[value["ref"]] = array
-    source = without_text(graph) | {"constants": constants}
-    config, sample = None, []
-    if "text" in graph:
-        tokenizer, files[ref] = load(ref := graph["text"]["tokenizer"]["ref"])
-        check_files(tokenizer)
-        config = text.config_of(graph["text"], tokenizer)
-    if config and text_loader and options.precision == "int4":
-        sample = text_loader.sample(config, ref)
-    compiled = {engine.device: engine.compile(source, **dict(options), sample=sample) for engine in engines}
-    # Packing has checked the files that it read. These are the ones that calls read as they are.
-    check_files(*(arrays[key] for each in compiled.values() for key in each.weights() if key in arrays))
-    if options.batch:
-        _check_rows(compiled[engines[0].device])
-    model = Model(name, 0, compiled, options, None)
-    return Compiled(text_loader.load(model, config, ref) if config and text_loader else model, files)
+    source = _Source(graph, load)
+    config, files = source.config, source.files
+
+    def compiled(source: _Source, options: Options, engines: Sequence[Engine]) -> Model:
+        sample = []
+        if source.config and text_loader and options.precision == "int4":
+            sample = text_loader.sample(source.config, _tokenizer_ref(graph))
+        return Model(name, 0, source.compile(options, engines, sample), options, None)
+
+    draft_model, draft_config = None, None
+    if draft:
+        with blaming_draft():
+            draft_source = _Source(draft["graph"], load)
+            files, draft_config = files | draft_source.files, draft_source.config
+            if on_cpu := [engine for engine in engines if engine.device == "cpu"]:
+                draft_model = compiled(draft_source, drafts.OPTIONS, on_cpu)
+    model = replace(compiled(source, options, engines), draft=draft_model)
+    if config and text_loader:
+        model = text_loader.load(model, config, _tokenizer_ref(graph), draft_config)
+    return Compiled(model, files)
+
+
+def check_draft(
+    graph: dict[str, Any], draft: Draft, load: Callable[[str], Mapped], text_loader: TextLoader | None
+) -> None:
+    """Of a new version, before the minutes that compiling may take."""
+    drafts.check_tasks(graph, draft)
+    if text_loader:
+        config, other = (text.config_of(x["text"], load(_tokenizer_ref(x)).array) for x in (graph, draft["graph"]))
+        text_loader.check_draft(config, _tokenizer_ref(graph), other)
+
+
+def _tokenizer_ref(graph: dict[str, Any]) -> str:
+    return str(graph["text"]["tokenizer"]["ref"])
+
+
+class _Source:
+    """A stored graph with its tensors mapped."""
+
+    def __init__(self, graph: dict[str, Any], load: Callable[[str], Mapped]) -> None:
+        self.files: dict[str, Stamp] = {}
+        self._arrays: dict[str, wire.Array] = {}
+        constants = {}
+        for constant, value in graph["constants"].items():
+            if not isinstance(value, dict):
+                constants[constant] = value
+                continue
+            try:
+                array, self.files[value["ref"]] = load(value["ref"])
+            except NotFound as error:
+                raise NotFound(error.message, f"graph.constants.{constant}") from None
+            if "bare" in value:
+                check_files(array)
+            constants[constant] = Untyped(array) if "bare" in value else Stored(value["ref"], array)
+            self._arrays[value["ref"]] = array
+        self._graph = without_text(graph) | {"constants": constants}
+        self.config = None
+        if "text" in graph:
+            tokenizer, self.files[ref] = load(ref := _tokenizer_ref(graph))
+            check_files(tokenizer)
+            self.config = text.config_of(graph["text"], tokenizer)
+
+    def compile(
+        self, options: Options, engines: Sequence[Engine], sample: list[dict[str, wire.Array]]
+    ) -> dict[str, CompiledGraph]:
+        compiled = {engine.device: engine.compile(self._graph, **dict(options), sample=sample) for engine in engines}
+        # Packing has checked the files that it read. These are the ones that calls read as they are.
+        check_files(*(self._arrays[key] for each in compiled.values() for key in each.weights() if key in self._arrays))
+        if options.batch:
+            _check_rows(compiled[engines[0].device])
+        return compiled
 
 
 def _check_rows(graph: CompiledGraph) -> None:

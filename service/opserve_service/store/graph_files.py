@@ -68,7 +68,7 @@ class Summary(_File):
     inputs: dict[str, Any]
     outputs: dict[str, Any]
     text: dict[str, Any] | None = None
-    """A text model's task, limit and origin."""
+    """A text model's task, limit and origin, and under `draft` those of a draft that it has."""
 
     @property
     def task(self) -> str | None:
@@ -79,12 +79,16 @@ class Version(Summary):
     """<number>.json, which never changes."""
 
     graph: dict[str, Any]
+    draft: dict[str, Any] | None = None  # Beside the graph, so that a release that knows no drafts still serves that.
+
+    def dump(self) -> bytes:
+        return documents.dump_sealed({key: value for key, value in self if value or key != "draft"})
 
 
-def fingerprint(graph: dict[str, Any], options: dict[str, Any]) -> str:
+def fingerprint(graph: dict[str, Any], options: dict[str, Any], draft: dict[str, Any] | None = None) -> str:
     """Equal for equal versions, in whatever order their fields were written."""
     try:
-        text = json.dumps([graph, options], sort_keys=True, separators=(",", ":"))
+        text = json.dumps([graph, options, *([draft] if draft else [])], sort_keys=True, separators=(",", ":"))
     except TypeError:
         raise Invalid("a graph may hold binary data only in its constants", "graph") from None
     return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -46,15 +46,17 @@ class HubWeights:
         return None if self._names is None else json.dumps(sorted(self._names - model.constants.keys()))
 
     def _stored(self, commit: str) -> tuple[dict[str, str], set[str]] | None:
-        """The refs of what any `--model` has read at that commit, and the names of all its weights."""
+        """The refs of what any `--model` or `--draft` has read at that commit, and the names of all its weights."""
         for graph in all_graphs(self._store.folder):
             with suppress(Fault):
                 record = graph.index().preloaded or {}
-                unread, number = record.get("unread"), record.get("version")
-                if unread and number and record.get("revision") == commit:
-                    constants = graph.version(int(number)).graph["constants"]
-                    refs = {name: x["ref"] for name, x in constants.items() if isinstance(x, dict)}
-                    return refs, {*refs, *json.loads(unread)}
+                for prefix in ("", "draft_"):
+                    unread, number = record.get(f"{prefix}unread"), record.get("version")
+                    if unread and number and record.get(f"{prefix}revision") == commit:
+                        version = graph.version(int(number))
+                        constants = (version.draft["graph"] if prefix and version.draft else version.graph)["constants"]
+                        refs = {name: x["ref"] for name, x in constants.items() if isinstance(x, dict)}
+                        return refs, {*refs, *json.loads(unread)}
         return None
 
 

@@ -9,7 +9,7 @@ from opserve.errors import NotFound
 from .compiling import to_sent
 from .faults import Fault
 from .folder import DataFolder
-from .graph_files import Index, Summary
+from .graph_files import Index, Summary, Version
 from .graphs import GraphFolder, all_graphs
 from .tensors import Tensors
 
@@ -87,12 +87,20 @@ def _version_entry(graph: GraphFolder, number: int) -> dict[str, Any]:
         return {"version": number, "error": fault.message} if number in graph.index().versions else {}
 
 
+def _definition(version: Version, tensors: Tensors) -> dict[str, Any]:
+    """As a registration takes it."""
+    fields = {"graph": to_sent(version.graph, tensors.load)}
+    if draft := version.draft:
+        fields["draft"] = draft | {"graph": to_sent(draft["graph"], tensors.load)}
+    return fields
+
+
 def read_version(graph: GraphFolder, asked: int | None, tensors: Tensors, with_graph: bool) -> dict[str, Any]:
     while True:
         number = graph.resolve(graph.index(), asked)
         try:
             fields = {"name": graph.name} | _describe(graph.summary(number))
-            return fields | ({"graph": to_sent(graph.version(number).graph, tensors.load)} if with_graph else {})
+            return fields | (_definition(graph.version(number), tensors) if with_graph else {})
         except Fault:
             if number in graph.index().versions:
                 raise

@@ -29,7 +29,7 @@ class Model:
     """By device, one for each worker."""
     options: Options
     draft: "Model | None"
-    """A smaller generator with the same tokenizer, which guesses this one's tokens."""
+    """A smaller generator with the same tokenizer, which guesses this one's tokens. Only for the CPU."""
 
     @property
     def signature(self) -> CompiledGraph:
@@ -43,5 +43,8 @@ class TextLoader(Protocol):
     def sample(self, config: TextConfig, tokenizer_ref: str) -> list[dict[str, Array]]:
         """Typical calls, with every input that a text model may take."""
 
-    def load(self, model: Model, config: TextConfig, tokenizer_ref: str) -> Model:
-        """The compiled version, with what it needs to serve text."""
+    def check_draft(self, config: TextConfig, tokenizer_ref: str, draft: TextConfig) -> None:
+        """Refuses a draft whose tokens are not the model's."""
+
+    def load(self, model: Model, config: TextConfig, tokenizer_ref: str, draft: TextConfig | None) -> Model:
+        """The compiled version, with what it and its draft need to serve text."""

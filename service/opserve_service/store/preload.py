@@ -2,12 +2,16 @@
 
 A start changes what is served only if its flags, its folder or opserve's reader have changed, and then only in place of
 a version that an earlier start made current. Any other version is someone's release, and stays current.
+A `--draft` is part of its model's version, and follows the same rules.
 """
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -19,6 +23,7 @@ from opserve.models.loader import read_model
 
 from .builds import build_of
 from .compiling import built_to_stored
+from .drafts import Draft, blaming_draft, draft_of
 from .faults import Fault
 from .folder_stamps import stamp_of_source
 from .graph_files import Index, Summary, fingerprint, folder_of
@@ -47,30 +52,56 @@ class _Record(BaseModel):
     stamp: str | None = None  # of a folder's files, before they were read
     unread: str | None = None  # see `HubWeights`
 
+    draft_source: str | None = None
+    draft_revision: str | None = None
+    draft_stamp: str | None = None
+    draft_unread: str | None = None
+
     def fields(self) -> dict[str, str | None]:
         """As text, since that release reads nothing else."""
-        return {key: None if value is None else str(value) for key, value in self}
+        kept = ((key, value) for key, value in self if self.draft_source or not key.startswith("draft_"))
+        return {key: None if value is None else str(value) for key, value in kept}
+
+
+@dataclass
+class _Part:
+    """The model or its draft: the source that is asked for now, and what the last start noted."""
+
+    source: str
+    last_source: str | None
+    last_revision: str | None
+    last_stamp: str | None
+    is_draft: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_on_hub = self.source.startswith("hf://")
+        self.stamp = None if self.is_on_hub else stamp_of_source(self.source)
+
+    @property
+    def has_same_files(self) -> bool:
+        return self.is_on_hub or (self.stamp is not None and self.stamp == self.last_stamp)
 
 
 class _Overtaken(Exception):
     """Another server has started on the same store meanwhile."""
 
 
-def preload(store: Store, name: str, source: str, precision: str | None) -> None:
+def preload(store: Store, name: str, source: str, precision: str | None, draft: str | None = None) -> None:
     while True:
         with suppress(_Overtaken), logging_progress(name):
-            return _Preload(store, name, source, precision).run()
+            return _Preload(store, name, source, precision, draft).run()
 
 
 class _Preload:
-    def __init__(self, store: Store, name: str, source: str, precision: str | None) -> None:
-        self._store, self._folder, self._source, self._precision = store, store.graph(name), source, precision
+    def __init__(self, store: Store, name: str, source: str, precision: str | None, draft: str | None) -> None:
+        self._store, self._folder, self._precision = store, store.graph(name), precision
         self._index = self._folder.mended_index()
         self._last = last = self._last_record()
-        self._is_on_hub = source.startswith("hf://")
-        self._is_as_before = (last.source, last.precision) == (source, precision)
+        self._model = _Part(source, last.source, last.revision, last.stamp)
+        self._draft = _Part(draft, last.draft_source, last.draft_revision, last.draft_stamp, True) if draft else None
+        self._parts = [part for part in (self._model, self._draft) if part]
+        self._is_as_before = (last.source, last.precision, last.draft_source) == (source, precision, draft)
         self._reader = build_of(opserve)
-        self._stamp = None if self._is_on_hub else stamp_of_source(source)
         stored, current = map(self._folder.sound_summary, (last.version, self._index.current))
         self._is_unreadable = last.version in self._index.versions and not stored  # a deleted one is not missed
         self._lost_refs = set(self._lost_tensors(stored)) if stored else set()
@@ -91,47 +122,63 @@ class _Preload:
 
     def _bring_up_to_date(self) -> None:
         if self._is_as_before and not (self._is_unreadable or self._lost_refs):
-            has_same_files = self._is_on_hub or (self._stamp and self._stamp == self._last.stamp)
-            if has_same_files and self._last.reader == self._reader:
+            if all(part.has_same_files for part in self._parts) and self._last.reader == self._reader:
                 return
-            if self._is_on_hub and not self._is_ours(self._index.current):
+            if all(part.is_on_hub for part in self._parts) and not self._is_ours(self._index.current):
                 self._note(self._last.model_copy(update={"reader": self._reader}))
                 return
         with self._store.folder.preloading(folder_of(self._folder.name)) as downloads:
             self._check_not_overtaken(self._folder.mended_index())
-            self._read(HubWeights(self._store, downloads))
+            self._read_all(downloads)
 
-    def _read(self, weights: HubWeights) -> None:
-        source = self._pinned_source()
+    def _read(self, part: _Part, weights: HubWeights) -> tuple[dict[str, Any], dict[str, wire.Array], str | None]:
+        """Its stored form, its arrays, and the weights that it leaves unread."""
+        source = self._pinned_source(part)
         log.info("reading %s", source, extra=self._log_fields())
-        can_do_without = self._is_on_hub and self._is_as_before and not self._must_be_read
+        can_do_without = part.is_on_hub and self._is_as_before and not self._must_be_read
         read = partial(read_model, source, None, weights.open)
         model = read_without_waiting(source, read) if can_do_without else read()
-        assert model.text
-        self._keep(*built_to_stored(model), model.text.revision, weights.unread(model))
+        return *built_to_stored(model), weights.unread(model)
 
-    def _keep(
-        self, graph: dict[str, Any], arrays: dict[str, wire.Array], revision: str | None, unread: str | None
-    ) -> None:
-        last, current = self._last, self._index.current
+    def _read_all(self, downloads: Path) -> None:
+        draft, noted = None, {}
+        draft_arrays: dict[str, wire.Array] = {}
+        if part := self._draft:  # It is the smaller, so a mistake in its flag shows soon.
+            with blaming_draft():
+                graph, draft_arrays, unread = self._read(part, HubWeights(self._store, downloads))
+            draft = draft_of(graph, None if part.is_on_hub else os.path.basename(part.source))
+            noted = {
+                "draft_source": part.source,
+                "draft_revision": graph["text"].get("revision"),
+                "draft_stamp": part.stamp,
+                "draft_unread": unread,
+            }
+        graph, arrays, unread = self._read(self._model, HubWeights(self._store, downloads))
         read = _Record(
-            source=self._source,
+            source=self._model.source,
             precision=self._precision,
-            revision=revision,
-            fingerprint=_identity(graph, self._precision),
+            revision=graph["text"].get("revision"),
+            fingerprint=_identity(graph, self._precision, draft),
             reader=self._reader,
-            stamp=self._stamp,
+            stamp=self._model.stamp,
             unread=unread,
         )
+        self._keep(graph, draft, arrays | draft_arrays, read.model_copy(update=noted))
+
+    def _keep(self, graph: dict[str, Any], draft: Draft | None, arrays: dict[str, wire.Array], read: _Record) -> None:
+        last, current = self._last, self._index.current
+        revisions = read.revision, read.draft_revision
+        is_as_last = (read.fingerprint, *revisions) == (last.fingerprint, last.revision, last.draft_revision)
+        current_revisions = self._origin(current)[1], self._origin(current, of_draft=True)[1]
         for ref in self._lost_refs & arrays.keys():
             self._store.put_tensor(arrays[ref], temporary=True)
-        if (read.fingerprint, revision) == (last.fingerprint, last.revision) and not self._is_unreadable:
+        if is_as_last and not self._is_unreadable:
             self._note(read.model_copy(update={"version": last.version, "served": last.served}))
-        elif self._holds(current, read.fingerprint) and self._origin(current)[1] == revision:
+        elif self._holds(current, read.fingerprint) and current_revisions == revisions:
             self._note(read.model_copy(update={"version": current, "served": current}))
         else:
             options = Options(precision=self._precision)
-            self._store.put_version(self._folder, graph, arrays, options, partial(self._index_changes, read))
+            self._store.put_version(self._folder, graph, draft, arrays, options, partial(self._index_changes, read))
 
     def _index_changes(self, read: _Record, index: Index, version: Summary) -> dict[str, Any]:
         self._check_not_overtaken(index)
@@ -151,7 +198,10 @@ class _Preload:
                 self._check_not_overtaken(index := self._folder.index())
                 self._folder.add(index, {}, {}, preloaded=record.fields())
         except StoreFull:  # A stamp only saves time, and a store that cannot be written is still served.
-            if record.model_copy(update={"stamp": self._last.stamp}) != self._last:
+            if (
+                record.model_copy(update={"stamp": self._last.stamp, "draft_stamp": self._last.draft_stamp})
+                != self._last
+            ):
                 raise
 
     def _check_not_overtaken(self, index: Index) -> None:
@@ -174,26 +224,33 @@ class _Preload:
         # An import may have brought the record, and left out its damaged version.
         return record if self._index.current or record.version in self._index.versions else _Record()
 
-    def _pinned_source(self) -> str:
+    def _pinned_source(self, part: _Part) -> str:
         """The source, at the commit that the store has of it, unless the flag now names another revision."""
-        if not self._is_on_hub:
-            return self._source
-        repository, revision = _repository(self._source), self._source.partition("@")[2]
-        if self._is_as_before or (revision and self._source == self._last.source):
-            commit = self._last.revision
+        if not part.is_on_hub:
+            return part.source
+        repository, revision = _repository(part.source), part.source.partition("@")[2]
+        if self._is_as_before or (revision and part.source == part.last_source):
+            commit = part.last_revision
         elif revision:
             commit = None
         else:
-            origins = map(self._origin, (self._index.current, self._last.version, *reversed(self._index.versions)))
+            numbers = self._index.current, self._last.version, *reversed(self._index.versions)
+            origins = (self._origin(number, part.is_draft) for number in numbers)
             commit = next((commit for origin, commit in origins if origin == repository), None)
-        return f"{repository}@{commit}" if commit else self._source
+        return f"{repository}@{commit}" if commit else part.source
 
     def _can_serve_despite(self, error: Exception) -> bool:
         if self._must_be_read:
             return False
         if self._is_as_before:  # With the same reader, a refusal means that the folder has been changed for the worse.
             return self._last.reader != self._reader or isinstance(error, Unreachable | NotFound)
-        return isinstance(error, Unreachable) and self._origin(self._index.current)[0] == _repository(self._source)
+        return isinstance(error, Unreachable) and all(map(self._is_served, self._parts))
+
+    def _is_served(self, part: _Part) -> bool:
+        """Whether the current version has some copy of it."""
+        if part.is_on_hub:
+            return self._origin(self._index.current, part.is_draft)[0] == _repository(part.source)
+        return part.source == part.last_source
 
     def _say_if_not_current(self) -> None:
         index = self._folder.mended_index()
@@ -214,15 +271,15 @@ class _Preload:
         with suppress(Fault):
             version = self._folder.version(number) if number else None
             if version and version.text:
-                return _identity(version.graph, version.options.get("precision")) == identity
+                return _identity(version.graph, version.options.get("precision"), version.draft) == identity
         return False
 
-    def _origin(self, number: int | None) -> tuple[str | None, str | None]:
-        """The Hub's repository and commit that a version came from."""
+    def _origin(self, number: int | None, of_draft: bool = False) -> tuple[str | None, str | None]:
+        """The Hub's repository and commit that a version, or its draft, came from."""
         version = self._folder.sound_summary(number)
-        if version and version.text and version.text["hub_id"]:
-            return f"hf://{version.text['hub_id']}", version.text["revision"]
-        return None, None
+        text = version.text if version else None
+        text = text.get("draft") if text and of_draft else text
+        return (f"hf://{text['hub_id']}", text["revision"]) if text and text["hub_id"] else (None, None)
 
     def _has_sound_index(self) -> bool:
         with suppress(Fault):
@@ -230,15 +287,20 @@ class _Preload:
         return False
 
     def _log_fields(self, **more: object) -> dict[str, object]:
-        return {"fields": {"graph": self._folder.name, "source": self._source, **more}}
+        return {"fields": {"graph": self._folder.name, "source": self._model.source, **more}}
 
 
 def _repository(source: str) -> str:
     return source.partition("@")[0].rstrip("/")
 
 
-def _identity(graph: dict[str, Any], precision: str | None) -> str:
-    """Equal for a graph as it is read and as it is stored, at whichever commit."""
+def _identity(graph: dict[str, Any], precision: str | None, draft: Draft | None) -> str:
+    """Equal for a version as it is read and as it is stored, at whichever commits."""
+    draft = draft and draft | {"graph": _comparable(draft["graph"])}
+    return fingerprint(_comparable(graph), {"precision": precision}, draft)
+
+
+def _comparable(graph: dict[str, Any]) -> dict[str, Any]:
     text = {key: value for key, value in graph["text"].items() if key != "revision"}
     nodes = [{"inputs": {}} | node for node in graph["nodes"]]  # the stored form leaves out an empty one
-    return fingerprint(graph | {"text": text, "nodes": nodes}, {"precision": precision})
+    return graph | {"text": text, "nodes": nodes}

@@ -35,7 +35,8 @@ class Compiled:
     @property
     def weights(self) -> dict[str, int]:
         """The bytes of each array that its plans read, by a key that is equal where versions share one."""
-        return {key: size for graph in self.model.compiled.values() for key, size in graph.weights().items()}
+        graphs = (graph for model in (self.model, self.model.draft) if model for graph in model.compiled.values())
+        return {key: size for graph in graphs for key, size in graph.weights().items()}
 
     def numbered(self, version: int) -> "Compiled":
         return replace(self, model=replace(self.model, version=version))

@@ -16,9 +16,10 @@ from opserve import wire
 from opserve.errors import Invalid, NotFound, OpserveError, StoreFull, TooLarge
 from opserve_engine import Engine, Stored, validate
 
-from . import listing, text, upkeep
-from .compiling import compile_stored, normalised, to_stored
+from . import drafts, listing, text, upkeep
+from .compiling import check_draft, compile_stored, draft_to_stored, normalised, to_stored
 from .documents import timestamp
+from .drafts import Draft
 from .faults import Damaged, Fault
 from .files import map_file
 from .folder import DataFolder
@@ -140,7 +141,9 @@ class Store:
         self._making_room(put)
         return ref
 
-    def put_graph(self, name: str, sent: object, options: Options, activate: bool, force: bool = False) -> Summary:
+    def put_graph(
+        self, name: str, sent: object, options: Options, activate: bool, force: bool = False, draft: Draft | None = None
+    ) -> Summary:
         """`force` lets a version of another task become current."""
         folder = self.graph(name)
 
@@ -150,12 +153,15 @@ class Store:
             return {"current": version.version} if activate else {}
 
         with logging_progress(name):
-            return self.put_version(folder, *to_stored(sent), options, changes)
+            graph, arrays = to_stored(sent)
+            draft, more = draft_to_stored(draft) if draft else (None, {})
+            return self.put_version(folder, graph, draft, arrays | more, options, changes)
 
     def put_version(
         self,
         folder: GraphFolder,
         graph: dict[str, Any],
+        draft: Draft | None,
         arrays: dict[str, wire.Array],
         options: Options,
         changes: IndexChanges,
@@ -172,10 +178,14 @@ class Store:
                     self.tensors.renew(ref)
                     return upload.mapped.get(ref) or self.tensors.load(ref)
 
-                compiled = compile_stored(folder.name, graph, options, self._engines, load, self._text_loader)
+                if draft:
+                    check_draft(graph, draft, load, self._text_loader)
+                compiled = compile_stored(folder.name, graph, draft, options, self._engines, load, self._text_loader)
                 stored = normalised(graph)
+                with drafts.blaming_draft():
+                    stored_draft = draft and draft | {"graph": normalised(draft["graph"])}
                 with self.folder.changing():
-                    version = self._add_version(folder, stored, options, compiled, upload, changes)
+                    version = self._add_version(folder, stored, stored_draft, options, compiled, upload, changes)
                     self._registry.keep(folder.index(), compiled.numbered(version.version))
                 return version
 
@@ -185,6 +195,7 @@ class Store:
         self,
         folder: GraphFolder,
         graph: dict[str, Any],
+        draft: Draft | None,
         options: Options,
         compiled: Compiled,
         upload: Upload,
@@ -195,12 +206,12 @@ class Store:
                 raise NotFound(f"tensor {ref} was deleted while the graph was being compiled", "graph.constants")
         index = folder.mended_index()
         chosen = options.model_dump(exclude_defaults=True)
-        identity = fingerprint(graph, chosen)
+        identity = fingerprint(graph, chosen, draft)
         version: Summary
         if index.versions and folder.fingerprint(index.versions[-1]) == identity:
             version, texts = folder.summary(index.versions[-1]), {}
         else:
-            signature = compiled.model.signature
+            signature, drafted = compiled.model.signature, {"draft": drafts.summary(draft)} if draft else {}
             version = Version(
                 name=folder.name,
                 version=index.last + 1,
@@ -210,8 +221,9 @@ class Store:
                 options=chosen,
                 inputs=signature.inputs,
                 outputs=signature.outputs,
-                text=text.summary(graph["text"]) if "text" in graph else None,
+                text=text.summary(graph["text"]) | drafted if "text" in graph else None,
                 graph=graph,
+                draft=draft,
             )
             texts = {version.version: version.dump()}
         changed = changes(index, version)
@@ -267,7 +279,9 @@ class Store:
         try:
             options = validate(Options, version.options, "options")
             with logging_progress(graph.name):
-                compiled = compile_stored(graph.name, version.graph, options, self._engines, load, self._text_loader)
+                compiled = compile_stored(
+                    graph.name, version.graph, version.draft, options, self._engines, load, self._text_loader
+                )
             return compiled.numbered(number)
         except (Invalid, TooLarge) as error:  # It compiled for its writer: a newer release, or one with higher limits.
             raise Fault(file, f"holds a graph that this server cannot compile: {error.message}") from None

@@ -1,5 +1,7 @@
 """Makes a text model of a version that the store has compiled, and checks that its parts fit together."""
 
+from dataclasses import replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 import tokenizers
@@ -11,11 +13,12 @@ from opserve_engine import CompiledGraph
 
 from ..scheduler import Scheduler
 from ..settings import Settings
-from ..store import Model
+from ..store import Model, blaming_draft
 from .model import Decoding, TextModel
 from .sample import sample_calls
 from .templates import ChatTemplate, template_sandbox
 from .tokenizer import Tokenizer
+from .vocabulary import Vocabulary
 
 _NEEDED_INPUTS = {"input_ids", "attention_mask"}
 _KNOWN_INPUTS = {*_NEEDED_INPUTS, "token_type_ids"}
@@ -31,17 +34,31 @@ class Loader:
     def sample(self, config: TextConfig, tokenizer_ref: str) -> list[dict[str, Array]]:
         return sample_calls(self._tokenizer(config, tokenizer_ref), config.max_tokens)
 
-    def load(self, model: Model, config: TextConfig, tokenizer_ref: str) -> TextModel:
+    def check_draft(self, config: TextConfig, tokenizer_ref: str, draft: TextConfig) -> None:
+        if draft.tokenizer == config.tokenizer:
+            return
+        with blaming_draft():
+            theirs = _spellings(_read(draft.tokenizer))
+        ours = _spellings(self._tokenizer(config, tokenizer_ref))
+        if differing := {token for token, _ in ours.items() ^ theirs.items()}:
+            token = min(differing)
+            mine, other = (repr(each[token][:80]) if token in each else "nothing" for each in (ours, theirs))
+            difference = f"token {token} spells {mine} for the model, and {other} for the draft"
+            raise Invalid(f"the draft has another tokenizer: {difference}", "draft.graph.text.tokenizer")
+
+    def load(self, model: Model, config: TextConfig, tokenizer_ref: str, draft: TextConfig | None) -> TextModel:
         tokenizer = self._tokenizer(config, tokenizer_ref)
         _check_signature(config, model.signature)
-        return TextModel(
+        text_model = partial(TextModel, tokenizer=tokenizer, scheduler=self._scheduler, settings=self._settings)
+        if draft and model.draft:
+            with blaming_draft():
+                _check_signature(draft, model.draft.signature)
+            model = replace(model, draft=text_model(**vars(model.draft), text=draft, template=None, decoding=None))
+        return text_model(
             **vars(model),
             text=config,
-            tokenizer=tokenizer,
             template=ChatTemplate(config, tokenizer, self._sandbox) if config.chat_template else None,
             decoding=Decoding(model, config, self._scheduler) if config.task == "generate" else None,
-            scheduler=self._scheduler,
-            settings=self._settings,
         )
 
     def _tokenizer(self, config: TextConfig, ref: str) -> Tokenizer:
@@ -58,6 +75,12 @@ def _read(source: str) -> Tokenizer:
         return Tokenizer(tokenizers.Tokenizer.from_str(source))
     except Exception as error:  # the library raises nothing narrower
         raise Invalid(f"the tokenizer cannot be read: {error}", "graph.text.tokenizer") from None
+
+
+def _spellings(tokenizer: Tokenizer) -> dict[int, str]:
+    """What the tokens read as, however the tokenizer's file writes them, and whichever of them it calls special."""
+    vocabulary = Vocabulary(tokenizer.library)  # not the tokenizer's own, which would keep them all
+    return {token: vocabulary.name(token) for token in tokenizer.library.get_vocab().values()}
 
 
 def _check_config(config: TextConfig, tokenizer: Tokenizer) -> None:

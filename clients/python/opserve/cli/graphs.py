@@ -1,9 +1,10 @@
 """The commands that register, run, list, release and delete graphs."""
 
 import itertools
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from rich.filesize import decimal
 
 from .._client import Client
 from .._graph import Graph
-from ..errors import Forbidden
+from ..errors import Forbidden, OpserveError
 from ..text import TASKS
 from . import files
 from .terminal import (
@@ -59,7 +60,17 @@ def push(
             show_default="the current version's",
         ),
     ] = None,
-    reset: Annotated[bool, typer.Option("--reset", help="Do not keep the current version's precision.")] = False,
+    draft: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="A smaller model with the same tokenizer, whose guesses speed up generation.",
+            show_default="the current version's",
+        ),
+    ] = None,
+    reset: Annotated[
+        bool, typer.Option("--reset", help="Do not keep the current version's precision and draft.")
+    ] = False,
     padding_mask: Annotated[
         str | None, typer.Option(help="The 0/1 input whose zeros mark padding, which is then skipped.")
     ] = None,
@@ -72,19 +83,52 @@ def push(
     api_key: ApiKey = None,
 ) -> None:
     """Register a graph as the next version of NAME, uploading only the weights that the server lacks."""
+    drafted = _read_draft(draft) if draft else {}
     graph = files.read_graph(file, task)
     with connect(url, api_key, timeout=_PUSH_SECONDS) as client:
-        if not (precision or reset or _is_quantised(graph)):
-            precision = _current_options(client, name).get("precision")
-        pushed = client.register(
-            name, graph, batch=batch, precision=precision, padding_mask=padding_mask, activate=activate, force=force
-        ).info()
+        current = {} if reset else _current_version(client, name)
+        if not (precision or _is_quantised(graph)):
+            precision = current.get("options", {}).get("precision")
+        keeps_draft = not draft and "draft" in current.get("text", {})
+        with _offering_reset() if keeps_draft else nullcontext():
+            if keeps_draft:
+                drafted = client.graph(name, current["version"]).info().get("draft", {})
+            pushed = client.register(
+                name,
+                graph,
+                batch=batch,
+                precision=precision,
+                padding_mask=padding_mask,
+                draft=drafted.get("graph"),
+                draft_name=drafted.get("name"),
+                activate=activate,
+                force=force,
+            ).info()
     say(f"{name} version {pushed['version']} is {'current' if activate else 'stored'}")
     if "text" in pushed:
         print_wrapped("  task:    ", _text_facts(pushed["text"]))
+        if "draft" in pushed["text"]:
+            kept = [f"kept from version {current['version']}"] if keeps_draft else []
+            print_wrapped("  draft:   ", _draft_facts(pushed["text"]["draft"]) + kept)
     print_wrapped("  options: ", _flags(pushed["options"]), "")
     print_signature("  inputs:  ", pushed["inputs"])
     print_signature("  outputs: ", pushed["outputs"])
+
+
+def _read_draft(source: str) -> dict[str, Any]:
+    name = None if source.startswith("hf://") else os.path.basename(os.path.abspath(source))
+    return {"graph": files.read_graph(source), "name": name}
+
+
+@contextmanager
+def _offering_reset() -> Iterator[None]:
+    try:
+        yield
+    except OpserveError as error:
+        if not (error.where or "").startswith("draft"):
+            raise
+        remedy = "That is the current version's draft: drop it with --reset, or give another with --draft"
+        raise type(error)(f"{error.message}. {remedy}", request_id=error.request_id) from None
 
 
 def _is_quantised(graph: Graph) -> bool:
@@ -92,10 +136,10 @@ def _is_quantised(graph: Graph) -> bool:
     return any(node["op"] in ("dequantize_linear", "dequantize_blocks") for node in graph.to_dict()["nodes"])
 
 
-def _current_options(client: Client, name: str) -> Mapping[str, Any]:
+def _current_version(client: Client, name: str) -> Mapping[str, Any]:
     """From the list, which has no graphs in it and does not fail for a damaged one: a push may be its repair."""
     with suppress(Forbidden):  # The push is then refused too, and names the role that it needs.
-        return next((graph.get("options", {}) for graph in client.graphs() if graph["name"] == name), {})
+        return next((graph for graph in client.graphs() if graph["name"] == name), {})
     return {}
 
 
@@ -144,6 +188,8 @@ def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> 
         elif graph.get("version"):
             if "text" in graph:
                 print_wrapped("  task:     ", _text_facts(graph["text"]))
+                if "draft" in graph["text"]:
+                    print_wrapped("  draft:    ", _draft_facts(graph["text"]["draft"]))
             if graph.get("disk_bytes"):
                 print_wrapped("  weights:  ", _weight_facts(graph))
             print_wrapped("  options:  ", _flags(graph["options"]), "")
@@ -154,6 +200,10 @@ def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> 
 def _text_facts(text: Mapping[str, Any]) -> list[str]:
     origin = [f"from hf://{text['hub_id']}"] if text["hub_id"] else []
     return [text["task"], f"up to {text['max_tokens']:,} tokens", *origin]
+
+
+def _draft_facts(draft: Mapping[str, Any]) -> list[str]:
+    return [draft["name"] or "unnamed", f"up to {draft['max_tokens']:,} tokens"]
 
 
 def _weight_facts(graph: Mapping[str, Any]) -> list[str]:

@@ -14,6 +14,7 @@ from ...http.routing import Routes
 from ...scheduler import NO_DEADLINE
 from ...service import Service
 from ...store import Options, listing
+from ...store.drafts import draft_of
 from ...store.graph_files import Summary
 from ..codec import decode, encode, formats
 from ..models import version_in_path
@@ -42,10 +43,11 @@ async def put_graph(service: Service, request: Request) -> Reply | EventStream:
     store, shows_progress, body = service.store, query_flag(request, "progress"), await decode(request)
 
     def put() -> dict[str, Any]:
-        sent = validate(schemas.Registration, body)
+        sent = validate(schemas.Registration, body, fields=schemas.Draft.model_fields)
         options = validate(Options, {} if sent.options is None else sent.options, "options")
+        draft = draft_of(sent.draft.graph, sent.draft.name) if sent.draft else None
         return _registered(
-            request, store.put_graph(request.params["name"], sent.graph, options, sent.activate, sent.force)
+            request, store.put_graph(request.params["name"], sent.graph, options, sent.activate, sent.force, draft)
         )
 
     request.context.timeout = NO_DEADLINE  # --max-seconds is for calls, and a large model may take longer

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
+from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr, model_validator
 
 from opserve.text import Task, TextConfig
 from opserve_engine import GraphSpec, Schema
@@ -23,11 +23,32 @@ class RegisteredGraph(GraphSpec):
     """What makes it a text model. `opserve.from_pretrained` writes it."""
 
 
-class TextSummary(_Body):
+class Draft(_Body):
+    graph: SkipValidation[RegisteredGraph]
+    name: StrictStr | None = Field(None, max_length=255)
+    """What listings call it. By default, its id on the Hub."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_draft(cls, data: Any) -> Any:
+        if isinstance(data, dict) and any(isinstance(x, dict) and "draft" in x for x in (data, data.get("graph"))):
+            raise ValueError("cannot have a draft of its own")
+        return data
+
+
+class _ModelSummary(_Body):
     task: Task
     max_tokens: int
     hub_id: str | None
     revision: str | None
+
+
+class DraftSummary(_ModelSummary):
+    name: str | None
+
+
+class TextSummary(_ModelSummary):
+    draft: DraftSummary | None = None
 
 
 Force = Annotated[StrictBool, Field(description="Make it current even if it lacks the current version's task.")]
@@ -37,6 +58,8 @@ class Registration(_Body):
     # Each is validated by itself, so that a misspelt field gets a suggestion from its own model.
     graph: SkipValidation[RegisteredGraph]
     options: SkipValidation[Options | None] = None
+    draft: Draft | None = None
+    """A smaller generator with the same tokenizer, whose guesses speed this one up."""
     activate: StrictBool = True
     """Whether the version becomes the current one."""
     force: Force = False
@@ -101,7 +124,8 @@ class GraphVersion(Registered):
     created: str
     text: TextSummary | None = None
     graph: RegisteredGraph | None = None
-    """Left out for an infer key."""
+    """Left out for an infer key, as is `draft`."""
+    draft: Draft | None = None
 
 
 class VersionEntry(_Body):
