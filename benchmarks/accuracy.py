@@ -93,7 +93,7 @@ def _log_probabilities(model: Checkpoint, decoder: Decoder) -> NDArray[np.float3
     rows = []
     for text in TEXTS:
         ids = model.tokenizer.encode(text).ids
-        pages = range(-(-len(ids) // decoder.page_tokens))
+        pages = range(-(-len(ids) // decoder.page_tokens) * len(decoder.kinds))
         chunks = [Chunk([token], at, pages, logits=at >= SKIPPED_POSITIONS) for at, token in enumerate(ids)]
         logits = decoder.step(decoder.cache(len(pages)), chunks)
         shifted = logits - logits.max(1, keepdims=True)

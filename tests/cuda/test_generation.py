@@ -22,7 +22,7 @@ SMALL = Model(heads=2, key_heads=1, depth=16, value_depth=16)
 
 def dirty_cache(decoder, pages):
     cache = decoder.cache(pages)
-    cache.state.tensor.fill_(0xFF)  # NaN in every floating type
+    cache.states[0].tensor.fill_(0xFF)  # NaN in every floating type
     return cache
 
 
@@ -52,6 +52,19 @@ def test_a_long_sequences_keys_are_shared_out(engine, monkeypatch, left):
     monkeypatch.setattr(paged_attention, "SHORTEST_PART", 32)
     model = Model(heads=2, key_heads=1, depth=16, value_depth=20, left=left, softcap=4)
     check_steps(Decoder(engine.compile(model.graph())), model, [text(200), text(9, 1)], [(190, 0), (1, 1), (9, 8)])
+
+
+@pytest.mark.parametrize(
+    ("name", "window"), [("short window", 20), ("two windows", 33), ("a window in one layer", None)]
+)
+def test_all_layers_keep_the_widest_window_and_read_no_page_before_it(engine, name, window):
+    decoder, tokens = Decoder(engine.compile(MODELS[name].graph())), text(70)
+    [kind], cache = decoder.kinds, dirty_cache(decoder, 6)
+    assert kind.window == window
+    decoder.step(cache, [Chunk(tokens[:67], 0, range(5), 0)])
+    table = [5 if page < kind.first_page(67) else page for page in range(5)]
+    [logits] = decoder.step(cache, [Chunk(tokens[67:], 67, table)])
+    np.testing.assert_allclose(logits, MODELS[name].logits(tokens)[-1], atol=FLOAT32_ERROR)
 
 
 def test_a_step_may_have_more_chunks_than_a_program_searches_at_once(engine):
@@ -104,8 +117,8 @@ def test_sequences_share_and_copy_the_pages_of_a_prefix(engine):
     decoder, tokens = Decoder(engine.compile(SMALL.graph())), text(24)
     cache = dirty_cache(decoder, 4)
     found = [*decoder.step(cache, [Chunk(tokens[16:], 16, [0, 2]), Chunk(tokens, 0, [0, 1])])]
-    cache.copy(1, 3)
-    cache.discard(1)
+    cache.states[0].copy(1, 3)
+    cache.states[0].discard(1)
     found += [*decoder.step(cache, [Chunk(tokens[23:], 23, [0, 3])])]
     np.testing.assert_allclose(found, [SMALL.logits(tokens)[-1]] * 3, atol=FLOAT32_ERROR)
 
@@ -122,7 +135,7 @@ def test_caches_borrow_the_calls_memory_until_they_are_dropped(gpu, monkeypatch)
         call.run()
     caches.pop()
     gc.collect()
-    assert call.run()["out"][0] == -1 and decoder.cache(pages).pages == pages
+    assert call.run()["out"][0] == -1 and decoder.cache(pages).pages == (pages,)
 
 
 def test_a_recording_does_not_keep_its_cache(engine, memory):

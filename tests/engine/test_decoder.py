@@ -32,6 +32,7 @@ class Model:
     depth: int = 64
     value_depth: int = 64
     left: int = -1
+    second_left: int | None = None  # if the second layer differs
     softcap: float | None = None
     key_bias: float = 0  # of the first layer, where the queries then have a bias of 20
 
@@ -39,6 +40,9 @@ class Model:
         """Of the queries and the keys. They lie on the features that turn most slowly, as those of Qwen2 do."""
         slowest = np.float32(np.arange(self.depth) == self.depth // 2 - 1) * (layer == 0 and self.key_bias > 0)
         return np.tile(20 * slowest, self.heads), np.tile(self.key_bias * slowest, self.key_heads)
+
+    def left_of(self, layer):
+        return self.left if self.second_left is None or not layer else self.second_left
 
     def weights(self, layer):
         shapes = [(WIDTH, self.heads * self.depth), (WIDTH, self.key_heads * self.depth)]
@@ -56,9 +60,10 @@ class Model:
             g.input(name, np.zeros((1, 1), np.int64), ["batch", "length"])
         positions = named(g, "position_ids", g.cum_sum("attention_mask", axis=1, exclusive=True))
         x = g.gather(normal(VOCABULARY, WIDTH), "input_ids")
-        options = {"causal": True, "window": [self.left, -1], "softcap": self.softcap, "layout": "bthd"} | attention
+        options = {"causal": True, "softcap": self.softcap, "layout": "bthd"} | attention
         for layer in range(2):
             *projections, out = self.weights(layer)
+            options["window"] = [self.left_of(layer), -1]
             q, k, v = (g.matmul(x, weight) for weight in projections)
             if self.key_bias:
                 q, k = (g.add(y, bias) for y, bias in zip((q, k), self.biases(layer), strict=True))
@@ -75,7 +80,6 @@ class Model:
         count, x = len(tokens), normal(VOCABULARY, WIDTH)[tokens].astype(np.float64)
         cos, sin = (table[:count] for table in self.turns())
         behind = np.arange(count)[:, None] - np.arange(count)
-        seen = (behind >= 0) & ((behind <= self.left) | (self.left < 0))
 
         def turned(y):
             first, second = np.split(y, 2, -1)
@@ -88,6 +92,7 @@ class Model:
             q, k, v = (y.reshape(count, n, -1).swapaxes(0, 1).repeat(self.heads // n, 0) for y, n in heads)
             scores = turned(q) @ turned(k).swapaxes(1, 2) / self.depth**0.5
             scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
+            seen = (behind >= 0) & ((behind <= self.left_of(layer)) | (self.left_of(layer) < 0))
             scores = np.where(seen, scores, -np.inf)
             weights = np.exp(scores - scores.max(-1, keepdims=True))
             x = x + (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(count, -1) @ out
@@ -106,20 +111,27 @@ def text(count, seed=0):
 
 def dirty_cache(decoder, pages):
     cache = decoder.cache(pages)
-    cache.state.array[:] = 0xFF  # NaN in every floating type
+    for state in cache.states:
+        state.array[:] = 0xFF  # NaN in every floating type
     return cache
 
 
 def decode(decoder, texts, seed, sizes=(1, 1, 1, 2, 5, 16, 37, 90)):
-    """Feeds the texts side by side in random chunks and pages. Gives the logits by text and position."""
+    """Feeds the texts side by side in random chunks and pages. Gives the logits by text and position.
+
+    A page of NaN stands in for those that a window has left.
+    """
     chance = random.Random(seed)
-    needs = [-(-len(tokens) // decoder.page_tokens) for tokens in texts]
-    free, cache = chance.sample(range(sum(needs)), sum(needs)), dirty_cache(decoder, sum(needs))
+    needs = [-(-len(tokens) // decoder.page_tokens) * len(decoder.kinds) for tokens in texts]
+    free, cache = chance.sample(range(sum(needs)), sum(needs)), dirty_cache(decoder, sum(needs) + 1)
     tables, done, found = [[free.pop() for _ in range(need)] for need in needs], [0] * len(texts), {}
     while waiting := [index for index, tokens in enumerate(texts) if done[index] < len(tokens)]:
         chunks, places = [], []
         for index in chance.sample(waiting, chance.randint(1, len(waiting))):
             tokens = texts[index][done[index] : done[index] + chance.choice(sizes)]
+            for at, kind in enumerate(decoder.kinds):
+                for page in range(kind.first_page(done[index])):
+                    tables[index][page * len(decoder.kinds) + at] = sum(needs)
             chunks.append(Chunk(tokens, done[index], tables[index], len(sizes) == 1 or chance.random() < 0.8))
             done[index] += len(tokens)
             places += [(index, done[index] - 1)] * chunks[-1].logits
@@ -134,6 +146,8 @@ MODELS = {
     "odd depths": Model(heads=4, depth=10, value_depth=21),
     "short window": Model(heads=4, depth=32, value_depth=32, left=20),
     "long window, capped": Model(heads=3, key_heads=3, depth=8, value_depth=40, left=270, softcap=1.5),
+    "a window in one layer": Model(heads=2, key_heads=1, depth=16, value_depth=16, second_left=16),
+    "two windows": Model(heads=2, key_heads=1, depth=16, value_depth=16, left=5, second_left=33),
 }
 
 
@@ -155,7 +169,13 @@ def test_logits_equal_those_of_plain_attention(engine, name):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("grouped", "int8"), ("odd depths", None), ("long window, capped", "int16"), ("short window", "bfloat16")],
+    [
+        ("grouped", "int8"),
+        ("odd depths", None),
+        ("long window, capped", "int16"),
+        ("short window", "bfloat16"),
+        ("a window in one layer", "int8"),
+    ],
 )
 def test_logits_have_the_same_bits_in_any_chunks_and_company(make_engine, name, precision):
     graph = MODELS[name].graph()
@@ -241,8 +261,8 @@ def decoder(default_engine):
 def test_sequences_share_the_pages_of_a_prefix(decoder):
     tokens, cache = text(40), dirty_cache(decoder, 6)
     first, second = decoder.step(cache, [Chunk(tokens, 0, [0, 1, 2]), Chunk(tokens[32:], 32, [0, 1, 3])])
-    cache.copy(2, 4)
-    cache.discard(2)
+    cache.states[0].copy(2, 4)
+    cache.states[0].discard(2)
     [third] = decoder.step(cache, [Chunk(tokens[39:], 39, [0, 1, 4])])
     assert first.tobytes() == second.tobytes() == third.tobytes()
 
@@ -281,7 +301,7 @@ def test_a_bad_step_is_refused_and_writes_nothing(decoder, chunks, message):
     cache = dirty_cache(decoder, 2)
     with pytest.raises(Invalid, match=message):
         decoder.step(cache, chunks)
-    assert (cache.state.array == 0xFF).all()
+    assert (cache.states[0].array == 0xFF).all()
 
 
 @pytest.mark.parametrize(
@@ -296,10 +316,10 @@ def test_a_bad_step_is_refused_and_writes_nothing(decoder, chunks, message):
 def test_the_kernel_checks_block_tables_too(decoder, feed, wrong):
     cache = dirty_cache(decoder, 2)
     step = decoder.bind(cache, [Chunk([1, 2], 15, [0, 1])])
-    step.feeds[feed] = np.array(wrong)
+    step.feeds[decoder.kinds[0].pages_feed if feed == PAGES else feed] = np.array(wrong)
     with pytest.raises(Invalid, match=r"not in a cache|do not fit"):
         step.run()
-    assert (cache.state.array == 0xFF).all()
+    assert (cache.states[0].array == 0xFF).all()
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def decoder_of(source, precision=None):
 
 
 def assert_greedy_matches(decoder, reference, prompt, count):
-    pages = range(-(-(len(prompt) + count) // decoder.page_tokens))
+    pages = range(-(-(len(prompt) + count) // decoder.page_tokens) * len(decoder.kinds))
     cache, sampler = decoder.cache(len(pages)), Sampler(decoder.vocabulary, prompt, Sampling(0))
     tokens, cached, rows = list(prompt), 0, []
     for _ in range(count):

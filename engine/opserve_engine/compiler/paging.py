@@ -1,6 +1,7 @@
 """Turns a decoder's graph into one step of generation: new tokens of many sequences, packed, over a paged KV cache."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opserve.errors import Invalid
@@ -29,21 +30,36 @@ PAGE_TOKENS = 16
 IDS, MASK, POSITIONS, HIDDEN, LOGITS = "input_ids", "attention_mask", "position_ids", "last_hidden_state", "logits"
 # What a step is fed besides ids and positions. A row of CHUNKS has a chunk's first token in the step, its count of
 # tokens, its first position, and where its block table starts in PAGES. SAMPLED has the tokens whose logits are wanted.
+# Each kind of layer has a CACHE and PAGES of its own.
 CACHE, CHUNKS, PAGES, SAMPLED = "kv cache", "chunks", "block tables", "sampled tokens"
-# Each feed's first size has the feed's name.
-LENGTHS = {name: Atom(name) for name in (IDS, CACHE, CHUNKS, PAGES, SAMPLED)}
+# Each feed's first size has the feed's name, but the PAGES of all kinds are equally long.
+LENGTHS = {name: Atom(name) for name in (IDS, CHUNKS, PAGES, SAMPLED)}
 
 # (q [T, H, D], k [T, Hk, D], v [T, Hk, Dv], cache [pages, bytes], chunks, pages) -> [T, H, Dv]
 # Writes k and v to the cache, which is state, and then each token attends to its sequence up to itself, or to the last
 # `left` tokens before it. The node has `nbytes` of each page to itself, from `offset` on, for numbers of `held_as`. Its
-# work depends on the chunks' positions, which binding does not see.
+# work depends on the chunks' positions, which binding does not see. It reads no page that lies before its window.
 PAGED_ATTENTION = Primitive("paged_attention")
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """The layers that keep the same keys, and so share a cache and a block table."""
+
+    window: int | None  # how many tokens they keep before the next one, if not all
+    page_bytes: int
+    cache_feed: str
+    pages_feed: str
+
+    def first_page(self, position: int) -> int:
+        """Of those that the tokens from `position` on need."""
+        return 0 if self.window is None else max(0, position - self.window) // PAGE_TOKENS
 
 
 @dataclass(frozen=True)
 class StepGraph:
     logits: Value  # [sampled tokens, vocabulary]
-    page_bytes: int
+    kinds: tuple[LayerKind, ...]
     # For each layer's attention: its operations for one query and key, and how far back it looks, or -1.
     layers: list[tuple[int, int]]
 
@@ -55,18 +71,20 @@ def step_graph(compiler: Compiler) -> StepGraph:
         attentions = [node for node in schedule([hidden]) if node.primitive is ATTENTION]
         if not attentions:
             raise Unproved("it has no attention")
-        paged = _Pager(attentions, inputs, _cache_dtypes(attentions, compiler))
+        paged = _Pager(attentions, inputs, compiler)
         logits, hidden, sampled = rewrite([logits, hidden, sampled], paged.rule)
         _prove_tokens_independent(logits, hidden, sampled, inputs)
     except (Unproved, Undecided) as reason:
         raise Invalid(f"the graph cannot generate: {str(reason) or 'it needs real sizes'}") from None
     results = rewrite([logits], replaced=_sampled_early(sampled))
     [logits] = simplify(compiler.folder.fold(simplify(results), small_only=True))
-    return StepGraph(logits, paged.page_bytes, [(_pair_flops(node), node.attrs["left"]) for node in attentions])
+    return StepGraph(
+        logits, tuple(paged.kinds.values()), [(_pair_flops(node), node.attrs["left"]) for node in attentions]
+    )
 
 
 def _length(name: str) -> Size:
-    return Size.of(LENGTHS[name])
+    return Size.of(Atom(name))
 
 
 def _trace(compiler: Compiler) -> tuple[Value, Value, Value, dict[str, Value]]:
@@ -122,20 +140,44 @@ def _cache_dtypes(attentions: Sequence[Node], compiler: Compiler) -> dict[Origin
     return {node.origin: "float32" if node.origin in exact else "float16" for node in attentions}
 
 
+def _windows(attentions: Sequence[Node], compiler: Compiler) -> dict[int, int | None]:
+    """What a layer keeps, by how far back it looks.
+
+    Any kind's cache may grow to the whole budget. A device that allocates caches whole would take that several times
+    over, so there all layers are of one kind, and keep what the one that looks furthest does.
+    """
+    lefts = sorted({node.attrs["left"] for node in attentions})
+    if compiler.backend.max_state_bytes is None:
+        return {left: None if left < 0 else left for left in lefts}
+    return dict.fromkeys(lefts, None if lefts[0] < 0 else lefts[-1])
+
+
 def _page_bytes(attention: Node, held_as: str) -> int:
     _, k, v = attention.inputs[:3]
     return fixed(PAGE_TOKENS * k.shape[1] * (k.shape[3] + v.shape[3])) * DTYPES[held_as].itemsize
 
 
 class _Pager:
-    def __init__(self, attentions: Sequence[Node], inputs: dict[str, Value], held_as: Mapping[Origin, str]) -> None:
-        self._mask, self._held_as, self._offset = inputs[MASK], held_as, 0
-        self.page_bytes = sum(_page_bytes(node, held_as[node.origin]) for node in attentions)
-        self._feeds = (
-            Value("uint8", (_length(CACHE), self.page_bytes), name=CACHE),
-            Value("int64", (_length(CHUNKS), 4), name=CHUNKS),
-            Value("int64", (_length(PAGES),), name=PAGES),
-        )
+    def __init__(self, attentions: Sequence[Node], inputs: dict[str, Value], compiler: Compiler) -> None:
+        self._mask = inputs[MASK]
+        self._held_as, self._windows = _cache_dtypes(attentions, compiler), _windows(attentions, compiler)
+        page_bytes = Counter[int | None]()
+        for node in attentions:
+            page_bytes[self._windows[node.attrs["left"]]] += _page_bytes(node, self._held_as[node.origin])
+        self.kinds = {
+            window: LayerKind(window, nbytes, f"{CACHE} {index}", f"{PAGES} {index}")
+            for index, (window, nbytes) in enumerate(page_bytes.items())
+        }
+        chunks = Value("int64", (_length(CHUNKS), 4), name=CHUNKS)
+        self._feeds = {
+            window: (
+                Value("uint8", (_length(kind.cache_feed), kind.page_bytes), name=kind.cache_feed),
+                chunks,
+                Value("int64", (_length(PAGES),), name=kind.pages_feed),
+            )
+            for window, kind in self.kinds.items()
+        }
+        self._offsets = Counter[int | None]()
 
     def rule(self, node: Node, uses: Uses) -> Value | None:
         if node.primitive is not ATTENTION:
@@ -146,17 +188,17 @@ class _Pager:
         if any(x.dtype == "float64" or x.shape[::2] != (1, _length(IDS)) for x in (q, k, v)):
             raise Unproved(f"{node.origin} must attend among the tokens, in float32 or less")
         by_token = [view_as(swap(x, 1, 2), (x.shape[2], x.shape[1], x.shape[3])) for x in (q, k, v)]
-        nbytes = _page_bytes(node, self._held_as[node.origin])
+        nbytes, window = _page_bytes(node, self._held_as[node.origin]), self._windows[attrs["left"]]
         out = PAGED_ATTENTION(
-            [*by_token, *self._feeds],
+            [*by_token, *self._feeds[window]],
             q.dtype,
             (*by_token[0].shape[:2], v.shape[3]),
             **{name: attrs[name] for name in ("scale", "softcap", "left")},
-            offset=self._offset,
+            offset=self._offsets[window],
             nbytes=nbytes,
             held_as=self._held_as[node.origin],
         )
-        self._offset += nbytes
+        self._offsets[window] += nbytes
         return swap(view_as(out, (1, *out.shape)), 1, 2)
 
     def _is_mask(self, value: Value) -> bool:

@@ -12,10 +12,10 @@ from opserve.errors import Invalid
 
 from .._native import Cancel
 from ..compiler.backend import Plan, State
-from ..compiler.paging import CACHE, CHUNKS, IDS, LENGTHS, PAGE_TOKENS, PAGES, POSITIONS, SAMPLED, step_graph
+from ..compiler.paging import CHUNKS, IDS, LENGTHS, PAGE_TOKENS, POSITIONS, SAMPLED, LayerKind, step_graph
 from ..compiler.variant import weights_of
 from ..core.cache import Cache
-from ..core.sizes import Size, Sizes, assuming, fixed
+from ..core.sizes import Atom, Size, Sizes, assuming, fixed
 from ..core.tensors import Array
 from ..runtime.compiled import CompiledGraph
 
@@ -28,28 +28,19 @@ class Chunk(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    pages: Sequence[int]  # the block table: the page of each `page_tokens` positions, the new ones included
+    # The block tables: for each `page_tokens` positions, the new ones included, a page of each kind of layer in turn.
+    # Before a kind's `first_page(start)` none is read, so any page of its cache will do.
+    pages: Sequence[int]
     logits: int = 1  # how many of its last tokens are to give theirs
 
 
 @dataclass(frozen=True)
 class KVCache:
-    """Pages of keys and values. A page takes memory from its first use, and need not be cleared for its next."""
+    """Pages for each kind of layer. A page takes memory from its first use, and need not be cleared for its next."""
 
-    state: State
-    pages: int
-    page_bytes: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.pages * self.page_bytes
-
-    def copy(self, source: int, target: int) -> None:
-        self.state.copy(source, target)
-
-    def discard(self, page: int) -> None:
-        """Gives the page's memory back until it is next written."""
-        self.state.discard(page)
+    states: tuple[State, ...]
+    kinds: tuple[LayerKind, ...]
+    pages: tuple[int, ...]
 
 
 @dataclass(slots=True)
@@ -83,41 +74,47 @@ class Decoder:
         with Context(current_context().cancel), assuming() as assumptions:
             step = step_graph(compiler)
             # Zeros add only empty chunks, and tokens that no chunk has.
-            free_lengths = [Size.of(length) for name, length in LENGTHS.items() if name != CACHE]
+            free_lengths = [Size.of(length) for length in LENGTHS.values()]
             self._program = compiler.backend.compile(
                 [step.logits], compiler.precision, free_lengths, compiler.calibration
             )
         self._assumptions, self._layers = assumptions.slacks, Counter(step.layers)
         self._plans: Cache[Plan] = Cache(_CACHED_STAGES)
-        self.page_bytes, self.vocabulary = step.page_bytes, fixed(step.logits.shape[1])
+        self.kinds, self.vocabulary = step.kinds, fixed(step.logits.shape[1])
+        self.page_bytes = sum(kind.page_bytes for kind in self.kinds)
+        """Of a page of each kind."""
 
     def weights(self) -> dict[str, int]:
         """As `CompiledGraph.weights`."""
         return weights_of(self._program)
 
-    def cache(self, pages: int) -> KVCache:
-        if pages < 1:
+    def cache(self, pages: int | Sequence[int]) -> KVCache:
+        """With so many pages of every kind, or of each in turn."""
+        counts = (pages,) * len(self.kinds) if isinstance(pages, int) else tuple(pages)
+        if min(counts) < 1:
             raise Invalid(f"a KV cache needs at least one page of {self.page_bytes:,} bytes")
-        return KVCache(self._backend.state(pages, self.page_bytes), pages, self.page_bytes)
+        states = [self._backend.state(count, kind.page_bytes) for kind, count in zip(self.kinds, counts, strict=True)]
+        return KVCache(tuple(states), self.kinds, counts)
 
     def step(self, cache: KVCache, chunks: Sequence[Chunk], cancel: Cancel | None = None) -> Array:
         return self.bind(cache, chunks).run(cancel)
 
     def bind(self, cache: KVCache, chunks: Sequence[Chunk]) -> DecoderStep:
         """All new keys are written before any is read, so a chunk may list pages that another one fills."""
-        if cache.page_bytes != self.page_bytes:
-            raise Invalid(f"the cache has pages of {cache.page_bytes:,} bytes, and the decoder of {self.page_bytes:,}")
+        if cache.kinds != self.kinds:
+            raise Invalid("the cache was made for other kinds of layer than the decoder has")
         if not chunks:
             raise Invalid("a step needs at least one chunk")
-        columns: dict[str, list[Any]] = {IDS: [], POSITIONS: [], CHUNKS: [], PAGES: [], SAMPLED: []}
-        ids, positions, rows, pages, sampled = columns.values()
-        attention_flops = 0
+        columns: dict[str, list[Any]] = {IDS: [], POSITIONS: [], CHUNKS: [], SAMPLED: []}
+        ids, positions, rows, sampled = columns.values()
+        pages: list[int] = []
+        kinds, attention_flops = len(self.kinds), 0
         for tokens, start, table, logits in chunks:
             count, end = len(tokens), start + len(tokens)
-            needed = -(-end // PAGE_TOKENS)
+            needed = -(-end // PAGE_TOKENS) * kinds
             if not count or not 0 <= logits <= count or start < 0 or len(table) < needed:
                 raise Invalid(f"a chunk of {count} tokens at position {start} does not fit its {len(table)} pages")
-            rows.append((len(ids), count, start, len(pages)))
+            rows.append((len(ids), count, start, len(pages) // kinds))
             ids.extend(tokens)
             positions.extend(range(start, end))
             pages.extend(table[:needed])
@@ -128,19 +125,25 @@ class Decoder:
         if min(ids) < 0 or max(ids) >= self.vocabulary:
             wrong = next(token for token in ids if not 0 <= token < self.vocabulary)
             raise Invalid(f"the token {wrong} is not in the vocabulary of {self.vocabulary:,}")
-        if min(pages) < 0 or max(pages) >= cache.pages:
-            wrong = next(page for page in pages if not 0 <= page < cache.pages)
-            raise Invalid(f"page {wrong} is not in a cache of {cache.pages:,} pages")
         # The block tables are padded to a power of two, so that a plan lasts while its sequences grow.
-        pages += [0] * ((1 << (len(pages) - 1).bit_length()) - len(pages))
-        feeds = {name: np.array(column, np.int64) for name, column in columns.items()} | {CACHE: cache.state.array}
-        plan = self._plan(tuple(len(feeds[name]) for name in LENGTHS))
+        length = 1 << (len(pages) // kinds - 1).bit_length()
+        padding = [0] * (length - len(pages) // kinds)
+        feeds = {name: np.array(column, np.int64) for name, column in columns.items()}
+        for index, kind in enumerate(self.kinds):
+            own, limit = pages[index::kinds], cache.pages[index]
+            if min(own) < 0 or max(own) >= limit:
+                wrong = next(page for page in own if not 0 <= page < limit)
+                raise Invalid(f"page {wrong} is not in a cache of {limit:,} pages")
+            feeds[kind.pages_feed] = np.array(own + padding, np.int64)
+            feeds[kind.cache_feed] = cache.states[index].array
+        plan = self._plan((len(ids), len(rows), length, len(sampled), *cache.pages))
         return DecoderStep(plan, feeds, plan.peak_bytes, plan.flops + attention_flops)
 
     def _plan(self, lengths: tuple[int, ...]) -> Plan:
+        """For the `LENGTHS`, and then those of the caches."""
         if plan := self._plans.get(lengths):
             return plan
-        sizes = Sizes(zip(LENGTHS.values(), lengths, strict=True))
+        sizes = Sizes(zip([*LENGTHS.values(), *(Atom(kind.cache_feed) for kind in self.kinds)], lengths, strict=True))
         for slack, origin in self._assumptions.items():
             if not sizes.meet(slack):
                 raise Invalid(f"{origin} does not allow a step of {sizes[LENGTHS[IDS]]} tokens")

@@ -27,7 +27,7 @@ class ContinuousBatcher:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.preemptions = 0
-        self._max_running, self._prefill_tokens = max_running, prefill_tokens
+        self._max_running, self.prefill_tokens = max_running, prefill_tokens
         self._arrivals, self._clock = itertools.count(), 0.0
         self._is_shortest_first = False
 
@@ -59,7 +59,7 @@ class ContinuousBatcher:
         step = [(sequence, 1) for sequence in members if sequence.pending == 1]
         if len(step) < len(members):
             has_streams = any(sequence.pending == 1 for sequence in self.running)
-            budget = self._prefill_tokens // 2 if has_streams else self._prefill_tokens
+            budget = self.prefill_tokens // 2 if has_streams else self.prefill_tokens
             step += self._prefill([sequence for sequence in members if sequence.pending > 1], budget)
         return step
 
@@ -75,7 +75,7 @@ class ContinuousBatcher:
         return chunks
 
     def _make_room(self) -> None:
-        """Gives each running sequence a place for its newest token."""
+        """Gives each running sequence a place for its newest token, or in a window for its next chunk."""
         for sequence in [sequence for sequence in self.running if sequence.generation.is_behind]:
             self._set_aside(sequence)
         for sequence in [sequence for sequence in self.running if sequence.table.missing_bytes()]:
@@ -129,7 +129,7 @@ class ContinuousBatcher:
         if not later or len(self.running) >= self._max_running:
             return
         passers = (sequence for sequence in self.running if sequence.arrival > blocked.arrival)
-        held = sum((len(passer.table.numbers) + 1) * passer.generation.model.page_bytes for passer in passers)
+        held = sum(passer.table.held_bytes + passer.generation.model.page_bytes for passer in passers)
         if self._lacking_bytes(blocked) <= held:
             return
         for sequence in sorted(later, key=shares.rank)[:_MOST_PASSERS]:

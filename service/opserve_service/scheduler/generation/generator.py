@@ -62,7 +62,7 @@ class Generator:
 
     def load(self, graph: CompiledGraph) -> PagedModel:
         """Compiles the graph's decoder, on any thread. Its cache stays until `forget`."""
-        return PagedModel(Decoder(graph), self.batcher.allocator.budget)
+        return PagedModel(Decoder(graph), self.batcher.allocator.budget, self.batcher.prefill_tokens)
 
     def forget(self, model: PagedModel) -> None:
         """For a model that has no generation any more. Any thread may call it."""
