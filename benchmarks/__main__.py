@@ -133,8 +133,8 @@ def main() -> None:
     generating = generation.Generation(args.model, threads, args.chats or -(-args.rounds // 5), args.llama_server)
     if "generation" in args.tables:
         title, peers = f"Generation with {args.model.name}", generation.peers_of(files)
-        names = [*(f"opserve, {precision}" for precision in args.precisions), *peers]
-        rows = generating.in_precisions(figures, args.precisions, peers)
+        ours = generating.our_ways(args.precisions)
+        names, rows = [*ours, *peers], generating.in_each_way(figures, ours, peers)
         charted[title] = print_table(f"{title}, in tokens a second", names, rows, per_second=True)
     if "accuracy" in args.tables:
         lines = accuracy.of_each_format(args.model, args.precisions, files, threads)

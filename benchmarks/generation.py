@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from . import llama_cpp
-from .checkpoints import Checkpoint
+from .checkpoints import SMOLLM2_1_7B, SMOLLM2_135M, Checkpoint
 from .harness import REST_SECONDS, Row, processor
 from .prepared import prepared
 from .prompts import COPYING, FRESH, Passages
@@ -85,11 +85,19 @@ class Generation:
     chats: int  # for each row of chats; the other rows take a third as many turns
     llama_server: str
 
-    def in_precisions(
-        self, figures: Sequence[Figure], precisions: Sequence[str], peers: Mapping[str, Peer]
-    ) -> Iterator[Row]:
+    def our_ways(self, precisions: Sequence[str]) -> dict[str, list[str]]:
+        """The flags of each."""
         ours = {f"opserve, {x}": ["--model", f"model={self.model.folder}", "--precision", x] for x in precisions}
-        return self._rows(figures if "int4" in precisions else [replace(x, target=None) for x in figures], ours, peers)
+        if int4 := ours.get("opserve, int4"):
+            ours["opserve, int4, no speculation"] = [*int4, "--max-draft-tokens", "0"]
+            if self.model == SMOLLM2_1_7B:
+                ours["opserve, int4, 135M draft"] = [*int4, "--draft", str(SMOLLM2_135M.folder)]
+        return ours
+
+    def in_each_way(
+        self, figures: Sequence[Figure], ours: Mapping[str, list[str]], peers: Mapping[str, Peer]
+    ) -> Iterator[Row]:
+        return self._rows(figures if "opserve, int4" in ours else [replace(x, target=None) for x in figures], ours, peers)
 
     def from_same_file(self, figures: Sequence[Figure], files: Mapping[str, Path]) -> Iterator[Row]:
         for format, file in files.items():

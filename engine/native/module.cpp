@@ -140,11 +140,11 @@ NB_MODULE(_native, module) {
   module.def(
       "sample",
       [](Vector<const float> logits, std::optional<Vector<const std::int32_t>> allowed, double temperature, i64 top_k,
-         double top_p, double min_p, double uniform) {
+         double top_p, double min_p, std::uint64_t seed, std::uint64_t position) {
         const auto mask = allowed ? std::optional(as_span(*allowed)) : std::nullopt;
-        return sample(as_span(logits), mask, {temperature, top_k, top_p, min_p}, uniform);
+        return sample(as_span(logits), mask, {temperature, top_k, top_p, min_p}, {seed, position});
       },
-      "logits"_a, "allowed"_a.none(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "uniform"_a);
+      "logits"_a, "allowed"_a.none(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "seed"_a, "position"_a);
   module.def("log_sum_and_likeliest",
              [](Vector<const float> logits, i64 count) { return log_sum_and_likeliest(as_span(logits), count); });
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 
 // The vectors that every processor has are fast enough here.
@@ -60,19 +61,22 @@ class Distribution {
   float weight_of(float logit) const { return weights_of(splat(logit))[0]; }
   float logit_of(double weight) const { return top_ + std::log2(weight) / factor_; }
 
-  // The running total of the weights after each block.
-  std::vector<double> totals() const {
-    std::vector<double> totals(blocks());
-    double total = 0;
+  // Each block's weight.
+  std::vector<float> totals() const {
+    std::vector<float> totals(blocks());
     for (i64 block = 0; block < blocks(); ++block) {
       F32 sum = {};
       if (maxima_[block] > kHidden) each_vector(logits_, block, [&](F32 x) INLINED { sum += weights_of(x); });
-      totals[block] = total += sum_across(sum)[0];
+      totals[block] = sum_across(sum)[0];
     }
     return totals;
   }
 
-  double log_sum() const { return top_ + std::log(totals().back()); }
+  double total() const {
+    const std::vector<float> parts = totals();
+    return std::accumulate(parts.begin(), parts.end(), 0.0);
+  }
+  double log_sum() const { return top_ + std::log(total()); }
 
   // The possible tokens of some blocks whose logits are at least `least`.
   std::vector<Candidate> candidates(float least, i64 first_block, i64 end_block) const {
@@ -130,14 +134,37 @@ void keep_nucleus(std::vector<Candidate>& candidates, double mass) {
   candidates.erase(end, candidates.end());
 }
 
-// The candidate at `mass` along their weights. If rounding leaves that past the end, the last that has any.
-i64 token_at(std::span<const Candidate> candidates, double mass) {
-  i64 token = candidates.front().token;
-  for (const Candidate& candidate : candidates) {
-    if (candidate.weight > 0) token = candidate.token;
-    if ((mass -= candidate.weight) < 0) break;
+// SplitMix64's finalizer.
+std::uint64_t mixed(std::uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9, x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// Each runner takes an exponentially distributed time at the rate of its weight, so its chance of being first is its
+// share of the weights. This is the Gumbel-max trick: a runner's luck depends only on the noise and its number, so two
+// models with the same noise usually have the same winner.
+class Race {
+ public:
+  explicit Race(std::uint64_t noise) : noise_(noise) {}
+
+  void enter(i64 runner, double weight) {
+    const double uniform = ((mixed(noise_ + runner * 0x9e3779b97f4a7c15) >> 12) + 0.5) * 0x1p-52;
+    if (!(uniform < weight * best_time_)) return;  // which is less than the logarithm below
+    const double time = -std::log1p(-uniform) / weight;
+    if (time < best_time_) best_time_ = time, winner = runner;
   }
-  return token;
+
+  i64 winner = 0;
+
+ private:
+  std::uint64_t noise_;
+  double best_time_ = std::numeric_limits<double>::max();
+};
+
+i64 winner_of(std::span<const Candidate> candidates, std::uint64_t noise) {
+  Race race(noise);
+  for (const Candidate& candidate : candidates) race.enter(candidate.token, candidate.weight);
+  return race.winner;
 }
 
 std::vector<float> masked(Row logits, std::span<const std::int32_t> allowed) {
@@ -150,12 +177,13 @@ std::vector<float> masked(Row logits, std::span<const std::int32_t> allowed) {
 
 }  // namespace
 
-i64 sample(Row logits, std::optional<std::span<const std::int32_t>> allowed, const Sampling& sampling, double uniform) {
-  if (allowed) return sample(masked(logits, *allowed), std::nullopt, sampling, uniform);
+i64 sample(Row logits, std::optional<std::span<const std::int32_t>> allowed, const Sampling& sampling, Draw draw) {
+  if (allowed) return sample(masked(logits, *allowed), std::nullopt, sampling, draw);
   const FlushTinyResults flush;
   const Distribution distribution(logits, sampling.temperature);
   if (!(sampling.temperature > 0)) return distribution.first_likeliest();
 
+  const std::uint64_t noise = mixed(mixed(draw.seed) + draw.position);
   const double min_p = std::min(sampling.min_p, 1.0), top_p = std::clamp(sampling.top_p, 0.0, 1.0);
   std::vector<Candidate> candidates;
   double total = 0;
@@ -163,20 +191,21 @@ i64 sample(Row logits, std::optional<std::span<const std::int32_t>> allowed, con
     total = total_weight(candidates = distribution.likeliest(sampling.top_k));
   } else if (top_p < 1) {
     // Tokens that each weigh less than this cannot together make up what the nucleus leaves out.
-    total = distribution.totals().back();
+    total = distribution.total();
     const double negligible = (1 - top_p) * total / logits.size();
     candidates = distribution.candidates(distribution.logit_of(std::max(negligible, min_p) / 2));
   } else if (min_p > 0) {
     candidates = distribution.candidates(distribution.logit_of(min_p / 2));
   } else {
-    const std::vector<double> totals = distribution.totals();
-    const double mass = std::min(uniform * totals.back(), std::nextafter(totals.back(), 0));
-    const i64 block = std::upper_bound(totals.begin(), totals.end() - 1, mass) - totals.begin();
-    return token_at(distribution.candidates(kHidden, block, block + 1), mass - (block ? totals[block - 1] : 0));
+    // The blocks race first, and then the winner's tokens.
+    const std::vector<float> totals = distribution.totals();
+    Race blocks(mixed(noise));
+    for (std::size_t block = 0; block < totals.size(); ++block) blocks.enter(block, totals[block]);
+    candidates = distribution.candidates(kHidden, blocks.winner, blocks.winner + 1);
   }
   if (top_p < 1) keep_nucleus(candidates, top_p * total);
   std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < min_p; });
-  return token_at(candidates, uniform * total_weight(candidates));
+  return winner_of(candidates, noise);
 }
 
 std::pair<double, std::vector<i64>> log_sum_and_likeliest(Row logits, i64 count) {

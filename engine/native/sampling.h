@@ -17,11 +17,16 @@ struct Sampling {
   double top_p, min_p;
 };
 
+// All that a sample's randomness depends on.
+struct Draw {
+  std::uint64_t seed, position;
+};
+
 // Both functions throw std::domain_error if a logit is NaN or +Inf, or if none is above -Inf.
 
-// The token that `uniform`, from [0, 1), falls on. `allowed` has a bit for each token; those past its end are not.
+// `allowed` has a bit for each token; those past its end are not.
 i64 sample(std::span<const float> logits, std::optional<std::span<const std::int32_t>> allowed,
-           const Sampling& sampling, double uniform);
+           const Sampling& sampling, Draw draw);
 
 // The logarithm of the softmax's denominator, and the `count` likeliest tokens in order.
 std::pair<double, std::vector<i64>> log_sum_and_likeliest(std::span<const float> logits, i64 count);

@@ -59,7 +59,8 @@ def sample(
     top_k: int,
     top_p: float,
     min_p: float,
-    uniform: float,
+    seed: int,
+    position: int,
 ) -> int: ...
 def log_sum_and_likeliest(logits: NDArray[Any], count: int) -> tuple[float, list[int]]: ...
 def instruction_sets() -> list[str]: ...

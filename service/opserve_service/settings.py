@@ -162,6 +162,8 @@ class Settings(BaseSettings):
     """Memory for the KV caches of all models and processes. By default, a quarter of --memory-budget-bytes."""
     max_sequences: Count = 256
     """The most texts that each process generates at once. Further ones wait."""
+    max_draft_tokens: int = Field(default=16, ge=0, le=64)
+    """The most tokens that one step guesses for a text. 0 turns speculation off."""
 
     stall_seconds: Amount = 30
     """How long an upload or a download may make no progress."""

@@ -159,3 +159,21 @@ def test_a_ban_of_an_unknown_token_is_refused(options):
 def test_top_k_as_stored_versions_hold_it(top_k, count):
     sampler = Sampler(3, [], Sampling(top_k=top_k))
     assert len({sampler.sample(np.float32([0.2, 0.1, 0])).token for _ in range(50)}) == count
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"top_k": 40}])
+def test_a_similar_model_with_the_same_noise_mostly_guesses_the_token(options):
+    """With noise of its own it would agree about one time in ten."""
+    draw, sampler, agreed = np.random.default_rng(0), Sampler(VOCABULARY, [], Sampling(**options, seed=3)), 0
+    for _ in range(100):
+        rows = 2.5 * draw.standard_normal((3, VOCABULARY), np.float32)
+        similar = rows + 0.3 * draw.standard_normal(rows.shape, np.float32)
+        guesses = [sampler.guess(row, ahead)[0] for ahead, row in enumerate(similar)]
+        agreed += sum(guess == sampler.sample(row).token for guess, row in zip(guesses, rows, strict=True))
+    assert agreed > 0.7 * 300
+
+
+def test_a_guess_may_come_from_a_wider_or_narrower_vocabulary():
+    sampler = Sampler(4, [], Sampling(temperature=0))
+    assert sampler.guess(np.float32([0, 0, 9, 0, 99]), 0)[0] == 2
+    assert sampler.guess(np.log(np.float32([1, 3])), 0) == (1, pytest.approx(0.75))

@@ -1,7 +1,6 @@
 """Chooses a sequence's tokens from their logits."""
 
 import math
-import random
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,13 +51,13 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    """For one sequence. Each random number depends only on the seed and on how many tokens were sampled before."""
+    """For one sequence. A token's noise depends only on it, the seed, and how many tokens were sampled before."""
 
     def __init__(self, vocabulary: int, prompt: Sequence[int], sampling: Sampling) -> None:
         if not (sampling.temperature >= 0 and 0 < sampling.repetition_penalty < math.inf):
             raise Invalid("temperature must not be negative, and repetition_penalty must be above 0")
         self._vocabulary, self._sampling = vocabulary, sampling
-        self._uniform = random.Random(sampling.seed % 2**64).random  # which would take a seed and its negative for one
+        self._sampled = 0
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         self._penalizes = penalties != (1, 0, 0)
         # A row for each token whose logit is changed: what divides it, and what is then added.
@@ -76,15 +75,29 @@ class Sampler:
         sampling = self._sampling
         if logits.shape != (self._vocabulary,):
             raise Invalid(f"the logits must have the shape [{self._vocabulary}], but have {list(logits.shape)}")
-        limits = int(min(max(sampling.top_k, 0), self._vocabulary)), sampling.top_p, sampling.min_p
-        adjusted = _without(self._bans.now(), self._adjusted(logits), allowed)
         try:
-            token = sample_token(adjusted, allowed, sampling.temperature, *limits, self._uniform())
+            token = self._draw(_without(self._bans.now(), self._adjusted(logits), allowed), allowed, self._sampled)
             sample = Sample(token, None, []) if sampling.logprobs is None else _scored(token, logits, sampling.logprobs)
         except ValueError as error:
             raise Invalid(f"no token can be sampled: {error}") from None
         self._record(token)
         return sample
+
+    def guess(self, logits: Array, ahead: int) -> tuple[int, float]:
+        """From another model's logits, with the noise of the token that is so far `ahead`: a token, and that model's
+        probability for it. It changes nothing."""
+        if len(logits) != self._vocabulary:  # models pad their vocabularies differently
+            logits = np.pad(logits, (0, self._vocabulary), constant_values=-np.inf)[: self._vocabulary]
+        try:
+            token = self._draw(self._adjusted(logits), None, self._sampled + ahead)
+            return token, math.exp(logits[token] - log_sum_and_likeliest(logits, 0)[0])
+        except ValueError as error:
+            raise Invalid(f"no token can be guessed: {error}") from None
+
+    def _draw(self, logits: Array, allowed: Array | None, position: int) -> int:
+        sampling = self._sampling
+        limits = int(min(max(sampling.top_k, 0), self._vocabulary)), sampling.top_p, sampling.min_p
+        return sample_token(logits, allowed, sampling.temperature, *limits, sampling.seed % 2**64, position)
 
     def _row(self, token: int, where: str | None = None) -> int:
         if token not in self._rows:
@@ -97,6 +110,7 @@ class Sampler:
         return self._rows[token]
 
     def _record(self, token: int) -> None:
+        self._sampled += 1
         self._bans.record(token)
         if self._penalizes:
             sampling, row = self._sampling, self._row(token)

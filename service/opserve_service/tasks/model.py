@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from dataclasses import dataclass
+from typing import cast
 
 from opserve.errors import Invalid, OpserveError, TooLarge
 from opserve.text import TextConfig
@@ -44,9 +45,12 @@ class Decoding:
         self._refusal: OpserveError | None = None
         self._grammars: Grammars | None = None
         self._indexing = threading.Lock()
+        draft = cast(TextModel | None, model.draft)
         try:
             for generator in scheduler.generators:
-                self._paged[generator] = paged = generator.load(model.compiled[generator.worker.engine.device])
+                device = generator.worker.engine.device
+                drafting = (draft.compiled.get(device), draft.text.max_tokens) if draft else (None, 0)
+                self._paged[generator] = paged = generator.load(model.compiled[device], *drafting)
                 weakref.finalize(self, generator.forget, paged).atexit = False
         except (Invalid, TooLarge) as error:  # it can still run as a graph of tensors
             self._refusal = type(error)(error.message, error.where)

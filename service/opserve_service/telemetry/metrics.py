@@ -55,6 +55,8 @@ FAMILIES = {
     "sequences_running": Family("gauge", "Texts that are being generated."),
     "sequences_waiting": Family("gauge", "Texts that wait for room in the KV cache, or for a slow reader."),
     "preemptions_total": Family("counter", "Times that a text gave its room in the KV cache to an older one."),
+    "draft_tokens_total": Family("counter", "Guessed tokens that steps computed."),
+    "accepted_draft_tokens_total": Family("counter", "Guessed tokens that were right."),
     "kv_cache_used_bytes": Family("gauge", "Pages of the KV cache that running texts hold."),
     "kv_cache_idle_bytes": Family("gauge", "Pages that are kept only for later prompts that start alike."),
     "kv_cache_budget_bytes": Family("gauge", "The most that the KV cache may hold."),

@@ -43,6 +43,7 @@ class ContinuousBatcher:
             return
         for sequence in sorted(ended, key=_BY_ARRIVAL):
             sequence.table.clear()
+            sequence.drop_draft()
             del sequence.generation  # that cycle would keep a request's memory until a collection
         self.running = [sequence for sequence in self.running if sequence not in ended]
         self.waiting = [sequence for sequence in self.waiting if sequence not in ended]
@@ -79,10 +80,17 @@ class ContinuousBatcher:
         for sequence in [sequence for sequence in self.running if sequence.generation.is_behind]:
             self._set_aside(sequence)
         for sequence in [sequence for sequence in self.running if sequence.table.missing_bytes()]:
+            if sequence.table.missing_bytes() > self.allocator.room:
+                self._drop_drafts()
             while sequence.table.numbers and sequence.table.missing_bytes() > self.allocator.room:
                 self._preempt(max(self.running, key=Shares(self.running).rank))
             if sequence.table.numbers:  # unless it has given way itself
                 sequence.table.extend()
+
+    def _drop_drafts(self) -> None:
+        """A draft model's pages give way before any sequence does."""
+        for sequence in self.running:
+            sequence.drop_draft()
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
@@ -90,6 +98,7 @@ class ContinuousBatcher:
 
     def _set_aside(self, sequence: Sequence) -> None:
         sequence.table.clear()
+        sequence.drop_draft()
         self.running.remove(sequence)
         insort(self.waiting, sequence, key=_BY_ARRIVAL)
 
@@ -114,6 +123,8 @@ class ContinuousBatcher:
 
     def _make_way(self, sequence: Sequence, shares: Shares) -> bool:
         """Whether it now fits."""
+        if self._lacking_bytes(sequence) > 0:
+            self._drop_drafts()
         while len(self.running) >= self._max_running or self._lacking_bytes(sequence) > 0:
             ahead = {other.generation for other in self.running}
             ahead = {generation for generation in ahead if shares.lead(generation, sequence.generation) > 1}

@@ -24,6 +24,7 @@ from ..worker import Worker
 from .batching import ContinuousBatcher
 from .pages import PagedModel
 from .sequences import Generation, Sequence, Token
+from .speculation import DraftModel, Speculator
 
 # Tokens of prompts in one step: enough for products to reach their full speed.
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 256, 2048
@@ -51,7 +52,11 @@ class Generator:
         self.batcher = ContinuousBatcher(cache_bytes, settings.max_sequences, prefill_tokens)
         self.worker, self._watchdog = worker, watchdog
         self._generations: set[Generation] = set()
-        self.reported_preemptions = 0
+        # On a GPU, a token's logits depend on the rest of its step, so guesses would change them.
+        self._max_draft_tokens = settings.max_draft_tokens if engine.device == "cpu" else 0
+        self._speculators: dict[PagedModel, Speculator] = {}
+        self.draft_tokens = self.accepted_draft_tokens = 0
+        self.reported = Counter[str]()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._job: _Steps | None = None
         self._arrived: deque[Sequence] = deque()
@@ -60,14 +65,20 @@ class Generator:
         self._step: tuple[list[Sequence], Cancel] | None = None
         """What is being computed now."""
 
-    def load(self, graph: CompiledGraph) -> PagedModel:
-        """Compiles the graph's decoder, on any thread. Its cache stays until `forget`."""
-        return PagedModel(Decoder(graph), self.batcher.allocator.budget, self.batcher.prefill_tokens)
+    def load(self, graph: CompiledGraph, draft: CompiledGraph | None, draft_max_tokens: int) -> PagedModel:
+        """Compiles the decoders, on any thread. Their caches stay until `forget`."""
+        allocator = self.batcher.allocator
+        sizes = allocator.budget, self.batcher.prefill_tokens
+        model = PagedModel(Decoder(graph), *sizes)
+        drafter = DraftModel(PagedModel(Decoder(draft), *sizes), draft_max_tokens) if draft else None
+        self._speculators[model] = Speculator(allocator, model, drafter, self._max_draft_tokens)
+        return model
 
     def forget(self, model: PagedModel) -> None:
         """For a model that has no generation any more. Any thread may call it."""
+        draft = self._speculators.pop(model).draft
         if self._loop:
-            self._gone.append(model)
+            self._gone += [model, draft.paged] if draft else [model]
             self._call_on_loop(self._wake)
 
     async def run(self, context: RequestContext, generation: Generation) -> AsyncGenerator[list[Token], None]:
@@ -153,6 +164,9 @@ class Generator:
         self._step = [sequence for sequence, _ in step], cancel
         start, changed = perf_counter(), set[Generation]()
         try:
+            speculator = self._speculators.get(step[0][0].generation.model)  # none once its requests have ended
+            if speculator and all(sequence.pending == 1 for sequence, _ in step):
+                speculator.guess(self._step[0], not self.batcher.waiting, cancel)
             cost = self._compute(step, cancel, changed)
             if job := self._job:
                 job.cost = max(1, cost)
@@ -182,8 +196,9 @@ class Generator:
         model, chunks = step[0][0].generation.model, []
         for sequence, count in step:
             at, tokens = sequence.table.filled, sequence.tokens
-            chunks.append(Chunk(tokens[at : at + count], at, sequence.table.numbers, at + count == len(tokens)))
-        cache = self.batcher.allocator.cache_of(model)
+            logits = 1 + len(sequence.guesses) if at + count == len(tokens) else 0
+            chunks.append(Chunk(tokens[at : at + count] + sequence.guesses, at, sequence.table.numbers, logits))
+        cache, start = self.batcher.allocator.cache_of(model), perf_counter()
         try:
             call = model.decoder.bind(cache, chunks)
         except TooLarge as error:
@@ -191,27 +206,37 @@ class Generator:
                 return sum(self._compute(half, cancel, changed) for half in halves)
             changed.add(self._fail(step[0][0], self._explain(error)))
             return 0
-        rows = iter(call.run(cancel))
+        rows, first = call.run(cancel), 0
+        if speculator := self._speculators.get(model):
+            speculator.times.note(sum(len(chunk.tokens) for chunk in chunks), perf_counter() - start)
         for (sequence, count), chunk in zip(step, chunks, strict=True):
             sequence.advance(count)
-            if chunk.logits and self._sample(sequence, next(rows)):
+            if chunk.logits and self._sample(sequence, rows[first : (first := first + chunk.logits)]):
                 changed.add(sequence.generation)
         return call.flops + FLOPS_A_BYTE * model.weight_bytes
 
-    def _sample(self, sequence: Sequence, logits: Array) -> bool:
-        """Whether its reader should be woken."""
-        if sequence.is_over:  # a grammar's mask may take long
-            return False
-        try:
-            token = sequence.sample(logits)
-        except OpserveError as error:
-            self._fail(sequence, self._explain(error))
-            return True
-        output = sequence.generation.output
-        output.append(token)
-        if token.finish:
-            sequence.is_over = True
-        return bool(token.finish) or len(output) >= sequence.generation.wakes_at
+    def _sample(self, sequence: Sequence, rows: Array) -> bool:
+        """Takes a token from each row, for as long as they are the guessed ones. Says whether to wake its reader."""
+        output, guesses, sampled = sequence.generation.output, sequence.guesses, 0
+        while not sequence.is_over:  # which it may be by now: a grammar's mask may take long
+            try:
+                token = sequence.sample(rows[sampled])
+            except OpserveError as error:
+                self._fail(sequence, self._explain(error))
+                break
+            output.append(token)
+            sampled += 1
+            if token.finish:
+                sequence.is_over = True
+            elif guesses[sampled - 1 : sampled] == [token.sample.token]:
+                sequence.advance(1)
+                self.accepted_draft_tokens += 1
+            else:
+                break
+        self.draft_tokens += len(guesses)
+        if sequence.guesser and not sequence.is_over:
+            sequence.settle(sampled)
+        return sequence.is_over or len(output) >= sequence.generation.wakes_at
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, OpserveError | MemoryError):
@@ -225,9 +250,13 @@ class Generator:
 
 
 def _halves(step: Step) -> list[Step]:
+    """Or one token, without its guesses."""
     if len(step) > 1:
         return [step[: len(step) // 2], step[len(step) // 2 :]]
     [(sequence, count)] = step
+    if sequence.guesses:
+        sequence.guesses = []
+        return [step]
     return [[(sequence, count // 2)], [(sequence, count - count // 2)]] if count > 1 else []
 
 
@@ -241,8 +270,14 @@ def report(generators: Iterable[Generator], metrics: Metrics) -> None:
         gauges["kv_cache_used_bytes"] += allocator.held_bytes
         gauges["kv_cache_idle_bytes"] += allocator.idle_bytes
         gauges["kv_cache_budget_bytes"] += allocator.budget
-        reported, generator.reported_preemptions = generator.reported_preemptions, batcher.preemptions
-        metrics.cells("preemptions_total")[0] += generator.reported_preemptions - reported
+        counts = Counter(
+            preemptions_total=batcher.preemptions,
+            draft_tokens_total=generator.draft_tokens,
+            accepted_draft_tokens_total=generator.accepted_draft_tokens,
+        )
+        for name, more in (counts - generator.reported).items():
+            metrics.cells(name)[0] += more
+        generator.reported = counts
     for name, value in gauges.items():
         metrics.cells(name)[0] = value
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from opserve_engine.generation import Sample, Sampler
 
+from .guesses import Guesser
 from .pages import BlockTable, PagedModel
 
 Finish = Literal["stop", "length"]
@@ -29,6 +30,9 @@ class Constraint(Protocol):
     def accept(self, token: int) -> bool:
         """Whether the text is now complete."""
 
+    def forced(self) -> list[int]:
+        """The tokens that are all but sure to come next. Asking changes nothing."""
+
 
 class Token(NamedTuple):
     sequence: Sequence
@@ -42,6 +46,10 @@ class Token(NamedTuple):
 class Sequence:
     generation: Generation
     table: BlockTable
+    draft_table: BlockTable | None = None
+    guesser: Guesser | None = None
+    drafted = 0
+    """How many of the guesser's guesses the draft model has computed the keys and values of."""
     arrival = 0
     """Its place among all sequences."""
     is_over = False
@@ -59,13 +67,36 @@ class Sequence:
         self.prompt_length, self._max_length = len(prompt), len(prompt) + max_tokens
         self.cached_tokens = len(prompt)
         """Those of the prompt that it has not computed itself."""
+        self.guesses: list[int] = []
+        """Those that the step computes after its tokens."""
         self._computed_to = 0
-        self._sampler, self._end_ids, self._constraint = sampler, end_ids, constraint
+        self.sampler, self._end_ids, self._constraint = sampler, end_ids, constraint
 
     @property
     def pending(self) -> int:
         """How many tokens must be computed before the next can be sampled."""
         return len(self.tokens) - self.table.filled
+
+    @property
+    def remaining(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    def forced(self) -> list[int]:
+        return self._constraint.forced() if self._constraint else []
+
+    def settle(self, sampled: int) -> None:
+        """After a step that has given it so many tokens: keeps what the right guesses computed, and drops the rest."""
+        assert self.guesser
+        if self.draft_table:
+            self.draft_table.advance(min(self.drafted, sampled - 1))
+            self.draft_table.cut_back()
+        self.table.cut_back()
+        self.guesser.learn(self.tokens[len(self.tokens) - sampled :])
+        self.guesses, self.drafted = [], 0
+
+    def drop_draft(self) -> None:
+        if self.draft_table:
+            self.draft_table.clear()
 
     def advance(self, count: int) -> None:
         if self._computed_to < self.prompt_length:  # what is computed again after a preemption counts once
@@ -76,7 +107,7 @@ class Sequence:
 
     def sample(self, logits: NDArray[Any]) -> Token:
         constraint = self._constraint
-        sample = self._sampler.sample(logits, constraint.allowed() if constraint else None)
+        sample = self.sampler.sample(logits, constraint.allowed() if constraint else None)
         self.tokens.append(sample.token)
         finish: Finish | None = None
         if (is_end := sample.token in self._end_ids) or (constraint and constraint.accept(sample.token)):

@@ -123,6 +123,9 @@ class JsonConstraint:
         self._matcher.rollback(1)
         return is_trap
 
+    def forced(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()  # the next mask would work them out too
+
     def accept(self, token: int) -> bool:
         """Whether the text is now complete."""
         if len(self._accepted) % _RESERVED_TOKENS == 0:
