@@ -97,7 +97,9 @@ class Generation:
     def in_each_way(
         self, figures: Sequence[Figure], ours: Mapping[str, list[str]], peers: Mapping[str, Peer]
     ) -> Iterator[Row]:
-        return self._rows(figures if "opserve, int4" in ours else [replace(x, target=None) for x in figures], ours, peers)
+        return self._rows(
+            figures if "opserve, int4" in ours else [replace(x, target=None) for x in figures], ours, peers
+        )
 
     def from_same_file(self, figures: Sequence[Figure], files: Mapping[str, Path]) -> Iterator[Row]:
         for format, file in files.items():
