@@ -109,3 +109,15 @@ def test_a_model_is_listed_with_the_length_that_fits_the_cache(cramped):
     assert {model.id: model.max_tokens for model in cramped.openai.models.list()}["llama"] == room
     assert cramped.http.get("/v1/info").json()["limits"]["kv_cache_bytes"] == CRAMPED_PAGES * PAGE_BYTES
     wait_until(lambda: f"holds {room} of the model's 16384 tokens" in cramped.output())
+
+
+def test_guessed_tokens_are_counted(served):
+    """How many are taken depends on this machine's step times, so it is asked until some are."""
+    before = served.metric("opserve_accepted_draft_tokens_total")
+
+    def has_guessed():
+        complete(served, prompt="the cat", max_tokens=100, logit_bias={"5": 100})
+        return served.metric("opserve_accepted_draft_tokens_total") > before
+
+    wait_until(has_guessed)
+    assert served.metric("opserve_draft_tokens_total") >= served.metric("opserve_accepted_draft_tokens_total")

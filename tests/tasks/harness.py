@@ -49,13 +49,15 @@ class Harness:
         self._thread.join()
         self._loop.close()
 
-    def load(self, source, draft=None, precision=None, **text):
+    def load(self, source, draft=None, **text):
         """A folder or a graph, with these fields of its `text` replaced."""
         graph = source if isinstance(source, opserve.Graph) else opserve.from_pretrained(source)
         form = {key: value for key, value in graph.to_dict().items() if key != "text"}
-        compiled = self._engine.compile(form, padding_mask="attention_mask", batch=True, precision=precision)
+        compiled = self._engine.compile(form, padding_mask="attention_mask", batch=True)
         config = replace(graph.text, **text)
-        return self._loader.load(Model("model", 1, {"cpu": compiled}, Options(), draft), config, config.tokenizer)
+        compiled_draft = draft and Model("draft", 1, draft.compiled, Options(), None)
+        model = Model("model", 1, {"cpu": compiled}, Options(), compiled_draft)
+        return self._loader.load(model, config, config.tokenizer, draft and draft.text)
 
     def start(self, task, *args, **options):
         """A future of `task(context, ...)`, whose `timings` are the request's. Cancelling it hangs up."""

@@ -26,13 +26,16 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def graphs(tmp_path_factory):
-    """The model; one that mostly agrees with it; and one that knows nothing of it, and has a shorter context."""
+    """The model; one that mostly agrees with it; and one that knows nothing of it, and has a shorter context.
+    The last is the model with a sliding window."""
     folder = write_llama(tmp_path_factory.mktemp("model"), max_tokens=CONTEXT)
     model, similar = opserve.from_pretrained(folder), opserve.from_pretrained(folder)
     head = similar.constants["lm_head.weight"]
     similar.constants["lm_head.weight"] = head + np.random.default_rng(0).normal(0, 0.03, head.shape).astype(head.dtype)
     other = opserve.from_pretrained(write_llama(tmp_path_factory.mktemp("other"), seed=1, layers=1, max_tokens=100))
-    return {"model": model, "similar": similar, "other": other, None: None}
+    sliding = {"model_type": "mistral", "sliding_window": 20, "max_tokens": CONTEXT}
+    windowed = opserve.from_pretrained(write_llama(tmp_path_factory.mktemp("windowed"), **sliding))
+    return {"model": model, "windowed": windowed, "similar": similar, "other": other, None: None}
 
 
 @pytest.fixture(autouse=True)
@@ -52,8 +55,8 @@ def steady_times(monkeypatch):
     monkeypatch.setattr(speculation, "StepTimes", Steady)
 
 
-def load(harness, graphs, draft):
-    return harness.load(graphs["model"], draft and harness.load(graphs[draft]))
+def load(harness, graphs, draft, name="model"):
+    return harness.load(graphs[name], draft and harness.load(graphs[draft]))
 
 
 async def whole(context, model, prompt, **fields):
@@ -82,17 +85,19 @@ def random_request(draw):
     }
 
 
-@pytest.mark.parametrize("draft", [None, "similar", "other"])
+@pytest.mark.parametrize(
+    ("name", "draft"), [*(("model", x) for x in (None, "similar", "other")), ("windowed", "windowed")]
+)
 @pytest.mark.parametrize("pages", [14, 1000])
-def test_replies_have_the_same_bits_with_and_without_it(graphs, draft, pages):
+def test_replies_have_the_same_bits_with_and_without_it(graphs, name, draft, pages):
     draw = random.Random(f"{draft} {pages}")
     requests = [random_request(draw) for _ in range(24)]
     with Harness(max_draft_tokens=0) as plain:
-        model = load(plain, graphs, None)
+        model = load(plain, graphs, None, name)
         expected = [plain.run(whole, model, **request) for request in requests]
         assert plain.scheduler.generators[0].draft_tokens == 0
     with Harness(kv_cache_bytes=pages * PAGE_BYTES) as harness:
-        model, [generator] = load(harness, graphs, draft), harness.scheduler.generators
+        model, [generator] = load(harness, graphs, draft, name), harness.scheduler.generators
         for size in 1, 4:
             for first in range(0, len(requests), size):
                 together = [harness.start(whole, model, **request) for request in requests[first : first + size]]
