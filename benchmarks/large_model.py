@@ -76,7 +76,8 @@ def write_large_model(folder: Path, shape: Shape) -> Path:
             yield {"lm_head": matrix(vocabulary)}
 
     folder.mkdir()
-    small, places = SMOLLM2_135M.folder, {}
+    small = SMOLLM2_135M.folder
+    places: dict[str, str] = {}
     for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(small / name, folder)
     (folder / "config.json").write_text(json.dumps(json.loads((small / "config.json").read_bytes()) | shape._asdict()))
