@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,8 +32,9 @@ class Caller:
     async def chat(self, question: str, tokens: int, temperature: float = 0) -> Timing:
         """From the first token on. It may end early: text forced past the end repeats, which flatters speculation."""
         messages: list[Any] = [{"role": "user", "content": question}]
+        seed = zlib.crc32(question.encode()) >> 1  # with one seed, every answer would tend to open with the same word
         chunks = await self.client.chat.completions.create(
-            messages=messages, max_tokens=tokens, temperature=temperature, seed=0, **_STREAMED
+            messages=messages, max_tokens=tokens, temperature=temperature, seed=seed, **_STREAMED
         )
         first, usage = None, None
         async for chunk in chunks:
