@@ -1,12 +1,12 @@
 """Turns each primitive into kernel calls, or into a view."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..._native import BLOCK_FORMATS, MAP_FUNCTIONS, REDUCTIONS
 from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.paging import PAGED_ATTENTION
-from ...core.ir import Node, Primitive, Value
+from ...core.ir import Node, Value
 from ...core.sizes import Dim, Shape, fixed, larger, product, smaller
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
@@ -21,11 +21,10 @@ from ..fusions import ADD_NORM, ROTARY
 from .blocks import DEQUANTIZE_IN_EACH_CALL, PACK_BLOCKS, QUANTIZE_GROUPS
 from .passes import FUSED_MATMUL
 from .precisions import FORMAT_NUMBERS, INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
-from .steps import Steps
+from .registry import LOWERINGS as LOWERINGS
+from .registry import lowers
+from .steps import Steps, rows_of
 from .views import View
-
-Lowering = Callable[[Steps, Node], None]
-LOWERINGS: dict[Primitive, Lowering] = {}
 
 # Gradients that many tasks add to are summed in at most this many parts, and the parts in order. The count comes from
 # the shapes alone, so the number of threads changes no bit.
@@ -36,52 +35,40 @@ PARTS_BYTES = 64 << 20
 SPLIT_ATTENTION_BYTES = 3 << 20
 
 
-def _lowers(*primitives: Primitive) -> Callable[[Lowering], Lowering]:
-    def register(function: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(primitives, function))
-        return function
-
-    return register
-
-
 def _around(shape: Shape, first: int, last: int | None = None) -> Shape:
     """The sizes before, within and after the axes first..last."""
     end = (first if last is None else last) + 1
     return product(shape[:first]), product(shape[first:end]), product(shape[end:])
 
 
-def _rows(value: Value) -> Shape:
-    return product(value.shape[:-1]), value.shape[-1]
-
-
-@_lowers(RESHAPE)
+@lowers(RESHAPE)
 def _reshape(steps: Steps, node: Node) -> None:
     x, shape = steps.view(node.inputs[0]), node.out.shape
     steps.views[node.out] = x.reshaped(shape) or steps.dense(x, shape)
 
 
-@_lowers(TRANSPOSE)
+@lowers(TRANSPOSE)
 def _transpose(steps: Steps, node: Node) -> None:
     steps.views[node.out] = steps.view(node.inputs[0]).permuted(node.attrs["perm"])
 
 
-@_lowers(EXPAND)
+@lowers(EXPAND)
 def _expand(steps: Steps, node: Node) -> None:
     steps.views[node.out] = steps.view(node.inputs[0]).broadcast(node.out.shape)
 
 
-@_lowers(SLICE)
+@lowers(SLICE)
 def _slice(steps: Steps, node: Node) -> None:
     steps.views[node.out] = steps.view(node.inputs[0]).sliced(node.out.shape, **node.attrs)
 
 
-@_lowers(UNSLICE)
+@lowers(UNSLICE)
 def _unslice(steps: Steps, node: Node) -> None:
     part = steps.view(node.inputs[0])
     steps.copy(part, steps.zero(steps.allocate(node.out)).sliced(part.shape, **node.attrs))
 
 
-@_lowers(CONCAT)
+@lowers(CONCAT)
 def _concat(steps: Steps, node: Node) -> None:
     out, axis, rank = steps.allocate(node.out), node.attrs["axis"], node.out.rank
     start: Dim = 0
@@ -90,17 +77,17 @@ def _concat(steps: Steps, node: Node) -> None:
         start += part.shape[axis]
 
 
-@_lowers(*ELEMENTWISE.values())
+@lowers(*ELEMENTWISE.values())
 def _elementwise(steps: Steps, node: Node) -> None:
     steps.map(node.primitive.name, steps.allocate(node.out), [steps.view(x) for x in node.inputs], **node.attrs)
 
 
-@_lowers(IOTA)
+@lowers(IOTA)
 def _iota(steps: Steps, node: Node) -> None:
     steps.call("iota", [steps.allocate(node.out)], [])
 
 
-@_lowers(GATHER, SCATTER_ADD)
+@lowers(GATHER, SCATTER_ADD)
 def _gather(steps: Steps, node: Node) -> None:
     x, indices = node.inputs
     gathers = node.primitive is GATHER
@@ -111,7 +98,7 @@ def _gather(steps: Steps, node: Node) -> None:
     steps.call(node.primitive.name, [out if gathers else steps.zero(out)], inputs)
 
 
-@_lowers(SCATTER)
+@lowers(SCATTER)
 def _scatter(steps: Steps, node: Node) -> None:
     x, updates, indices = node.inputs
     inputs = [steps.dense(updates, (1, *updates.shape)), steps.dense(indices)]
@@ -124,7 +111,7 @@ def _combine(steps: Steps, kind: str, x: View, out: Value) -> None:
     steps.call("reduce", [steps.allocate(out, replaced(x.shape, 1))], [x], REDUCTIONS.index(kind))
 
 
-@_lowers(REDUCE)
+@lowers(REDUCE)
 def _reduce(steps: Steps, node: Node) -> None:
     x, axes = steps.view(node.inputs[0]), node.attrs["axes"]
     # Kept axes that lie between reduced ones move to the front, so that the reduced ones are adjacent.
@@ -134,24 +121,24 @@ def _reduce(steps: Steps, node: Node) -> None:
     _combine(steps, node.attrs["kind"], steps.dense(moved, shape), node.out)
 
 
-@_lowers(CUM_SUM)
+@lowers(CUM_SUM)
 def _cum_sum(steps: Steps, node: Node) -> None:
     shape = _around(node.out.shape, node.attrs["axis"])
     x = steps.dense(node.inputs[0], shape)
     steps.call("cum_sum", [steps.allocate(node.out, shape)], [x], node.attrs["exclusive"], node.attrs["reverse"])
 
 
-@_lowers(TOP_K)
+@lowers(TOP_K)
 def _top_k(steps: Steps, node: Node) -> None:
-    x = steps.dense(node.inputs[0], _rows(node.inputs[0]))
-    steps.call("top_k", [steps.allocate(out, _rows(out)) for out in node.outputs], [x], node.attrs["largest"])
+    x = steps.dense(node.inputs[0], rows_of(node.inputs[0]))
+    steps.call("top_k", [steps.allocate(out, rows_of(out)) for out in node.outputs], [x], node.attrs["largest"])
 
 
 def _product_parameters(node: Node) -> tuple[int, int]:
     return MAP_FUNCTIONS.index(node.attrs["activation"] or "cast"), FORMAT_NUMBERS[node.attrs["format"]]
 
 
-@_lowers(FUSED_MATMUL)
+@lowers(FUSED_MATMUL)
 def _matmul(steps: Steps, node: Node) -> None:
     a, b, bias, residual = node.inputs
     shape, is_strided = node.out.shape, node.attrs["format"].startswith("strided")
@@ -160,57 +147,46 @@ def _matmul(steps: Steps, node: Node) -> None:
         steps.view(a),
         steps.view(b).broadcast(shape[:-2] + b.shape[-2:]) if is_strided else steps.dense(b),
         bias and steps.dense(bias),
-        added and _with_adjacent_columns(steps, added),
+        added and steps.with_adjacent_columns(added),
     ]
     steps.call("matmul", [steps.allocate(node.out)], inputs, *_product_parameters(node))
     if not is_strided:
         steps.fetch_early(inputs[1])
 
 
-def _with_adjacent_columns(steps: Steps, view: View) -> View:
-    return view if view.strides[-1] == 1 else steps.dense(view)
-
-
-def _as_rows(steps: Steps, view: View) -> View:
-    """A matrix whose columns are adjacent."""
-    shape = (product(view.shape[:-1]), view.shape[-1])
-    rows = view.reshaped(shape)
-    return rows if rows and rows.strides[1] == 1 else steps.dense(view, shape)
-
-
-@_lowers(INTEGER_MATMUL)
+@lowers(INTEGER_MATMUL)
 def _integer_matmul(steps: Steps, node: Node) -> None:
     a, b, bias, residual = node.inputs
     added = steps.optional(residual, node.out.shape)
-    inputs = [steps.dense(a, _rows(a)), steps.dense(b), bias and steps.dense(bias), added and _as_rows(steps, added)]
-    out = steps.allocate(node.out, _rows(node.out))
+    inputs = [steps.dense(a, rows_of(a)), steps.dense(b), bias and steps.dense(bias), added and steps.as_rows(added)]
+    out = steps.allocate(node.out, rows_of(node.out))
     steps.call("integer_matmul", [out], inputs, *_product_parameters(node), node.attrs["depth"])
     steps.fetch_early(inputs[1])
 
 
-@_lowers(QUANTIZE, QUANTIZE_WEIGHTS)
+@lowers(QUANTIZE, QUANTIZE_WEIGHTS)
 def _quantize(steps: Steps, node: Node) -> None:
     x, is_weight = steps.view(node.inputs[0]), node.primitive is QUANTIZE_WEIGHTS
-    lines = x.permuted((1, 0)) if is_weight else _as_rows(steps, x)
-    out = steps.allocate(node.out, _rows(node.out))
+    lines = x.permuted((1, 0)) if is_weight else steps.as_rows(x)
+    out = steps.allocate(node.out, rows_of(node.out))
     steps.call(
         "quantize", [out], [lines, steps.optional(node.inputs[1])], FORMAT_NUMBERS[node.attrs["format"]], is_weight
     )
 
 
-@_lowers(QUANTIZE_GROUPS)
+@lowers(QUANTIZE_GROUPS)
 def _quantize_groups(steps: Steps, node: Node) -> None:
-    rows, out = _as_rows(steps, steps.view(node.inputs[0])), steps.allocate(node.out, _rows(node.out))
+    rows, out = steps.as_rows(steps.view(node.inputs[0])), steps.allocate(node.out, rows_of(node.out))
     steps.call("quantize_groups", [out], [rows], FORMAT_NUMBERS[node.attrs["format"]])
 
 
-@_lowers(PACK_BLOCKS)
+@lowers(PACK_BLOCKS)
 def _pack_blocks(steps: Steps, node: Node) -> None:
     stored = steps.dense(node.inputs[0])
     steps.call("pack_blocks", [steps.allocate(node.out)], [stored], FORMAT_NUMBERS[node.attrs["format"]])
 
 
-@_lowers(DEQUANTIZE_BLOCKS, DEQUANTIZE_IN_EACH_CALL)
+@lowers(DEQUANTIZE_BLOCKS, DEQUANTIZE_IN_EACH_CALL)
 def _dequantize_blocks(steps: Steps, node: Node) -> None:
     block = BLOCK_FORMATS[format := node.attrs["format"]]
     blocks = node.out.count // block.values
@@ -218,16 +194,16 @@ def _dequantize_blocks(steps: Steps, node: Node) -> None:
     steps.call("dequantize_blocks", [out], [x], FORMAT_NUMBERS[format])
 
 
-@_lowers(SOFTMAX)
+@lowers(SOFTMAX)
 def _softmax(steps: Steps, node: Node) -> None:
-    rows = _rows(node.out)
+    rows = rows_of(node.out)
     steps.call("softmax", [steps.allocate(node.out, rows)], [steps.dense(node.inputs[0], rows)], node.attrs["log"])
 
 
-@_lowers(NORM, ADD_NORM)
+@lowers(NORM, ADD_NORM)
 def _norm(steps: Steps, node: Node) -> None:
     x, gain, bias, *residual = node.inputs
-    rows = _rows(x)
+    rows = rows_of(x)
     inputs = [steps.dense(x, rows), gain and steps.dense(gain), bias and steps.dense(bias)]
     inputs += [steps.dense(value, rows) for value in residual]
     steps.call("norm", [steps.allocate(node.out, rows)], inputs, float(node.attrs["epsilon"]), node.attrs["centered"])
@@ -245,10 +221,10 @@ def _add_parts(steps: Steps, values: Sequence[Value], views: Sequence[View | Non
             _combine(steps, "sum", steps.dense(view, (1, view.shape[0], value.count)), value)
 
 
-@_lowers(NORM_BACKWARD)
+@lowers(NORM_BACKWARD)
 def _norm_backward(steps: Steps, node: Node) -> None:
     (x, gain, grad), (d_x, *sums) = node.inputs, node.outputs
-    rows = _rows(x)
+    rows = rows_of(x)
     parts = larger(smaller((rows[0] + 15) // 16, PARTS), 1)
     terms = [_in_parts(steps, value, parts) if steps.used(value) else None for value in sums]
     inputs = [steps.dense(x, rows), gain and steps.dense(gain), steps.dense(grad, rows)]
@@ -271,7 +247,7 @@ def _attention_arguments(steps: Steps, node: Node) -> tuple[list[View | None], l
     return inputs, [scale, float(attrs["softcap"]), attrs["left"], attrs["right"], attrs["bottom_right"]]
 
 
-@_lowers(ATTENTION)
+@lowers(ATTENTION)
 def _attention(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
     out, *extras = node.outputs
@@ -279,7 +255,7 @@ def _attention(steps: Steps, node: Node) -> None:
     steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters, "bfloat16" in node.attrs)
 
 
-@_lowers(SEGMENTED_ATTENTION)
+@lowers(SEGMENTED_ATTENTION)
 def _segmented_attention(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
     inputs.append(steps.dense(node.inputs[7]))
@@ -287,7 +263,7 @@ def _segmented_attention(steps: Steps, node: Node) -> None:
     steps.call("attention", outputs, inputs, *parameters, "bfloat16" in node.attrs, node.attrs["longest"])
 
 
-@_lowers(ATTENTION_BACKWARD)
+@lowers(ATTENTION_BACKWARD)
 def _attention_backward(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
     inputs += [steps.optional(value) for value in node.inputs[7:]]
@@ -303,21 +279,21 @@ def _attention_backward(steps: Steps, node: Node) -> None:
     _add_parts(steps, (d_k, d_v, d_bias), terms)
 
 
-@_lowers(ROTARY)
+@lowers(ROTARY)
 def _rotary(steps: Steps, node: Node) -> None:
     shape = (*node.out.shape[:-1], node.inputs[0].shape[-1])
-    inputs = [_with_adjacent_columns(steps, steps.view(x)).broadcast(shape) for x in node.inputs]
+    inputs = [steps.with_adjacent_columns(steps.view(x)).broadcast(shape) for x in node.inputs]
     steps.call("rotary", [steps.allocate(node.out)], inputs)
 
 
-@_lowers(PAGED_ATTENTION)
+@lowers(PAGED_ATTENTION)
 def _paged_attention(steps: Steps, node: Node) -> None:
     (q, k, v, cache, chunks, pages), attrs = node.inputs, node.attrs
     own = steps.view(cache).sliced((cache.shape[0], attrs["nbytes"]), (0, attrs["offset"]), (1, 1))
     own.buffer.is_state = True
     shared = steps.scratch("uint8", (16 * chunks.shape[0] + SPLIT_ATTENTION_BYTES,))
     inputs = [
-        *(_with_adjacent_columns(steps, steps.view(x)) for x in (q, k, v)),
+        *(steps.with_adjacent_columns(steps.view(x)) for x in (q, k, v)),
         steps.dense(chunks),
         steps.dense(pages),
     ]

@@ -23,6 +23,11 @@ class CpuStep:
     node: Node
 
 
+def rows_of(value: Value | View) -> Shape:
+    """Its shape as a matrix that keeps the last axis."""
+    return product(value.shape[:-1]), value.shape[-1]
+
+
 class Steps:
     def __init__(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
         self.steps: list[CpuStep] = []
@@ -97,6 +102,14 @@ class Steps:
         view = view if view.is_dense else self.copy(view)
         shape = view.shape if shape is None else shape
         return View(view.buffer, view.dtype, shape, row_major(shape), view.offset)
+
+    def with_adjacent_columns(self, view: View) -> View:
+        return view if view.strides[-1] == 1 else self.dense(view)
+
+    def as_rows(self, view: View) -> View:
+        """A matrix whose columns are adjacent."""
+        rows = view.reshaped(rows_of(view))
+        return rows if rows and rows.strides[1] == 1 else self.dense(view, rows_of(view))
 
     def result(self, value: Value) -> View:
         """A buffer that holds `value` and nothing else."""
