@@ -6,12 +6,13 @@ import pytest
 
 from opserve.errors import Deadline
 from opserve_engine.generation import DecoderStep
-from opserve_service.tasks.generate import Chat, GenerationRequest, Text, Usage, collect, generate
-from tests.generation.helpers import CONTEXT, HELLO, PAGE_BYTES, PAGE_TOKENS
+from opserve_service.tasks.generate import Chat, GenerationRequest, Message, Text, Usage, collect, generate
+from tests.generation.helpers import CONTEXT, PAGE_BYTES, PAGE_TOKENS
 from tests.support import wait_until
 from tests.support.models import write_llama
 from tests.tasks.harness import Harness
 
+HELLO = [Message("user", "Hello")]
 GREEDY = {"sampling": {"temperature": 0, "logprobs": 1}, "ignore_eos": True}
 
 

@@ -1,5 +1,6 @@
 """Reads the body of a text route, as stock clients really send it."""
 
+import json
 import re
 from typing import Any, ClassVar, TypeVar
 
@@ -15,6 +16,8 @@ from ..schemas import Body
 
 _SURROGATE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f]..))", re.IGNORECASE)
 _BYTES_A_CHARACTER = 6  # as \uXXXX
+_LONG_INTEGER = re.compile(rb"[-:,\[\s][0-9]{19}")
+_OBJECT_BYTES_A_BYTE = 32
 
 
 class Lenient(Body):
@@ -46,6 +49,8 @@ class OpenAIBody(Lenient):
     ignored: ClassVar = {"user", "store", "metadata"}
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     """Fields that would change the result, each with those of its values that do not."""
+    has_schemas: ClassVar[bool] = False
+    """The codec reads JSON's integers of over 64 bits as floats, but a schema must have them exactly."""
 
     model: str | None = Field(None, max_length=300)
     """A graph's name, `name:3` for a version, or its Hub id. It may be left out if one model has the route's task."""
@@ -76,13 +81,18 @@ async def read_body(request: Request, schema: type[B]) -> B:
         if formats(request)[0] != wire.JSON or "surrogate" not in error.message:
             raise
         document = await context.offload(_decode_mended, await request.body(), request.settings.max_nesting)
+    if schema.has_schemas and formats(request)[0] == wire.JSON and _LONG_INTEGER.search(raw := await request.body()):
+        context.reserve(_OBJECT_BYTES_A_BYTE * len(raw))
+        document = await context.offload(lambda: json.loads(_mended(raw)))
     body = validate(schema, document) if context.is_light else await context.offload(validate, schema, document)
     context.limit_time(body.timeout_ms)
     return body
 
 
 def _decode_mended(body: memoryview, nesting: int) -> Any:
+    return wire.decode(_mended(body), wire.JSON, nesting)
+
+
+def _mended(body: memoryview) -> bytes:
     """JavaScript cuts strings between the halves of an emoji. Such a half becomes U+FFFD, and spoils no other text."""
-    return wire.decode(
-        _SURROGATE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], body), wire.JSON, nesting
-    )
+    return _SURROGATE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], body)

@@ -13,7 +13,7 @@ from ...http.request import Request
 from ...http.routing import Routes
 from ...service import Service
 from ...tasks import Vocabulary
-from ...tasks.generate import Chat, Text
+from ...tasks.generate import MAX_MESSAGES, MAX_PARTS, Chat, Message, Text
 from .bodies import Open, read_body
 from .errors import error_form
 from .generation_calls import GenerationCall, TopCount
@@ -22,8 +22,6 @@ from .models import find_text_model
 from .reply_schemas import ChatCompletion
 
 routes = Routes[Service]("Generation", error_form)
-
-_MAX_MESSAGES, _MAX_PARTS = 10_000, 50_000
 
 
 class TextPart(Open):
@@ -42,7 +40,7 @@ def _as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-class Message(Open):
+class ChatMessage(Open):
     role: Literal["system", "developer", "user", "assistant"]
     """A template sees `developer` as `system`."""
     content: Annotated[list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
@@ -59,16 +57,16 @@ class Message(Open):
                 raise ValueError(f"should have no {name}, which is not supported")
         return data | {"content": ""} if data.get("role") == "assistant" and data.get("content") is None else data
 
-    def for_template(self) -> dict[str, str]:
-        role, content = self.role.replace("developer", "system"), "\n".join(part.text for part in self.content)
-        return {"role": role, "content": content} | ({} if self.name is None else {"name": self.name})
+    def as_message(self) -> Message:
+        content = "\n".join(part.text for part in self.content)
+        return Message("system" if self.role == "developer" else self.role, content, self.name)
 
 
 def _count_parts(messages: object) -> object:
     """Before any is made an object."""
     contents = (each.get("content") for each in messages if type(each) is dict) if type(messages) is list else ()
-    if (count := sum(len(content) for content in contents if type(content) is list)) > _MAX_PARTS:
-        raise TooLarge(f"the messages have {count:,} parts, but the limit is {_MAX_PARTS:,}", "messages")
+    if (count := sum(len(content) for content in contents if type(content) is list)) > MAX_PARTS:
+        raise TooLarge(f"the messages have {count:,} parts, but the limit is {MAX_PARTS:,}", "messages")
     return messages
 
 
@@ -86,7 +84,7 @@ class ChatCall(GenerationCall):
         "web_search_options": (),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES), BeforeValidator(_count_parts)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_count_parts)]
     logprobs: bool = False
     """Report each token's log-probability."""
     top_logprobs: TopCount = 0
@@ -105,7 +103,7 @@ async def chat(service: Service, request: Request) -> Reply | EventStream:
         raise Invalid("top_logprobs needs logprobs to be true", "top_logprobs")
     model = await find_text_model(service, request, body.model, "generate")
     variables = ({"enable_thinking": False} if body.reasoning_effort else {}) | body.chat_template_kwargs
-    prompts = {"messages": Chat([message.for_template() for message in body.messages], variables)}
+    prompts = {"messages": Chat([message.as_message() for message in body.messages], variables)}
     return await answer(request, model, body, prompts, body.top_logprobs if body.logprobs else None, _FORM)
 
 

@@ -1,23 +1,16 @@
-"""The fields that OpenAI's chats and completions share, and the request that they make of a generator."""
+"""The fields that every dialect shares, those of OpenAI's chats and completions, and the request that they make."""
 
-import json
-import re
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from opserve import wire
-
-from ...http.request import Request
 from ...tasks.generate import Chat, GenerationRequest
-from ..codec import formats
 from ..schemas import described_as
 from .bodies import Lenient, OpenAIBody
 
 MAX_CHOICES = 128
-_LONG_INTEGER = re.compile(rb"[0-9]{19}")
-_OBJECT_BYTES_A_BYTE = 32
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 
@@ -69,27 +62,12 @@ class ResponseFormat(Lenient):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-async def keep_long_integers(request: Request, response_format: ResponseFormat) -> None:
-    """The codec reads JSON's integers of over 64 bits as floats, but a schema must have them exactly."""
-    body = await request.body()
-
-    def read_again() -> Any:
-        return json.loads(bytes(body))["response_format"]["json_schema"].get("schema") or {}
-
-    if response_format.json_schema and formats(request)[0] == wire.JSON and _LONG_INTEGER.search(body):
-        request.context.reserve(_OBJECT_BYTES_A_BYTE * len(body))
-        response_format.json_schema.definition = await request.context.offload(read_again)
-
-
-class GenerationCall(OpenAIBody):
+class SampledCall(OpenAIBody):
     """`temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` default to the model's own settings."""
 
+    has_schemas: ClassVar = True
     ignored: ClassVar = {"store", "prompt_cache_options", "prompt_cache_retention", "service_tier"}
 
-    max_tokens: TokenLimit | None = None
-    """The most tokens of each choice. With none, or -1, it ends where the context is full at the latest."""
-    max_completion_tokens: TokenLimit | None = None
-    """The same, and wins over `max_tokens`."""
     temperature: float = Field(default=1, ge=0, le=100)
     """0 always takes the likeliest token."""
     top_p: float = Field(default=1, ge=0, le=1)
@@ -106,8 +84,6 @@ class GenerationCall(OpenAIBody):
     """A choice ends before the first of these."""
     stop_token_ids: list[int] = Field(default=[], max_length=256)
     """It also ends at any of these tokens, which adds nothing to its text."""
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    """How many choices to make for each prompt."""
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(default=1, gt=0, allow_inf_nan=False)
@@ -117,10 +93,8 @@ class GenerationCall(OpenAIBody):
     """By token id, what is added to its logit."""
     ignore_eos: bool = False
     """Go on after the model's end token."""
-    response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
-    """Reply with server-sent events: a chunk in each, and then `[DONE]`."""
-    stream_options: StreamOptions = StreamOptions()
+    """Reply with server-sent events."""
     user: Label = None
     """Requests share cached prompts only if they agree in this, and in the next four."""
     safety_identifier: Label = None
@@ -130,22 +104,34 @@ class GenerationCall(OpenAIBody):
     """Only its `user_id` counts."""
 
     def as_request(
-        self, caller: Hashable, prompts: Mapping[str, Chat | str | list[int]], logprobs: int | None
+        self, caller: Hashable, prompts: Mapping[str, Chat | str | list[int]], logprobs: int | None = None, **more: Any
     ) -> GenerationRequest:
+        """`more` is the request's other fields, such as `max_tokens` and `schema`, which each dialect names its way."""
         user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
         bias = {int(token): value for token, value in self.logit_bias.items()}
         sampling = self.model_dump(include=_SAMPLING & self.model_fields_set)
-        return GenerationRequest(
+        request = GenerationRequest(
             prompts,
-            n=self.n,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
             sampling=sampling | {"logit_bias": bias, "logprobs": logprobs},
             seed=self.seed,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
-            schema=self.response_format.enforced_schema,
             caller=caller,
             cache_scope=(self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user, user_id),
             is_streamed=self.stream,
         )
+        return replace(request, **more)
+
+
+class GenerationCall(SampledCall):
+    __doc__ = SampledCall.__doc__
+
+    max_tokens: TokenLimit | None = None
+    """The most tokens of each choice. With none, or -1, it ends where the context is full at the latest."""
+    max_completion_tokens: TokenLimit | None = None
+    """The same, and wins over `max_tokens`."""
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    """How many choices to make for each prompt."""
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream_options: StreamOptions = StreamOptions()

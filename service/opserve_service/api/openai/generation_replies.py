@@ -14,7 +14,7 @@ from ...http.request import Request
 from ...tasks import TextModel, Vocabulary
 from ...tasks.generate import Chat, Event, Text, Usage, collect, generate
 from ..codec import formats
-from .generation_calls import GenerationCall, keep_long_integers
+from .generation_calls import GenerationCall
 
 Json = dict[str, Any]
 
@@ -49,8 +49,9 @@ async def answer(
     logprobs: int | None,
     form: Form,
 ) -> Reply | EventStream:
-    await keep_long_integers(request, body.response_format)
-    events = generate(request.context, model, body.as_request(request.caller, prompts, logprobs))
+    max_tokens, schema = body.max_completion_tokens or body.max_tokens, body.response_format.enforced_schema
+    asked = body.as_request(request.caller, prompts, logprobs, n=body.n, max_tokens=max_tokens, schema=schema)
+    events = generate(request.context, model, asked)
     head = {
         "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
         "object": form.chunk_object if body.stream else form.whole_object,
@@ -69,7 +70,7 @@ async def answer(
 
     if not body.stream:
         return await _whole(request, head, events, choice)
-    silent = (Text(index, "", [], [], None) for index in range(len(prompts) * body.n))
+    silent = (Text(index, [], [], []) for index in range(len(prompts) * body.n))
     openings = [choice(text) | form.opening for text in silent] if form.opening else []
     chunks = _chunks(head, events, choice, openings, logprobs is not None, body.stream_options.include_usage)
     return await EventStream.begin(chunks)

@@ -1,8 +1,8 @@
 """A choice is one sequence as its caller sees it: text, and a reason to end."""
 
-from ...scheduler.generation import Finish, Token
+from ...scheduler.generation import Token
 from .detokenizer import Detokenizer
-from .events import Text
+from .events import Content, Finish, Text
 
 
 class Choice:
@@ -18,16 +18,16 @@ class Choice:
         self.tokens, self.last_token_time = self.tokens + 1, token.time
         offset = self._detokenizer.length
         text = "" if token.is_end else self._detokenizer.add(token.sample.token)
-        return self._tell(Text(self._index, text, [token.sample], [offset], token.finish))
+        return self._tell(text, Text(self._index, [], [token.sample], [offset], token.finish))
 
     def cut(self) -> Text:
-        return self._tell(Text(self._index, "", [], [], "length"))
+        return self._tell("", Text(self._index, [], [], [], "length"))
 
-    def _tell(self, event: Text) -> Text:
+    def _tell(self, text: str, event: Text) -> Text:
         if event.finish or self._detokenizer.has_stopped:
-            text = event.text + self._detokenizer.end()
+            text = text + self._detokenizer.end()
             self.finish = "stop" if self._detokenizer.has_stopped else event.finish
-            event = event._replace(text=text, finish=self.finish)
+            event = event._replace(finish=self.finish)
         if self.pieces is not None:
-            self.pieces.append(event.text)
-        return event
+            self.pieces.append(text)
+        return event._replace(pieces=[Content(text)] if text else [])

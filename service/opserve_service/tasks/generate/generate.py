@@ -1,7 +1,6 @@
 """The task itself: read the prompts, run their sequences, and tell their tokens as text."""
 
 import asyncio
-import hashlib
 from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -44,8 +43,7 @@ async def generate(
         prompts = [await read_prompt(context, model, given, where, logits) for where, given in request.prompts.items()]
         grammar, choices = await context.offload(prepare, prompts)
     is_watched = request.is_streamed or bool(request.stop or model.text.stop)
-    scope = hashlib.sha256(repr(request.cache_scope).encode()).digest()  # the cache keeps it, however long it is
-    generation = Generation(paged, request.caller, scope, list(choices), is_watched)
+    generation = Generation(paged, request.caller, request.scope_digest, list(choices), is_watched)
 
     timings = context.timings
     try:
@@ -58,7 +56,7 @@ async def generate(
         timings.input_tokens = sum(first.prompt_length for first in firsts)
         timings.cached_tokens = sum(first.cached_tokens for first in firsts)
         timings.output_tokens = sum(choice.tokens for choice in choices.values())
-    yield [Usage(timings.input_tokens, timings.cached_tokens, timings.output_tokens)]
+    yield [Usage(timings.input_tokens, timings.cached_tokens, timings.output_tokens, 0)]
 
 
 async def _events(

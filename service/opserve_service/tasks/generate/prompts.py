@@ -1,5 +1,7 @@
 """From a chat, a text or token ids to a prompt that the model can take."""
 
+import sys
+
 import numpy as np
 
 from opserve.errors import Invalid
@@ -37,6 +39,12 @@ async def read_prompt(
     return tokens
 
 
+async def chat_tokens(context: RequestContext, model: TextModel, chat: Chat, where: str) -> list[int]:
+    """A chat's whole prompt, even if the model has no room for it."""
+    tokens: list[int] = (await _rendered(context, model, chat, where, sys.maxsize)).tolist()
+    return tokens
+
+
 def _framed(model: TextModel, text: str, enough: int) -> Steps[Array]:
     [ids] = yield from model.tokenizer.encode([text], enough)
     return np.asarray(model.tokenizer.single.fill(ids)[0])
@@ -46,11 +54,15 @@ async def _rendered(context: RequestContext, model: TextModel, chat: Chat, where
     if model.template is None:
         raise Invalid(f'"{model.name}" has no chat template: send its prompt to /v1/completions', "model")
     window = model.text.max_tokens
-    chars = sum(len(str(value)) for fields in (*chat.messages, chat.variables) for value in fields.values())
+    messages = [
+        {"role": message.role, "content": message.content} | ({"name": message.name} if message.name else {})
+        for message in chat.messages
+    ]
+    chars = sum(len(str(value)) for fields in (*messages, chat.variables) for value in fields.values())
     if chars > max(_CHARS_A_TOKEN * window, _ALWAYS_RENDERED_CHARS):
         raise _overflow(f"the messages have {chars} characters", window, where)
     async with context.holding(model.template.turn):
-        return await context.offload_steps(model.template.prompt(chat.messages, chat.variables, enough))
+        return await context.offload_steps(model.template.prompt(messages, chat.variables, enough))
 
 
 def _overflow(found: str, window: int, where: str) -> Invalid:

@@ -1,16 +1,50 @@
 """What any dialect asks of a generator."""
 
+import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from .events import Call
+
+MAX_MESSAGES, MAX_PARTS, MAX_TOOLS = 10_000, 50_000, 512
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    """Of its author."""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    """An assistant's."""
+    call_id: str = ""
+    """The call whose result a tool's message is."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    """The JSON schema of its arguments, if it takes any."""
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Mapping[str, Any]]
-    """As a template reads them, each with a `role` and a `content`."""
+    messages: Sequence[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)
     """More for the template."""
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    allowed_tools: Sequence[str] | None = None
+    """The names of the only tools that may be called now. The prompt shows all, and so stays in the cache."""
+    parallel_calls: bool = True
+    reasoning_effort: str | None = None
+    """ "none" turns reasoning off. Any other turns it on if the template has a switch, and is shown to the template."""
+    continues: bool = False
+    """The reply goes on with the last message, which is an assistant's."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +68,8 @@ class GenerationRequest:
     """Nor do a caller's requests whose scopes differ."""
     is_streamed: bool = False
     """Whether the reader wants each event at once, and keeps none."""
+
+    @property
+    def scope_digest(self) -> bytes:
+        """What the cache keeps of the scope, however long that is."""
+        return hashlib.sha256(repr(self.cache_scope).encode()).digest()
