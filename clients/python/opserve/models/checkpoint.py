@@ -27,6 +27,7 @@ class Weight(NamedTuple):
 
 class Checkpoint(ABC):
     has_outputs_first: ClassVar[bool] = False  # in every matrix, even in a family that stores them the other way
+    has_whole_gains: ClassVar[bool] = False  # even in a family that stores a norm's gain less 1
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...

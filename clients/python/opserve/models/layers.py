@@ -1,6 +1,7 @@
 """Layers with weights, as nodes of a graph. A layer is named as in the checkpoint, and so are its constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from .._graph import Graph, Value
 from ..errors import Invalid
@@ -28,11 +29,12 @@ def activation(config: Settings, key: str, default: str) -> Activation:
 class Layers:
     """Activations are float32. Weights keep the checkpoint's format, which the engine widens as it reads them.
 
-    A weight's name may have `prefix` before it in the checkpoint. `namespace` sets a second checkpoint's apart.
+    A weight's name may follow one of `prefixes` in the checkpoint. `namespace` sets a second checkpoint's apart.
     """
 
-    def __init__(self, graph: Graph, checkpoint: Checkpoint, prefix: str = "", namespace: str = "") -> None:
-        self.graph, self._checkpoint, self._prefix, self._namespace = graph, checkpoint, prefix, namespace
+    def __init__(self, graph: Graph, checkpoint: Checkpoint, prefixes: Sequence[str] = (), namespace: str = "") -> None:
+        self.graph, self._checkpoint = graph, checkpoint
+        self._prefixes, self._namespace = prefixes, namespace
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) is not None
@@ -45,6 +47,13 @@ class Layers:
 
     def weight(self, name: str) -> Value:
         return self._widened(self._constant(name), name)
+
+    def joined(self, names: Sequence[str]) -> Value:
+        """Weights of one shape and format, one below the other. They are widened as one, however many they are."""
+        formats = [(x.shape, x.data.dtype, x.block_format) for x in map(self._stored, names)]
+        if odd := next((name for name, own in zip(names, formats, strict=True) if own != formats[0]), None):
+            raise Invalid(f"the weights {names[0]} and {odd} must have the same shape and type")
+        return self._widened(self.graph.concat([self._constant(name) for name in names], axis=0), names[0])
 
     def bias(self, layer: str) -> Value | None:
         return self.weight(f"{layer}.bias") if self.takes_bias(layer) and self.has(f"{layer}.bias") else None
@@ -69,12 +78,15 @@ class Layers:
             return self.linear(x, layer)
         return self.biased(x @ self.weight(f"{layer}.weight"), layer)
 
-    def split_linear(self, x: Value, layer: str, count: int) -> list[Value]:
-        """Several layers whose weights are stored as one. Each is a product of its own, to fuse with what follows."""
+    def split_linear(self, x: Value, layer: str, parts: int | Sequence[int]) -> list[Value]:
+        """Several layers whose weights are stored as one: so many equal parts, or parts with these numbers of outputs.
+
+        Each is a product of its own, to fuse with what follows.
+        """
         g, bias = self.graph, self.bias(layer)
-        weights = g.split(self.weight(f"{layer}.weight"), num_outputs=count)
-        parts = [g.matmul(x, weight, transpose_b=True) for weight in weights]
-        return parts if bias is None else [a + b for a, b in zip(parts, g.split(bias, num_outputs=count), strict=True)]
+        split = partial(g.split, num_outputs=parts) if isinstance(parts, int) else partial(g.split, split=list(parts))
+        products = [g.matmul(x, weight, transpose_b=True) for weight in split(self.weight(f"{layer}.weight"))]
+        return products if bias is None else [a + b for a, b in zip(products, split(bias), strict=True)]
 
     def biased(self, x: Value, layer: str) -> Value:
         bias = self.bias(layer)
@@ -85,6 +97,11 @@ class Layers:
 
     def rms_norm(self, x: Value, layer: str, epsilon: float) -> Value:
         return self.graph.rms_norm(x, self.weight(f"{layer}.weight"), epsilon=epsilon)
+
+    def offset_rms_norm(self, x: Value, layer: str, epsilon: float) -> Value:
+        """One whose gain is 1 + its weight."""
+        gain = self.weight(f"{layer}.weight")
+        return self.graph.rms_norm(x, gain if self._checkpoint.has_whole_gains else gain + 1, epsilon=epsilon)
 
     def _constant(self, name: str) -> Value:
         own = self._namespace + self._required_name(name)
@@ -101,7 +118,7 @@ class Layers:
 
     def _stored_name(self, name: str) -> str | None:
         tensorflow = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
-        spellings = (prefix + spelling for prefix in (self._prefix, "") for spelling in (name, tensorflow))
+        spellings = (prefix + spelling for prefix in (*self._prefixes, "") for spelling in (name, tensorflow))
         return next((spelling for spelling in spellings if spelling in self._checkpoint), None)
 
     def _required_name(self, name: str) -> str:

@@ -9,7 +9,7 @@ from .._graph import Graph, Value
 from ..errors import Invalid, Unreachable
 from ..text import TASKS, Scores, Task, TextConfig
 from .checkpoint import Checkpoint, SafetensorsCheckpoint
-from .families import FAMILIES
+from .families import family_of
 from .folder import Folder
 from .generation import GenerationSettings
 from .modules import Modules
@@ -24,6 +24,7 @@ _TASKS: dict[str, Task] = {
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "tag",
     "ForCausalLM": "generate",
+    "ForConditionalGeneration": "generate",  # of which the text model is read
     "LMHeadModel": "generate",
     "ForMaskedLM": "embed",
     "ForPreTraining": "embed",
@@ -75,9 +76,10 @@ class _Loader:
         name = join(modules.directory, "config.json")
         if (adapter := join(modules.directory, "adapter_config.json")) in folder:
             raise unsupported(f"An adapter ({adapter})", "Merge it into its base model, and save that in a new folder.")
-        self._config = config = Settings(folder.json(name), folder.title(name))
-        self._family = FAMILIES[config.choice("model_type", FAMILIES)]
-        self._check_config()
+        config = Settings(folder.json(name), folder.title(name))
+        self._family = family_of(config)
+        self._config = config = self._family.read_config(config)
+        self._family.check_config(config)
         self._architecture = next(iter(config.items("architectures", str)), "")
         self._task, self._task_is_given = task or self._task_of_folder(), task is not None
         if self._task == "embed" and not modules.are_listed:
@@ -104,15 +106,6 @@ class _Loader:
         head = {"embed": self._embedder, "generate": self._generator}.get(self._task, self._classifier)
         graph.text = head(model, hidden, text)
         return graph
-
-    def _check_config(self) -> None:
-        config, causal = self._config, self._family.causal
-        if any(name.startswith("AutoModel") for name in config.section("auto_map").data):
-            raise unsupported(f'A model with code of its own ("auto_map" in {config.where})')
-        if "quantization_config" in config:
-            raise unsupported("A quantized checkpoint", "Use the unquantized model, with a precision.")
-        config.expect(add_cross_attention=False, pruned_heads=None, per_layer_config=None, is_causal=causal)
-        config.expect(**{"use_bidirectional_attention" if causal else "is_decoder": False})
 
     def _task_of_folder(self) -> Task:
         if self._modules.kind == "CrossEncoder":

@@ -11,31 +11,39 @@ from .._graph import Value
 from ..errors import Invalid
 from .settings import Settings
 
+Rotation = Callable[[Value, int], Value]  # of [batch, length, features], with so many heads
+
 
 class Rope(NamedTuple):
     frequencies: wire.Array  # radians a position, for each pair of a head's features
     max_tokens: int
     amplitude: float = 1
+    is_partial: bool = False  # whether a head has further features, which do not turn
 
-    def at(self, positions: Value) -> Callable[[Value, int], Value]:
-        """What turns [batch, length, features] of so many heads. A table for each position would take megabytes."""
+    def at(self, positions: Value) -> Rotation:
+        """A table for each position would take megabytes."""
         g = positions.graph
         angles = g.cast(positions, "float32")[..., None] * self.frequencies.astype(np.float32)
         cos, sin = (x if self.amplitude == 1 else x * self.amplitude for x in (g.cos(angles), g.sin(angles)))
-        return lambda x, heads: g.rotary_embedding(x, cos, sin, num_heads=heads)
+        turned = 2 * len(self.frequencies) if self.is_partial else 0
+        return lambda x, heads: g.rotary_embedding(x, cos, sin, num_heads=heads, rotary_embedding_dim=turned)
 
 
-def read_rope(config: Settings, parameters: Settings, theta: float, head_size: int) -> Rope:
-    """`parameters` is the config's `rope_parameters`, or its older `rope_scaling`. `theta` holds if they have none."""
-    for settings in (config, parameters):
+def read_rope(config: Settings, parameters: Settings, theta: float, head_size: int, in_part: bool = False) -> Rope:
+    """`parameters` is the config's `rope_parameters`, or its older `rope_scaling`. `theta` holds if they have none.
+
+    `in_part` says whether the family heeds `partial_rotary_factor`, and turns only the first features of a head.
+    """
+    for settings in () if in_part else (config, parameters):
         settings.expect(partial_rotary_factor=1)
     parameters.expect(full_attention=None, sliding_attention=None)
-    if head_size % 2:
-        raise Invalid(f"{config.where} gives a head {head_size} features, but rotary positions turn them in pairs")
+    turned = int(head_size * (config | parameters).number("partial_rotary_factor", 1, above=0, most=1))
+    if turned % 2 or not turned:
+        raise Invalid(f"{config.where} gives a head {turned} features to turn, but rotary positions turn them in pairs")
     # In float32 and in this order, as models were trained: far into a context, the last bit shows.
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    exponents = np.arange(0, turned, 2, dtype=np.float32) / turned
     periods = (parameters.number("rope_theta", theta, above=1) ** exponents.astype(np.float64)).astype(np.float32)
-    plain = Rope(1 / periods, config.size("max_position_embeddings"))
+    plain = Rope(1 / periods, config.size("max_position_embeddings"), is_partial=turned < head_size)
     kind = parameters.choice("rope_type" if "rope_type" in parameters else "type", _SCALINGS, "default")
     trained = "original_max_position_embeddings"
     whole = Settings({"rope_theta": theta, trained: plain.max_tokens}, parameters.where) | parameters
@@ -90,7 +98,7 @@ def _longrope(rope: Rope, parameters: Settings) -> Rope:
         raise Invalid(f'"short_factor" in {parameters.where} must have {len(rope.frequencies)} numbers above 0')
     factor = parameters.number("factor", rope.max_tokens / trained, above=0)
     amplitude = parameters.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)), above=0)
-    return Rope(rope.frequencies / np.array(factors, np.float32), trained, amplitude)
+    return Rope(rope.frequencies / np.array(factors, np.float32), trained, amplitude, rope.is_partial)
 
 
 _SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {

@@ -1,8 +1,9 @@
 """What the families share: a model's inputs, its attention, and the heads that read its hidden states."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from .._graph import Graph, Value
 from ..errors import Invalid
@@ -12,11 +13,20 @@ from .layers import Layers
 from .settings import Settings, unsupported
 
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
+# Where a config has a `text_config`, these are the outer one's to say.
+_OF_THE_WHOLE = (
+    *("model_type", "architectures", "id2label", "num_labels", "problem_type"),
+    *("tie_word_embeddings", "eos_token_id", "pad_token_id"),
+)
 
 
 class Transformer(Layers, ABC):
+    model_types: ClassVar[Sequence[str]]
+    defaults: ClassVar[dict[str, Any]] = {}  # for what config.json leaves out
     prefix: ClassVar[str]  # before the body's weights, in a checkpoint that has a head
     causal: ClassVar[bool] = False
+    rotates_in_part: ClassVar[bool] = False  # whether `partial_rotary_factor` applies
+    replaces_own_code: ClassVar[bool] = False  # whether it computes what the code in published folders does
     # What config.json calls these, where families differ.
     width_key: ClassVar[str] = "hidden_size"
     heads_key: ClassVar[str] = "num_attention_heads"
@@ -24,11 +34,36 @@ class Transformer(Layers, ABC):
     positions_key: ClassVar[str] = "max_position_embeddings"
     token_embeddings: str = "embeddings.word_embeddings"
 
+    def __init_subclass__(cls, model_types: Sequence[str] = ()) -> None:
+        """`model_types` are config.json's. They are not inherited."""
+        cls.model_types = model_types
+
     def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
-        super().__init__(graph, checkpoint, self.prefix)
+        beside_a_tower = f"{self.prefix}language_model.", f"language_model.{self.prefix}", "language_model."
+        super().__init__(graph, checkpoint, [self.prefix, *beside_a_tower])
         self.config = config = config | self._under_own_names(config)
         self.heads, self.depth = config.size(self.heads_key), config.size(self.depth_key)
         self.ids, self.mask = self.input("input_ids"), self.input("attention_mask")
+
+    @classmethod
+    def fits(cls, config: Settings) -> bool:
+        """For a subclass that declares its base's model type, and serves only some of those models."""
+        return True
+
+    @classmethod
+    def read_config(cls, config: Settings) -> Settings:
+        """The text model's settings, with the defaults. It runs before any weights are downloaded."""
+        whole = {key: config.data[key] for key in _OF_THE_WHOLE if key in config}
+        return Settings(cls.defaults | config.data | config.section("text_config").data | whole, config.where)
+
+    @classmethod
+    def check_config(cls, config: Settings) -> None:
+        if not cls.replaces_own_code and any(name.startswith("AutoModel") for name in config.section("auto_map").data):
+            raise unsupported(f'A model with code of its own ("auto_map" in {config.where})')
+        if "quantization_config" in config:
+            raise unsupported("A quantized checkpoint", "Use the unquantized model, with a precision.")
+        config.expect(add_cross_attention=False, pruned_heads=None, per_layer_config=None, is_causal=cls.causal)
+        config.expect(**{"use_bidirectional_attention" if cls.causal else "is_decoder": False})
 
     @cached_property
     def head_size(self) -> int:
@@ -94,11 +129,11 @@ class Transformer(Layers, ABC):
             raise Invalid(f'{layer}.weight has {rows} rows, but "{self.positions_key}" in config.json is {stated}')
         return self.embedding(self.positions, layer)
 
-    def split_heads(self, x: Value, heads: int | None = None) -> Value:
-        return self.graph.reshape(x, [0, 0, heads or self.heads, self.head_size])
+    def split_heads(self, x: Value, heads: int | None = None, size: int | None = None) -> Value:
+        return self.graph.reshape(x, [0, 0, heads or self.heads, size or self.head_size])
 
-    def join_heads(self, x: Value, heads: int | None = None) -> Value:
-        return self.graph.reshape(x, [0, 0, (heads or self.heads) * self.head_size])
+    def join_heads(self, x: Value, heads: int | None = None, size: int | None = None) -> Value:
+        return self.graph.reshape(x, [0, 0, (heads or self.heads) * (size or self.head_size)])
 
     def attend(
         self,
@@ -119,9 +154,9 @@ class Transformer(Layers, ABC):
         )
         return self.join_heads(attended)
 
-    def layer_types(self) -> list[str]:
+    def layer_types(self, known: Collection[str] = LAYER_TYPES) -> list[str]:
         """Those that config.json lists, as it has since transformers 4.53."""
-        listed = [self.config.one_of("layer_types", x, LAYER_TYPES) for x in self.config.items("layer_types", str)]
+        listed = [self.config.one_of("layer_types", x, known) for x in self.config.items("layer_types", str)]
         if listed and len(listed) != self.depth:
             raise Invalid(f'config.json has {self.depth} layers, but {len(listed)} "layer_types"')
         return listed

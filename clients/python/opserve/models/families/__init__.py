@@ -1,28 +1,22 @@
-"""One module for each family of models."""
+"""One module for each family of models. A class is found by the `model_types` that it declares."""
 
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
+
+from ..settings import Settings
 from ..transformer import Transformer
-from .bert import Bert
-from .distilbert import DistilBert
-from .gpt2 import Gpt2
-from .llama import Llama
-from .mistral import Mistral
-from .modernbert import ModernBert
-from .mpnet import MpNet
-from .qwen import Qwen2, Qwen3
-from .roberta import Roberta
 
-# By config.json's `model_type`.
-FAMILIES: dict[str, type[Transformer]] = {
-    "bert": Bert,
-    "roberta": Roberta,
-    "xlm-roberta": Roberta,
-    "camembert": Roberta,
-    "distilbert": DistilBert,
-    "mpnet": MpNet,
-    "modernbert": ModernBert,
-    "llama": Llama,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "gpt2": Gpt2,
-}
+
+@cache
+def families() -> list[type[Transformer]]:
+    """Subclasses come before their bases."""
+    modules = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__))
+    found = (x for module in modules for x in vars(module).values() if isinstance(x, type))
+    return sorted(dict.fromkeys(x for x in found if Transformer in x.__mro__[1:]), key=lambda x: -len(x.__mro__))
+
+
+def family_of(config: Settings) -> type[Transformer]:
+    declared = [(name, family) for family in families() for name in family.model_types]
+    model_type = config.choice("model_type", sorted({name for name, _ in declared}))
+    return next(family for name, family in declared if name == model_type and family.fits(config))

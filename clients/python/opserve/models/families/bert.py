@@ -5,7 +5,7 @@ from ..layers import activation
 from ..transformer import Transformer
 
 
-class Bert(Transformer):
+class Bert(Transformer, model_types=["bert"]):
     prefix = "bert."
 
     def hidden_states(self) -> Value:

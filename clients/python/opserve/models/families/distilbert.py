@@ -7,7 +7,7 @@ from ..transformer import Transformer
 _EPSILON = 1e-12
 
 
-class DistilBert(Transformer):
+class DistilBert(Transformer, model_types=["distilbert"]):
     prefix = "distilbert."
     width_key, heads_key, depth_key = "dim", "n_heads", "n_layers"
 

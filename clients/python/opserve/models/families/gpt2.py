@@ -5,7 +5,7 @@ from ..layers import activation
 from ..transformer import Decoder
 
 
-class Gpt2(Decoder):
+class Gpt2(Decoder, model_types=["gpt2"]):
     prefix = "transformer."
     width_key, heads_key, depth_key, positions_key = "n_embd", "n_head", "n_layer", "n_positions"
     token_embeddings = "wte"

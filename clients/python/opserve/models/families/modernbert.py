@@ -10,7 +10,7 @@ _THETAS = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta",
 _BIASES = {".attn.": "attention_bias", ".mlp.": "mlp_bias", "norm": "norm_bias", "head.dense": "classifier_bias"}
 
 
-class ModernBert(Transformer):
+class ModernBert(Transformer, model_types=["modernbert"]):
     prefix = "model."
     token_embeddings = "embeddings.tok_embeddings"
 

@@ -12,7 +12,7 @@ from .roberta import Roberta
 _BUCKETS, _FARTHEST = 32, 128
 
 
-class MpNet(Roberta):
+class MpNet(Roberta, model_types=["mpnet"]):
     prefix = "mpnet."
     pad_id = 1
 

@@ -7,7 +7,7 @@ from ..transformer import SLIDING
 from .llama import Llama
 
 
-class Qwen2(Llama):
+class Qwen2(Llama, model_types=["qwen2"]):
     def window(self, layer: int) -> int | None:
         unbounded = self.config.data.get("sliding_window", ...) is None  # a null, and not a setting left out
         if unbounded or not self.config.get("use_sliding_window", False):
@@ -20,7 +20,7 @@ class Qwen2(Llama):
         return layer.endswith(("score", "q_proj", "k_proj", "v_proj"))
 
 
-class Qwen3(Qwen2):
+class Qwen3(Qwen2, model_types=["qwen3"]):
     @cached_property
     def head_size(self) -> int:
         return self.config.size("head_dim", 128)
@@ -29,5 +29,4 @@ class Qwen3(Qwen2):
         return ".mlp." not in layer and Llama.takes_bias(self, layer)
 
     def query_or_key(self, x: Value, stem: str, heads: int) -> Value:
-        by_head = self.split_heads(super().query_or_key(x, stem, heads), heads)
-        return self.join_heads(self.norm(by_head, f"{stem}_norm"), heads)
+        return self.normed_heads(x, f"{stem}_norm", heads)

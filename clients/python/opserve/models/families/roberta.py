@@ -6,7 +6,7 @@ from ..._graph import Value
 from .bert import Bert
 
 
-class Roberta(Bert):
+class Roberta(Bert, model_types=["roberta", "xlm-roberta", "camembert"]):
     prefix = "roberta."
 
     @property

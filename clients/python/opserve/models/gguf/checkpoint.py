@@ -13,7 +13,7 @@ _MOST_NUMBERS = 4096  # one for each pair of a head's features
 
 
 class GgufCheckpoint(Checkpoint):
-    has_outputs_first = True
+    has_outputs_first = has_whole_gains = True
 
     def __init__(self, tensors: dict[str, ReaderTensor], architecture: MODEL_ARCH, depth: int) -> None:
         if 4 * depth > len(tensors):
