@@ -14,7 +14,7 @@ PROJECT := $(if $(WHEEL),$(WHEEL),--config-settings build-dir=build --editable .
 # The tests start many servers, and each would otherwise compile all of its Python again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-models lint docs bench soak
+.PHONY: serve test test-models test-browser lint docs bench soak
 
 serve: $(VENV)/.project
 	$(BIN)/opserve serve $(ARGS)
@@ -29,6 +29,10 @@ test: $(VENV)/.test
 test-models: $(VENV)/.test $(VENV)/.models
 	$(BIN)/pytest tests/models tests/onnx_import/test_minilm.py tests/engine/test_batching_models.py \
 	  tests/sdk/test_examples.py --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# The pages, in the `chromium` and `chromedriver` on PATH.
+test-browser: $(VENV)/.test $(VENV)/.browser
+	$(BIN)/pytest tests/browser $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.models
 	$(BIN)/ruff check

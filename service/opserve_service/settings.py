@@ -59,9 +59,21 @@ def _named_source(given: str) -> str:
     return f"{name}={source}"
 
 
+def _origin(given: str) -> str:
+    """As a browser writes it: with no last slash, and no port that is its scheme's own."""
+    parts = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?/?", given.lower())
+    if not parts:
+        if given == "*":
+            return given
+        raise ValueError(f"{given!r} is not an origin: a scheme, a host and no path, as in https://app.example")
+    scheme, host, port = parts.groups("")
+    return f"{scheme}://{host}{'' if (scheme, port) in (('http', ':80'), ('https', ':443')) else port}"
+
+
 Sources = Annotated[list[Annotated[str, AfterValidator(_named_source)]], NoDecode, BeforeValidator(_split_sources)]
 Drafts = Annotated[list[Annotated[str, AfterValidator(_draft_source)]], NoDecode, BeforeValidator(_split_sources)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Origins = Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, BeforeValidator(_split)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -117,6 +129,8 @@ class Settings(BaseSettings):
     """Serve beyond loopback with no key."""
     allowed_hosts: Words = []
     """Further host names to accept in Host and Origin, such as a proxy's."""
+    allowed_origins: Origins = []
+    """Web pages that may call the server, such as https://app.example; or * for any, on a server with keys."""
     tls_cert: FilePath | None = None
     """A PEM certificate chain: serve HTTPS."""
     tls_key: FilePath | None = None
@@ -207,6 +221,8 @@ class Settings(BaseSettings):
             raise ValueError("--tls-key needs --tls-cert")
         if self.no_auth and self.has_keys:
             raise ValueError("--no-auth cannot be given with --api-key or --key-file")
+        if "*" in self.allowed_origins and not self.has_keys:
+            raise ValueError("--allowed-origins '*' needs --api-key or --key-file, or any web page could use the store")
         if not (is_loopback(self.host) or self.has_keys or self.no_auth):
             raise ValueError(f"listening on {self.host!r} needs --api-key or --key-file, or an explicit --no-auth")
         return self

@@ -231,7 +231,7 @@ def test_no_schema_of_the_openapi_document_is_named_after_its_module(server):
 
 
 def test_unknown_routes_and_methods_get_json_errors(server):
-    for path in ("/", "/v1/nothing", "/v1/ops/add/", "/v1/info%0A", "/%FF"):
+    for path in ("/v1", "/v1/nothing", "/v1/ops/add/", "/v1/info%0A", "/%FF"):
         error_of(server.http.get(path), 404, "not_found")
     reply = server.http.get("/v1/run")
     error_of(reply, 405, "method_not_allowed")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from opserve_service.api import ROUTES
+from opserve_service.settings import Settings
 from tests.support import Server, wait_until
 from tests.support.calls import ADD, RawConnection, call, error_of, head, node
 
@@ -38,10 +39,10 @@ def locked(tmp_path_factory):
         yield server
 
 
-def test_everything_but_health_and_the_docs_page_needs_a_key(locked):
+def test_everything_but_health_and_the_pages_needs_a_key(locked):
     with httpx.Client(base_url=locked.url, trust_env=False) as anonymous:
         answered = {route.path for route in ROUTES if anonymous.request(route.method, route.path).status_code != 401}
-        assert answered == {"/docs", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
+        assert answered == {"/", "/docs", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
         reply = anonymous.get("/no/such/route")
     error_of(reply, 401, "unauthorized")
     assert reply.headers["www-authenticate"] == "Bearer"
@@ -50,6 +51,14 @@ def test_everything_but_health_and_the_docs_page_needs_a_key(locked):
 @pytest.mark.parametrize("given", ["", "Bearer", "Bearer root-ke", "Bearer root-key2", "Basic root-key", "root-key"])
 def test_a_wrong_key_is_refused(locked, given):
     error_of(locked.http.get("/v1/info", headers={"authorization": given}), 401, "unauthorized")
+
+
+@pytest.mark.parametrize(
+    ("authorization", "key", "status"),
+    [("", "root-key", 200), ("Bearer another", "root-key", 200), ("Bearer root-key", "another", 200), ("", "x", 401)],
+)
+def test_a_key_may_come_as_x_api_key(locked, authorization, key, status):
+    assert locked.http.get("/v1/info", headers={"authorization": authorization, "x-api-key": key}).status_code == status
 
 
 @pytest.mark.parametrize(
@@ -120,8 +129,9 @@ def test_the_docs_page_opens_with_no_key_and_under_any_prefix(locked):
     assert urljoin("https://ops.example/team/openapi.json", server["url"]) == "https://ops.example/team/"
 
 
-def test_the_docs_page_loads_nothing_and_may_run_only_its_own_script(server):
-    page = server.http.get("/docs")
+@pytest.mark.parametrize(("path", "links"), [("/", ["docs"]), ("/docs", [".", "openapi.json"])])
+def test_a_page_loads_nothing_and_may_run_only_its_own_script(server, path, links):
+    page = server.http.get(path)
     inline = dict(re.findall(r"<(style|script)\b[^>]*>(.*?)</\1>", page.text, re.DOTALL))
     hashes = {kind: f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'" for kind, text in inline.items()}
     assert dict(rule.split(" ", 1) for rule in page.headers["content-security-policy"].split("; ")) == {
@@ -130,8 +140,8 @@ def test_the_docs_page_loads_nothing_and_may_run_only_its_own_script(server):
         "connect-src": "'self'",
         "require-trusted-types-for": "'script'",
     } | dict.fromkeys(["default-src", "base-uri", "form-action", "frame-ancestors", "trusted-types"], "'none'")
-    assert re.findall(r'\b(?:src|href|action)="([^"]*)', page.text) == ["openapi.json"]
-    assert not re.search(r"://|url\(|\bimport\b", page.text)
+    assert re.findall(r'\b(?:src|href|action)="([^"]*)', page.text) == links
+    assert not re.search(r"(?<!hf)://|url\(|\bimport\b", page.text)
     assert not re.search(r"Storage|cookie|indexedDB", page.text), "the key stays in memory"
 
 
@@ -190,6 +200,32 @@ def test_more_hosts_can_be_allowed(start_server, flags, statuses):
     assert [server.http.get("/v1/info", headers=headers).status_code for headers in tried] == statuses
     for probe in "/health/live", "/health/ready", "/v2/health/ready":
         assert server.http.get(probe, headers={"host": "10.1.2.3:8000"}).status_code == 200
+
+
+def test_only_allowed_origins_may_call_and_read(start_server, locked):
+    server = start_server("--api-key", "key", "--allowed-origins", "HTTPS://App.Example:443/, http://localhost:3000")
+    asks = {"access-control-request-method": "PUT", "access-control-request-headers": "x-api-key", "authorization": ""}
+    for origin in "https://app.example", "http://localhost:3000":
+        preflight = server.http.options("/v1/graphs/a", headers=asks | {"origin": origin})
+        granted = [preflight.headers[f"access-control-allow-{what}"] for what in ("origin", "methods", "headers")]
+        assert (preflight.status_code, granted) == (200, [origin, "PUT", "x-api-key"])
+        for key, status in ("key", 200), ("wrong", 401):
+            reply = server.http.post("/v1/ops/add", json=ADD, headers=bearer(key) | {"origin": origin})
+            assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (status, origin)
+    foreign = "http://app.example", "https://app.example:8443", "https://app.example.other", "null"
+    for refusing, origin in [*((server, origin) for origin in foreign), (locked, "https://app.example")]:
+        reply = refusing.http.options("/v1/ops/add", headers=asks | {"origin": origin})
+        assert "--allowed-origins" in error_of(reply, 403, "forbidden")["error"]
+        assert "access-control-allow-origin" not in reply.headers
+
+
+@pytest.mark.parametrize(
+    ("origin", "cause"),
+    [("app.example", "a scheme"), ("https://app.example/chat", "no path"), ("null", "not an origin"), ("*", "api-key")],
+)
+def test_a_bad_allowed_origin_is_refused(origin, cause):
+    with pytest.raises(ValueError, match=cause):
+        Settings(allowed_origins=[origin])
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")

@@ -17,8 +17,8 @@ from ..http.request import Request
 from ..http.routing import Route, Routes
 from ..service import Service
 from .compute import OPS
-from .docs_page import page
 from .openai.errors import OpenAIError, error_form
+from .pages import page
 from .schemas import Error, OpCall
 
 Schema = dict[str, Any]
@@ -35,7 +35,7 @@ async def openapi_document(service: Service, request: Request) -> Reply:
 @routes.add("GET", "/docs", Role.ANYONE, raw=["text/html"])
 async def openapi_page(service: Service, request: Request) -> Reply:
     """This document as a page, which asks for a key if the server needs one."""
-    return page()
+    return page("docs")
 
 
 def document(table: Sequence[Route[Service]]) -> Schema:

@@ -1,7 +1,8 @@
-"""Who may call: API keys with roles, and the Host and Origin rules that keep web pages out."""
+"""Who may call: API keys with roles, and the Host and Origin rules that keep out web pages but those allowed."""
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -12,8 +13,13 @@ from urllib.parse import urlsplit
 from opserve.errors import Forbidden, Invalid, Unauthorized
 
 from ..settings import Settings, is_loopback
+from .replies import Headers, Reply
 
 log = logging.getLogger("opserve")
+
+PREFLIGHT = b"access-control-request-method"
+"""The header of the OPTIONS request by which a browser asks, with no key, whether a page may make a call."""
+_SHARED_WITH_ORIGIN = (b"access-control-expose-headers", b"*"), (b"vary", b"origin")
 
 
 class Role(StrEnum):
@@ -96,16 +102,19 @@ class Keys:
         self._callers, self._stamp = callers | self._given, stamp
         return faults
 
-    def identify(self, authorization: bytes) -> Caller:
+    def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
         if not self._required:
             return _KEYLESS
         for fault in self._refresh() if self._file else ():
             log.error(fault)
-        scheme, _, key = authorization.partition(b" ")
-        if scheme.lower() != b"bearer":
-            raise Unauthorized('this server needs an API key, sent as "Authorization: Bearer <key>"')
-        if caller := self._callers.get(_digest(key.strip())):
-            return caller
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        # Anthropic's client sends both when its environment also holds a key for another server.
+        keys = [key for key in (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key")) if key]
+        if not keys:
+            raise Unauthorized('this server needs an API key, sent as "Authorization: Bearer <key>" or "X-API-Key"')
+        for key in keys:
+            if caller := self._callers.get(_digest(key.strip())):
+                return caller
         raise Unauthorized("the API key is not one of this server's")
 
 
@@ -121,6 +130,7 @@ class Sites:
 
     def __init__(self, settings: Settings) -> None:
         self._allowed = frozenset(_host_name(host.rpartition("//")[2].encode()) for host in settings.allowed_hosts)
+        self._origins = frozenset(origin.encode() for origin in settings.allowed_origins)
         self._any_host = settings.has_keys or (settings.no_auth and not self._allowed)
 
     def check_host(self, host: bytes) -> None:
@@ -131,7 +141,23 @@ class Sites:
                     f"a server with no key does not answer for the Host {name[:100]!r}; see --allowed-hosts"
                 )
 
-    def check_origin(self, origin: bytes, host: bytes) -> None:
+    def check_origin(self, origin: bytes, host: bytes) -> Headers:
+        """What the reply must say for a browser to let that page read it. The server's own pages need nothing."""
+        if origin in self._origins or b"*" in self._origins:
+            allowed = origin if origin in self._origins else b"*"
+            return [(b"access-control-allow-origin", allowed), *_SHARED_WITH_ORIGIN]
         authority = origin.partition(b"://")[2].lower()
         if not authority or (authority != host.lower() and _host_name(authority) not in self._allowed):
-            raise Forbidden(f"the Origin {origin[:100].decode('latin-1')!r} is foreign; see --allowed-hosts")
+            raise Forbidden(f"the Origin {origin[:100].decode('latin-1')!r} is foreign; see --allowed-origins")
+        return []
+
+
+def preflight_reply(headers: Mapping[bytes, bytes]) -> Reply:
+    """An allowed page may send anything: it is then authorised as any caller is."""
+    granted = [
+        (b"access-control-allow-methods", headers[PREFLIGHT]),
+        (b"access-control-allow-headers", headers.get(b"access-control-request-headers", b"")),
+        (b"access-control-allow-private-network", b"true"),
+        (b"access-control-max-age", b"600"),
+    ]
+    return Reply([], "text/plain", headers=granted)

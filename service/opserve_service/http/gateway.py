@@ -17,7 +17,7 @@ from opserve.errors import NotFound, OpserveError
 from ..scheduler import HungUp
 from ..telemetry.record import HUNG_UP
 from ..telemetry.redaction import request_fields
-from .auth import Role
+from .auth import PREFLIGHT, Role, preflight_reply
 from .events import EventStream
 from .replies import Reply, WrongMethod, error_reply, send_reply
 from .request import Request, RequestIds, Server
@@ -54,8 +54,8 @@ class Gateway(Generic[S]):
             reply: Reply | EventStream | None = None
             try:
                 route = self._authorise(request)
-                is_probe = route.role in _PROBES
-                reply = await route.handler(server, request)
+                is_probe = route is None or route.role in _PROBES
+                reply = await route.handler(server, request) if route else preflight_reply(request.headers)
             except HungUp:
                 pass
             except asyncio.CancelledError:
@@ -70,7 +70,7 @@ class Gateway(Generic[S]):
                 record.status = reply.status
             server.metrics.count_request(record, perf_counter() - context.arrived)
             if reply:
-                await send_reply(reply, record.headers(), send, request.direct, context.has_hung_up)
+                await send_reply(reply, request.reply_headers(), send, request.direct, context.has_hung_up)
         finally:
             request.close()
             if record.status != 200 or not (record.op or record.graph):
@@ -85,7 +85,8 @@ class Gateway(Generic[S]):
             seconds = perf_counter() - request.context.arrived
             log.write_lazily(name, "request", request_fields, record, seconds, self._field_names, request.input_names)
 
-    def _authorise(self, request: Request) -> Route[S]:
+    def _authorise(self, request: Request) -> Route[S] | None:
+        """None for a browser's preflight."""
         scope, headers, sites = request.scope, request.headers, self._server.sites
         path, method = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
         by_method = self._router.match(path)
@@ -94,11 +95,13 @@ class Gateway(Generic[S]):
         if route is not None:
             request.record.route, request.error_form = route.path, route.error_form
         if b"origin" in headers:
-            sites.check_origin(headers[b"origin"], host)
+            request.cors_headers = sites.check_origin(headers[b"origin"], host)
+            if request.cors_headers and method == "OPTIONS" and PREFLIGHT in headers:
+                return None
         if route is not None and route.role is _ANYONE:  # a probe calls the server by an address that nobody listed
             return route
         sites.check_host(host)
-        request.caller = caller = self._server.keys.identify(headers.get(b"authorization", b""))
+        request.caller = caller = self._server.keys.identify(headers)
         request.record.key_name = caller.name
         if route is not None:
             if route.role not in caller.grants:
@@ -122,7 +125,7 @@ class Gateway(Generic[S]):
             # Another host would wait for ever for a caller who reads nothing.
             with suppress(HungUp, OSError):
                 async with asyncio.timeout(context.seconds_left + request.settings.stall_seconds):
-                    if await stream.send(record.headers(), send, describe):
+                    if await stream.send(request.reply_headers(), send, describe):
                         record.status = 200
         except asyncio.CancelledError:
             if self._server.state == "ready":  # so this is how the host, such as Ray, reports a hang-up

@@ -3,7 +3,7 @@
 import itertools
 import re
 import secrets
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator, Container, Sequence
 from functools import partial
 from typing import Protocol
 from urllib.parse import parse_qsl
@@ -21,7 +21,7 @@ from ..telemetry.record import Record
 from .auth import Caller, Keys, Role, Sites
 from .body import BodyReader, check_size
 from .exchange import DIRECT_IO, Exchange
-from .replies import ErrorForm
+from .replies import ErrorForm, Headers
 
 _SANE_ID = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
 
@@ -53,6 +53,7 @@ class Request:
     """That of its route, once that is known."""
     input_names: Container[str] = ()
     """Those of the registered graph that it calls, which the log may hold."""
+    cors_headers: Sequence[tuple[bytes, bytes]] = ()
 
     def __init__(self, server: Server, ids: RequestIds, scope: Scope, receive: Receive) -> None:
         self.scope = scope
@@ -68,6 +69,10 @@ class Request:
 
     def header(self, name: str) -> str:
         return self.headers.get(name.encode(), b"").decode("latin-1")
+
+    def reply_headers(self) -> Headers:
+        """Those that any reply to it has."""
+        return [*self.record.headers(), *self.cors_headers]
 
     @property
     def query(self) -> dict[str, str]:

@@ -102,12 +102,17 @@ class MetricTable(Collector):
         values[[row for name, row in _UNLABELLED.items() if FAMILIES[name].kind == "gauge"]] = 0
         values[_UNLABELLED["process_restarts_total"]] += 1
 
-    def collect(self) -> Iterator[Metric]:
+    def totals(self) -> dict[str, dict[tuple[str, ...], Any]]:
+        """The cells of each family, by their labels, added up over the processes."""
         totals: dict[str, dict[tuple[str, ...], Any]] = {name: {} for name in FAMILIES}
         for process in range(len(self.rows)):
             for key, cells in self.used(process):
                 if cells.any() or key[0] in _UNLABELLED:  # a row still at zero may have half of its key
                     totals[key[0]][key[1:]] = totals[key[0]].get(key[1:], 0) + cells
+        return totals
+
+    def collect(self) -> Iterator[Metric]:
+        totals = self.totals()
         for name, family in FAMILIES.items():
             metric = Metric(f"opserve_{name.removesuffix('_total')}", family.help, family.kind)
             # Made as they are read: a full table has a hundred thousand, and the heap would keep their room.

@@ -1,4 +1,4 @@
-"""The page at /docs. It is one reply that holds its own style and script, so it needs no other host or open route."""
+"""The pages for people. Each is one reply with its own style and script, so it needs no other host or open route."""
 
 from base64 import b64encode
 from functools import cache
@@ -8,14 +8,14 @@ from importlib.resources import files
 from ...http.replies import Headers, Reply
 
 
-def page() -> Reply:
-    html, headers = _assemble()
+def page(name: str) -> Reply:
+    html, headers = _assemble(name)
     return Reply([html], "text/html; charset=utf-8", headers=list(headers))
 
 
 @cache
-def _assemble() -> tuple[bytes, Headers]:
-    html, style, script = ((files(__name__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+def _assemble(name: str) -> tuple[bytes, Headers]:
+    style, script = (_read(f"shared.{kind}") + _read(f"{name}.{kind}") for kind in ("css", "js"))
     policy = (
         "default-src 'none'",
         f"style-src {_source(style)}",
@@ -29,7 +29,11 @@ def _assemble() -> tuple[bytes, Headers]:
         "trusted-types 'none'",
     )
     headers = [(b"content-security-policy", "; ".join(policy).encode()), (b"x-content-type-options", b"nosniff")]
-    return html.format(style=style, script=script).encode(), headers
+    return _read(f"{name}.html").format(style=style, script=script).encode(), headers
+
+
+def _read(file: str) -> str:
+    return (files(__name__) / file).read_text("utf-8")
 
 
 def _source(text: str) -> str:

@@ -1,22 +1,12 @@
-// Shows openapi.json, and sends the calls that its reader tries. Every URL is relative, so any path prefix works.
+// Shows openapi.json, and sends the calls that its reader tries.
 
-const JSON_TYPE = "application/json";
-const MOST_SHOWN = 200_000; // characters of a reply
 const RULES = {
   minimum: "≥", exclusiveMinimum: ">", maximum: "≤", exclusiveMaximum: "<", pattern: "matches",
   minItems: "length ≥", maxItems: "length ≤", minLength: "length ≥", maxLength: "length ≤",
 };
 
-const byId = (id) => document.getElementById(id);
 let schemas = {};
 let topics = [];
-
-/** `append` makes text of a string, so nothing that the server sends can become markup. */
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.flat(Infinity).filter(Boolean));
-  return made;
-}
 
 /** Its content is made when it is first opened, since there are hundreds and a schema may contain itself. */
 function disclosure(className, title, content) {
@@ -28,19 +18,6 @@ function disclosure(className, title, content) {
 function prose(text = "") {
   const withCode = (words) => words.split("`").map((piece, at) => (at % 2 ? element("code", {}, piece) : piece));
   return text.split("\n\n").filter(Boolean).map((words) => element("p", {}, withCode(words)));
-}
-
-/** A line for each field. It works on the text, as parsing would round large integers. */
-function indented(json) {
-  const open = [];
-  const newLine = () => "\n" + "  ".repeat(open.filter((bracket) => bracket === "{").length);
-  return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\{\}|[{}[\],:]/g, (token) => {
-    if (token === "{" || token === "[") open.push(token);
-    if (token === "}" || token === "]") open.pop();
-    if (token === "{" || (token === "," && open.at(-1) === "{")) return token + newLine();
-    if (token === "," || token === ":") return token + " ";
-    return token === "}" ? newLine() + token : token;
-  });
 }
 
 // Schemas
@@ -103,12 +80,6 @@ function exampleOf(given) {
 
 // Calls
 
-function request(url, {headers, ...options} = {}) {
-  const key = byId("key").value.trim();
-  if (key) headers = {...headers, authorization: `Bearer ${key}`};
-  return fetch(url, {...options, headers, cache: "no-store"});
-}
-
 /** Shows a reply as it arrives, so that a stream of events can be watched. */
 async function showReply(reply, status, output) {
   const type = reply.headers.get("content-type") ?? "";
@@ -154,40 +125,21 @@ function trial({method, path, operation}) {
   const json = example && element("textarea", {...typed, value: example, rows: 10});
   const fileType = Object.keys(content).find((type) => !content[type].schema);
   const file = fileType && element("input", {type: "file", required: !json});
-  const send = element("button", {}, `Send ${method}`);
-  const stop = element("button", {type: "button", hidden: true}, "Stop");
-  const status = element("p", {role: "status"});
   const output = element("pre", {hidden: true, tabIndex: 0, role: "region", ariaLabel: "Reply"});
 
-  async function onsubmit(event) {
-    event.preventDefault();
-    if (!stop.hidden) return;
+  async function call(signal, status) {
     const [type, body] = file?.files.length ? [fileType, file.files[0]] : [JSON_TYPE, json?.value];
     const headers = {accept: JSON_TYPE, ...(body && {"content-type": type})};
-    const call = new AbortController();
-    Object.assign(stop, {hidden: false, onclick: () => call.abort()});
     Object.assign(output, {hidden: true, textContent: ""});
-    Object.assign(status, {className: "", textContent: "Waiting…"});
-    try {
-      const reply = await request(urlOf(path, parameters), {method, headers, body, signal: call.signal});
-      await showReply(reply, status, output);
-    } catch (error) {
-      status.textContent = call.signal.aborted ? "Stopped." : `The call failed: ${error.message}`;
-    }
-    if (document.activeElement === stop) send.focus();
-    stop.hidden = true;
+    await showReply(await request(urlOf(path, parameters), {method, headers, body, signal}), status, output);
   }
 
-  return element(
-    "form",
-    {onsubmit},
+  const fields = [
     parameters.map((each) => element("label", {}, `${each.name} `, element("small", {}, `in the ${each.in}`), each.input)),
     json && element("label", {}, "Body ", element("small", {}, JSON_TYPE), json),
     file && element("label", {}, json ? "Or a file " : "File ", element("small", {}, fileType), file),
-    element("div", {className: "row"}, send, stop),
-    status,
-    output,
-  );
+  ];
+  return [callForm(fields, `Send ${method}`, call), output];
 }
 
 // Routes
@@ -252,20 +204,11 @@ function filter() {
   say(total === 1 ? "1 route" : `${total} routes`);
 }
 
-function say(textContent, className = "") {
-  Object.assign(byId("status"), {textContent, className});
-}
-
-/** A browser cannot send a key for a page itself, so the page is open to all and asks for the key here. */
 async function load() {
   say("Loading…");
   try {
     const reply = await request("openapi.json");
-    if (reply.status === 401) {
-      byId("key").focus();
-      const fault = byId("key").value ? "That is not one of this server's keys." : "This server needs an API key.";
-      return say(fault, "failed");
-    }
+    if (reply.status === 401) return askForKey();
     const found = await reply.json();
     if (!reply.ok) throw new Error(found.error ?? reply.status);
     byId("version").textContent = found.info.version;
@@ -277,16 +220,11 @@ async function load() {
       byId("routes").append(...topics.map(({view}) => view));
       return filter();
     }
-    say(byId("key").value ? "Calls now send this key." : "Calls now send no key.");
+    say(key ? "Calls now send this key." : "Calls now send no key.");
   } catch (error) {
     say(`The routes cannot be read: ${error.message}`, "failed");
   }
 }
 
 byId("filter").addEventListener("input", filter);
-byId("unlock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  load();
-});
-addEventListener("pagehide", () => byId("unlock").reset()); // or Back would bring the page again, with its key
-load();
+withEachKey(load);
