@@ -177,8 +177,8 @@ def test_only_a_page_of_an_allowed_origin_can_stream_a_chat(browser, served, oth
     script = """
         const body = JSON.stringify({messages: [{role: "user", content: "hi"}], max_tokens: 2, stream: true});
         const headers = {authorization: "Bearer app-key", "content-type": "application/json", "x-request-id": "mine"};
-        return fetch(arguments[0], {method: "POST", headers, body})
-          .then(async (reply) => `${reply.headers.get("x-request-id")} ${(await reply.text()).trim().slice(-6)}`, String);
+        const read = async (reply) => `${reply.headers.get("x-request-id")} ${(await reply.text()).trim().slice(-6)}`;
+        return fetch(arguments[0], {method: "POST", headers, body}).then(read, String);
     """
     results = []
     for origin in other_origins:
