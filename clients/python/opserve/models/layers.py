@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from .. import wire
 from .._graph import Graph, Value
 from ..errors import Invalid
 from .checkpoint import Checkpoint, Weight
@@ -62,7 +63,7 @@ class Layers:
         """transformers passes over a stored bias that the config leaves no place for."""
         return True
 
-    def embedding(self, ids: Value, layer: str) -> Value:
+    def embedding(self, ids: Value | wire.Array, layer: str) -> Value:
         name = f"{layer}.weight"
         return self._widened(self.graph.gather(self._constant(name), ids), name)
 

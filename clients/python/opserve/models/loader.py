@@ -9,7 +9,7 @@ from .._graph import Graph, Value
 from ..errors import Invalid, Unreachable
 from ..text import TASKS, Scores, Task, TextConfig
 from .checkpoint import Checkpoint, SafetensorsCheckpoint
-from .families import family_of
+from .families import families, family_of
 from .folder import Folder
 from .generation import GenerationSettings
 from .modules import Modules
@@ -61,7 +61,7 @@ def read_model(source: str | os.PathLike[str], task: Task | None, open_checkpoin
 def _from_gguf(around: Folder, name: str, task: Task | None) -> Graph:
     from .gguf import GgufFolder  # slow to import
 
-    folder = GgufFolder(around, name)
+    folder = GgufFolder(around, name, {x: family for family in families() for x in family.gguf})
     graph = _Loader(folder, task).graph(lambda *_: folder.checkpoint)
     folder.checkpoint.refuse_unread()
     return graph

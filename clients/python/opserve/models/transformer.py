@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from .._graph import Graph, Value
 from ..errors import Invalid
@@ -11,6 +13,9 @@ from . import pooling
 from .checkpoint import Checkpoint
 from .layers import Layers
 from .settings import Settings, unsupported
+
+if TYPE_CHECKING:
+    from .gguf import GgufModel  # slow to import
 
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 # Where a config has a `text_config`, these are the outer one's to say.
@@ -22,8 +27,10 @@ _OF_THE_WHOLE = (
 
 class Transformer(Layers, ABC):
     model_types: ClassVar[Sequence[str]]
+    gguf: ClassVar[Sequence[str]]
     defaults: ClassVar[dict[str, Any]] = {}  # for what config.json leaves out
     prefix: ClassVar[str]  # before the body's weights, in a checkpoint that has a head
+    other_prefixes: ClassVar[Sequence[str]] = ()
     causal: ClassVar[bool] = False
     rotates_in_part: ClassVar[bool] = False  # whether `partial_rotary_factor` applies
     replaces_own_code: ClassVar[bool] = False  # whether it computes what the code in published folders does
@@ -34,13 +41,13 @@ class Transformer(Layers, ABC):
     positions_key: ClassVar[str] = "max_position_embeddings"
     token_embeddings: str = "embeddings.word_embeddings"
 
-    def __init_subclass__(cls, model_types: Sequence[str] = ()) -> None:
-        """`model_types` are config.json's. They are not inherited."""
-        cls.model_types = model_types
+    def __init_subclass__(cls, model_types: Sequence[str] = (), gguf: Sequence[str] = ()) -> None:
+        """Its `model_type`s in config.json, and its architectures in GGUF files. Neither is inherited."""
+        cls.model_types, cls.gguf = model_types, gguf
 
     def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
         beside_a_tower = f"{self.prefix}language_model.", f"language_model.{self.prefix}", "language_model."
-        super().__init__(graph, checkpoint, [self.prefix, *beside_a_tower])
+        super().__init__(graph, checkpoint, [self.prefix, *self.other_prefixes, *beside_a_tower])
         self.config = config = config | self._under_own_names(config)
         self.heads, self.depth = config.size(self.heads_key), config.size(self.depth_key)
         self.ids, self.mask = self.input("input_ids"), self.input("attention_mask")
@@ -64,6 +71,11 @@ class Transformer(Layers, ABC):
             raise unsupported("A quantized checkpoint", "Use the unquantized model, with a precision.")
         config.expect(add_cross_attention=False, pruned_heads=None, per_layer_config=None, is_causal=cls.causal)
         config.expect(**{"use_bidirectional_attention" if cls.causal else "is_decoder": False})
+
+    @classmethod
+    def from_gguf(cls, file: "GgufModel") -> dict[str, Any]:
+        """The config.json that the file was made from. It also sets right what the converter did to the tensors."""
+        return {"model_type": cls.model_types[0], **file.sizes()}
 
     @cached_property
     def head_size(self) -> int:
@@ -91,8 +103,8 @@ class Transformer(Layers, ABC):
         """[batch, length, labels]."""
         return self.classifier(hidden, "classifier")
 
-    def next_token_logits(self, hidden: Value) -> Value:
-        """[batch, length, vocabulary]."""
+    def next_token_logits(self, hidden: Value, tokens: Sequence[int] | None = None) -> Value:
+        """[..., vocabulary], or only those of `tokens`."""
         raise unsupported(f"Generating text with an encoder ({self.config.required('model_type', str)})")
 
     @cached_property
@@ -188,9 +200,16 @@ class Decoder(Transformer):
         real = self.graph.cast(self.graph.cast(self.mask, "bool"), "int64")
         return self.graph.name("position_ids", self.graph.cum_sum(real, 1, exclusive=True))
 
-    def next_token_logits(self, hidden: Value) -> Value:
+    def next_token_logits(self, hidden: Value, tokens: Sequence[int] | None = None) -> Value:
         self.check_width(self._head, 0, self.vocabulary, "vocab_size")
-        return self.product(hidden, self._head)
+        if tokens is None:
+            return self.adjusted(self.product(hidden, self._head))
+        rows = self.embedding(np.array(tokens, np.int64), self._head)
+        return self.adjusted(self.graph.matmul(hidden, rows, transpose_b=True))
+
+    def adjusted(self, logits: Value) -> Value:
+        """Some families scale or cap them."""
+        return logits
 
     def sequence_logits(self, hidden: Value) -> Value:
         counted = self.graph.cast(self.mask, "bool")

@@ -1,11 +1,16 @@
 """BERT: learned positions and token types, and a layer norm after each residual sum."""
 
+from typing import TYPE_CHECKING, Any
+
 from ..._graph import Value
 from ..layers import activation
 from ..transformer import Transformer
 
+if TYPE_CHECKING:
+    from ..gguf import GgufModel
 
-class Bert(Transformer, model_types=["bert"]):
+
+class Bert(Transformer, model_types=["bert"], gguf=["bert"]):
     prefix = "bert."
 
     def hidden_states(self) -> Value:
@@ -34,3 +39,8 @@ class Bert(Transformer, model_types=["bert"]):
 
     def sequence_logits(self, hidden: Value) -> Value:
         return self.classifier(self.graph.tanh(self.linear(hidden[:, 0], "pooler.dense")), "classifier")
+
+    @classmethod
+    def from_gguf(cls, file: "GgufModel") -> dict[str, Any]:
+        epsilon = file.metadata.number("attention.layer_norm_epsilon", above=0)
+        return super().from_gguf(file) | {"layer_norm_eps": epsilon}

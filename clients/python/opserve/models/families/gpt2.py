@@ -1,11 +1,16 @@
 """GPT-2: learned positions, and a layer norm before each block."""
 
+from typing import TYPE_CHECKING, Any
+
 from ..._graph import Value
 from ..layers import activation
 from ..transformer import Decoder
 
+if TYPE_CHECKING:
+    from ..gguf import GgufModel
 
-class Gpt2(Decoder, model_types=["gpt2"]):
+
+class Gpt2(Decoder, model_types=["gpt2"], gguf=["gpt2"]):
     prefix = "transformer."
     width_key, heads_key, depth_key, positions_key = "n_embd", "n_head", "n_layer", "n_positions"
     token_embeddings = "wte"
@@ -28,3 +33,8 @@ class Gpt2(Decoder, model_types=["gpt2"]):
 
     def norm(self, x: Value, layer: str) -> Value:
         return self.layer_norm(x, layer, self.config.number("layer_norm_epsilon", 1e-5, above=0))
+
+    @classmethod
+    def from_gguf(cls, file: "GgufModel") -> dict[str, Any]:
+        epsilon = file.metadata.number("attention.layer_norm_epsilon", above=0)
+        return super().from_gguf(file) | {"layer_norm_epsilon": epsilon}

@@ -1,12 +1,16 @@
 """Llama: RMS norms before each block, rotary positions, grouped key heads and a gated feed-forward."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from ..._graph import Value
 from ...errors import Invalid
 from ..layers import Activation, activation
 from ..rope import Rope, Rotation, read_rope
 from ..transformer import Decoder
+
+if TYPE_CHECKING:
+    from ..gguf import GgufModel
 
 
 class Llama(Decoder, model_types=["llama"]):
@@ -106,3 +110,19 @@ class Llama(Decoder, model_types=["llama"]):
 
     def token_logits(self, hidden: Value) -> Value:
         return self.classifier(hidden, "score")
+
+    @classmethod
+    def from_gguf(cls, file: "GgufModel") -> dict[str, Any]:
+        config, metadata = super().from_gguf(file), file.metadata
+        heads = config["num_attention_heads"]
+        head_size = metadata.size("attention.key_length", config["hidden_size"] // heads)
+        if cls.rotates_in_part:  # the half keeps a rounding error from costing a feature
+            turned = metadata.size("rope.dimension_count", head_size) + 0.5
+            config["partial_rotary_factor"] = min(1, turned / head_size)
+        return config | {
+            "head_dim": head_size,
+            "num_key_value_heads": max(file.for_each_layer("attention.head_count_kv", int, heads)),
+            "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon", above=0),
+            "rope_theta": metadata.number("rope.freq_base", 10_000, above=1),
+            "rope_scaling": file.rope_scaling(),
+        }

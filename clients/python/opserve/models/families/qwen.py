@@ -7,7 +7,7 @@ from ..transformer import SLIDING
 from .llama import Llama
 
 
-class Qwen2(Llama, model_types=["qwen2"]):
+class Qwen2(Llama, model_types=["qwen2"], gguf=["qwen2"]):
     def window(self, layer: int) -> int | None:
         unbounded = self.config.data.get("sliding_window", ...) is None  # a null, and not a setting left out
         if unbounded or not self.config.get("use_sliding_window", False):
@@ -20,7 +20,7 @@ class Qwen2(Llama, model_types=["qwen2"]):
         return layer.endswith(("score", "q_proj", "k_proj", "v_proj"))
 
 
-class Qwen3(Qwen2, model_types=["qwen3"]):
+class Qwen3(Qwen2, model_types=["qwen3"], gguf=["qwen3"]):
     @cached_property
     def head_size(self) -> int:
         return self.config.size("head_dim", 128)

@@ -1,28 +1,37 @@
 """The files of a model's folder, made in memory from a GGUF file."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
 
 from ..folder import Folder
 from .checkpoint import GgufCheckpoint
-from .config import ARCHITECTURES, model_files
 from .file import Metadata, open_file
+from .model import GgufModel
 from .tokenizer import read_tokenizer, refuse_other_settings
 
 
+class Family(Protocol):
+    causal: ClassVar[bool]
+
+    @classmethod
+    def from_gguf(cls, file: GgufModel) -> dict[str, Any]: ...
+
+
 class GgufFolder(Folder):
-    def __init__(self, around: Folder, name: str) -> None:
-        """`name` is the file's, in the folder `around` it."""
+    def __init__(self, around: Folder, name: str, families: Mapping[str, type[Family]]) -> None:
+        """`name` is the file's, in the folder `around` it. `families` are by their architectures' names."""
         self.hub_id, self.revision = around.hub_id and f"{around.hub_id}/{name}", around.revision
         self.presumed_absent = set()
         metadata, tensors = open_file(around, name)
         metadata.choice("general.type", ["model"], "model")  # and not an adapter, say
-        architecture = metadata.choice("general.architecture", ARCHITECTURES)
+        architecture = metadata.choice("general.architecture", sorted(families))
         metadata.under("prism.").refuse_the_rest()  # which says that the weights are rotated
         model, settings = metadata.under(f"{architecture}."), metadata.under("tokenizer.ggml.")
-        self.checkpoint = GgufCheckpoint(tensors, ARCHITECTURES[architecture].tensor_names, model.size("block_count"))
+        self.checkpoint = GgufCheckpoint(tensors, architecture, model.size("block_count"))
         if self.checkpoint.is_quantised:
             metadata.expect(**{"general.quantization_version": 2})
-        self._files = model_files(architecture, model, self.checkpoint)
+        family = families[architecture]
+        self._files = GgufModel(architecture, model, self.checkpoint).folder_files(family.from_gguf, family.causal)
         tokenizer, vocabulary = read_tokenizer(settings, architecture)
         self._files |= {
             "tokenizer.json": tokenizer.to_str(),

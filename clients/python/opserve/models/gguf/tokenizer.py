@@ -24,20 +24,30 @@ class _Words(NamedTuple):
 
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+
+def _cased_words(ending: str, number: str) -> str:
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{ending}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{ending}|{number}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_MARKED_WORDS = QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _LLAMA_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _EAST_ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 # By "tokenizer.ggml.pre".
 _WORDS = {
     **dict.fromkeys(["gpt-2", "phi-2"], _Words((), as_gpt2=True)),
     **dict.fromkeys(["smollm", "starcoder", "refact"], _Words((r"\p{N}",), as_gpt2=True)),
-    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _Words((_LLAMA_WORDS,), takes_whole=True, adds_bos=True)),
+    **dict.fromkeys(
+        ["llama-bpe", "llama3", "llama-v3", "lfm2"], _Words((_LLAMA_WORDS,), takes_whole=True, adds_bos=True)
+    ),
     **dict.fromkeys(["smaug-bpe", "dbrx"], _Words((_LLAMA_WORDS,))),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Words((QWEN_WORDS,), composes=True)),
-    "tekken": _Words((_CASED_WORDS,), takes_whole=True, adds_bos=True),
+    "qwen35": _Words((_MARKED_WORDS,), composes=True),
+    "gpt-4o": _Words((_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
+    "tekken": _Words((_cased_words("", r"\p{N}"),), takes_whole=True, adds_bos=True),
     "deepseek-coder": _Words((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}")),
 }
 _WORDS_OF_FAMILY = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # for files from before that key
@@ -63,13 +73,17 @@ def read_tokenizer(settings: Metadata, architecture: str) -> tuple[Tokenizer, Vo
 
 def refuse_other_settings(settings: Metadata) -> None:
     off = "remove_extra_whitespaces", "normalizer.nfc", "normalizer.lowercase", "normalizer.strip_accents"
-    settings.refuse_the_rest(*_HARMLESS, *_OF_SOME_KINDS, **dict.fromkeys(off, False))
+    settings.refuse_the_rest(*_HARMLESS, *_OF_SOME_KINDS, **dict.fromkeys([*off, "add_space_prefix"], False))
 
 
 def _byte_pairs(settings: Metadata, vocabulary: Vocabulary, architecture: str) -> Tokenizer:
-    words = _WORDS[settings.choice("pre", _WORDS, _WORDS_OF_FAMILY.get(architecture))]
-    merges = [merge.partition(" ")[::2] for merge in settings.listed("merges", str)]
-    tokenizer = Tokenizer(models.BPE(_ids(vocabulary.tokens), merges, ignore_merges=words.takes_whole))
+    name = settings.choice("pre", [*_WORDS, "gemma4"], _WORDS_OF_FAMILY.get(architecture))
+    if name == "gemma4":
+        return _marked_pairs(settings, vocabulary, architecture)
+    words = _WORDS[name]
+    tokenizer = Tokenizer(
+        models.BPE(_ids(vocabulary.tokens), _listed_merges(settings), ignore_merges=words.takes_whole)
+    )
     if settings.get("normalizer.nfc", words.composes):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
@@ -79,6 +93,18 @@ def _byte_pairs(settings: Metadata, vocabulary: Vocabulary, architecture: str) -
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     _add_ends(tokenizer, settings, vocabulary, words.adds_bos)
+    return tokenizer
+
+
+def _listed_merges(settings: Metadata) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in settings.listed("merges", str)]
+
+
+def _marked_pairs(settings: Metadata, vocabulary: Vocabulary, architecture: str) -> Tokenizer:
+    """SentencePiece's pieces, with a list of merges in the place of scores."""
+    tokenizer = Tokenizer(models.BPE(_ids(vocabulary.tokens), _listed_merges(settings), byte_fallback=True))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Replace(" ", MARK), unmarking(False)
+    _add_ends(tokenizer, settings, vocabulary, True)
     return tokenizer
 
 
@@ -159,5 +185,6 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 _KINDS: dict[str, tuple[Callable[[Metadata, Vocabulary, str], Tokenizer], dict[str, int]]] = {
     "gpt2": (_byte_pairs, {}),
     "llama": (_sentencepiece, {"unk": 0, "bos": 1, "eos": 2}),
+    "gemma4": (_marked_pairs, {}),
     "bert": (_word_piece, {}),
 }

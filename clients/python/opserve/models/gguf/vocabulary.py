@@ -19,7 +19,10 @@ _ROLES = {
     "mask": "mask",
 }
 # A file keeps one of its model's end tokens, or few. These end a reply in every model in which they are special.
-_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>"
+_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+)
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 # Building a tokenizer takes time and memory in proportion to these. Real ones have a quarter of each at most.
 _MOST_TOKENS, _MOST_SQUARED_LENGTHS = 1 << 20, 1 << 27
