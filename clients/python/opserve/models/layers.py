@@ -84,9 +84,10 @@ class Layers:
 
         Each is a product of its own, to fuse with what follows.
         """
-        g, bias = self.graph, self.bias(layer)
+        g, name, bias = self.graph, f"{layer}.weight", self.bias(layer)
         split = partial(g.split, num_outputs=parts) if isinstance(parts, int) else partial(g.split, split=list(parts))
-        products = [g.matmul(x, weight, transpose_b=True) for weight in split(self.weight(f"{layer}.weight"))]
+        weights = [self._widened(part, name) for part in split(self._constant(name))]
+        products = [g.matmul(x, weight, transpose_b=True) for weight in weights]
         return products if bias is None else [a + b for a, b in zip(products, split(bias), strict=True)]
 
     def biased(self, x: Value, layer: str) -> Value:

@@ -34,24 +34,33 @@ def read_rope(config: Settings, parameters: Settings, theta: float, head_size: i
 
     `in_part` says whether the family heeds `partial_rotary_factor`, and turns only the first features of a head.
     """
-    for settings in () if in_part else (config, parameters):
+    kind = parameters.choice("rope_type" if "rope_type" in parameters else "type", _SCALINGS, "default")
+    for settings in () if in_part or kind == "proportional" else (config, parameters):
         settings.expect(partial_rotary_factor=1)
     parameters.expect(full_attention=None, sliding_attention=None)
-    turned = int(head_size * (config | parameters).number("partial_rotary_factor", 1, above=0, most=1))
+    share = (config | parameters).number("partial_rotary_factor", 1, above=0, most=1)
+    turned = head_size if kind == "proportional" else int(head_size * share)
     if turned % 2 or not turned:
         raise Invalid(f"{config.where} gives a head {turned} features to turn, but rotary positions turn them in pairs")
     # In float32 and in this order, as models were trained: far into a context, the last bit shows.
     exponents = np.arange(0, turned, 2, dtype=np.float32) / turned
     periods = (parameters.number("rope_theta", theta, above=1) ** exponents.astype(np.float64)).astype(np.float32)
     plain = Rope(1 / periods, config.size("max_position_embeddings"), is_partial=turned < head_size)
-    kind = parameters.choice("rope_type" if "rope_type" in parameters else "type", _SCALINGS, "default")
     trained = "original_max_position_embeddings"
-    whole = Settings({"rope_theta": theta, trained: plain.max_tokens}, parameters.where) | parameters
+    usual = {"rope_theta": theta, trained: plain.max_tokens, "partial_rotary_factor": share}
+    whole = Settings(usual, parameters.where) | parameters
     return _SCALINGS[kind](plain, whole | Settings({trained: config.data.get(trained)}, config.where))
 
 
 def _linear(rope: Rope, parameters: Settings) -> Rope:
     return rope._replace(frequencies=rope.frequencies / parameters.number("factor", above=0))
+
+
+def _proportional(rope: Rope, parameters: Settings) -> Rope:
+    """The fastest pairs turn as they would in a head that turns whole, and the others stay."""
+    pairs = len(rope.frequencies)
+    turns = np.arange(pairs) < int(parameters.required("partial_rotary_factor", float) * pairs)
+    return rope._replace(frequencies=rope.frequencies * turns / parameters.number("factor", 1, above=0))
 
 
 def _blended(rope: Rope, factor: float, kept: wire.Array) -> Rope:
@@ -105,6 +114,7 @@ _SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {
     "default": lambda rope, _: rope,
     "dynamic": lambda rope, _: rope,  # it changes nothing up to max_position_embeddings, where the context ends
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

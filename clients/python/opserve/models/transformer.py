@@ -160,11 +160,16 @@ class Transformer(Layers, ABC):
     ) -> Value:
         """Self-attention on [batch, length, features], in which a token sees those up to `reach` positions away."""
         q, k, v = self.split_heads(q), self.split_heads(k, key_heads), self.split_heads(v, key_heads)
+        return self.join_heads(self.attend_by_head(q, k, v, reach=reach, bias=bias, scale=scale))
+
+    def attend_by_head(
+        self, q: Value, k: Value, v: Value, *, reach: int | None, bias: Value | None = None, scale: float | None
+    ) -> Value:
+        """The same on [batch, length, heads, features]."""
         window = (-1, -1) if reach is None else (reach, -1 if self.causal else reach)
-        attended = self.graph.attention(
+        return self.graph.attention(
             q, k, v, key_mask=self.mask, bias=bias, scale=scale, causal=self.causal, window=window, layout="bthd"
         )
-        return self.join_heads(attended)
 
     def layer_types(self, known: Collection[str] = LAYER_TYPES) -> list[str]:
         """Those that config.json lists, as it has since transformers 4.53."""

@@ -83,7 +83,7 @@ class Gemma3(Llama, model_types=["gemma3_text", "gemma3"], gguf=["gemma3"]):
         return ".self_attn." in layer and super().takes_bias(layer)
 
     def norm(self, x: Value, layer: str) -> Value:
-        return self.offset_rms_norm(x, layer, self.config.number("rms_norm_eps", 1e-6, above=0))
+        return self.offset_rms_norm(x, layer, self.epsilon)
 
     def adjusted(self, logits: Value) -> Value:
         if "final_logit_softcapping" not in self.config:

@@ -106,7 +106,11 @@ class Llama(Decoder, model_types=["llama"]):
         return layer == "score" or self.config.get("attention_bias" if ".self_attn." in layer else "mlp_bias", False)
 
     def norm(self, x: Value, layer: str) -> Value:
-        return self.rms_norm(x, layer, self.config.number("rms_norm_eps", 1e-6, above=0))
+        return self.rms_norm(x, layer, self.epsilon)
+
+    @property
+    def epsilon(self) -> float:
+        return self.config.number("rms_norm_eps", 1e-6, above=0)
 
     def token_logits(self, hidden: Value) -> Value:
         return self.classifier(hidden, "score")

@@ -62,8 +62,8 @@ class GgufModel:
                 "truncate": model.get("rope.scaling.yarn_truncate", True),
             }
         factor = 1 if kind == "none" else factor
-        if kind == "longrope":
-            checkpoint.numbers("rope_factors_long.weight")  # for after the trained length, where the context ends
+        # Phi-3's files show their kind of scaling only by these tensors.
+        if checkpoint.numbers("rope_factors_long.weight") or kind == "longrope":
             if not (divisors := checkpoint.numbers("rope_factors_short.weight")):
                 raise Invalid("the file's positions are scaled by longrope, but it has no rope_factors_short.weight")
         elif divisors := checkpoint.numbers("rope_freqs.weight"):  # as Llama 3's scaling is written
