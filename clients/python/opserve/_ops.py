@@ -167,6 +167,12 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def expand_bp(self, x: In, grad: In, shape: Sizes | In, **options: Unpack[Options]) -> One:
         """The gradient of `expand` for each floating input, given `grad` at its result."""
         return self._apply("expand_bp", locals(), "d_x")
+    def expert_matmul(self, a: In, b: In, experts: In, *, transpose_b: bool = False, **options: Unpack[Options]) -> One:
+        """For each index in `experts`, a row of `a` times that one of the matrices `b`, which are [experts, K, N]. The rows broadcast to the indices, so `a` of [tokens, 1, K] and `experts` of [tokens, k] give [tokens, k, N]. Only the chosen matrices are read. Negative indices count from the end, and one out of range is an error."""
+        return self._apply("expert_matmul", locals())
+    def expert_matmul_bp(self, a: In, b: In, experts: In, grad: In, *, transpose_b: bool = False, **options: Unpack[Options]) -> Several:
+        """The gradient of `expert_matmul` for each floating input, given `grad` at its result. Returns (d_a, d_b)."""
+        return self._apply("expert_matmul_bp", locals(), "d_a d_b", as_tuple=True)
     def flatten(self, x: In, *, axis: int = 1, **options: Unpack[Options]) -> One:
         """A matrix whose rows are the axes before `axis`, and whose columns are the rest."""
         return self._apply("flatten", locals())

@@ -3,6 +3,9 @@
 Rounding adds noise in proportion to each weight. To second order, what that costs is the noise in a product's result,
 squared, times the gradient there, squared. So the sample says how to weigh each input channel before the rotation mixes
 them, and which matrices would lose most in 4 bits.
+
+A stack of experts is measured as one matrix. What the sample says of its input then serves the experts that it never
+reaches too, and a token's rounded row serves all that it chooses.
 """
 
 import hashlib
@@ -20,13 +23,15 @@ from ..core.ir import SMALL, Node, Value, constant, scalar, schedule
 from ..core.sizes import Sizes, fixed
 from ..core.tensors import FLOATS, Array, dtype_of
 from ..ops.elementwise import ELEMENTWISE, add, convert, div, mul, sub, times
+from ..ops.experts import EXPERT_MATMUL
 from ..ops.gradients import differentiate
-from ..ops.layout import narrow
+from ..ops.layout import concat, narrow, swap, view_as
 from ..ops.norms import softmax
 from ..ops.products import MATMUL, as_rows
-from ..ops.reductions import reduce
+from ..ops.reductions import reduce, sum_to
 from .calibration import SMALLEST_SIDE, Calibration, Recipe, identity
 from .data_sizes import DataDependentSize
+from .experts import parts_of, routers, side_by_side
 from .fold import constant_results
 from .patterns import recognize
 from .pipeline import Compiler
@@ -39,6 +44,7 @@ Sample = Sequence[Mapping[str, Array]]
 
 _NOISE = 0.008  # the squared error of int4's weights, relative to their squares
 _LINES_SAMPLED = 128  # of a matrix's rows or columns, to tell the sizes of the others
+_EXPERTS_SAMPLED = 16
 _FLOOR = 0.1  # of a channel's weight, against the median: a short sample does not wake every channel
 # A matrix stays in int8 if it would lose this many times its share, or while the model would lose more than a limit:
 # the mean KL divergence of a next token, or for other outputs that of the labels, or one less their cosine.
@@ -61,8 +67,8 @@ def calibrate(compiler: Compiler, sample: Sample) -> Calibration:
     """The result is kept beside the packed weights, so that a restart does not measure again."""
     output = _output(compiler, sample[0])
     products = _products(output)
-    depths = [fixed(product.inputs[1].shape[0]) for product in products]
-    names = [identity(product.inputs[1]) for product in products]
+    depths = [fixed(product.inputs[1].shape[-2]) for product in products]
+    names = [identity(side_by_side(b) if (b := product.inputs[1]).rank == 3 else b) for product in products]
     given = [x.tobytes() for call in sample for x in call.values()]
     key = hashlib.sha256(repr((names, len(schedule([output])), given)).encode()).hexdigest()
 
@@ -104,17 +110,20 @@ def _output(compiler: Compiler, inputs: Mapping[str, Array]) -> Value:
 
 
 def _products(output: Value) -> list[Node]:
-    """Those with weights, but for weights that their author has quantized."""
+    """Those with weights, but for routers, and for weights that their author has quantized."""
     nodes = schedule([output])
-    constants, _ = constant_results(nodes)
+    constants, exact = constant_results(nodes)[0], routers(nodes)
 
     def has_weights(product: Node) -> bool:
-        a, b = product.inputs
-        if b not in constants or a in constants or b.rank != 2 or min(map(fixed, b.shape)) < SMALLEST_SIDE:
+        a, b = product.inputs[:2]
+        if b not in constants or a in constants or product.origin in exact or b.count == 0:
+            return False
+        matrix = side_by_side(b) if product.primitive is EXPERT_MATMUL else b
+        if matrix.rank != 2 or min(map(fixed, matrix.shape)) < SMALLEST_SIDE:
             return False
         return all(x.dtype in FLOATS for node in schedule([b]) for x in node.inputs if x)
 
-    return [node for node in nodes if node.primitive is MATMUL and has_weights(node)]
+    return [node for node in nodes if node.primitive in (MATMUL, EXPERT_MATMUL) and has_weights(node)]
 
 
 def _measure(compiler: Compiler, output: Value, products: list[Node], sample: Sample) -> list[_Energies]:
@@ -124,8 +133,10 @@ def _measure(compiler: Compiler, output: Value, products: list[Node], sample: Sa
     # Last first, so that each layer's activations are let go as the gradient passes it.
     results = [x for product, grad in reversed([*zip(products, grads, strict=True)]) for x in _energies(product, grad)]
 
-    # As feeds, the weights are read where they lie, and no copy of them is packed.
-    read = {x for node in schedule(results) for x in node.inputs if x and x.key and fixed(x.count) > SMALL}
+    # As feeds, the weights are read where they lie, and no copy of them is packed. Quantized ones stay constants,
+    # or each would be widened for the run and kept for its gradient.
+    large = {x for node in schedule(results) for x in node.inputs if x and x.key and fixed(x.count) > SMALL}
+    read = {x for x in large if x.dtype != "uint8"}
     feeds = {f"\0{x.key}": np.ascontiguousarray(x.known) for x in read}
     results = rewrite(results, replaced={x: Value(x.dtype, x.shape, name=f"\0{x.key}") for x in read})
     plan = compiler.backend.compile(simplify(results), None, []).bind(Sizes())
@@ -157,17 +168,34 @@ def _root(x: Value) -> Value:
 
 
 def _energies(product: Node, grad: Value) -> list[Value]:
-    def squares(x: Value) -> Value:
-        return mul(x := convert(x, "float32"), x)
+    a, b = product.inputs[:2]
+    activations = _squares(as_rows(a))
+    if product.primitive is EXPERT_MATMUL:
+        by_row = as_rows(sum_to(reduce("sum", _squares(grad), [grad.rank - 1]), (*a.shape[:-1], 1)))
+        weights = _mean_squares(_first_experts(b), 2)
+    else:
+        by_column, weights = _mean_squares(b, 0), _mean_squares(b, 1)
+        by_column = div(by_column, add(reduce("mean", by_column, [1]), scalar(1e-30, "float32")))
+        by_row = reduce("sum", mul(_squares(as_rows(grad)), by_column), [1])
+    return [reduce("sum", activations, [0]), reduce("sum", mul(activations, by_row), [0]), weights]
 
-    def mean_squares(axis: int) -> Value:
-        return reduce("mean", squares(narrow(b, axis, 0, min(fixed(b.shape[axis]), _LINES_SAMPLED))), [axis])
 
-    a, b = product.inputs
-    by_column, activations = mean_squares(0), squares(as_rows(a))
-    by_column = div(by_column, add(reduce("mean", by_column, [1]), scalar(1e-30, "float32")))
-    by_row = reduce("sum", mul(squares(as_rows(grad)), by_column), [1])
-    return [reduce("sum", activations, [0]), reduce("sum", mul(activations, by_row), [0]), mean_squares(1)]
+def _squares(x: Value) -> Value:
+    return mul(x := convert(x, "float32"), x)
+
+
+def _mean_squares(b: Value, axis: int) -> Value:
+    """Along an axis of a matrix, or of all matrices in a stack."""
+    lines = narrow(b, axis, 0, min(fixed(b.shape[axis]), _LINES_SAMPLED))
+    return reduce("mean", _squares(lines), [*range(b.rank - 2), axis])
+
+
+def _first_experts(stack: Value) -> Value:
+    """Without joining those that lie apart."""
+    (_, depth, columns), (parts, counts, transposed) = stack.shape, parts_of(stack)
+    count, shape = sum(counts[:_EXPERTS_SAMPLED]), (columns, depth) if transposed else (depth, columns)
+    few = view_as(concat(list(parts[:_EXPERTS_SAMPLED]), axis=0), (count, *shape))
+    return narrow(swap(few) if transposed else few, 0, 0, min(fixed(count), _EXPERTS_SAMPLED))
 
 
 def _weigh(products: list[Node], energies: list[_Energies]) -> tuple[list[Array], list[float]]:

@@ -7,6 +7,7 @@ from ..core.origin import on_behalf_of
 from ..core.sizes import Dim, Shape
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import and_, convert, sub
+from ..ops.experts import EXPERT_MATMUL
 from ..ops.indexing import GATHER, gather, positions
 from ..ops.layout import (
     CONCAT,
@@ -24,7 +25,7 @@ from ..ops.layout import (
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
 from ..ops.quantization import DEQUANTIZE_BLOCKS
-from ..ops.reductions import REDUCE, cum_sum, reduce, top_k
+from ..ops.reductions import REDUCE, TOP_K, cum_sum, reduce, top_k
 from .data_sizes import DataDependentSize
 from .matching import working_axes
 from .padding import Proof
@@ -35,7 +36,7 @@ SEGMENTED_ATTENTION = Primitive(
     "attention",
     flops=lambda node: (node.out.count + node.inputs[0].count) * node.attrs["longest"] * 2,
 )
-_PER_TOKEN = (RESHAPE, TRANSPOSE, EXPAND, CONCAT, GATHER, MATMUL, NORM, SOFTMAX, DEQUANTIZE_BLOCKS)
+_PER_TOKEN = (RESHAPE, TRANSPOSE, EXPAND, CONCAT, GATHER, MATMUL, EXPERT_MATMUL, NORM, SOFTMAX, DEQUANTIZE_BLOCKS)
 
 
 class Packer:
@@ -62,12 +63,13 @@ class Packer:
         for node in schedule(results):
             with on_behalf_of(node.origin):
                 self._padded.update(zip(node.outputs, self._proof.sealed(node, self._padded), strict=True))
-                if self._runs_packed(node):
-                    packed = self._packed[node.out] = self._packed_node(node)
-                    packed.name = node.out.name
+                if not self._runs_packed(node):
+                    continue
+                for value, packed in zip(node.outputs, self._packed_node(node), strict=False):
+                    self._packed[value], packed.name = packed, value.name
                     # Unpacking puts anything at the padding, so a value that is masked there is masked after it.
-                    if node.out in self._proof.skipped and node.out not in self._proof.at_padding:
-                        self._padded[node.out] = self._unpack(packed, node.out)
+                    if value in self._proof.skipped and value not in self._proof.at_padding:
+                        self._padded[value] = self._unpack(packed, value)
         return [self._padded.get(value, value) for value in results]
 
     def _has_tokens(self, value: Value) -> bool:
@@ -85,7 +87,7 @@ class Packer:
             by_key = [x for x in (mask, key_mask, bias) if x and not self._padding.is_pairwise(x)]
             fits = all(map(self._is_shared_or_tokens, (q, v, *by_key))) and all(x.shape[2] == 1 for x in by_key)
             return fits and self._has_tokens(k) and not key_lengths
-        if node.primitive in (SLICE, REDUCE):
+        if node.primitive in (SLICE, REDUCE, TOP_K):
             [x] = node.inputs
             return self._has_tokens(x) and set(working_axes(node)).isdisjoint(self._padding.token_axes(x))
         return node.primitive in _PER_TOKEN and all(self._is_shared_or_tokens(x) for x in node.inputs if x)
@@ -99,7 +101,7 @@ class Packer:
             dim if axis not in axes else self.count if axis == axes[-1] else 1 for axis, dim in enumerate(value.shape)
         )
 
-    def _packed_node(self, node: Node) -> Value:
+    def _packed_node(self, node: Node) -> Sequence[Value]:
         inputs = [value and self._packed_input(value, node.out) for value in node.inputs]
         shape = self._packed_shape(node.out)
         if node.primitive is ATTENTION:
@@ -107,8 +109,10 @@ class Packer:
                 kept = view_as(self._packed_input(self._proof.kept, node.out), (1, 1, 1, self.count))
                 inputs[4] = and_(inputs[4], kept) if inputs[4] else kept
             longest = self._padding.length
-            return SEGMENTED_ATTENTION([*inputs, self._segments], node.out.dtype, shape, **node.attrs, longest=longest)
-        return node.primitive(inputs, node.out.dtype, shape, **node.attrs)
+            return [
+                SEGMENTED_ATTENTION([*inputs, self._segments], node.out.dtype, shape, **node.attrs, longest=longest)
+            ]
+        return node.primitive.emit(inputs, [(value.dtype, shape) for value in node.outputs], **node.attrs)
 
     def _packed_input(self, value: Value, result: Value) -> Value:
         if value in self._packed:

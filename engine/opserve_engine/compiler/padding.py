@@ -22,6 +22,7 @@ from ..core.sizes import Dim, Size, assumed, at_most, mentions, product, show
 from ..core.tensors import DTYPES, FLOATS
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import add, and_, convert, less, only, or_, where
+from ..ops.experts import EXPERT_MATMUL
 from ..ops.indexing import GATHER, IOTA, positions
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, swap, view_as
 from ..ops.norms import NORM
@@ -181,8 +182,8 @@ class Proof:
             return None
         if primitive is RESHAPE:
             return None if self._token_strides(x) == self._token_strides(node.out) else "regroups positions"
-        if primitive is MATMUL:
-            contracted = (x.shape[-1], *node.inputs[1].shape[-2:])
+        if primitive in (MATMUL, EXPERT_MATMUL):
+            contracted = (x.shape[-1], *node.inputs[1].shape[-2 if primitive is MATMUL else 0 :])
             if any(map(padding.involves, contracted)):
                 return "multiplies across positions"
             return "multiplies across rows" if mentions(x.shape[-1], batch) else None
@@ -265,7 +266,7 @@ class Proof:
     def _learn(self, node: Node) -> None:
         if self.padding.position_axis(node.out) is None or self.padding.is_pairwise(node.out):
             return
-        if node.primitive in (MATMUL, NORM, ATTENTION) or not self.skipped.isdisjoint(node.inputs):
+        if node.primitive in (MATMUL, EXPERT_MATMUL, NORM, ATTENTION) or not self.skipped.isdisjoint(node.inputs):
             self.skipped.update(node.outputs)
         known = [value and self.at_padding.get(value, number(value)) for value in node.inputs]
         name, found = node.primitive.name, None

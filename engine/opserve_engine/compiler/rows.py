@@ -14,6 +14,7 @@ from ..core.messages import quoted
 from ..core.sizes import Dim, Size, exact_quotient, mentions, never_negative, product, show
 from ..ops.attention import ATTENTION
 from ..ops.elementwise import ELEMENTWISE
+from ..ops.experts import EXPERT_MATMUL
 from ..ops.indexing import GATHER, IOTA
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, inverse, permute, view_as
 from ..ops.norms import NORM, SOFTMAX
@@ -192,6 +193,8 @@ def axis_maps(node: Node) -> Sequence[AxisMap] | None:
         return [[*range(axis), None, *range(end, rank)], range(axis, end)]
     if primitive is MATMUL:
         return [[*range(rank - 1), None], [*range(node.inputs[1].rank - 2), None, rank - 1]]
+    if primitive is EXPERT_MATMUL:
+        return [[*range(rank - 1), None], [None, None, None], range(rank - 1)]
     if primitive is ATTENTION:
         by_query = (0, 1, 2 if node.attrs["left"] < 0 and node.attrs["right"] < 0 else None, None)
         by_key = (0, 1, None, None)

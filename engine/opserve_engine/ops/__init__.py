@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     activations,
     attention,
     elementwise,
+    experts,
     indexing,
     layout,
     nd4j,

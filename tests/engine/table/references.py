@@ -350,6 +350,11 @@ def matmul(a, b, transpose_a=False, transpose_b=False):
 
 
 @reference
+def expert_matmul(a, b, experts, transpose_b=False):
+    return np.einsum("...k,...kn->...n", a, (b.mT if transpose_b else b)[experts])
+
+
+@reference
 def gemm(a, b, c=0, alpha=1, beta=1, trans_a=False, trans_b=False):
     return alpha * matmul(a, b, trans_a, trans_b) + beta * c
 

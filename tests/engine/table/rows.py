@@ -300,6 +300,15 @@ def products():
         yield case("batched_gemm", a=a, b=b, alphas=Drawn(3), betas=Drawn(3), c=c, transpose_a=ta, transpose_b=tb)
     for extra in ({}, {"alphas": Drawn(1)}, {"betas": Drawn(1)}, {"c": [Drawn(2, 4)]}):
         yield case("batched_gemm", a=[Drawn(2, 6)], b=[Drawn(6, 4)], **extra)
+    for tb in (False, True):
+        b = Drawn(*((5, 70, 33) if tb else (5, 33, 70)))
+        yield case("expert_matmul", a=Drawn(9, 1, 33), b=b, experts=spread(5, 9, 3), transpose_b=tb)
+    for a, b, experts in [((2, 3, 2, 7), (4, 7, 5), (2, 3, 2)), ((7,), (4, 7, 5), ()), ((3, 7), (9, 7, 1), (2, 3)),
+                          ((230, 1, 3), (2, 3, 2), (230, 2)), ((1, 1, 400), (3, 400, 600), (1, 2)),
+                          ((0, 1, 7), (4, 7, 5), (0, 2)), ((2, 0), (4, 0, 5), (2,))]:  # fmt: skip
+        yield case("expert_matmul", WIDE, a=Drawn(*a), b=Drawn(*b), experts=np.asarray(spread(b[0], *experts)))
+    unread = Given([[[1, 2]], [[nan, inf]], [[3, 4]]])
+    yield case("expert_matmul", a=Given([[1], [inf], [2]]), b=unread, experts=indices([2, 0, 0], dtype="int8"))
     yield case("multi_head_project", x=Drawn(2, 7, 19), weights=Drawn(3, 5, 7))
     yield case("multi_head_project", x=Drawn(2, 7, 0), weights=Drawn(1, 5, 7))
 

@@ -7,15 +7,17 @@ from opserve.errors import Invalid
 
 from ..._native import Runtime, instruction_sets
 from ...compiler.calibration import Calibration
+from ...compiler.experts import routers
 from ...compiler.fold import ConstantFolder
 from ...compiler.key_biases import with_biased_keys
-from ...core.ir import Value
+from ...core.ir import Value, schedule
 from ...core.limits import Limits
 from ...core.messages import quoted
 from ...core.sizes import Dim, Sizes
 from ..fusions import fuse_rotations
 from .blocks import multiply_blocks
 from .dtypes import round_in_place, widen
+from .experts import as_plain_products, group_by_expert
 from .passes import fuse
 from .precisions import choose_formats
 from .program import CpuPlan, CpuProgram
@@ -47,10 +49,11 @@ class CpuBackend:
     ) -> CpuProgram:
         # int16's weights are smaller anywhere, and with no precision half-precision weights keep their size.
         allowed = precision if precision in (None, "int16") else self.precision(precision)
-        exact = with_biased_keys(results, allowed, self.folder) if allowed == "bfloat16" else ()
-        results = multiply_blocks(fuse(fuse_rotations(widen(results))), allowed, self._runtime)
+        exact = with_biased_keys(results, allowed, self.folder) if allowed == "bfloat16" else set()
+        exact |= routers(schedule(results))
+        results = multiply_blocks(fuse(fuse_rotations(widen(as_plain_products(results)))), allowed, self._runtime)
         results = choose_formats(results, allowed, exact, self._runtime, self.has_int16, calibration)
-        return CpuProgram(round_in_place(self.folder.fold(results)), self._runtime, self._limits)
+        return CpuProgram(round_in_place(self.folder.fold(group_by_expert(results))), self._runtime, self._limits)
 
     def precision(self, wanted: str | None) -> str:
         runs = {"bfloat16": self.has_bfloat16, "int16": self.has_int16, "int8": True, "int4": True}

@@ -13,6 +13,7 @@ from ...core.ir import Node, Value
 from ...core.origin import on_behalf_of
 from ...core.tensors import FLOATS, HALVES
 from ...ops.elementwise import ELEMENTWISE, convert
+from ...ops.experts import EXPERT_MATMUL
 from ...ops.indexing import GATHER
 from ...ops.layout import CONCAT, EXPAND, TRANSPOSE, UNSLICE
 from ...ops.products import MATMUL
@@ -68,7 +69,7 @@ def _in_float32(node: Node, converted: Callable[[Value, str], Value]) -> Sequenc
         return primitive.emit(inputs, [(held.pop() if len(held) == 1 else "float32", node.out.shape)], **node.attrs)
     # An elementwise kernel widens all of its operands as it reads them, and a product its weights.
     for index, value in enumerate(() if primitive.elementwise or primitive is QUANTIZE_WEIGHTS else inputs):
-        if value and value.dtype in HALVES and not (primitive in (MATMUL, FUSED_MATMUL) and index == 1):
+        if value and value.dtype in HALVES and not (primitive in (MATMUL, FUSED_MATMUL, EXPERT_MATMUL) and index == 1):
             inputs[index] = converted(value, "float32")
     types = [("float32" if value.dtype in HALVES else value.dtype, value.shape) for value in node.outputs]
     return primitive.emit(inputs, types, **node.attrs)

@@ -39,7 +39,7 @@ def choose_formats(
     has_int16: bool,
     calibration: Calibration | None,
 ) -> list[Value]:
-    """With no `precision`, weights that their author quantized run in int8. The `exact` attentions round nothing."""
+    """With no `precision`, weights that their author quantized run in int8. The `exact` nodes round nothing."""
     nodes = schedule(results)
     constants, sources = constant_results(nodes)
     quantized_once = cache(_quantized)
@@ -67,7 +67,7 @@ def choose_formats(
         a, b, *rest = node.inputs
         width = runtime.panel_bytes // DTYPES[a.dtype].itemsize
         is_large = all(not isinstance(dim, int) or dim >= SMALLEST_SIDE for dim in b.shape[-2:])
-        allowed = wanted if a.dtype == "float32" and is_large else "float32"
+        allowed = wanted if a.dtype == "float32" and is_large and node.origin not in exact else "float32"
         if is_weight and allowed in ("int16", "int8", "int4"):
             return in_integers(node, allowed)
         rounds = allowed == "bfloat16"
@@ -112,10 +112,9 @@ def _in_panels(b: Value, width: int, dtype: str, together: int) -> Value:
 
 def precision_of(node: Node) -> str | None:
     """What a step multiplies in, if it is a product or an attention."""
-    if node.primitive is FUSED_MATMUL and node.attrs["format"] in BLOCK_FORMATS:
-        return node.out.dtype
-    if node.primitive in (FUSED_MATMUL, INTEGER_MATMUL):
-        return WEIGHT_FORMATS[node.attrs["format"]] or node.out.dtype
+    if node.primitive.name in ("matmul", "expert_matmul"):
+        widens = node.attrs["format"] in BLOCK_FORMATS and node.inputs[0].dtype == node.out.dtype
+        return node.out.dtype if widens else WEIGHT_FORMATS[node.attrs["format"]] or node.out.dtype
     if node.primitive in (*_ATTENTIONS, ATTENTION_BACKWARD):
         return "bfloat16" if "bfloat16" in node.attrs else node.out.dtype
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...compiler.calibration import Calibration
+from ...compiler.experts import routers
 from ...compiler.fold import ConstantFolder
 from ...compiler.key_biases import with_biased_keys
 from ...compiler.rewrite import rewrite
@@ -32,7 +33,8 @@ class CudaBackend:
         free_lengths: Sequence[Dim],
         calibration: Calibration | None = None,
     ) -> CudaProgram:
-        exact = with_biased_keys(results, precision, self.folder) if precision == "bfloat16" else ()
+        exact = with_biased_keys(results, precision, self.folder) if precision == "bfloat16" else set()
+        exact |= routers(schedule(results))
         # Folding runs on the CPU, which knows nothing of these fusions, so it comes first.
         results = fuse(self.folder.fold(rewrite(results, keep_halves, refuse_deep_heads)))
         if self.precision(precision) == "bfloat16":

@@ -12,7 +12,9 @@ from ...core.origin import Origin, on_behalf_of
 from ...core.tensors import HALVES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE, convert
+from ...ops.experts import EXPERT_MATMUL
 from ...ops.indexing import GATHER
+from ...ops.layout import CONCAT
 from ...ops.norms import NORM
 from ..fusions import ADD_NORM
 from .elementwise import GATED
@@ -27,7 +29,8 @@ _STORE_ANY_DTYPE = {NORM, ADD_NORM, *GATED, *GATED.values()}
 
 def keep_halves(node: Node, uses: Uses) -> Value | None:
     """A matrix or a table that is only widened is read as it is, so that folding makes no copy of twice the size."""
-    if node.primitive in PRODUCTS and node.inputs[1].rank == 2 and (b := _unwidened(node.inputs[1])):
+    has_weights = node.primitive is EXPERT_MATMUL or (node.primitive in PRODUCTS and node.inputs[1].rank == 2)
+    if has_weights and (b := _unwidened(node.inputs[1])):
         return node.with_inputs([node.inputs[0], b, *node.inputs[2:]]).out
     if node.primitive is GATHER and (table := _unwidened(node.inputs[0])):
         return convert(GATHER([table, node.inputs[1]], table.dtype, node.out.shape, **node.attrs), "float32")
@@ -41,22 +44,24 @@ def _unwidened(value: Value, depth: int = MAX_CHAIN) -> Value | None:
         return None
     if node.primitive is ELEMENTWISE["cast"]:
         source: Value = node.inputs[0]
-        return source if source.dtype in HALVES and beneath_views(source).key else None
+        whole = beneath_views(source)
+        parts = joined.inputs if (joined := whole.made_by(CONCAT)) else [whole]
+        return source if source.dtype in HALVES and all(part.key for part in parts) else None
     narrow = _unwidened(node.inputs[0], depth - 1) if node.primitive.view else None
     return narrow and node.primitive([narrow], narrow.dtype, value.shape, **node.attrs)
 
 
 def round_operands(results: Sequence[Value], exact: Container[Origin], weights_only: bool) -> list[Value]:
-    """To bfloat16. Sums and results stay float32, as do the operands of the `exact` attentions."""
+    """To bfloat16. Sums and results stay float32, as do the operands of the `exact` nodes."""
     rounded = cache(partial(convert, dtype="bfloat16"))
 
     def product(node: Node, uses: Uses) -> Value | None:
-        if node.primitive not in PRODUCTS or node.out.dtype != "float32":
+        if node.primitive not in (*PRODUCTS, EXPERT_MATMUL) or node.out.dtype != "float32" or node.origin in exact:
             return None
-        a, b, *bias = node.inputs
+        a, b, *rest = node.inputs
         if weights_only and not beneath_views(b).key:
             return None
-        return node.with_inputs([rounded(a), rounded(b), *bias]).out
+        return node.with_inputs([rounded(a), rounded(b), *rest]).out
 
     def attention(node: Node, uses: Uses) -> Sequence[Value] | None:
         if weights_only or node.primitive not in _ATTENTIONS or node.origin in exact or node.out.dtype != "float32":
@@ -83,4 +88,5 @@ def _round_in_place(node: Node, uses: Uses) -> Value | None:
 
 def precision_of(node: Node) -> str | None:
     """What a step multiplies in, if it is a product or an attention."""
-    return node.inputs[0].dtype if node.primitive in (*PRODUCTS, *_ATTENTIONS, ATTENTION_BACKWARD) else None
+    multiplies = node.primitive in (*PRODUCTS, EXPERT_MATMUL, *_ATTENTIONS, ATTENTION_BACKWARD)
+    return node.inputs[0].dtype if multiplies else None

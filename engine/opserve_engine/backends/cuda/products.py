@@ -45,18 +45,18 @@ def _matmul(step: CudaStep, a: Tensor, b: Tensor, bias: Tensor | None = None) ->
     a, b = (a.flatten(0, -2), b) if b.ndim == 2 else (a.flatten(0, -3), b.flatten(0, -3))
     size, columns = _columns_a_piece(step), step.shape[-1]
     if size == columns:
-        return _product(a, b, bias, step.dtype).reshape(step.shape)
+        return multiply(a, b, bias, step.dtype).reshape(step.shape)
     out = step.empty().view(*a.shape[:-1], columns)
     for piece in pieces(columns, size):
-        out[..., piece].copy_(_product(a, b[..., piece], None if bias is None else bias[piece], step.dtype))
+        out[..., piece].copy_(multiply(a, b[..., piece], None if bias is None else bias[piece], step.dtype))
     return out.view(step.shape)
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def multiply(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if not a.is_cuda:  # only cuBLAS gives a result wider than its operands
         a = a.to(dtype)
-    b, multiply = b.to(a.dtype), torch.mm if b.ndim == 2 else torch.bmm
+    b, product = b.to(a.dtype), torch.mm if b.ndim == 2 else torch.bmm
     if a.dtype != dtype:
-        out = multiply(a, b, out_dtype=dtype)
+        out = product(a, b, out_dtype=dtype)
         return out if bias is None else out.add_(bias)
-    return multiply(a, b) if bias is None else torch.addmm(bias, a, b)
+    return product(a, b) if bias is None else torch.addmm(bias, a, b)
