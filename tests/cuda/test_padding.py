@@ -32,6 +32,7 @@ pytestmark = pytest.mark.usefixtures("memory")
         ("left", {"hiding": "mask", "causal": True}),
         ("holes", {"hiding": "bias"}),
         ("holes", {"window": [3, 2]}),
+        ("right", {"relative": "by token"}),
         ("right", {"dtype": "float16"}),
         ("left", {"hiding": "mask", "spelled": True}),
         ("right", {"dtype": "float64"}),

@@ -53,7 +53,9 @@ def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, relative=Fa
         "inverted": lambda: {"key_mask": g.equal(mask, 0)},
         "nothing": dict,
     }[hiding]()
-    if relative:
+    if relative == "by token":
+        hide["bias"] = g.distance_bias(q, k, *(weights(HEADS, 41, WIDTH // HEADS) for _ in "qk"), layout="bthd")
+    elif relative:
         hide["bias"] = g.gather(normal(HEADS, 2 * LENGTH), distances(g), axis=1)
     attended = (
         spelled_attention(g, q, k, v, **hide) if spelled else g.attention(q, k, v, layout="bthd", **hide, **attrs)
@@ -73,6 +75,7 @@ def encoder(mask, hiding="key_mask", dtype="float32", spelled=False, relative=Fa
         {"causal": True},
         {"window": [3, 2]},
         {"relative": True},
+        {"relative": "by token"},
         {"dtype": "float16"},
         {"hiding": "mask", "spelled": True},
     ],
@@ -121,7 +124,7 @@ def test_rows_and_positions_under_other_names_are_computed(default_engine, head)
     assert_close(default_engine.run(compiled, g.feeds)[out], expected, roundings=4)
 
 
-ATTENTIONS = [{}, {"window": [3, 2]}, {"relative": True}]
+ATTENTIONS = [{}, {"window": [3, 2]}, {"relative": True}, {"relative": "by token"}]
 
 
 @pytest.mark.parametrize("options", ATTENTIONS, ids=str)
@@ -143,6 +146,18 @@ def test_a_row_has_the_same_bits_alone(engine, options):
     for row, length in enumerate(g.feeds["mask"].sum(1)):
         alone = engine.run(compiled, {name: x[row : row + 1, :length] for name, x in g.feeds.items()})[hidden]
         np.testing.assert_array_equal(alone[0], together[row, :length])
+
+
+@pytest.mark.parametrize("batch", ["b", 1])
+def test_a_bias_by_distance_reads_only_real_tokens(default_engine, batch):
+    g, hidden, _ = encoder(MASKS["right"][2:3], relative="by token")
+    graph = g.graph(hidden)
+    for spec in graph["inputs"].values():
+        spec["shape"] = [batch, "t"]
+    call = default_engine.bind(default_engine.compile(graph, padding_mask="mask"), g.feeds)
+    [step] = (step for step in call.explain()["steps"] if step["op"] == "distance_bias")
+    assert step["flops"] == 4 * 33 * LENGTH * WIDTH
+    assert_close(call.run()[hidden][0, :33], default_engine.run(graph, g.feeds)[hidden][0, :33], roundings=4)
 
 
 FIRST_TOKEN = {

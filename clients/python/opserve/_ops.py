@@ -128,6 +128,12 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def dequantize_linear_bp(self, x: In, scale: In, zero_point: In | None = None, *, grad: In, axis: int = 1, block_size: int = 0, **options: Unpack[Options]) -> One:
         """The gradient of `dequantize_linear` for each floating input, given `grad` at its result."""
         return self._apply("dequantize_linear_bp", locals(), "d_scale")
+    def distance_bias(self, q: In, k: In, for_q: In, for_k: In, *, layout: Literal["bhtd", "bthd"] = "bhtd", **options: Unpack[Options]) -> One:
+        """A `bias` [B,H,T,T] for `attention`, as in DeBERTa: qᵢ · for_q[r] + kⱼ · for_k[r], where r is j − i + F, held within 0 and 2F. `q` and `k` are [B,H,T,D], or have heads after time if `layout` is "bthd". The two tables are [H,2F+1,D], with a row for each distance from −F to F."""
+        return self._apply("distance_bias", locals())
+    def distance_bias_bp(self, q: In, k: In, for_q: In, for_k: In, grad: In, *, layout: Literal["bhtd", "bthd"] = "bhtd", **options: Unpack[Options]) -> Several:
+        """The gradient of `distance_bias` for each floating input, given `grad` at its result. Returns (d_q, d_k, d_for_q, d_for_k)."""
+        return self._apply("distance_bias_bp", locals(), "d_q d_k d_for_q d_for_k", as_tuple=True)
     def div(self, a: In, b: In, **options: Unpack[Options]) -> One:
         """a / b. Integers round toward zero, and dividing one by zero is an error."""
         return self._apply("div", locals())

@@ -6,6 +6,7 @@ from ..core.ir import Node, Primitive, Value, scalar, schedule
 from ..core.origin import on_behalf_of
 from ..core.sizes import Dim, Shape
 from ..ops.attention import ATTENTION
+from ..ops.distances import distance_flops
 from ..ops.elementwise import and_, convert, sub
 from ..ops.experts import EXPERT_MATMUL
 from ..ops.indexing import GATHER, gather, positions
@@ -36,6 +37,8 @@ SEGMENTED_ATTENTION = Primitive(
     "attention",
     flops=lambda node: (node.out.count + node.inputs[0].count) * node.attrs["longest"] * 2,
 )
+# DISTANCE_BIAS of packed q and k, with the same segments. Its shape is as before, but it is made only within them.
+SEGMENTED_DISTANCE_BIAS = Primitive("distance_bias", flops=distance_flops)
 _PER_TOKEN = (RESHAPE, TRANSPOSE, EXPAND, CONCAT, GATHER, MATMUL, EXPERT_MATMUL, NORM, SOFTMAX, DEQUANTIZE_BLOCKS)
 
 
@@ -63,6 +66,10 @@ class Packer:
         for node in schedule(results):
             with on_behalf_of(node.origin):
                 self._padded.update(zip(node.outputs, self._proof.sealed(node, self._padded), strict=True))
+                if self._padding.is_by_distance(node.out):
+                    inputs = [*(self._packed_input(x, x) for x in node.inputs), self._segments]
+                    self._packed[node.out] = SEGMENTED_DISTANCE_BIAS(inputs, node.out.dtype, node.out.shape)
+                    continue
                 if not self._runs_packed(node):
                     continue
                 for value, packed in zip(node.outputs, self._packed_node(node), strict=False):
@@ -84,6 +91,7 @@ class Packer:
             return True
         if node.primitive is ATTENTION:
             q, k, v, mask, key_mask, key_lengths, bias = node.inputs
+            bias = None if self._padding.is_by_distance(bias) else bias
             by_key = [x for x in (mask, key_mask, bias) if x and not self._padding.is_pairwise(x)]
             fits = all(map(self._is_shared_or_tokens, (q, v, *by_key))) and all(x.shape[2] == 1 for x in by_key)
             return fits and self._has_tokens(k) and not key_lengths

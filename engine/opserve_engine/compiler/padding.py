@@ -21,6 +21,7 @@ from ..core.origin import on_behalf_of
 from ..core.sizes import Dim, Size, assumed, at_most, mentions, product, show
 from ..core.tensors import DTYPES, FLOATS
 from ..ops.attention import ATTENTION
+from ..ops.distances import DISTANCE_BIAS
 from ..ops.elementwise import add, and_, convert, less, only, or_, where
 from ..ops.experts import EXPERT_MATMUL
 from ..ops.indexing import GATHER, IOTA, positions
@@ -76,6 +77,13 @@ class Padding:
     def is_pairwise(self, value: Value) -> bool:
         """Whether it has a number for each two positions, the same in every row, as a relative position bias has."""
         return [value.shape[axis] for axis in self.token_axes(value)] == [self.length, self.length]
+
+    def is_by_distance(self, value: Value | None) -> bool:
+        """Whether it is a bias with a number for each two positions of each row, made from those two tokens alone."""
+        node = value and value.made_by(DISTANCE_BIAS)
+        if not node or any(map(self.token_axes, node.inputs[2:])):
+            return False
+        return all((x.shape[0], x.shape[2]) == self.mask.shape for x in node.inputs[:2])
 
     def laid_like(self, tokens: Value, like: Value) -> Value:
         """A [batch, length] value with its axes where `like` has its rows and positions, so that the two broadcast."""
@@ -161,6 +169,11 @@ class Proof:
         by_position = [value for value in values if padding.position_axis(value) is not None]
         if not by_position:
             return None
+        if padding.is_by_distance(node.out):
+            return None
+        if primitive is ATTENTION and padding.is_by_distance(node.inputs[6]) and node.inputs[6] not in node.inputs[:6]:
+            by_position.remove(node.inputs[6])
+            self.uses_distances = True
         batch, length = padding.batch, padding.length
         paired = self._allowed_pairs(node)
         for value in by_position:
@@ -264,6 +277,8 @@ class Proof:
         return None
 
     def _learn(self, node: Node) -> None:
+        if self.padding.is_by_distance(node.out):
+            self.skipped.add(node.out)
         if self.padding.position_axis(node.out) is None or self.padding.is_pairwise(node.out):
             return
         if node.primitive in (MATMUL, EXPERT_MATMUL, NORM, ATTENTION) or not self.skipped.isdisjoint(node.inputs):

@@ -13,6 +13,7 @@ from ..core.ir import Node, Value, schedule
 from ..core.messages import quoted
 from ..core.sizes import Dim, Size, exact_quotient, mentions, never_negative, product, show
 from ..ops.attention import ATTENTION
+from ..ops.distances import DISTANCE_BIAS
 from ..ops.elementwise import ELEMENTWISE
 from ..ops.experts import EXPERT_MATMUL
 from ..ops.indexing import GATHER, IOTA
@@ -195,6 +196,8 @@ def axis_maps(node: Node) -> Sequence[AxisMap] | None:
         return [[*range(rank - 1), None], [*range(node.inputs[1].rank - 2), None, rank - 1]]
     if primitive is EXPERT_MATMUL:
         return [[*range(rank - 1), None], [None, None, None], range(rank - 1)]
+    if primitive is DISTANCE_BIAS:
+        return [(0, 1, None, None)] * 2 + [(1, None, None)] * 2
     if primitive is ATTENTION:
         by_query = (0, 1, 2 if node.attrs["left"] < 0 and node.attrs["right"] < 0 else None, None)
         by_key = (0, 1, None, None)

@@ -104,6 +104,11 @@ def attention_rows():
     yield case(op, **sequences | {"queries": Drawn(1, 6, 2)}, **weights, mask=padding[1:2])
     yield case(op, **sequences | {"keys": Drawn(3, 5, 0), "values": Drawn(3, 7, 0)}, **weights)
 
+    for length, count, depth in [(1, 1, 3), (19, 61, 17), (19, 7, 5), (0, 3, 2), (3, 3, 0), (150, 21, 2)]:
+        tables = {name: Drawn(2, count, depth) for name in ("for_q", "for_k")}
+        yield case("distance_bias", q=Drawn(2, 2, length, depth), k=Drawn(2, 2, length, depth), **tables)
+    yield case("distance_bias", q=Drawn(1, 7, 2, 2), k=Drawn(1, 7, 2, 2), **tables, layout="bthd")
+
     positions = np.array([[0, 4, 2], [6, 6, 1]])
     for interleaved in (False, True):
         by_place = {"cos_cache": Drawn(2, 3, 4), "sin_cache": Drawn(2, 3, 4), "interleaved": interleaved}

@@ -417,6 +417,14 @@ def multi_head_dot_product_attention(queries, keys, values, wq, wk, wv, wo, **re
 
 
 @reference
+def distance_bias(q, k, for_q, for_k, layout="bhtd"):
+    q, k = (x.swapaxes(1, 2) if layout == "bthd" else x for x in (q, k))
+    places, count = np.arange(q.shape[2]), for_q.shape[1]
+    rows = np.clip(places - places[:, None] + count // 2, 0, count - 1)
+    return np.einsum("bhid,hijd->bhij", q, for_q[:, rows]) + np.einsum("bhjd,hijd->bhij", k, for_k[:, rows])
+
+
+@reference
 def rotary_embedding(
     x, cos_cache, sin_cache, position_ids=None, interleaved=False, num_heads=0, rotary_embedding_dim=0
 ):

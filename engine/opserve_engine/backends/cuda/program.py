@@ -17,7 +17,7 @@ from ...core.ir import Node, Value, schedule
 from ...core.limits import Limits
 from ...core.sizes import Dim, Size, Sizes, Undecided, assumed
 from ...ops.layout import RESHAPE, SLICE
-from . import attention, blocks, experts, norms, paged_attention, primitives  # noqa: F401 (they fill LOWERINGS)
+from . import attention, blocks, distances, experts, norms, paged_attention, primitives  # noqa: F401 (they fill LOWERINGS)
 from .buckets import PaddedPlan, rounded_up
 from .device import TORCH_DTYPES, Device
 from .memory import allocated
