@@ -47,6 +47,7 @@ class TextConfig:
     sampling: dict[str, Any] = field(default_factory=dict)  # by the names of the fields of the engine's `Sampling`
     stop: list[str] = field(default_factory=list)
     max_new_tokens: int | None = None
+    response_template: dict[str, Any] | None = None  # how the checkpoint says that its replies are to be read
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
