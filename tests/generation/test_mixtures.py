@@ -1,0 +1,128 @@
+"""A mixture of experts keeps the promises that a dense model does."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import opserve
+from opserve.wire import DTYPES
+from opserve_engine import Engine
+from opserve_engine.generation import Chunk, Decoder
+from tests.engine.checks import assert_same_bits
+from tests.generation.helpers import CONTEXT, complete, wait_until_no_page_is_held
+from tests.generation.test_same_bits import random_request
+from tests.gguf_import.test_models import TEXTS
+from tests.support.gguf_files import converted, write_decoder, write_gguf
+from tests.support.models import InProcess, change, write_files
+
+EXPERTS, USED, INNER, WIDTH = 32, 2, 32, 64
+SHAPES = {"gate": (INNER, WIDTH), "up": (INNER, WIDTH), "down": (WIDTH, INNER)}
+
+
+def write_mixture(folder, stacks, dtype="float32"):
+    """A Qwen3-MoE with its experts apart, and the GGUF form of the rest of it."""
+    write_decoder(folder, "qwen3", head_dim=16, max_tokens=CONTEXT)
+    metadata, tensors = converted(folder)
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights = {name: x for name, x in weights.items() if ".mlp." not in name}
+    for (layer, part), stack in stacks.items():
+        names = (f"model.layers.{layer}.mlp.experts.{index}.{part}_proj.weight" for index in range(EXPERTS))
+        weights |= (
+            {f"model.layers.{layer}.mlp.gate.weight": stack}
+            if part == "router"
+            else dict(zip(names, stack, strict=True))
+        )
+    write_files(folder, {"model.safetensors": {name: x.astype(DTYPES[dtype]) for name, x in weights.items()}})
+    change(
+        folder,
+        "config.json",
+        model_type="qwen3_moe",
+        num_experts=EXPERTS,
+        num_experts_per_tok=USED,
+        norm_topk_prob=True,
+    )
+    metadata = {key.replace("qwen3.", "qwen3moe."): value for key, value in metadata.items()}
+    metadata |= {"general.architecture": "qwen3moe", "qwen3moe.expert_feed_forward_length": INNER}
+    metadata |= {"qwen3moe.expert_count": EXPERTS, "qwen3moe.expert_used_count": USED}
+    return metadata, {name: x for name, x in tensors.items() if ".ffn_" not in name or "norm" in name}
+
+
+@pytest.fixture(scope="module")
+def stacks():
+    draw, shapes = np.random.default_rng(0), SHAPES | {"router": (WIDTH,)}
+    return {
+        (layer, part): draw.normal(0, 0.15, (EXPERTS, *shape)).astype(np.float32)
+        for layer in range(2)
+        for part, shape in shapes.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, stacks):
+    write_mixture(folder := tmp_path_factory.mktemp("mixture"), stacks, "bfloat16")
+    return folder
+
+
+def decoder_of(folder, precision, threads):
+    form = {key: value for key, value in opserve.from_pretrained(folder).to_dict().items() if key != "text"}
+    return Decoder(Engine(threads=threads).compile(form, precision=precision))
+
+
+@pytest.mark.parametrize("precision", [None, "int16"])
+def test_logits_do_not_depend_on_chunks_or_threads(folder, precision):
+    tokens, pages = random.Random(0).choices(range(4, 400), k=70), range(5)
+    one, three = (decoder_of(folder, precision, threads) for threads in (1, 3))
+    whole, cache = one.step(one.cache(5), [Chunk(tokens, 0, pages, 70)]), three.cache(5)
+    for start, end in (0, 1), (1, 2), (2, 7), (7, 70):  # five at once, as when guesses are checked
+        assert_same_bits(three.step(cache, [Chunk(tokens[start:end], start, pages, end - start)]), whole[start:end])
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_reply_is_the_same_alone_batched_cached_and_preempted(cramped, folder, precision):
+    cramped.client.register(name := f"mixture-{precision}", opserve.from_pretrained(folder), precision=precision)
+    draw = random.Random(0)
+    requests = [random_request(draw, [name]) | {"max_tokens": 60} for _ in range(6)]
+    alone = [complete(cramped, **request)["choices"] for request in requests]
+    before = {key: cramped.metric(f"opserve_{key}_total") for key in ("preemptions", "cached_tokens")}
+    with ThreadPoolExecutor(12) as threads:
+        assert list(threads.map(lambda request: complete(cramped, **request)["choices"], 2 * requests)) == 2 * alone
+    wait_until_no_page_is_held(cramped)
+    assert all(cramped.metric(f"opserve_{key}_total") > count for key, count in before.items())
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_gguf_file_has_its_folders_logits_and_keeps_its_blocks(tmp_path, stacks, joined):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    blocks = {key: gguf.quantize(x, kind) for key, x in stacks.items() if "router" not in key}
+    rounded = stacks | {key: gguf.dequantize(x, kind) for key, x in blocks.items()}
+    metadata, tensors = write_mixture(tmp_path, rounded)
+    tensors |= {f"blk.{layer}.ffn_gate_inp.weight": stacks[layer, "router"] for layer in range(2)}
+    for layer in range(2 * joined):
+        blocks[layer, "gate_up"] = np.concatenate([blocks.pop((layer, part)) for part in ("gate", "up")], 1)
+    tensors |= {f"blk.{layer}.ffn_{part}_exps.weight": (x, "Q4_0") for (layer, part), x in blocks.items()}
+    graph = opserve.from_pretrained(write_gguf(tmp_path / "model.gguf", metadata, tensors))
+
+    original, engine = InProcess(opserve.from_pretrained(tmp_path)), Engine(threads=2)
+    model = engine.compile({key: x for key, x in graph.to_dict().items() if key != "text"}, precision="float32")
+    inputs = original.tokens(TEXTS[:1])
+    np.testing.assert_allclose(engine.run(model, inputs)["logits"], original.run(inputs), rtol=1e-4, atol=1e-4)
+    assert sum(model.weights().values()) < (tmp_path / "model.gguf").stat().st_size * 1.2
+
+
+@pytest.mark.parametrize(
+    ("lost", "settings", "message"),
+    [
+        ("model.layers.1.mlp.experts.7.up_proj.weight", {}, "lacks the weight layers.1.mlp.experts.7.up_proj.weight"),
+        ("", {"num_experts_per_tok": 33}, "each token 33 experts, but layers.0.mlp.gate has only 32"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused_as_it_is_read(tmp_path, stacks, lost, settings, message):
+    write_mixture(tmp_path, stacks)
+    weights = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    write_files(tmp_path, {"model.safetensors": {name: x for name, x in weights.items() if name != lost}})
+    with pytest.raises(opserve.Invalid, match=message):
+        opserve.from_pretrained(change(tmp_path, "config.json", **settings))

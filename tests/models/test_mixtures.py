@@ -1,0 +1,79 @@
+"""Mixtures of experts against transformers, on small random models with the settings of published ones."""
+
+import numpy as np
+import pytest
+
+import opserve
+
+torch = pytest.importorskip("torch")
+
+import safetensors.torch  # noqa: E402
+
+from . import decoders  # noqa: E402
+from .references import assert_matches  # noqa: E402
+from .test_families import assert_same_logits, padded_batch  # noqa: E402
+
+pytestmark = pytest.mark.model
+
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "router_aux_loss_coef": 0.001}
+_QWEN3 = _EXPERTS | {
+    "head_dim": 32,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "norm_topk_prob": True,
+    "max_window_layers": 48,
+    "rope_theta": 1e6,
+    "rope_scaling": None,
+    "sliding_window": None,
+    "use_sliding_window": False,
+}
+MIXTURES = {
+    "qwen3-30b-a3b": ("qwen3_moe", _QWEN3),
+    "qwen3 with dense layers": (
+        "qwen3_moe",
+        _EXPERTS
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1], "attention_bias": True}
+        | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 48},
+    ),
+}
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoders, "MODELS", MIXTURES)
+
+    def save(name, stacked, **options):
+        model = decoders.save_decoder(tmp_path, name, published_layout=not stacked, **options)
+        weights = safetensors.torch.load_file(file := tmp_path / "model.safetensors")
+        dtype, weights = next(iter(weights.values())).dtype, {k: x for k, x in weights.items() if ".experts." not in k}
+        for key, stack in model.state_dict().items():
+            layer, is_stack, part = key.partition(".experts.")
+            if is_stack and stacked:
+                weights[key] = stack.to(dtype)
+            elif is_stack:
+                parts = part.removesuffix("_proj").split("_")
+                for own, matrices in zip(parts, stack.chunk(len(parts), 1), strict=True):
+                    for index, matrix in enumerate(matrices):
+                        weights[f"{layer}.experts.{index}.{own}_proj.weight"] = matrix.to(dtype, copy=True)
+        safetensors.torch.save_file(weights, file)
+        return model
+
+    return save
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_logits(tmp_path, save, name, stacked):
+    assert_same_logits(tmp_path, save(name, stacked, dtype=torch.bfloat16), "generate")
+
+
+def test_gradients_reach_the_experts_and_their_router(tmp_path, save, client):
+    reference, graph = save("qwen3-30b-a3b", stacked=True), opserve.from_pretrained(tmp_path)
+    inputs = {name: padded_batch()[name][:1, :20] for name in graph.inputs}
+    logits = reference(**{name: torch.as_tensor(x) for name, x in inputs.items()}).logits
+    logits.backward(seed := torch.randn_like(logits) / 20)
+    names = [name for name in graph.constants if ".mlp." in name]
+    grads = client.run(graph, inputs, grad={"of": "logits", "wrt": names, "seed": seed.numpy()}).grads
+    assert len(names) == 6 and all(np.any(grads[name]) for name in names)
+    for name in names:
+        assert_matches(grads[name], reference.get_parameter(name).grad.numpy())
