@@ -88,7 +88,7 @@ def _write(model: Checkpoint, file: Path) -> None:
         writer.add_rope_freq_base: config["rope_theta"],
     }.items():
         add(value)
-    _add_tokenizer(writer, model.folder)
+    add_tokenizer(writer, model.folder)
 
     weights = opserve.from_pretrained(model.folder).constants
     for name, renamed in _gguf_names(model, weights).items():
@@ -101,7 +101,7 @@ def _write(model: Checkpoint, file: Path) -> None:
     writer.close()
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     texts = {number: text for text, number in tokenizer["model"]["vocab"].items()}
     kinds = dict.fromkeys(texts, gguf.TokenType.NORMAL)
