@@ -4,15 +4,23 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
+
+from opserve.errors import Invalid
+from opserve.models.adapters import local_base
 
 from .indexes import SETTLED_SECONDS
 
 
 def stamp_of_source(source: str) -> str | None:
-    """Changes with any file in the folder. None if it cannot tell, as for files that have only just been written."""
+    """Changes with any file in the folder, or in that of an adapter's base.
+
+    None if it cannot tell, as for files that have only just been written.
+    """
     try:
-        files = {path: os.stat(path) for path in sorted(_files(source))}
-    except OSError:
+        base = local_base(Path(source))
+        files = {path: os.stat(path) for path in sorted([*_files(source), *(_files(str(base)) if base else ())])}
+    except (OSError, Invalid):
         return None
     # Unlike the time of a file's contents, the time of its status cannot be set back, as `cp -p` and images do.
     if any(time.time() - status.st_ctime < SETTLED_SECONDS for status in files.values()):

@@ -7,7 +7,7 @@ stored. To read the same commit again, the stored version stands in for its chec
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -33,13 +33,20 @@ class HubWeights:
         if not folder.revision:
             return SafetensorsCheckpoint(folder, directory, stated)
 
+        downloading = partial(cast("HubFolder", folder).downloading_to, self._downloads)
+
         @cache
         def files() -> SafetensorsCheckpoint:
-            with cast("HubFolder", folder).downloading_to(self._downloads):
+            with downloading():
                 return SafetensorsCheckpoint(folder, directory, stated)
 
+        def fetch(name: str) -> Weight:
+            checkpoint = files()
+            with downloading():
+                return checkpoint[name]
+
         refs, self._names = self._stored(folder.revision) or ({}, files().names())
-        return _StoredCheckpoint(self._store, refs, self._names, files)
+        return _StoredCheckpoint(self._store, refs, self._names, fetch)
 
     def unread(self, model: Graph) -> str | None:
         """For the index: the names of the weights that the graph leaves out, which a later reader may want."""
@@ -63,8 +70,8 @@ class HubWeights:
 class _StoredCheckpoint(Checkpoint):
     """Its files are fetched only for a weight that the store lacks."""
 
-    def __init__(self, store: Store, refs: dict[str, str], names: set[str], files: Callable[[], Checkpoint]) -> None:
-        self._store, self._refs, self._names, self._files = store, refs, names, files
+    def __init__(self, store: Store, refs: dict[str, str], names: set[str], fetch: Callable[[str], Weight]) -> None:
+        self._store, self._refs, self._names, self._fetch = store, refs, names, fetch
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
@@ -74,4 +81,4 @@ class _StoredCheckpoint(Checkpoint):
             with suppress(NotFound, Fault):
                 array = self._store.tensors.load(self._refs[name]).array
                 return Weight(array, array.shape)
-        return self._files()[name]
+        return self._fetch(name)

@@ -1,20 +1,21 @@
 """A model's weights, as views of its memory-mapped files."""
 
-import json
 from abc import ABC, abstractmethod
 from posixpath import join
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-import safetensors
 
 from .. import wire
 from ..errors import Invalid
 from .folder import Folder
 from .settings import unsupported
+from .weight_files import Stored, read_pickle, read_safetensors, torch_for
 
-_FLOATS = {"F32": "float32", "F64": "float64", "F16": "float16", "BF16": "bfloat16"}
-_PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
+ADAPTER = "adapter."  # before the names of an adapter's weights
+_FLOATS = "float32", "float64", "float16", "bfloat16"
+_USUAL, _INDEX = "model.safetensors", ".index.json"
+_PICKLES = {_USUAL: ["pytorch_model.bin"], "adapter_model.safetensors": ["adapter_model.bin"]}  # in their place
 
 BlockFormat: TypeAlias = Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
 
@@ -35,51 +36,55 @@ class Checkpoint(ABC):
     @abstractmethod
     def __getitem__(self, name: str) -> Weight: ...
 
+    def refuse_unread(self) -> None:  # noqa: B027
+        """Once the graph is built, where a weight that it has left out would show that the model was misread."""
+
 
 class SafetensorsCheckpoint(Checkpoint):
+    """A shard is opened when one of its weights is read, so one that holds only a vision tower is never downloaded."""
+
     def __init__(self, folder: Folder, directory: str, stated: str | None = None) -> None:
         """`stated` is the name of its file or of its index, if that is not the usual one."""
-        self._entries: dict[str, tuple[str, list[int], wire.Array]] = {}  # a dtype, a shape and the bytes
-        for name in _file_names(folder, directory, stated):
-            self._map(folder, name)
+        self._folder = folder
+        self._opened: dict[str, dict[str, Stored]] = {}
+        if not (name := _first_file(folder, directory, stated)):
+            raise unsupported(f"A model with no {join(directory, (stated or _USUAL).removesuffix(_INDEX))}")
+        self._is_pickled = name.removesuffix(_INDEX).endswith(".bin")
+        if self._is_pickled:
+            torch_for(name.removesuffix(_INDEX))  # before the download
+        if name.endswith(_INDEX):
+            shards = folder.settings(name).section("weight_map")
+            self._files = {key: join(directory, shards.required(key, str)) for key in shards.data}
+        else:
+            self._files = dict.fromkeys(self._open(name), name)
 
     def names(self) -> set[str]:
-        return set(self._entries)
+        return set(self._files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self._files
 
     def __getitem__(self, name: str) -> Weight:
-        dtype, shape, data = self._entries[name]
+        if name not in (tensors := self._open(self._files[name])):
+            raise Invalid(f"{self._files[name]} lacks the weight {name}, which its index says that it has")
+        dtype, shape, data = tensors[name]
         if dtype not in _FLOATS:
             raise unsupported(f"The dtype {dtype} of the weight {name}", "Use the unquantized model, with a precision.")
         # Early files do not align their tensors, and only those are copied.
-        floats = np.require(data.view(wire.DTYPES[_FLOATS[dtype]]).reshape(shape), requirements="A")
-        return Weight(floats, floats.shape)
+        return Weight(np.require(data.view(wire.DTYPES[dtype]).reshape(shape), requirements="A"), shape)
 
-    def _map(self, folder: Folder, name: str) -> None:
-        """The library checks the file, but would copy each tensor."""
-        path = folder.path(name)
-        try:
-            safetensors.safe_open(path, "numpy")
-        except (safetensors.SafetensorError, OSError) as error:
-            cause = "Its download may have been cut short, or it may be a Git LFS pointer."
-            raise Invalid(f"{name} is not a whole safetensors file ({error}). {cause}") from None
-        file = np.asarray(np.memmap(path, np.uint8, "c"))  # copy on write, so that a weight can be changed in place
-        start = 8 + int.from_bytes(file[:8].tobytes(), "little")
-        for key, entry in json.loads(file[8:start].tobytes()).items():
-            if key != "__metadata__":
-                self._entries[key] = entry["dtype"], entry["shape"], file[start:][slice(*entry["data_offsets"])]
+    def _open(self, name: str) -> dict[str, Stored]:
+        if name not in self._opened:
+            self._opened[name] = (read_pickle if self._is_pickled else read_safetensors)(self._folder.path(name), name)
+        return self._opened[name]
 
 
-def _file_names(folder: Folder, directory: str, stated: str | None) -> list[str]:
-    whole = join(directory, (stated or "model.safetensors").removesuffix(".index.json"))
-    if not (stated or "").endswith(".index.json") and whole in folder:
-        return [whole]
-    if f"{whole}.index.json" in folder:
-        shards = folder.settings(f"{whole}.index.json").section("weight_map")
-        return sorted({join(directory, shards.required(name, str)) for name in shards.data})
-    if any(join(directory, name) in folder for name in _PICKLED):
-        advice = "Load the model with its own library and save it again, which writes model.safetensors."
-        raise unsupported(f"{join(directory, _PICKLED[0])}, a pickle that can run code,", advice)
-    raise unsupported(f"A model with no {whole}")
+def has_weights(folder: Folder, directory: str) -> bool:
+    return _first_file(folder, directory, None) is not None
+
+
+def _first_file(folder: Folder, directory: str, stated: str | None) -> str | None:
+    """The file of all the weights, or the index of their shards."""
+    wholes = [stated or _USUAL, *_PICKLES.get(stated or _USUAL, ())]
+    names = (join(directory, whole + ending) for whole in wholes for ending in ("", _INDEX))
+    return next((name for name in names if name in folder), None)

@@ -13,7 +13,7 @@ class Folder:
     revision: str | None = None
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
         self.presumed_absent: set[str] = set()  # what the Hub's cache does not know of, under HF_HUB_OFFLINE
 
     def __contains__(self, name: str) -> bool:
@@ -50,10 +50,10 @@ class Folder:
         return name
 
     def _has(self, name: str) -> bool:
-        return (self._root / name).is_file()
+        return (self.root / name).is_file()
 
     def _fetch(self, name: str) -> Path:
-        return self._root / name
+        return self.root / name
 
 
 def _inside(name: str) -> str:

@@ -12,7 +12,7 @@ from .folder import Folder
 from .settings import unsupported
 
 _TIMEOUT = 10  # seconds, after which the cache stands in for the Hub
-_FIRST_FILES = "config.json", "modules.json"  # every model has one of these at its top
+_FIRST_FILES = "config.json", "modules.json", "adapter_config.json"  # every model has one of these at its top
 _REFUSED, _BUSY = (401, 403, 404), (408, 429, 500, 502, 503, 504)
 
 
@@ -36,7 +36,7 @@ class HubFolder(Folder):
         self._listed_commit: str | None = None
         self._names: set[str] | None = None
         super().__init__(self._snapshot())
-        self.revision = self._root.name  # the cache names a folder for its commit
+        self.revision = self.root.name  # the cache names a folder for its commit
         if self._listed_commit != self.revision:
             self._names = self._cached_names()
 
@@ -50,11 +50,11 @@ class HubFolder(Folder):
             self._other_cache = None
 
     def _cached(self, name: str) -> Path | None:
-        roots = [self._root, *([self._other_cache.joinpath(*self._root.parts[-3:])] if self._other_cache else [])]
+        roots = [self.root, *([self._other_cache.joinpath(*self.root.parts[-3:])] if self._other_cache else [])]
         return next((root / name for root in roots if (root / name).is_file()), None)
 
     def _has(self, name: str) -> bool:
-        absence = self._root.parents[1] / ".no_exist" / self._root.name / name  # how the cache records one
+        absence = self.root.parents[1] / ".no_exist" / self.root.name / name  # how the cache records one
         if self._cached(name) or absence.is_file():
             return bool(self._cached(name))
         if self._names is None:

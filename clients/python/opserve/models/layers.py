@@ -6,7 +6,7 @@ from functools import partial
 from .. import wire
 from .._graph import Graph, Value
 from ..errors import Invalid
-from .checkpoint import Checkpoint, Weight
+from .checkpoint import ADAPTER, Checkpoint, Weight
 from .settings import Settings
 
 Activation = Callable[[Value], Value]
@@ -36,6 +36,11 @@ class Layers:
     def __init__(self, graph: Graph, checkpoint: Checkpoint, prefixes: Sequence[str] = (), namespace: str = "") -> None:
         self.graph, self._checkpoint = graph, checkpoint
         self._prefixes, self._namespace = prefixes, namespace
+        self._twins: dict[str, str] = {}
+
+    def tie(self, name: str, other: str) -> None:
+        """Either may be the one that was saved. An adapter still changes each by itself."""
+        self._twins |= {name: other, other: name}
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) is not None
@@ -46,14 +51,18 @@ class Layers:
     def rows(self, name: str) -> int:
         return len(self._stored(name).data)
 
-    def weight(self, name: str) -> Value:
-        return self._widened(self._constant(name), name)
+    def weight(self, name: str, inputs_first: bool = False) -> Value:
+        """A matrix is [outputs, inputs], unless it has its `inputs_first`."""
+        weight = self._widened(self._constant(name), name)
+        return self._merged(weight, name, inputs_first) if self._is_adapted(name) else weight
 
     def joined(self, names: Sequence[str]) -> Value:
         """Weights of one shape and format, one below the other. They are widened as one, however many they are."""
         formats = [(x.shape, x.data.dtype, x.block_format) for x in map(self._stored, names)]
         if odd := next((name for name, own in zip(names, formats, strict=True) if own != formats[0]), None):
             raise Invalid(f"the weights {names[0]} and {odd} must have the same shape and type")
+        if any(map(self._is_adapted, names)):
+            return self.graph.concat([self.weight(name) for name in names], axis=0)
         return self._widened(self.graph.concat([self._constant(name) for name in names], axis=0), names[0])
 
     def bias(self, layer: str) -> Value | None:
@@ -64,7 +73,8 @@ class Layers:
         return True
 
     def embedding(self, ids: Value | wire.Array, layer: str) -> Value:
-        name = f"{layer}.weight"
+        if self._is_adapted(name := f"{layer}.weight"):
+            return self.graph.gather(self.weight(name), ids)
         return self._widened(self.graph.gather(self._constant(name), ids), name)
 
     def linear(self, x: Value, layer: str) -> Value:
@@ -77,7 +87,7 @@ class Layers:
         """One whose weight transformers stores as [inputs, outputs]."""
         if self._checkpoint.has_outputs_first:
             return self.linear(x, layer)
-        return self.biased(x @ self.weight(f"{layer}.weight"), layer)
+        return self.biased(x @ self.weight(f"{layer}.weight", inputs_first=True), layer)
 
     def split_linear(self, x: Value, layer: str, parts: int | Sequence[int]) -> list[Value]:
         """Several layers whose weights are stored as one: so many equal parts, or parts with these numbers of outputs.
@@ -86,7 +96,10 @@ class Layers:
         """
         g, name, bias = self.graph, f"{layer}.weight", self.bias(layer)
         split = partial(g.split, num_outputs=parts) if isinstance(parts, int) else partial(g.split, split=list(parts))
-        weights = [self._widened(part, name) for part in split(self._constant(name))]
+        if self._is_adapted(name):
+            weights = split(self.weight(name))
+        else:  # cut as it is stored, so that blocks stay blocks
+            weights = [self._widened(part, name) for part in split(self._constant(name))]
         products = [g.matmul(x, weight, transpose_b=True) for weight in weights]
         return products if bias is None else [a + b for a, b in zip(products, split(bias), strict=True)]
 
@@ -105,6 +118,24 @@ class Layers:
         gain = self.weight(f"{layer}.weight")
         return self.graph.rms_norm(x, gain if self._checkpoint.has_whole_gains else gain + 1, epsilon=epsilon)
 
+    def _is_adapted(self, name: str) -> bool:
+        return self.has(f"{name}.lora_A") or self.has(f"{name}.lora_embedding_A")
+
+    def _merged(self, weight: Value, name: str, inputs_first: bool) -> Value:
+        """With LoRA's product added. DoRA then gives each output's weights a length of its own."""
+        g, is_table = self.graph, self.has(f"{name}.lora_embedding_A")
+        a, b = (f"{name}.lora_{'embedding_' * is_table}{part}" for part in "AB")
+        is_turned, magnitudes = is_table or inputs_first, f"{name}.lora_magnitude_vector"
+        shape, rank = self.shape(name)[:: -1 if is_turned else 1], self.shape(a)[:1]
+        wanted = {a: rank + shape[1:], b: shape[:1] + rank} | ({magnitudes: shape[:1]} if self.has(magnitudes) else {})
+        for part, sizes in wanted.items():
+            if self.shape(part) != sizes:
+                raise Invalid(f"the adapter's {part} is {list(self.shape(part))}, but its base calls for {list(sizes)}")
+        merged = (weight.T if is_turned else weight) + self.weight(b) @ self.weight(a)
+        if self.has(magnitudes):
+            merged *= self.weight(magnitudes)[:, None] / g.reduce_l2(merged, axes=[1], keepdims=True)
+        return merged.T if is_turned else merged
+
     def _constant(self, name: str) -> Value:
         own = self._namespace + self._required_name(name)
         return self.graph[own] if own in self.graph else self.graph.constant(own, self._stored(name).data)
@@ -119,8 +150,12 @@ class Layers:
         return self._checkpoint[self._required_name(name)]
 
     def _stored_name(self, name: str) -> str | None:
+        """An adapter's weight takes the place of its base's."""
+        return self._spelled(name, ADAPTER) or self._spelled(name) or self._spelled(self._twins.get(name, name))
+
+    def _spelled(self, name: str, root: str = "") -> str | None:
         tensorflow = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
-        spellings = (prefix + spelling for prefix in (*self._prefixes, "") for spelling in (name, tensorflow))
+        spellings = (root + prefix + spelling for prefix in (*self._prefixes, "") for spelling in (name, tensorflow))
         return next((spelling for spelling in spellings if spelling in self._checkpoint), None)
 
     def _required_name(self, name: str) -> str:

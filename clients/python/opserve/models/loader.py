@@ -8,6 +8,8 @@ from posixpath import join
 from .._graph import Graph, Value
 from ..errors import Invalid, Unreachable
 from ..text import TASKS, Scores, Task, TextConfig
+from .adapters import CONFIG as ADAPTER_CONFIG
+from .adapters import AdapterFolder
 from .checkpoint import Checkpoint, SafetensorsCheckpoint
 from .families import families, family_of
 from .folder import Folder
@@ -62,20 +64,19 @@ def _from_gguf(around: Folder, name: str, task: Task | None) -> Graph:
     from .gguf import GgufFolder  # slow to import
 
     folder = GgufFolder(around, name, {x: family for family in families() for x in family.gguf})
-    graph = _Loader(folder, task).graph(lambda *_: folder.checkpoint)
-    folder.checkpoint.refuse_unread()
-    return graph
+    return _Loader(folder, task).graph(lambda *_: folder.checkpoint)
 
 
 class _Loader:
     """Reads the small files first, so that most refusals come before the weights are downloaded."""
 
     def __init__(self, folder: Folder, task: Task | None) -> None:
-        self._folder = folder
-        self._modules = modules = Modules(folder)
+        modules = Modules(folder)
+        if join(modules.directory, ADAPTER_CONFIG) in folder:
+            folder = AdapterFolder(folder, modules.directory)
+            modules = Modules(folder)  # which may be the base's
+        self._folder, self._modules = folder, modules
         name = join(modules.directory, "config.json")
-        if (adapter := join(modules.directory, "adapter_config.json")) in folder:
-            raise unsupported(f"An adapter ({adapter})", "Merge it into its base model, and save that in a new folder.")
         config = Settings(folder.json(name), folder.title(name))
         self._family = family_of(config)
         self._config = config = self._family.read_config(config)
@@ -90,8 +91,8 @@ class _Loader:
             self._generation = GenerationSettings(folder, modules.directory, config)
 
     def graph(self, open_checkpoint: OpenCheckpoint) -> Graph:
-        graph, stated = Graph(), self._config.optional("transformers_weights", str)
-        model = self._family(graph, self._config, open_checkpoint(self._folder, self._modules.directory, stated))
+        graph, checkpoint = Graph(), self._checkpoint(open_checkpoint)
+        model = self._family(graph, self._config, checkpoint)
         hidden = graph.name("last_hidden_state", model.hidden_states())
         if (highest := max(self._tokenizer.encode("", "").ids, default=0)) >= model.vocabulary:
             raise Invalid(f"the tokenizer adds the token {highest} to a text, but the model has {model.vocabulary:,}")
@@ -105,7 +106,14 @@ class _Loader:
         )
         head = {"embed": self._embedder, "generate": self._generator}.get(self._task, self._classifier)
         graph.text = head(model, hidden, text)
+        checkpoint.refuse_unread()
         return graph
+
+    def _checkpoint(self, open_checkpoint: OpenCheckpoint) -> Checkpoint:
+        folder, stated = self._folder, self._config.optional("transformers_weights", str)
+        if isinstance(folder, AdapterFolder):
+            return folder.over(open_checkpoint(folder.base, folder.base_directory, stated))
+        return open_checkpoint(folder, self._modules.directory, stated)
 
     def _task_of_folder(self) -> Task:
         if self._modules.kind == "CrossEncoder":

@@ -35,6 +35,10 @@ class Settings:
     def quoted(self, key: str) -> str:
         return _shown(key)
 
+    def shown(self, key: str) -> str:
+        """A key with its value."""
+        return f"{self.quoted(key)}: {_shown(self.data[key])}"
+
     def get(self, key: str, default: _T) -> _T:
         """A setting of the same type as its default."""
         return self.required(key, type(default)) if key in self else default
@@ -103,7 +107,7 @@ class Settings:
         """Refuses settings that would change the result, unless they are left out, empty or as given here."""
         for key, default in defaults.items():
             if self.data.get(key) not in (None, {}, [], default):
-                raise unsupported(f"{self.quoted(key)}: {_shown(self.data[key])} in {self.where}")
+                raise unsupported(f"{self.shown(key)} in {self.where}")
 
 
 def _shown(value: Any) -> str:

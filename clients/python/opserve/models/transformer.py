@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .gguf import GgufModel  # slow to import
 
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
+_HEAD = "lm_head"
 # Where a config has a `text_config`, these are the outer one's to say.
 _OF_THE_WHOLE = (
     *("model_type", "architectures", "id2label", "num_labels", "problem_type"),
@@ -192,12 +193,8 @@ class Decoder(Transformer):
 
     def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(graph, config, checkpoint)
-        self._head = "lm_head"
-        if config.get("tie_word_embeddings", self.tied_by_default):  # either name may be the one that was saved
-            if not self.has("lm_head.weight"):
-                self._head = self.token_embeddings
-            elif not self.has(f"{self.token_embeddings}.weight"):
-                self.token_embeddings = self._head
+        if config.get("tie_word_embeddings", self.tied_by_default):
+            self.tie(f"{_HEAD}.weight", f"{self.token_embeddings}.weight")
 
     @cached_property
     def positions(self) -> Value:
@@ -206,10 +203,10 @@ class Decoder(Transformer):
         return self.graph.name("position_ids", self.graph.cum_sum(real, 1, exclusive=True))
 
     def next_token_logits(self, hidden: Value, tokens: Sequence[int] | None = None) -> Value:
-        self.check_width(self._head, 0, self.vocabulary, "vocab_size")
+        self.check_width(_HEAD, 0, self.vocabulary, "vocab_size")
         if tokens is None:
-            return self.adjusted(self.product(hidden, self._head))
-        rows = self.embedding(np.array(tokens, np.int64), self._head)
+            return self.adjusted(self.product(hidden, _HEAD))
+        rows = self.embedding(np.array(tokens, np.int64), _HEAD)
         return self.adjusted(self.graph.matmul(hidden, rows, transpose_b=True))
 
     def adjusted(self, logits: Value) -> Value:
