@@ -31,11 +31,13 @@ def event(document: Any) -> bytes:
 class EventStream:
     first: bytes
     rest: AsyncGenerator[bytes, None]
+    failure: Callable[[Any], bytes]
+    """Gives the events that end it with an error."""
 
     @classmethod
-    async def begin(cls, events: AsyncGenerator[bytes, None]) -> Self:
+    async def begin(cls, events: AsyncGenerator[bytes, None], failure: Callable[[Any], bytes] = event) -> Self:
         """Waits for the first events, so that whatever fails before them is an ordinary error with its own status."""
-        return cls(await anext(events), events)
+        return cls(await anext(events), events, failure)
 
     async def send(self, headers: Headers, send: Send, describe: Callable[[Exception], Any]) -> bool:
         """Whether it ended well. The next events are asked for only once the caller has taken the last."""
@@ -52,10 +54,11 @@ class EventStream:
                 except HungUp:
                     raise
                 except Exception as error:
-                    await write(event(describe(error)), more=False)
+                    await write(self.failure(describe(error)), more=False)
                     return False
                 except asyncio.CancelledError:  # some clients would take a stream that is just cut for a whole one
-                    await write(event(describe(Unavailable("the server stopped before the reply's end"))), more=False)
+                    stopped = Unavailable("the server stopped before the reply's end")
+                    await write(self.failure(describe(stopped)), more=False)
                     raise
                 await write(events, more=bool(events))
                 if not events:
