@@ -31,6 +31,8 @@ _ROUTES = {
 
 
 class ModelCard(BaseModel):
+    """The fields from `type` on are those that Anthropic's clients read."""
+
     id: str
     object: Literal["model"]
     created: int
@@ -40,11 +42,17 @@ class ModelCard(BaseModel):
     max_tokens: int
     hub_id: str | None
     revision: str | None
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int
 
 
 class ModelList(BaseModel):
     object: Literal["list"]
     data: list[ModelCard]
+    has_more: Literal[False]
 
 
 async def find_text_model(service: Service, request: Request, asked: str | None, *tasks: Task) -> TextModel:
@@ -68,7 +76,7 @@ async def find_text_model(service: Service, request: Request, asked: str | None,
 async def list_models(service: Service, request: Request) -> Reply:
     """The graphs whose current version is a text model."""
     cards = [await _card(service, request, entry) for entry in await service.text_models.current(request.context)]
-    return await encode(request, {"object": "list", "data": cards})
+    return await encode(request, {"object": "list", "data": cards, "has_more": False})
 
 
 @routes.add("GET", "/v1/models/{model:path}", Role.INFER, reply=ModelCard)
@@ -83,4 +91,6 @@ async def _card(service: Service, request: Request, entry: dict[str, Any]) -> di
     created = int(datetime.fromisoformat(entry["created"]).timestamp())
     card = {"id": entry["name"], "object": "model", "created": created, "owned_by": "opserve"}
     max_tokens = await service.text_models.max_tokens(request.context, entry)
-    return card | {"version": entry["version"], **entry["text"], "max_tokens": max_tokens}
+    card |= {"version": entry["version"], **entry["text"], "max_tokens": max_tokens}
+    anthropics = {"type": "model", "display_name": entry["name"], "created_at": entry["created"], "lifecycle": "active"}
+    return card | anthropics | {"max_input_tokens": max_tokens}
