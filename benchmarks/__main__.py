@@ -13,6 +13,7 @@ from opserve_service.settings import Settings
 
 from . import (
     accuracy,
+    architectures,
     generation,
     gguf_files,
     growth,
@@ -60,9 +61,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--tables",
         nargs="+",
-        choices=[*TABLES, "gguf", "8b"],
+        choices=[*TABLES, "gguf", "architectures", "8b"],
         default=TABLES,
-        help="two run only when named: gguf has opserve serve the very files that llama.cpp does, "
+        help="three run only when named: gguf has opserve serve the very files that llama.cpp does, "
+        "architectures times mixtures and hybrids on random weights, which takes 35 GB of disk, "
         "and 8b quantises and serves an 8B in 8 GB of memory, which takes 38 GB of disk",
     )
     parser.add_argument("--only", default="", help="a pattern that a workload's name must hold")
@@ -143,6 +145,9 @@ def main() -> None:
         title, names = "The same GGUF file", ["opserve", "llama.cpp", "llama.cpp, ngram-simple"]
         rows = generating.from_same_file(figures, files)
         charted[title] = print_table(f"{title}, in tokens a second", names, rows, per_second=True)
+    if "architectures" in args.tables:
+        lines = architectures.of_each_model(is_chosen, threads, few_rounds, args.llama_server)
+        print_listing("Architectures on random weights, in tokens a second", architectures.COLUMNS, lines)
     if "large-model" in args.tables:
         print_listing("A larger model", large_model.COLUMNS, large_model.small_and_large(threads))
     if "8b" in args.tables:

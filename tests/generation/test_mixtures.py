@@ -12,6 +12,7 @@ import opserve
 from opserve.wire import DTYPES
 from opserve_engine import Engine
 from opserve_engine.generation import Chunk, Decoder
+from opserve_service.scheduler.generation.step_times import StepTimes
 from tests.engine.checks import assert_same_bits
 from tests.generation.helpers import CONTEXT, complete, wait_until_no_page_is_held
 from tests.generation.test_same_bits import random_request
@@ -79,6 +80,17 @@ def test_logits_do_not_depend_on_chunks_or_threads(folder, precision):
     whole, cache = one.step(one.cache(5), [Chunk(tokens, 0, pages, 70)]), three.cache(5)
     for start, end in (0, 1), (1, 2), (2, 7), (7, 70):  # five at once, as when guesses are checked
         assert_same_bits(three.step(cache, [Chunk(tokens[start:end], start, pages, end - start)]), whole[start:end])
+
+
+def test_a_step_is_expected_to_read_and_multiply_only_the_experts_of_its_tokens(folder):
+    decoder, expert = decoder_of(folder, None, 1), 3 * INNER * WIDTH  # weights, which have 2 bytes each
+    everything, unread = sum(decoder.weights().values()), 2 * (EXPERTS - USED) * 2 * expert
+    assert [decoder.bytes_read(1), decoder.bytes_read(1000)] == [everything - unread, everything]
+    assert decoder.bytes_read(2) == everything - unread * (EXPERTS - USED) / EXPERTS
+    assert decoder.bind(decoder.cache(1), [Chunk([5], 0, [0])]).flops < everything - unread
+
+    times = StepTimes(lambda tokens: 10**4 * decoder.bytes_read(tokens))  # as for a model of a real size
+    assert times(4) / times(1) == pytest.approx(decoder.bytes_read(4) / decoder.bytes_read(1), rel=0.05)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

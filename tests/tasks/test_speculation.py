@@ -45,9 +45,10 @@ def steady_times(monkeypatch):
     class Steady(StepTimes):
         made = 0
 
-        def __init__(self, weight_bytes):
+        def __init__(self, bytes_read):
             Steady.made += 1
-            self._reading, self._a_token = (1, 0.05) if Steady.made % 2 else (0.1, 0.002)
+            reading, self._a_token = (1, 0.05) if Steady.made % 2 else (0.1, 0.002)
+            self._reading = lambda tokens: reading
 
         def note(self, tokens, seconds):
             pass
@@ -149,7 +150,7 @@ def test_a_guess_is_what_followed_the_longest_match(tokens, forced, expected):
 
 
 def test_step_times_are_learnt_from_steps():
-    times = StepTimes(10**9)
+    times = StepTimes(lambda tokens: 10**9)
     for _ in range(40):
         times.note(1, 0.1), times.note(256, 5.12)
     assert [times(1), times(16)] == pytest.approx([0.1, 0.32], rel=0.02)

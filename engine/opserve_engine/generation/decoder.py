@@ -14,6 +14,7 @@ from .._native import Cancel
 from ..compiler.backend import Plan, State
 from ..compiler.paging import CHUNKS, IDS, LENGTHS, PAGE_TOKENS, POSITIONS, SAMPLED, LayerKind, step_graph
 from ..compiler.variant import weights_of
+from ..compiler.weight_reads import weight_reads
 from ..core.cache import Cache
 from ..core.sizes import Atom, Size, Sizes, assuming, fixed
 from ..core.tensors import Array
@@ -83,6 +84,8 @@ class Decoder:
         self.kinds, self.vocabulary = step.kinds, fixed(step.logits.shape[1])
         self.page_bytes = sum(kind.page_bytes for kind in self.kinds)
         """Of a page of each kind."""
+        self.bytes_read = weight_reads(self._program)
+        """Of weights, by a step of so many tokens."""
 
     def weights(self) -> dict[str, int]:
         """As `CompiledGraph.weights`."""

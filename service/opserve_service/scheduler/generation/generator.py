@@ -207,13 +207,14 @@ class Generator:
             changed.add(self._fail(step[0][0], self._explain(error)))
             return 0
         rows, first = call.run(cancel), 0
+        computed = sum(len(chunk.tokens) for chunk in chunks)
         if speculator := self._speculators.get(model):
-            speculator.times.note(sum(len(chunk.tokens) for chunk in chunks), perf_counter() - start)
+            speculator.times.note(computed, perf_counter() - start)
         for (sequence, count), chunk in zip(step, chunks, strict=True):
             sequence.advance(count)
             if chunk.logits and self._sample(sequence, rows[first : (first := first + chunk.logits)]):
                 changed.add(sequence.generation)
-        return call.flops + FLOPS_A_BYTE * model.weight_bytes
+        return call.flops + FLOPS_A_BYTE * model.decoder.bytes_read(computed)
 
     def _sample(self, sequence: Sequence, rows: Array) -> bool:
         """Takes a token from each row, for as long as they are the guessed ones. Says whether to wake its reader."""

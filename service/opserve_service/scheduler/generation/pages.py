@@ -61,7 +61,6 @@ class PagedModel:
         self.max_tokens = bisect_right(range(1, _UNBOUNDED), budget, key=self._bytes_for) * self.page_tokens
         """Of a sequence that has the budget to itself."""
         self.cache: KVCache | None = None
-        self.weight_bytes = sum(decoder.weights().values())
         self.clock = 0.0
         """When its last step ended, in seconds that run only for the model that is computed."""
 

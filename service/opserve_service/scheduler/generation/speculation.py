@@ -37,8 +37,8 @@ class Speculator:
     def __init__(self, allocator: PageAllocator, model: PagedModel, draft: DraftModel | None, most: int) -> None:
         self._allocator, self.draft, self._most = allocator, draft, most
         self.times, self._draft_times = (
-            StepTimes(model.weight_bytes),
-            StepTimes(draft.paged.weight_bytes if draft else 0),
+            StepTimes(model.decoder.bytes_read),
+            StepTimes(draft.paged.decoder.bytes_read if draft else lambda tokens: 0),
         )
         self._page_bytes = model.page_bytes
 
