@@ -6,6 +6,7 @@ from opserve.errors import Cancelled, Invalid, TooLarge
 from ._native import Cancel
 from .catalogue import catalogue
 from .compiler.graph import GradSpec, GraphSpec
+from .compiler.inference import Inference
 from .core.cache import Cache
 from .core.limits import Limits, usable_cpus, usable_memory
 from .core.messages import described, nearest, similar
@@ -27,6 +28,7 @@ __all__ = [
     "Engine",
     "GradSpec",
     "GraphSpec",
+    "Inference",
     "Invalid",
     "Limits",
     "NotQuick",

@@ -31,6 +31,8 @@ BAD_CALLS = [
     ("attention", QKV | {"key_lengths": np.ones(3, int)}, {}, "inputs.key_lengths", "batch"),
     ("attention", QKV | dict.fromkeys("kv", normal(2, 3, 5, 8)), {}, "inputs.k", "multiple"),
     ("attention", QKV | {"v": normal(2, 4, 6, 8)}, {}, "inputs.v", "length"),
+    ("attention", QKV | {"q": normal(2, 5, 8)}, {}, "inputs.v", "same number of axes"),
+    ("attention", dict.fromkeys("qkv", normal(5, 8)) | {"key_mask": normal(2, 5) > 0}, {}, "inputs.key_mask", "row"),
     ("attention", QKV, {"window": [-2, 0]}, "attrs.window[0]", "-2"),
     ("reshape", {"x": X}, {"shape": [4, -1]}, "attrs.shape", "[2, 3]"),
     ("reshape", {"x": X, "shape": np.array([-1, -1])}, {}, "inputs.shape", "one -1"),

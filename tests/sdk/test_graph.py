@@ -19,6 +19,11 @@ EXPRESSIONS = [
     lambda x: ((x > 1.5) & ~(x >= 1.8)) | ((x < 1.2) ^ (x <= 1.1)),
     lambda x: (x == X[0]) & (x != X[1]),
     lambda x: x.T,
+    lambda x: x.sum() + x.mean(1).max(axis=(0, -1)) - x.min(-1, keepdims=True) + x.sum(()),
+    lambda x: x.reshape(x.shape[0], -1).transpose() @ x.reshape((-1, 20)),
+    lambda x: x.transpose(1, 2, 0) + x.transpose([1, 2, 0]).sum(np.int64(0)),
+    lambda x: x[:0].reshape(5, 0),
+    lambda x: (x * 9).astype(np.int32).reshape(-1),
     *(
         lambda x, key=key: x[key]
         for key in [

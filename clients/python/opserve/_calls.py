@@ -1,28 +1,32 @@
 """The calls that run or explain something, for any graph: a built one, or one registered on the server."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 
 from . import wire
 from ._arrays import TensorLike, as_tensor, as_tensors
-from ._graph import Graph
+from ._graph import Graph, Value
 from ._op_calls import OpCall, Options
 from ._result import Result
 from ._transport import ApiRequest, Driver, Flow, path
 from .errors import Invalid
 
+T = TypeVar("T")
 Tensors: TypeAlias = Mapping[str, TensorLike]
 Described: TypeAlias = Mapping[str, TensorLike | wire.Spec]
+Named: TypeAlias = str | Value
+Names: TypeAlias = Named | Sequence[Named]
 
 _LARGEST_SHAPE_INPUT = 1 << 16  # Integers can decide shapes, so explaining sends up to this many.
 
 
 class Grad(TypedDict):
-    of: str
-    wrt: Sequence[str]
+    of: Named
+    wrt: Names
     seed: NotRequired[TensorLike | None]
 
 
@@ -31,7 +35,7 @@ class CallOptions(Options, total=False):
 
 
 class RunOptions(CallOptions, total=False):
-    outputs: Sequence[str] | None
+    outputs: Names | None
     constants: Tensors | None
 
 
@@ -44,8 +48,21 @@ class Registered:
 Target: TypeAlias = Graph | Mapping[str, Any] | Registered
 
 
-def _names(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def _name(named: Named, graph: Target, where: str) -> str:
+    if not isinstance(named, Value):
+        return named
+    if isinstance(graph, Graph) and named.graph is not graph:  # where its name may be another value's
+        raise Invalid(f"{where}: {named!r} belongs to another graph", where)
+    return named.name
+
+
+def _names(names: Names, graph: Target, where: str) -> list[str]:
+    return [_name(named, graph, where) for named in ([names] if isinstance(names, Named) else names)]
+
+
+def naming_lines(graph: Target, flow: Flow[T]) -> Flow[T]:
+    with graph._naming_lines() if isinstance(graph, Graph) else nullcontext():
+        return (yield from flow)
 
 
 def _definition(graph: Graph | Mapping[str, Any]) -> Mapping[str, Any]:
@@ -76,16 +93,19 @@ def run(
 ) -> Flow[Result]:
     body: dict[str, Any] = {"inputs": as_tensors(inputs, "inputs"), **options}
     if (outputs := options.get("outputs")) is not None:
-        body["outputs"] = _names(outputs)
+        body["outputs"] = _names(outputs, graph, "outputs")
     if (constants := options.get("constants")) is not None:
         body["constants"] = as_tensors(constants, "constants")
     if grad is not None:
-        body["grad"] = {key: _names(value) if key == "wrt" else value for key, value in dict[str, Any](grad).items()}
+        body["grad"] = dict(grad)
+        for key, named in (("of", _name), ("wrt", _names)):
+            if key in grad:
+                body["grad"][key] = named(body["grad"][key], graph, f"grad.{key}")
         if (seed := body["grad"].pop("seed", None)) is not None:
             body["grad"]["seed"] = as_tensor(seed, "grad.seed")
     if isinstance(graph, Registered):
         return _post(driver, path("graphs", graph.name, "run"), body | {"version": graph.version}, keyed_by)
-    return _post(driver, path("run"), body | {"graph": _definition(graph)}, keyed_by)
+    return naming_lines(graph, _post(driver, path("run"), body | {"graph": _definition(graph)}, keyed_by))
 
 
 def gradients(driver: Driver, graph: Target, inputs: Tensors, grad: Grad, options: RunOptions) -> Flow[Result]:
@@ -105,4 +125,4 @@ def explain(driver: Driver, graph: Target, inputs: Described, options: Mapping[s
         if isinstance(graph, Registered)
         else {"graph": _definition(graph)}
     )
-    return (yield from driver.send(ApiRequest.call(path("explain"), body))).document
+    return (yield from naming_lines(graph, driver.send(ApiRequest.call(path("explain"), body)))).document

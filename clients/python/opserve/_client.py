@@ -1,7 +1,7 @@
 """The blocking and the async client. Every method is written once, on their common base."""
 
 import ssl
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping
 from typing import Any, Self, TypeAlias, TypeVar, Unpack
 
 import httpx
@@ -86,8 +86,8 @@ class _Base(Encoding[D], Generating[D]):
         graph: AnyGraph,
         inputs: _calls.Tensors,
         *,
-        of: str,
-        wrt: Sequence[str],
+        of: _calls.Named,
+        wrt: _calls.Names,
         seed: TensorLike | None = None,
         **options: Unpack[_calls.RunOptions],
     ) -> Flow[Result]:
@@ -124,10 +124,8 @@ class _Base(Encoding[D], Generating[D]):
         drafted = None if draft is None else {"graph": _definition(draft), "name": draft_name}
         options = {"batch": batch, "precision": precision, "padding_mask": padding_mask}
         chosen = {key: on for key, on in options.items() if on}
-        version = yield from _uploads.register(
-            self._driver, name, definition, drafted, chosen, activate, force, progress
-        )
-        return self.graph(name, version)
+        registering = _uploads.register(self._driver, name, definition, drafted, chosen, activate, force, progress)
+        return self.graph(name, (yield from _calls.naming_lines(graph, registering)))
 
     def graph(self, name: str, version: int | None = None) -> RemoteGraph[D]:
         """A registered graph. With no version, each call follows the current one. Nothing is sent yet."""

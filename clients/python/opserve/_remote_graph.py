@@ -1,6 +1,5 @@
 """A graph that is registered on a server."""
 
-from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -44,8 +43,8 @@ class RemoteGraph(Driven[D]):
         self,
         inputs: _calls.Tensors,
         *,
-        of: str,
-        wrt: Sequence[str],
+        of: _calls.Named,
+        wrt: _calls.Names,
         seed: TensorLike | None = None,
         **options: Unpack[_calls.RunOptions],
     ) -> Flow[Result]:

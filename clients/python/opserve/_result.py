@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import wire
+from ._graph import Value
 
 
 def owned(value: Any, where: str) -> Any:
@@ -32,8 +33,8 @@ class Result(Mapping[str, wire.Array]):
         self.request_id = request_id
         self._arrays = self.outputs if keyed_by == "outputs" else self.grads
 
-    def __getitem__(self, name: str) -> wire.Array:
-        return self._arrays[name]
+    def __getitem__(self, name: str | Value) -> wire.Array:
+        return self._arrays[name.name if isinstance(name, Value) else name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._arrays)

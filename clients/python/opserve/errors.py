@@ -8,6 +8,8 @@ class OpserveError(Exception):
 
     status = 500
     code = "internal"
+    source: str | None = None
+    """The line of the caller's program that made the node at fault."""
 
     def __init__(
         self, message: str, where: str | None = None, *, request_id: str | None = None, retry_after: float | None = None
@@ -19,7 +21,8 @@ class OpserveError(Exception):
         self.retry_after = retry_after
 
     def __str__(self) -> str:
-        return f"{self.message} (at {self.where})" if self.where and self.where not in self.message else self.message
+        place = f" (at {self.where})" if self.where and self.where not in self.message else ""
+        return self.message + place + (f"\n  The node was made in {self.source}" if self.source else "")
 
     def to_json(self) -> dict[str, Any]:
         """The body of the error's reply."""

@@ -62,6 +62,13 @@ def common_batch(**values: Value) -> Dim:
     return batch[0]
 
 
+def _with_one_head(name: str, x: Value, most_axes: int) -> Value:
+    if x.rank > most_axes:
+        raise mismatch(f"{name} may have no more axes than q, which has {most_axes}", **{name: x})
+    batch, *rest = with_rank(x, 3).shape
+    return view_as(x, (batch, 1, *rest))
+
+
 @op(
     {"q": [[[[1, 0], [0, 1]]]], "k": [[[[1, 0], [0, 1]]]], "v": [[[[1, 2], [3, 4]]]], "causal": True},
     weights=Output(when="with_weights"),
@@ -89,9 +96,19 @@ def attention(
     ([B,Tk]), where 0 hides; j < `key_lengths[b]`; `bias`, which hides only where it is −Inf; `causal` (j ≤ p); and
     `window` (p − left ≤ j ≤ p + right, where −1 is no bound). The position p is i, or with `align: "bottom_right"`
     i + (the row's key length, else Tk) − Tq. A query with no visible key gives zeros, and a NaN or Inf at a hidden key
-    or value changes nothing. `weights` is [B,H,Tq,Tk]."""
-    require_rank(f"[{', '.join(layout.upper())}]", 4, q=q, k=k, v=v)
-    queries, keys, values = (swap(x, 1, 2) if layout == "bthd" else x for x in (q, k, v))
+    or value changes nothing. `weights` is [B,H,Tq,Tk]. With one head, q, k and v may be [B,T,D]; then H is left out of
+    `mask`, `bias` and the results too. With one row as well they may be [T,D], and so may B be left out."""
+    require_rank(f"[{', '.join(layout.upper())}], [B, T, D] or [T, D]", 2, 3, 4, q=q)
+    if not q.rank == k.rank == v.rank:
+        raise mismatch("q, k and v must have the same number of axes", q=q, k=k, v=v)
+    if q.rank < 4:
+        mask, bias = (x and _with_one_head(name, x, q.rank) for name, x in (("mask", mask), ("bias", bias)))
+        queries, keys, values = (_with_one_head("q", x, q.rank) for x in (q, k, v))
+    else:
+        queries, keys, values = (swap(x, 1, 2) if layout == "bthd" else x for x in (q, k, v))
+    if q.rank == 2:
+        key_mask = key_mask and with_rank(key_mask, max(key_mask.rank, 2))
+        key_lengths = key_lengths and with_rank(key_lengths, max(key_lengths.rank, 1))
     (_, heads, query_count, depth), (_, key_heads, key_count, _) = queries.shape, keys.shape
     if not same(depth, keys.shape[3]):
         raise mismatch("q and k must have the same last size", q=q, k=k)
@@ -102,7 +119,7 @@ def attention(
     if not (at_most(depth, MAX_HEAD_SIZE) and at_most(values.shape[3], MAX_HEAD_SIZE)):
         raise mismatch(f"a head may have at most {MAX_HEAD_SIZE} features", q=q, v=v)
 
-    batched = {"q": q, "k": k, "v": v}
+    batched = {"q": q, "k": k, "v": v} if q.rank > 2 else {"q": with_rank(q, 3)}
     if key_mask:
         if key_mask.rank != 2 or not same(key_mask.shape[1], key_count):
             raise mismatch(f"key_mask must be [B, {key_count}]", key_mask=key_mask)
@@ -112,6 +129,8 @@ def attention(
         batched["key_lengths"] = key_lengths
     pairwise = {name: value for name, value in (("mask", mask), ("bias", bias)) if value}
     batch = common_batch(**batched, **{name: value for name, value in pairwise.items() if value.rank == 4})
+    if q.rank == 2 and not same(batch, 1):
+        raise mismatch("a q of two axes is one row, so no mask may have a batch", **batched)
     scores = (batch, heads, query_count, key_count)
     for name, value in pairwise.items():
         require_broadcasts(name, value, scores)
@@ -135,7 +154,10 @@ def attention(
         right=0 if causal else window[1],
         bottom_right=align == "bottom_right",
     )
-    out = swap(out, 1, 2) if layout == "bthd" else out
+    if q.rank < 4:
+        out, weights = (view_as(x, (batch, *x.shape[2:])[-q.rank :]) for x in (out, weights))
+    elif layout == "bthd":
+        out = swap(out, 1, 2)
     return (out, weights) if with_weights else (out,)
 
 

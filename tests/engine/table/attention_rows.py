@@ -81,6 +81,10 @@ def attention_rows():
         lowest = Given(lambda limits: [[[[limits.min] * 37]], [[[0] * 20 + [limits.min] * 17]]])
         yield case("attention", ("float64", "float32", "bfloat16"), **plain, bias=lowest, with_weights=True)
         yield case("attention", **plain, bias=Given([[[[0] * 36 + [np.nan]]], [[[np.inf] + [0] * 36]]]))
+    rows = {"q": Drawn(2, 5, 8), "k": Drawn(2, 7, 8), "v": Drawn(1, 7, 3), "with_weights": True}
+    yield case("attention", **rows, bias=Drawn(2, 5, 7), mask=np.arange(7) != 1, key_lengths=np.array([7, 4]))
+    row = {"q": Drawn(5, 8), "k": Drawn(7, 8), "v": Drawn(7, 3), "with_weights": True}
+    yield case("attention", WIDE, **row, bias=Drawn(5, 7), key_mask=np.arange(7) != 1, key_lengths=np.array(6))
     yield from masking_combinations()
 
     padding = np.arange(19) < np.array([[19], [7], [0]])

@@ -384,6 +384,8 @@ def visible(
 
 @reference
 def attention(q, k, v, scale=None, softcap=None, layout="bhtd", with_weights=False, **masking):
+    if q.ndim < 4:
+        return one_head_attention(q, k, v, scale=scale, softcap=softcap, with_weights=with_weights, **masking)
     if layout == "bthd":
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     k, v = (x.repeat(q.shape[1] // max(k.shape[1], 1), axis=1) for x in (k, v))
@@ -396,6 +398,15 @@ def attention(q, k, v, scale=None, softcap=None, layout="bhtd", with_weights=Fal
     weights = np.broadcast_to(weights, out.shape[:1] + weights.shape[1:])
     out = out.swapaxes(1, 2) if layout == "bthd" else out
     return (out, weights) if with_weights else (out,)
+
+
+def one_head_attention(q, k, v, **rest):
+    if q.ndim == 2:
+        for name, shape in ("key_mask", (1, -1)), ("key_lengths", 1):
+            rest |= {name: rest[name].reshape(shape)} if name in rest else {}
+        return tuple(x[0] for x in one_head_attention(q[None], k[None], v[None], **rest))
+    rest |= {name: rest[name][:, None] for name in ("mask", "bias") if name in rest and rest[name].ndim == 3}
+    return tuple(x[:, 0] for x in attention(q[:, None], k[:, None], v[:, None], **rest))
 
 
 @reference

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,12 @@ from numpy.typing import DTypeLike
 from .. import wire
 from .._arrays import TensorLike, as_tensor
 from .._op_calls import OpCall, Sizes
-from ..errors import Invalid
+from ..errors import Invalid, OpserveError
 from ..text import TextConfig
 from . import json_form
+from .node import Node
 from .operators import Builder, Operand, Operators
+from .types import Types
 from .write_through import WriteThrough
 
 
@@ -35,18 +39,22 @@ class Value(Operators):
     def __repr__(self) -> str:
         return f"Value({self.name!r})"
 
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        """A size that varies is its name, or a formula of names."""
+        return tuple(self.graph._type_of(self)[1])
 
-@dataclass
-class _Node:
-    op: str
-    inputs: dict[str, Value | list[Value]]
-    attrs: dict[str, Any]
-    outputs: list[Value]
-    name: str | None
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.graph._type_of(self)[0])
 
 
 class Graph(Builder[Value]):
-    """A graph under construction. Each op is a method that adds a node; shapes and dtypes are checked by the server.
+    """A graph under construction. Each op is a method that adds a node.
 
     An array used as an operand becomes a constant. It is not copied, so a later change to it shows in later calls.
     `text` is the task and tokenizer of a model from `from_pretrained`, and None on any other graph. With
@@ -59,12 +67,13 @@ class Graph(Builder[Value]):
         self._values: dict[str, Value] = {}
         self._inputs: dict[Value, dict[str, Any]] = {}
         self._constants: dict[Value, wire.Tensor | list[Any]] = {}
-        self._nodes: list[_Node] = []
+        self._nodes: list[Node[Value]] = []
         self._outputs: dict[str, Value] = {}
         self._unnamed: set[Value] = set()  # Their names are generated.
         self._borrowed: set[Value] = set()  # They kept their names from an included graph, until one is wanted.
         self._operands: dict[int, tuple[Any, Value]] = {}  # By id: an array used twice is one constant.
         self._numbers = itertools.count(1)
+        self._types: Types[Value] | None = None  # Made when a shape is first asked for, and again after an edit.
 
     def __repr__(self) -> str:
         return f"Graph(inputs={list(self.inputs)}, outputs={list(self._outputs)}, nodes={len(self._nodes)})"
@@ -159,7 +168,7 @@ class Graph(Builder[Value]):
             if isinstance(outputs, int)
             else list(map(self._named, outputs))
         )
-        self._nodes.append(_Node(op, dict(operands), dict(attrs or {}), results, name))
+        self._nodes.append(Node(op, dict(operands), dict(attrs or {}), results, name))
         return list(results)
 
     def include(
@@ -209,24 +218,12 @@ class Graph(Builder[Value]):
                     operands[key] = self._measured(attrs.pop(key), sizes)
             results = [self._copy_of(value) for value in node.outputs]
             copies.update(zip(node.outputs, results, strict=True))
-            self._nodes.append(_Node(node.op, operands, attrs, results, node.name))
+            self._nodes.append(Node(node.op, operands, attrs, results, node.name, node.made_at))
         return {name: copies[value] for name, value in graph._outputs.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """The graph as data, with its constants as they are held."""
-        nodes = [
-            {
-                "op": node.op,
-                **({"name": node.name} if node.name else {}),
-                "inputs": {
-                    key: [item.name for item in operand] if isinstance(operand, list) else operand.name
-                    for key, operand in node.inputs.items()
-                },
-                **({"attrs": node.attrs} if node.attrs else {}),
-                "outputs": [value.name for value in node.outputs],
-            }
-            for node in self._nodes
-        ]
+        nodes = [node.to_dict(attrgetter("name")) for node in self._nodes]
         inputs = {value.name: copy.deepcopy(spec) for value, spec in self._inputs.items()}
         constants, outputs = self._read_constants(), list(self._outputs)
         more: dict[str, Any] = {"text": self.text.to_json()} if self.text else {}
@@ -258,6 +255,28 @@ class Graph(Builder[Value]):
             graph.text = TextConfig.from_json(form["text"])
         return graph
 
+    @contextmanager
+    def _naming_lines(self) -> Iterator[None]:
+        """An error about one of its nodes also says which line made that."""
+        try:
+            yield
+        except OpserveError as error:
+            if found := re.match(r"(?:graph\.)?nodes\[(\d+)]", error.where or ""):
+                error.source = self._nodes[int(found[1])].source
+            raise
+
+    def _type_of(self, value: Value) -> tuple[str, Sequence[int | str]]:
+        if spec := self._inputs.get(self._operand(value, "shape")):
+            return spec["dtype"], spec["shape"]
+        if isinstance(array := self._constants.get(value), np.ndarray):
+            return array.dtype.name, array.shape
+        self._types = self._types or Types(self._inputs, self._constants, self._nodes)
+        with self._naming_lines():
+            return self._types.of(value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_types": None}
+
     def _read_inputs(self) -> dict[str, dict[str, Any]]:
         return {value.name: self._spec_of(value) for value in self._inputs}
 
@@ -280,8 +299,7 @@ class Graph(Builder[Value]):
         """Takes inputs or constants out of the graph."""
         users = dict.fromkeys(self._outputs.values(), "it is an output")
         for node in self._nodes:
-            for operand in node.inputs.values():
-                users |= dict.fromkeys(_items(operand), f"a node of the op {node.op} reads it")
+            users |= dict.fromkeys(node.operands, f"a node of the op {node.op} reads it")
         removed = {self[name] for name in names}
         if used := sorted(value.name for value in removed & users.keys()):
             raise Invalid(f"{used[0]!r} cannot be removed, as {users[self[used[0]]]}")
@@ -299,13 +317,13 @@ class Graph(Builder[Value]):
         if spec.keys() != {"dtype", "shape"}:
             raise Invalid(f"an input has a dtype and a shape, but {name!r} has {list(spec)}", f"inputs.{name}")
         if (value := self._values.get(name)) in self._inputs:
-            self._inputs[value] = _input_spec(name, **spec)
+            self._inputs[value], self._types = _input_spec(name, **spec), None
         else:
             self.input(name, **spec)
 
     def _assign_constant(self, name: str, tensor: TensorLike) -> None:
         if (value := self._values.get(name)) in self._constants:
-            self._constants[value] = _held(as_tensor(tensor, f"constants.{name}"))
+            self._constants[value], self._types = _held(as_tensor(tensor, f"constants.{name}")), None
             self._operands = {key: pair for key, pair in self._operands.items() if pair[1] is not value}
         else:
             self.constant(name, tensor)

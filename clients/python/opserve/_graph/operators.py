@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._arrays import TensorLike
+from .._op_calls import Size, Sizes
 from .._ops import Ops
 
 # Beside the sequences of TensorLike, mypy takes sizes such as ["batch", 64] for a list of objects.
 Operand: TypeAlias = "Operators | TensorLike | Sequence[Any]"
+Axes: TypeAlias = int | Sequence[int] | None
 V = TypeVar("V", bound="Operators")
 
 _END = (1 << 63) - 1
@@ -21,7 +24,7 @@ _END = (1 << 63) - 1
 class Builder(Ops[Operand, V, tuple[V, ...], list[V]]):
     """What operators need of a graph."""
 
-    def node(self, op: str, inputs: Mapping[str, Any]) -> list[V]:
+    def node(self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> list[V]:
         raise NotImplementedError
 
 
@@ -44,6 +47,7 @@ class Operators:
     __array_ufunc__ = None  # So that `array @ value` comes here.
 
     graph: Builder[Self]
+    name: str
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
@@ -70,6 +74,33 @@ class Operators:
     def T(self) -> Self:
         """The axes in reverse order."""
         return self.graph.transpose(self)
+
+    def transpose(self, *axes: int | Sequence[int]) -> Self:
+        """The axes in this order, or else in reverse."""
+        return self.graph.transpose(self, perm=_listed(axes) or None)
+
+    def reshape(self, *shape: Size | Sizes) -> Self:
+        """One size may be -1, and any may be a name."""
+        return self.graph.reshape(self, _listed(shape), allowzero=True)
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        return self.graph.node("cast", {"x": self}, {"to": np.dtype(dtype).name})[0]
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+        return self._reduce("reduce_sum", axis, keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+        return self._reduce("reduce_mean", axis, keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+        return self._reduce("reduce_max", axis, keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+        return self._reduce("reduce_min", axis, keepdims)
+
+    def _reduce(self, op: str, axis: Axes, keepdims: bool) -> Self:
+        axes = {} if axis is None else {"axes": _listed([axis]), "noop_with_empty_axes": True}
+        return self.graph.node(op, {"x": self}, {**axes, "keepdims": keepdims})[0]
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no data until the graph runs; choose with `where`, and combine with & and |")
@@ -101,6 +132,13 @@ class Operators:
         first, last = (0, _END) if step > 0 else (_END, -_END)
         start, stop = first if item.start is None else item.start, last if item.stop is None else item.stop
         return self.graph.slice(self, [start], [stop], [axis], [step])
+
+
+def _listed(arguments: Sequence[Any]) -> list[Any]:
+    """NumPy takes sizes and axes one by one, or as one sequence."""
+    is_sequence = len(arguments) == 1 and not isinstance(arguments[0], int | np.integer | str)
+    items = arguments[0] if is_sequence else arguments
+    return [int(item) if isinstance(item, np.integer) else item for item in items]
 
 
 def _check_index(items: list[Any]) -> None:
