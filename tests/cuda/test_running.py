@@ -14,7 +14,16 @@ import pytest
 import torch
 
 from opserve_engine import Cancel, Cancelled, Context, Engine, Invalid, Spec, TooLarge
-from opserve_engine.backends.cuda import attention, device, fused_attention, pacing, plain_attention, plan, products
+from opserve_engine.backends.cuda import (
+    attention,
+    device,
+    fused_attention,
+    pacing,
+    plain_attention,
+    plan,
+    products,
+    self_check,
+)
 from opserve_engine.backends.cuda.memory import Memory
 from tests.engine.checks import assert_close, assert_same_bits
 from tests.engine.graphs import Builder, normal
@@ -69,9 +78,9 @@ def test_whatever_keeps_triton_from_working_is_an_error_at_the_start(gpu, monkey
     def fail(*given):
         raise error
 
-    monkeypatch.setattr(device, "activate", fail)
+    monkeypatch.setattr(self_check, "activate", fail)
     monkeypatch.setattr(device, "open_device", lambda index, settings: type(gpu)(gpu.place, settings))
-    with pytest.raises(Invalid, match=f'the device "cuda" cannot be used: {error}'):
+    with pytest.raises(Invalid, match=f'the device "cuda" cannot be used: .* does not run: {error}'):
         Engine("cuda")
 
 

@@ -161,13 +161,13 @@ def test_a_server_outlives_a_full_gpu_and_replaces_the_process_of_a_failed_one(s
 
 
 NO_DRIVER = """
-from opserve_engine.backends.cuda import device
+from opserve_engine.backends.cuda import self_check
 from opserve_service.cli import main
 
 def activate(*given):
     raise AssertionError("libcuda.so cannot found!")
 
-device.activate = activate
+self_check.activate = activate
 main()
 """
 
@@ -175,7 +175,7 @@ main()
 def test_a_server_whose_triton_finds_no_driver_does_not_start(tmp_path):
     command = [*python(NO_DRIVER), "serve", "--devices", "cuda", "--port", "0", "--data-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode and (done.stdout + done.stderr).count("cannot be used: libcuda.so cannot found") == 1
+    assert done.returncode and (done.stdout + done.stderr).count("does not run: libcuda.so cannot found") == 1
 
 
 def test_the_benchmark_runs():

@@ -30,8 +30,10 @@ def open_gpu(device: str, folder: ConstantFolder, limits: Limits) -> Backend:
             raise Invalid(f"{absent}: PyTorch {torch.__version__} {found}", "device")
         from .backend import CudaBackend
         from .device import open_device
+        from .self_check import check
 
-        return CudaBackend(open_device(index, settings), folder, limits)
+        check(gpu := open_device(index, settings))
+        return CudaBackend(gpu, folder, limits)
     except Invalid:
         raise
     except ModuleNotFoundError as error:

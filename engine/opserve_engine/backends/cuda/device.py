@@ -15,7 +15,6 @@ from opserve.context import checkpoint
 from opserve.errors import TooLarge
 
 from ...core.tensors import DTYPE_NAMES, DTYPES, Array
-from .kernels.activation import activate
 from .memory import Memory, is_out_of_memory
 from .settings import Settings
 
@@ -48,8 +47,6 @@ class Device:
             usable = self.usable_bytes()
             self.memory = Memory(settings.memory_bytes or usable)
             self.upload_stream, self.compute_stream, self.download_stream = (self.runtime.Stream() for _ in range(3))
-            with self.computing():  # what keeps Triton from working, such as no C compiler, shows now and not in a call
-                activate("gelu", torch.zeros(1, device=self.place)).cpu()
 
     def selected(self) -> AbstractContextManager[object]:
         """Every use of the device goes inside this. A thread starts on GPU 0, and would make a context there too."""
