@@ -35,6 +35,12 @@ MIXTURES = {
         | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1], "attention_bias": True}
         | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 48},
     ),
+    "granite-3.1-a400m": (
+        "granitemoe",
+        {"num_local_experts": 8, "num_experts_per_tok": 3, "rope_theta": 1.5e6, "tie_word_embeddings": True}
+        | {"attention_multiplier": 0.0625, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}
+        | {"logits_scaling": 6.0},
+    ),
 }
 
 
@@ -42,33 +48,27 @@ MIXTURES = {
 def save(tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "MODELS", MIXTURES)
 
-    def save(name, stacked, **options):
-        model = decoders.save_decoder(tmp_path, name, published_layout=not stacked, **options)
-        weights = safetensors.torch.load_file(file := tmp_path / "model.safetensors")
-        dtype, weights = next(iter(weights.values())).dtype, {k: x for k, x in weights.items() if ".experts." not in k}
-        for key, stack in model.state_dict().items():
-            layer, is_stack, part = key.partition(".experts.")
-            if is_stack and stacked:
-                weights[key] = stack.to(dtype)
-            elif is_stack:
-                parts = part.removesuffix("_proj").split("_")
-                for own, matrices in zip(parts, stack.chunk(len(parts), 1), strict=True):
-                    for index, matrix in enumerate(matrices):
-                        weights[f"{layer}.experts.{index}.{own}_proj.weight"] = matrix.to(dtype, copy=True)
-        safetensors.torch.save_file(weights, file)
+    def save(name, as_published, dtype=torch.float32):
+        """Or else as transformers holds it, with its experts stacked. Published Qwens mostly have them apart."""
+        model = decoders.save_decoder(tmp_path, name, as_published, dtype)
+        weights = {key: x.to(dtype, copy=True) for key, x in model.state_dict().items()}
+        if as_published:
+            assert safetensors.torch.load_file(tmp_path / "model.safetensors").keys() - weights.keys()
+        else:
+            safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
         return model
 
     return save
 
 
-@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("as_published", [False, True])
 @pytest.mark.parametrize("name", MIXTURES)
-def test_logits(tmp_path, save, name, stacked):
-    assert_same_logits(tmp_path, save(name, stacked, dtype=torch.bfloat16), "generate")
+def test_logits(tmp_path, save, name, as_published):
+    assert_same_logits(tmp_path, save(name, as_published, dtype=torch.bfloat16), "generate")
 
 
 def test_gradients_reach_the_experts_and_their_router(tmp_path, save, client):
-    reference, graph = save("qwen3-30b-a3b", stacked=True), opserve.from_pretrained(tmp_path)
+    reference, graph = save("qwen3-30b-a3b", as_published=False), opserve.from_pretrained(tmp_path)
     inputs = {name: padded_batch()[name][:1, :20] for name in graph.inputs}
     logits = reference(**{name: torch.as_tensor(x) for name, x in inputs.items()}).logits
     logits.backward(seed := torch.randn_like(logits) / 20)
