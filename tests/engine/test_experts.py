@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from opserve_engine import Engine, Invalid, Stored
+from opserve_engine import Engine, Invalid, Limits, Stored
+from opserve_engine.compiler import measuring
 
 from .checks import assert_same_bits
 from .graphs import Builder, normal
@@ -80,6 +81,17 @@ def test_int4_serves_an_expert_that_the_sample_never_reaches(apart):
     assert error(engine.run(model, feeds)[y], exact(feeds["x"], weights, feeds["chosen"])) < 0.04
 
 
+def test_measuring_never_holds_a_copy_of_each_stack(monkeypatch):
+    monkeypatch.setattr(measuring, "_EXPERTS_SAMPLED", 2)
+    g, stacks = Builder(), normal(3, 40, 64, 64, dtype="bfloat16")
+    x, experts = inputs_of(g, normal(8, 2, 64), choices(8))
+    for stack in stacks:
+        x = g.expert_matmul(x, stack_of(g, stack, apart=True), experts, transpose_b=True)
+    engine = Engine(threads=2, limits=Limits(memory_bytes=stacks[0].nbytes))
+    model = engine.compile(g.graph(x), precision="int4", sample=[g.feeds])
+    assert sum(model.weights().values()) < stacks.nbytes * 0.53
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_experts_that_are_fed_apart_are_read_where_they_lie(default_engine, dtype):
     g, weights = Builder(), normal(COUNT, 300, 200, dtype=dtype)
@@ -124,11 +136,19 @@ def test_a_mixture_is_batched_and_skips_padding(default_engine):
 
 @pytest.mark.parametrize("precision", ["int16", "int8", "int4"])
 def test_no_precision_rounds_a_router(default_engine, precision, monkeypatch):
-    monkeypatch.setattr("opserve_engine.compiler.measuring._MOST_OTHER_LOSS", 1)
+    monkeypatch.setattr(measuring, "_MOST_OTHER_LOSS", 1)
     g, graph = mixture()
     model = default_engine.compile(graph, precision=precision, sample=[g.feeds])
     plan = default_engine.bind(model, g.feeds).explain()
     assert [step["precision"] for step in plan["steps"] if "matmul" in step["op"]] == ["float32", precision, "float32"]
+
+
+def test_a_matrix_beside_experts_stays_in_int4_if_it_loses_no_more_for_a_token(default_engine):
+    g, chosen = Builder(), np.arange(64)[:, None] % 32
+    rows, experts = inputs_of(g, normal(64, 1, 64), chosen)
+    y = g.add(g.matmul(rows, normal(64, 64)), g.expert_matmul(rows, normal(32, 64, 64), experts))
+    model = default_engine.compile(g.graph(y), precision="int4", sample=[g.feeds])
+    assert default_engine.bind(model, g.feeds).explain()["notes"] == []
 
 
 def test_an_expert_out_of_range_and_shapes_that_do_not_fit_are_named(default_engine):

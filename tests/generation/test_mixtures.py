@@ -68,22 +68,22 @@ def folder(tmp_path_factory, stacks):
     return folder
 
 
-def decoder_of(folder, precision, threads):
+def decoder_of(folder, precision, engine):
     form = {key: value for key, value in opserve.from_pretrained(folder).to_dict().items() if key != "text"}
-    return Decoder(Engine(threads=threads).compile(form, precision=precision))
+    return Decoder(engine.compile(form, precision=precision))
 
 
 @pytest.mark.parametrize("precision", [None, "int16"])
 def test_logits_do_not_depend_on_chunks_or_threads(folder, precision):
     tokens, pages = random.Random(0).choices(range(4, 400), k=70), range(5)
-    one, three = (decoder_of(folder, precision, threads) for threads in (1, 3))
+    one, three = (decoder_of(folder, precision, Engine(threads=threads)) for threads in (1, 3))
     whole, cache = one.step(one.cache(5), [Chunk(tokens, 0, pages, 70)]), three.cache(5)
     for start, end in (0, 1), (1, 2), (2, 7), (7, 70):  # five at once, as when guesses are checked
         assert_same_bits(three.step(cache, [Chunk(tokens[start:end], start, pages, end - start)]), whole[start:end])
 
 
 def test_a_step_is_expected_to_read_and_multiply_only_the_experts_of_its_tokens(folder):
-    decoder, expert = decoder_of(folder, None, 1), 3 * INNER * WIDTH  # weights, which have 2 bytes each
+    decoder, expert = decoder_of(folder, None, Engine(threads=1)), 3 * INNER * WIDTH  # weights, of 2 bytes each
     everything, unread = sum(decoder.weights().values()), 2 * (EXPERTS - USED) * 2 * expert
     assert [decoder.bytes_read(1), decoder.bytes_read(1000)] == [everything - unread, everything]
     assert decoder.bytes_read(2) == everything - unread * (EXPERTS - USED) / EXPERTS

@@ -57,7 +57,7 @@ def parts_of(stack: Value) -> Parts:
     lines = _unswapped(stack)
     source = _beneath_reshape(lines or stack)
     if (cast := source.made_by(ELEMENTWISE["cast"])) and cast.inputs[0].dtype in HALVES and source.dtype == "float32":
-        source = cast.inputs[0]
+        source = _beneath_reshape(cast.inputs[0])
     if (joined := source.made_by(CONCAT)) and joined.attrs["axis"] == 0 and depth * columns != 0:
         counts = [whole for part in joined.inputs if (whole := exact_quotient(part.count, depth * columns))]
         if len(counts) == len(joined.inputs):

@@ -20,7 +20,7 @@ from opserve.mapped import reading
 from opserve.progress import counted
 
 from ..core.ir import SMALL, Node, Value, constant, scalar, schedule
-from ..core.sizes import Sizes, fixed
+from ..core.sizes import Dim, Sizes, fixed
 from ..core.tensors import FLOATS, Array, dtype_of
 from ..ops.elementwise import ELEMENTWISE, add, convert, div, mul, sub, times
 from ..ops.experts import EXPERT_MATMUL
@@ -82,7 +82,8 @@ def calibrate(compiler: Compiler, sample: Sample) -> Calibration:
     *factors, losses = np.split(measured, np.cumsum(depths))
     sizes = np.array([fixed(product.inputs[1].count) for product in products])
     is_next_token = output.name == "logits" and output.rank == 3 and fixed(output.shape[-1]) >= SMALLEST_SIDE
-    kept = _kept_in_int8(losses, sizes, _MOST_TOKEN_LOSS if is_next_token else _MOST_OTHER_LOSS)
+    read = np.array([fixed(_read_for_a_token(product)) for product in products])
+    kept = _kept_in_int8(losses, sizes, read, _MOST_TOKEN_LOSS if is_next_token else _MOST_OTHER_LOSS)
 
     pairs: dict[Value, tuple[Value, Value]] = {}  # products of one input share its rounded rows
     recipes = {}
@@ -218,12 +219,19 @@ def _evened(energy: Array) -> Array:
     return energy / median + _FLOOR if median and np.isfinite(energy).all() else np.ones_like(energy)
 
 
-def _kept_in_int8(losses: Array, sizes: Array, most_loss: float) -> Array:
+def _read_for_a_token(product: Node) -> Dim:
+    b: Value = product.inputs[1]
+    return b.shape[-2] * b.shape[-1] * (product.out.shape[-2] if product.primitive is EXPERT_MATMUL else 1)
+
+
+def _kept_in_int8(losses: Array, sizes: Array, read: Array, most_loss: float) -> Array:
+    """A matrix's share of the loss is that of the weights that a token reads. By their sizes, a mixture's attention
+    would always seem to lose too much."""
     kept = ~np.isfinite(losses)
     losses = np.where(kept, 0, losses)
-    left = total = losses.sum()
+    kept |= losses / read > _OUTSIZED_LOSS * losses.sum() / read.sum()
     for index in np.argsort(-losses / sizes, kind="stable"):
-        if left <= most_loss and losses[index] / sizes[index] <= _OUTSIZED_LOSS * total / sizes.sum():
+        if losses[~kept].sum() <= most_loss:
             break
-        kept[index], left = True, left - losses[index]
+        kept[index] = True
     return kept
