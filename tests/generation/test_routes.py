@@ -230,7 +230,7 @@ def test_langchain_knows_a_prompt_past_the_context(served):
 
 def test_a_chat_of_too_many_parts_is_refused_before_they_are_read(served):
     error = refusal(served, 413, CHAT, **user([{"type": "text", "text": ""}] * 50_000 + [7]))
-    assert "50,001 parts" in error["message"]
+    assert "over 50,000 parts" in error["message"]
 
 
 @pytest.mark.parametrize("field", ["user", "safety_identifier", "prompt_cache_key", "cache_salt", "metadata"])
@@ -260,15 +260,15 @@ def user(content):
 @pytest.mark.parametrize(
     ("fields", "param", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0]", "custom"),
         (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0]", "image_url"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0]", "tool_calls"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role", "tool"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0]", "function_call"),
+        ({"messages": [{"role": "function", "content": "1"}]}, "messages[0].role", "function"),
         ({"messages": []}, "messages", "at least 1"),
         ({"temprature": 1}, "temprature", "temperature"),
         ({"temperature": -1}, "temperature", "-1"),
         ({"stop_token_ids": [99999]}, "stop_token_ids", "token id"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "high"),
+        ({"reasoning_effort": "some"}, "reasoning_effort", "some"),
         (user(None), "messages[0].content", "missing"),
         ({"max_tokens": 0}, "max_tokens", "0"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
@@ -279,7 +279,7 @@ def user(content):
         (schema({"const": "x" * 300_000}), "response_format", "limit"),
         (schema({"enum": list(range(5000))}), "response_format", "limit"),
         (user(" cat" * 2 * CONTEXT), "messages", str(CONTEXT)),
-        (user("cat " * 1_000_000), "messages", "4000004 characters"),
+        (user("cat " * 1_000_000), "messages", "4000000 characters"),
         ({"prompt": "cat " * 1_000_000}, "prompt", "at least"),
         ({"prompt": []}, "prompt", "at least 1"),
         ({"prompt": [300] * 100_000}, "prompt", "has 100000 tokens"),

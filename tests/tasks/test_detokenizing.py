@@ -8,8 +8,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from opserve_service.tasks import Vocabulary
-from opserve_service.tasks.generate.detokenizer import Detokenizer
-from opserve_service.tasks.generate.stops import StopStrings
+from opserve_service.tasks.generate.detokenizer import Alphabet, Detokenizer
+from opserve_service.tasks.generate.stops import StopStrings, StopWatcher
 from tests.support.models import byte_pairs
 
 BYTE_LEVEL = byte_pairs(["<s>"])
@@ -27,10 +27,13 @@ def sentence_piece():
 
 def pieces_of(tokenizer, tokens, stops=(), starts_text=True):
     vocabulary = Vocabulary(tokenizer)
-    detokenizer, pieces = Detokenizer(vocabulary, StopStrings(stops, vocabulary.special), starts_text), []
-    while len(pieces) < len(tokens) and not detokenizer.has_stopped:
-        pieces.append(detokenizer.add(tokens[len(pieces)]))
-    pieces[-1] += detokenizer.end()
+    strings, pieces = StopStrings(stops, (), vocabulary.special), []
+    detokenizer, watcher = Detokenizer(Alphabet(vocabulary, strings.symbols, {}), starts_text), StopWatcher(strings)
+    while len(pieces) < len(tokens) and watcher.met is None:
+        pieces.append(watcher.add(detokenizer.add(tokens[len(pieces)])))
+    if watcher.met is None:
+        pieces[-1] += watcher.add(detokenizer.end()) + watcher.end()
+    assert watcher.met in (None, *stops)
     return pieces
 
 
@@ -80,8 +83,8 @@ def test_a_stop_string_may_name_a_special_token(stop, expected):
 
 
 def test_matching_stop_strings_takes_a_few_steps_for_each_letter_whatever_they_are():
-    stops, steps = StopStrings(["=" * 1023 + "x", *(f"={number}" for number in range(31))], {}), Counter()
-    detokenizer, [sign] = Detokenizer(Vocabulary(BYTE_LEVEL), stops, True), BYTE_LEVEL.encode("=").ids
+    stops, steps = StopStrings(["=" * 1023 + "x", *(f"={number}" for number in range(31))], (), {}), Counter()
+    watcher = StopWatcher(stops)
 
     def trace(frame, event, argument):
         steps[event] += 1
@@ -89,7 +92,7 @@ def test_matching_stop_strings_takes_a_few_steps_for_each_letter_whatever_they_a
 
     sys.settrace(trace)
     try:
-        text = "".join([detokenizer.add(sign) for _ in range(2000)])
+        text = "".join([watcher.add("=") for _ in range(2000)])
     finally:
         sys.settrace(None)
     assert text == "=" * (2000 - 1023) and steps["line"] < 40 * 2000

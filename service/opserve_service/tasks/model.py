@@ -13,6 +13,7 @@ from ..scheduler import Scheduler
 from ..scheduler.generation import Generator, PagedModel
 from ..settings import Settings
 from ..store import Model
+from .chats import Chats
 from .grammars import Grammars
 from .templates import ChatTemplate
 from .tokenizer import Tokenizer
@@ -37,13 +38,15 @@ class TextModel(Model):
 
 
 class Decoding:
-    """What a model generates with: on each device a decoder and its cache, and its grammars."""
+    """What a model generates with: on each device a decoder and its cache, its grammars, and its chats."""
 
     def __init__(self, model: Model, config: TextConfig, scheduler: Scheduler) -> None:
         self._config = config
         self._paged: dict[Generator, PagedModel] = {}
         self._refusal: OpserveError | None = None
         self._grammars: Grammars | None = None
+        self.chats: Chats | None = None
+        """Once its template has been probed."""
         self._indexing = threading.Lock()
         draft = cast(TextModel | None, model.draft)
         try:
@@ -65,8 +68,9 @@ class Decoding:
         generator = min(self._paged, key=lambda generator: generator.worker.load)
         return generator, self._paged[generator]
 
-    def grammars(self, logits: int) -> Grammars:
+    def grammars(self, logits: int, chats: Chats | None) -> Grammars:
         """The first call indexes the vocabulary, which takes a few tenths of a second."""
         with self._indexing:
-            self._grammars = self._grammars or Grammars(self._config.tokenizer, logits, self._config.eos_token_ids)
+            config, symbols = self._config, chats.symbols if chats else {}
+            self._grammars = self._grammars or Grammars(config.tokenizer, logits, config.eos_token_ids, symbols)
             return self._grammars

@@ -1,10 +1,11 @@
 """OpenAI's chat completions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections import Counter
+from collections.abc import Iterable
+from typing import ClassVar
 
-from pydantic import BeforeValidator, Field, model_validator
-
-from opserve.errors import Invalid, TooLarge
+from opserve.errors import Invalid
+from opserve_engine.generation import Sample
 
 from ...http.auth import Role
 from ...http.events import EventStream
@@ -13,8 +14,9 @@ from ...http.request import Request
 from ...http.routing import Routes
 from ...service import Service
 from ...tasks import Vocabulary
-from ...tasks.generate import MAX_MESSAGES, MAX_PARTS, Chat, Message, Text
-from .bodies import Open, read_body
+from ...tasks.generate import Arguments, Call, Text, joined
+from .bodies import read_body
+from .chat_calls import ChatFields, Messages
 from .errors import error_form
 from .generation_calls import GenerationCall, TopCount
 from .generation_replies import Form, Json, answer, finite
@@ -24,75 +26,23 @@ from .reply_schemas import ChatCompletion
 routes = Routes[Service]("Generation", error_form)
 
 
-class TextPart(Open):
-    type: Literal["text"]
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_text(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("type") not in (None, "text"):
-            raise ValueError(f"should be text, since parts of the type {str(data['type'])[:40]!r} are not supported")
-        return data
-
-
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-class ChatMessage(Open):
-    role: Literal["system", "developer", "user", "assistant"]
-    """A template sees `developer` as `system`."""
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
-    """Parts are joined with line breaks. An assistant's may be null."""
-    name: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_replayed(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for name in "tool_calls", "tool_call_id", "function_call", "audio":
-            if data.get(name):
-                raise ValueError(f"should have no {name}, which is not supported")
-        return data | {"content": ""} if data.get("role") == "assistant" and data.get("content") is None else data
-
-    def as_message(self) -> Message:
-        content = "\n".join(part.text for part in self.content)
-        return Message("system" if self.role == "developer" else self.role, content, self.name)
-
-
-def _count_parts(messages: object) -> object:
-    """Before any is made an object."""
-    contents = (each.get("content") for each in messages if type(each) is dict) if type(messages) is list else ()
-    if (count := sum(len(content) for content in contents if type(content) is list)) > MAX_PARTS:
-        raise TooLarge(f"the messages have {count:,} parts, but the limit is {MAX_PARTS:,}", "messages")
-    return messages
-
-
-class ChatCall(GenerationCall):
-    ignored: ClassVar = GenerationCall.ignored | {"parallel_tool_calls", "prediction"}
+class ChatCall(GenerationCall, ChatFields):
+    ignored: ClassVar = GenerationCall.ignored | {"prediction"}
     unsupported: ClassVar = {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
         "moderation": (),
-        "verbosity": (),
+        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_count_parts)]
+    messages: Messages
     logprobs: bool = False
     """Report each token's log-probability."""
     top_logprobs: TopCount = 0
     """With `logprobs`, also those of this many of the likeliest tokens."""
-    chat_template_kwargs: dict[str, bool | int | float | str | None] = Field(default={}, max_length=64)
-    """Further variables for the chat template, such as Qwen3's `enable_thinking`."""
-    reasoning_effort: Literal["none"] | None = None
-    """Sets the template's `enable_thinking` to false."""
 
 
 @routes.add("POST", "/v1/chat/completions", Role.INFER, body=ChatCall, reply=ChatCompletion, streams=True)
@@ -102,26 +52,53 @@ async def chat(service: Service, request: Request) -> Reply | EventStream:
     if body.top_logprobs and not body.logprobs:
         raise Invalid("top_logprobs needs logprobs to be true", "top_logprobs")
     model = await find_text_model(service, request, body.model, "generate")
-    variables = ({"enable_thinking": False} if body.reasoning_effort else {}) | body.chat_template_kwargs
-    prompts = {"messages": Chat([message.as_message() for message in body.messages], variables)}
-    return await answer(request, model, body, prompts, body.top_logprobs if body.logprobs else None, _FORM)
+    # The role comes alone, since OpenAI's client would count a log-probability beside it twice.
+    opening = {"delta": {"role": "assistant", "content": None if body.tools else ""}}
+    write = _Deltas(bool(body.tools)).write if body.stream else _message
+    form = Form("chatcmpl", "chat.completion", "chat.completion.chunk", write, _logprobs, opening)
+    prompts = {"messages": body.as_chat(body.messages)}
+    return await answer(request, model, body, prompts, body.top_logprobs if body.logprobs else None, form)
 
 
-def _text(text: str, is_chunk: bool) -> Json:
-    return {"delta": {"content": text}} if is_chunk else {"message": {"role": "assistant", "content": text}}
+def _message(text: Text) -> Json:
+    message: Json = {"role": "assistant", "content": text.text or (None if text.calls else "")}
+    more = {"reasoning_content": text.reasoning, "tool_calls": list(map(_call, text.calls))}
+    return {"message": message | {name: value for name, value in more.items() if value}}
 
 
-def _logprobs(text: Text, vocabulary: Vocabulary) -> Json:
+def _call(call: Call) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+class _Deltas:
+    """A client joins whatever strings are repeated, so only a call's first delta has its id and its name."""
+
+    def __init__(self, may_call: bool) -> None:
+        """If a reply may call, it has no content until it shows some, or ends without a call."""
+        self._may_call, self._calls = may_call, Counter[int]()
+
+    def write(self, text: Text) -> Json:
+        calls = []
+        for piece in joined(text.pieces):
+            self._calls[text.choice] += isinstance(piece, Call)
+            if isinstance(piece, Call | Arguments):
+                call = _call(piece) if isinstance(piece, Call) else {"function": {"arguments": piece.text}}
+                calls.append({"index": self._calls[text.choice] - 1} | call)
+        fields = {"reasoning_content": text.reasoning, "content": text.text, "tool_calls": calls}
+        delta = {name: value for name, value in fields.items() if value}
+        is_text = not self._calls[text.choice] and (text.finish or not (delta or self._may_call))
+        return {"delta": ({"content": ""} if is_text else {}) | delta}
+
+
+def token_logprobs(samples: Iterable[Sample], vocabulary: Vocabulary) -> list[Json]:
     def entry(token: int, logprob: float | None) -> Json:
         return {"token": vocabulary.name(token), "logprob": finite(logprob), "bytes": list(vocabulary[token])}
 
-    content = [
+    return [
         entry(sample.token, sample.logprob) | {"top_logprobs": [entry(*top) for top in sample.top]}
-        for sample in text.samples
+        for sample in samples
     ]
-    return {"content": content}
 
 
-# The role comes alone, since OpenAI's client would count a log-probability beside it twice.
-_OPENING = {"delta": {"role": "assistant", "content": ""}}
-_FORM = Form("chatcmpl", "chat.completion", "chat.completion.chunk", _text, _logprobs, _OPENING)
+def _logprobs(text: Text, vocabulary: Vocabulary) -> Json:
+    return {"content": token_logprobs(text.samples, vocabulary)}

@@ -92,4 +92,4 @@ def _logprobs(text: Text, vocabulary: Vocabulary) -> Json:
     }
 
 
-_FORM = Form("cmpl", "text_completion", "text_completion", lambda text, _: {"text": text}, _logprobs)
+_FORM = Form("cmpl", "text_completion", "text_completion", lambda text: {"text": text.text}, _logprobs)

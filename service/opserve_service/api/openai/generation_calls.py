@@ -27,6 +27,11 @@ def _token_limit(count: int) -> int | None:
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenLimit = Annotated[int, AfterValidator(_token_limit)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=32),
+    BeforeValidator(listed, json_schema_input_type=str | list[str]),
+]
 Label = Annotated[Any, described_as(str | None)]
 
 
@@ -62,11 +67,27 @@ class ResponseFormat(Lenient):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class SampledCall(OpenAIBody):
+class CachedCall(OpenAIBody):
+    ignored: ClassVar = {"store", "prompt_cache_options", "prompt_cache_retention", "service_tier"}
+
+    user: Label = None
+    """Requests share cached prompts only if they agree in this, and in the next four."""
+    safety_identifier: Label = None
+    prompt_cache_key: Label = None
+    cache_salt: Label = None
+    metadata: Annotated[Any, described_as(dict[str, str] | None)] = None
+    """Only its `user_id` counts."""
+
+    @property
+    def cache_scope(self) -> tuple[object, ...]:
+        user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        return self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user, user_id
+
+
+class SampledCall(CachedCall):
     """`temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` default to the model's own settings."""
 
     has_schemas: ClassVar = True
-    ignored: ClassVar = {"store", "prompt_cache_options", "prompt_cache_retention", "service_tier"}
 
     temperature: float = Field(default=1, ge=0, le=100)
     """0 always takes the likeliest token."""
@@ -76,11 +97,7 @@ class SampledCall(OpenAIBody):
     min_p: float = Field(default=0, ge=0, le=1)
     seed: int | None = None
     """With a seed, a request always gives the same result."""
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=1024)]],
-        Field(max_length=32),
-        BeforeValidator(listed, json_schema_input_type=str | list[str]),
-    ] = []  # noqa: RUF012
+    stop: StopStrings = []  # noqa: RUF012
     """A choice ends before the first of these."""
     stop_token_ids: list[int] = Field(default=[], max_length=256)
     """It also ends at any of these tokens, which adds nothing to its text."""
@@ -95,19 +112,11 @@ class SampledCall(OpenAIBody):
     """Go on after the model's end token."""
     stream: bool = False
     """Reply with server-sent events."""
-    user: Label = None
-    """Requests share cached prompts only if they agree in this, and in the next four."""
-    safety_identifier: Label = None
-    prompt_cache_key: Label = None
-    cache_salt: Label = None
-    metadata: Annotated[Any, described_as(dict[str, str] | None)] = None
-    """Only its `user_id` counts."""
 
     def as_request(
         self, caller: Hashable, prompts: Mapping[str, Chat | str | list[int]], logprobs: int | None = None, **more: Any
     ) -> GenerationRequest:
         """`more` is the request's other fields, such as `max_tokens` and `schema`, which each dialect names its way."""
-        user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
         bias = {int(token): value for token, value in self.logit_bias.items()}
         sampling = self.model_dump(include=_SAMPLING & self.model_fields_set)
         request = GenerationRequest(
@@ -118,7 +127,7 @@ class SampledCall(OpenAIBody):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             caller=caller,
-            cache_scope=(self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user, user_id),
+            cache_scope=self.cache_scope,
             is_streamed=self.stream,
         )
         return replace(request, **more)

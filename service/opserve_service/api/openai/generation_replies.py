@@ -29,8 +29,8 @@ class Form(NamedTuple):
     id_prefix: str
     whole_object: str
     chunk_object: str
-    text: Callable[[str, bool], Json]
-    """The fields that hold a choice's text, in a chunk or not."""
+    text: Callable[[Text], Json]
+    """The fields that hold what a choice says."""
     logprobs: Callable[[Text, Vocabulary], Json]
     opening: Json | None = None
     """The fields of a choice's first chunk, which has no token."""
@@ -63,7 +63,7 @@ async def answer(
     def choice(text: Text) -> Json:
         return {
             "index": text.choice,
-            **form.text(text.text, body.stream),
+            **form.text(text),
             "logprobs": None if logprobs is None else form.logprobs(text, model.tokenizer.vocabulary),
             "finish_reason": text.finish,
         }
@@ -102,7 +102,7 @@ async def _chunks(
             for each in some:
                 if isinstance(each, Usage):
                     unsent += [event(head | {"choices": [], "usage": _usage(each)}), _DONE] if has_usage else [_DONE]
-                elif each.text or each.finish or has_logprobs:
+                elif each.pieces or each.finish or has_logprobs:
                     unsent.append(event(head | {"choices": [choice(each)]}))
             if unsent:
                 yield b"".join(unsent)
@@ -115,4 +115,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -4,7 +4,7 @@ from typing import Literal
 
 from ..schemas import Body
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class PromptTokensDetails(Body):
@@ -12,11 +12,16 @@ class PromptTokensDetails(Body):
     """Tokens that the prefix cache held, and that were not computed again."""
 
 
+class CompletionTokensDetails(Body):
+    reasoning_tokens: int
+
+
 class GenerationUsage(Body):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class Generated(Body):
@@ -62,9 +67,24 @@ class ChatLogprobs(Body):
     content: list[TokenLogprob]
 
 
+class ReplyFunction(Body):
+    name: str
+    arguments: str
+    """A JSON object, which is left open if the reply ends with `length` in the middle of it."""
+
+
+class ReplyToolCall(Body):
+    id: str
+    type: Literal["function"]
+    function: ReplyFunction
+
+
 class ReplyMessage(Body):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    """Null if the reply only calls tools."""
+    reasoning_content: str = ""
+    tool_calls: list[ReplyToolCall] = []  # noqa: RUF012
 
 
 class ChatChoice(Body):

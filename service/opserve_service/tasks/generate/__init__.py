@@ -1,9 +1,22 @@
 """Generating text: a request in, and a stream of events out."""
 
-from .events import Arguments, Call, Content, Event, Finish, Piece, Reasoning, Text, Usage, collect, joined
+from ..chats.chat import (
+    MAX_MESSAGES,
+    MAX_PARTS,
+    MAX_TOOLS,
+    Arguments,
+    Call,
+    Chat,
+    Content,
+    Message,
+    Piece,
+    Reasoning,
+    Tool,
+)
+from .events import Event, Finish, Text, Usage, collect, joined
 from .generate import generate
-from .prompts import chat_tokens
-from .request import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Chat, GenerationRequest, Message, Tool
+from .prompts import chat_tokens, read_prompt
+from .request import GenerationRequest, scope_digest
 
 __all__ = [
     "MAX_MESSAGES",
@@ -26,4 +39,6 @@ __all__ = [
     "collect",
     "generate",
     "joined",
+    "read_prompt",
+    "scope_digest",
 ]

@@ -1,40 +1,45 @@
-"""Tokens to text as they come: whole characters only, and nothing of a stop string."""
+"""Tokens to text as they come, in whole characters."""
 
 import codecs
+from collections.abc import Mapping
 
 from ..vocabulary import Vocabulary
-from .stops import StopStrings
+from .stops import FIRST_FREE_SYMBOL
+
+
+class Alphabet:
+    """The characters that stand for tokens while a reply is read."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Mapping[int, str], markers: Mapping[int, str]) -> None:
+        """Those of `stops` are in no text. Those of `markers` may be, so they are escaped there."""
+        self.vocabulary, self.stops, self.markers = vocabulary, stops, markers
+        self.escapes = {ord(symbol): chr(FIRST_FREE_SYMBOL + ord(symbol)) for symbol in markers.values()}
+        self.meanings = {ord(escape): chr(symbol) for symbol, escape in self.escapes.items()}
+        """For `str.translate`: what a text says once its markers have been looked for."""
+        for token, symbol in markers.items():
+            self.meanings[ord(symbol)] = vocabulary[token].decode() + stops.get(token, "")
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, stops: StopStrings, starts_text: bool) -> None:
+    def __init__(self, alphabet: Alphabet, starts_text: bool) -> None:
         """Tokens that go on from a prompt are not those that start a text."""
-        self._vocabulary, self._stops = vocabulary, stops
+        self.alphabet, self._vocabulary = alphabet, alphabet.vocabulary
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._drops_space = starts_text and vocabulary.drops_first_space
-        self._state, self._held = 0, ""
+        self._drops_space = starts_text and self._vocabulary.drops_first_space
         self.length = 0
-        """The characters that the tokens so far spell, held or not."""
-        self.has_stopped = False
+        """The characters that the tokens so far spell."""
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        if marker := self.alphabet.markers.get(token):
+            rest = self.end()
+            self.length += len(rest) + len(self._vocabulary[token].decode())
+            return rest + marker
         text = self._utf8.decode(self._vocabulary[token])
         if self._drops_space and text:
             text, self._drops_space = text.removeprefix(" "), False
         self.length += len(text)
-        return self._watch(text + self._stops.symbols.get(token, "")) if self._stops else text
+        return text.translate(self.alphabet.escapes) + self.alphabet.stops.get(token, "")
 
     def end(self) -> str:
-        """What is left once no token follows."""
-        if self.has_stopped:
-            return ""
-        text = self._watch(self._utf8.decode(b"", final=True))
-        return text if self.has_stopped else text + self._stops.without_symbols(self._held)
-
-    def _watch(self, new: str) -> str:
-        text = self._held + new
-        self._state, undecided, self.has_stopped = self._stops.read(self._state, new)
-        certain = len(text) - undecided
-        self._held = text[certain:]
-        return self._stops.without_symbols(text[:certain])
+        """What is left of a character that no token completes."""
+        return self._utf8.decode(b"", final=True)

@@ -2,41 +2,14 @@
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from opserve_engine.generation import Sample
 
+from ..chats.chat import Arguments, Call, Content, Piece, Reasoning
+
 Finish = Literal["stop", "length", "tool_calls"]
-
-
-@dataclass(frozen=True, slots=True)
-class Content:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """In a stream it has no arguments yet. They are a JSON object, which is left open if the call is cut."""
-
-    id: str
-    name: str
-    arguments: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Arguments:
-    """More of the last call's, with no other piece between them."""
-
-    text: str
-
-
-Piece: TypeAlias = Content | Reasoning | Call | Arguments
 
 
 class Text(NamedTuple):
@@ -51,7 +24,7 @@ class Text(NamedTuple):
     """Where each of them starts in all that the choice's tokens spell."""
     finish: Finish | None = None
     stop: str | None = None
-    """The stop string that has ended it, if one has."""
+    """The request's stop string that has ended it, if one has."""
 
     @property
     def text(self) -> str:

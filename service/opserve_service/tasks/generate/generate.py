@@ -5,17 +5,16 @@ from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from ...scheduler import RequestContext
+from ...scheduler import RequestContext, Steps
 from ...scheduler.generation import Generation, Generator, Sequence
-from ..grammars import Grammar
+from ..chats.chat import Chat
 from ..model import TextModel
 from .choices import Choice
-from .detokenizer import Detokenizer
 from .events import Event, Usage
-from .prompts import read_prompt
-from .request import Chat, GenerationRequest
+from .prompts import Prompt, chats_of, prompt_for
+from .replies import Replies
+from .request import GenerationRequest, scope_digest
 from .sequences import sequences_for
-from .stops import StopStrings
 
 _SECONDS_TO_REPLY = 10  # for a text that the server's own time limit has ended
 
@@ -29,42 +28,48 @@ async def generate(
     generator, paged = decoding.least_busy()
     logits = paged.decoder.vocabulary
 
-    def prepare(prompts: list[list[int]]) -> tuple[Grammar | None, dict[Sequence, Choice]]:
-        grammar = None if request.schema is None else decoding.grammars(logits).compile(request.schema)
-        vocabulary, choices = model.tokenizer.vocabulary, dict[Sequence, Choice]()
-        stops = StopStrings([*request.stop, *(() if grammar else model.text.stop)], vocabulary.special)
+    def prepare(prompts: list[Prompt]) -> Steps[dict[Sequence, tuple[Choice, Replies]]]:
+        choices: dict[Sequence, tuple[Choice, Replies]] = {}
+        alike = Replies(model, request, chats, logits)
         for given, prompt in zip(request.prompts.values(), prompts, strict=True):
-            for sequence in sequences_for(model, request, prompt, logits, grammar):
-                detokenizer = Detokenizer(vocabulary, stops, starts_text=isinstance(given, Chat))
-                choices[sequence] = Choice(len(choices), detokenizer, keeps_text=grammar is not None)
-        return grammar, choices
+            replies = (yield from alike.to_chat(given, prompt.start)) if isinstance(given, Chat) else alike
+            for sequence in sequences_for(model, request, prompt.tokens, logits, replies.constraint):
+                choices[sequence] = replies.choice(len(choices)), replies
+        return choices
 
-    with context.timings.preparing():
-        prompts = [await read_prompt(context, model, given, where, logits) for where, given in request.prompts.items()]
-        grammar, choices = await context.offload(prepare, prompts)
-    is_watched = request.is_streamed or bool(request.stop or model.text.stop)
-    generation = Generation(paged, request.caller, request.scope_digest, list(choices), is_watched)
-
-    timings = context.timings
-    try:
-        is_open_ended = request.max_tokens is None and not context.has_own_deadline
-        async with aclosing(_events(context, generator, generation, choices, grammar, is_open_ended)) as events:
-            async for some in events:
-                yield some
-    finally:
-        firsts = [first for first in generation.sequences[:: request.n] if choices[first].tokens]
+    def count() -> None:
+        firsts = [first for first in generation.sequences[:: request.n] if choices[first][0].tokens]
         timings.input_tokens = sum(first.prompt_length for first in firsts)
         timings.cached_tokens = sum(first.cached_tokens for first in firsts)
-        timings.output_tokens = sum(choice.tokens for choice in choices.values())
-    yield [Usage(timings.input_tokens, timings.cached_tokens, timings.output_tokens, 0)]
+        timings.output_tokens = sum(choice.tokens for choice, _ in choices.values())
+
+    timings = context.timings
+    with timings.preparing():
+        prompts = [await prompt_for(context, model, given, where, logits) for where, given in request.prompts.items()]
+        needs_markers = request.schema is not None or any(isinstance(each, Chat) for each in request.prompts.values())
+        chats = await chats_of(context, model) if model.template and needs_markers else None
+        choices = await context.offload_steps(prepare(prompts))
+    is_watched = request.is_streamed or bool(request.stop or model.text.stop)
+    generation = Generation(paged, request.caller, scope_digest(request.cache_scope), list(choices), is_watched)
+
+    try:
+        is_open_ended = request.max_tokens is None and not context.has_own_deadline
+        async with aclosing(_events(context, generator, generation, choices, is_open_ended)) as events:
+            async for some in events:
+                if not timings.input_tokens:  # a dialect may open its stream with the prompt's counts
+                    count()
+                yield some
+    finally:
+        count()
+    reasoning_tokens = sum(choice.reasoning_tokens for choice, _ in choices.values())
+    yield [Usage(timings.input_tokens, timings.cached_tokens, timings.output_tokens, reasoning_tokens)]
 
 
 async def _events(
     context: RequestContext,
     generator: Generator,
     generation: Generation,
-    choices: dict[Sequence, Choice],
-    grammar: Grammar | None,
+    choices: dict[Sequence, tuple[Choice, Replies]],
     is_open_ended: bool,
 ) -> AsyncGenerator[list[Event], None]:
     """A request that has set no limit of its own ends at the server's, and keeps its text."""
@@ -78,16 +83,20 @@ async def _events(
             async for tokens in output:
                 events: list[Event] = []
                 for token in tokens:
-                    if (choice := choices[token.sequence]).finish:  # it has met a stop string since
+                    choice, replies = choices[token.sequence]
+                    if choice.finish:  # it has met a stop string since
                         continue
                     if choice.tokens:
                         gaps.append(token.time - choice.last_token_time)
                     timings.first_token = timings.first_token or token.time - context.arrived
+                    checked = len(choice.calls)
                     events.append(choice.add(token))
                     if choice.finish:
                         generator.stop(token.sequence)
-                    if choice.finish == "stop" and grammar:
-                        await context.offload(grammar.check, "".join(choice.pieces or ()))
+                    for call in choice.calls[checked:]:  # before its last brace is told
+                        await context.offload(replies.check_call, call)
+                    if choice.finish == "stop" and choice.content is not None:
+                        await context.offload(replies.check_content, choice.content)
                 if events:
                     yield events
     finally:
@@ -95,5 +104,5 @@ async def _events(
             timer.cancel()
     if not timings.first_token:
         raise too_late
-    if cut := [choice.cut() for choice in choices.values() if not choice.finish]:
+    if cut := [choice.cut() for choice, _ in choices.values() if not choice.finish]:
         yield [*cut]

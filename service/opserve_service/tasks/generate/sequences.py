@@ -1,6 +1,7 @@
 """From a prompt and a request's settings to the sequences that the generator runs."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import fields, replace
 
 from opserve.context import checked, current_context
@@ -8,7 +9,7 @@ from opserve.errors import Invalid, TooLarge
 from opserve_engine.generation import Sampler, Sampling
 
 from ...scheduler.generation import UNREAD_TOKENS, Sequence
-from ..grammars import Grammar
+from ...scheduler.generation.sequences import Constraint
 from ..model import TextModel
 from .request import GenerationRequest
 
@@ -20,7 +21,11 @@ _BYTES_A_TOKEN, _BYTES_AN_UNSENT_TOKEN, _BYTES_A_LOGPROB = 128, 192, 640
 
 
 def sequences_for(
-    model: TextModel, request: GenerationRequest, prompt: list[int], logits: int, grammar: Grammar | None
+    model: TextModel,
+    request: GenerationRequest,
+    prompt: list[int],
+    logits: int,
+    constrain: Callable[[], Constraint | None],
 ) -> list[Sequence]:
     config = model.text
     if not all(0 <= token < logits for token in request.stop_token_ids):
@@ -42,7 +47,7 @@ def sequences_for(
     seed, sequences = secrets.randbits(64) if request.seed is None else request.seed, []
     for index in checked(range(request.n)):
         sampler = Sampler(logits, prompt, replace(sampling, seed=seed + index * _SEED_STRIDE))
-        sequences.append(Sequence(prompt, max_tokens, sampler, end_ids, grammar.start() if grammar else None))
+        sequences.append(Sequence(prompt, max_tokens, sampler, end_ids, constrain()))
     return sequences
 
 

@@ -1,5 +1,7 @@
 """JSON schemas, as masks of the tokens that may come next."""
 
-from .grammar import Grammar, Grammars
+from .constraint import JsonConstraint
+from .grammar import CallSyntax, Grammar, Grammars, schema_text
+from .tokens import Mask, Tokens, clear, has
 
-__all__ = ["Grammar", "Grammars"]
+__all__ = ["CallSyntax", "Grammar", "Grammars", "JsonConstraint", "Mask", "Tokens", "clear", "has", "schema_text"]

@@ -5,17 +5,13 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
-from opserve.context import checked, current_context, reserving
+from opserve.context import Context, checked, reserving
 from opserve.errors import Invalid
 
 from .repeats import Repeats
-from .tokens import Tokens
+from .tokens import Mask, Tokens, clear, has
 from .translation.matchers import new_matcher, reason
-
-WHERE = "response_format"
-
 
 # llguidance adds states to its lexer as a text goes on, up to a limit that is fixed when it compiles. So a choice
 # starts under a low limit, and if it gets there it reserves more memory and starts over under the next.
@@ -24,7 +20,7 @@ _BYTES_A_STATE, _BYTES_A_STATE_AND_TERMINAL = 1024, 4
 _COMPILED_BYTES, _COMPILED_BYTES_A_CHAR = 128 << 10, 48
 _BYTES_A_TOKEN, _BYTES_A_TOKEN_AND_RULE = 512, 16
 _RESERVED_TOKENS = 32
-_BRIEF_SECONDS = 0.02
+BRIEF_SECONDS = 0.02
 _MAX_PROBES = 32
 
 
@@ -44,7 +40,7 @@ class Matchers:
         with reserving(3 * compiled_bytes):
             start = perf_counter()
             self._under(self.limits[0])
-            if perf_counter() - start > _BRIEF_SECONDS:  # too long to be left to the worker's thread
+            if perf_counter() - start > BRIEF_SECONDS:  # too long to be left to the worker's thread
                 self.limits = self.limits[::2]
                 for limit in checked(self.limits):
                     self._under(limit)
@@ -64,13 +60,15 @@ class Matchers:
 
 
 class JsonConstraint:
-    def __init__(self, tokens: Tokens, grammars: list[Matchers], outlines: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, context: Context, tokens: Tokens, grammars: list[Matchers], outlines: list[dict[str, Any]], where: str
+    ) -> None:
         """Each grammar is looser than the one before, and takes over if that is too costly to follow."""
-        self._tokens, self._context = tokens, current_context()
+        self._tokens, self._context, self._where = tokens, context, where
         self._untried = [(grammar, limit) for grammar in grammars for limit in grammar.limits]
         self._repeats = Repeats(outlines) if outlines else None
         self._accepted: list[int] = []
-        self._matcher_bytes = 0
+        self._matcher_bytes = self._reserved = 0
         self._take_next()
 
     def _take_next(self) -> None:
@@ -83,34 +81,40 @@ class JsonConstraint:
     def _reserve(self, nbytes: int) -> None:
         self._context.check()  # the worker may be in a step of a request that has ended, and has given all back
         self._context.reserve(nbytes)
+        self._reserved += nbytes
+
+    def close(self) -> None:
+        """Gives its memory back before the request ends."""
+        self._reserve(-self._reserved)
 
     def _start_over(self) -> None:
         if "states" not in (cause := reason(self._matcher)):
             self._untried = [(grammar, limit) for grammar, limit in self._untried if grammar is not self._grammar]
         if not self._untried:
-            raise Invalid(f"the schema is too complex to follow: {cause}", WHERE)
+            raise Invalid(f"the schema is too complex to follow: {cause}", self._where)
         self._take_next()
         for token in self._accepted:
             self._matcher.consume_token(token)
 
-    def allowed(self) -> NDArray[np.int32]:
+    def allowed(self, quote: bytes = b'"') -> Mask:
+        """`quote` is what would close a string here."""
         mask = self._mask()
-        if self._repeats and (endings := list(self._repeats.endings())):
+        if self._repeats and (endings := [ending.replace(b'"', quote) for ending in self._repeats.endings()]):
             narrower = self._without(mask, endings)
-            starts = (token for ending in endings for token in self._tokens.starts_of(ending) if _has(narrower, token))
+            starts = (token for ending in endings for token in self._tokens.starts_of(ending) if has(narrower, token))
             probes = list(dict.fromkeys(starts))[:_MAX_PROBES]
-            _clear(narrower, [token for token in probes if self._traps(token, endings)])
+            clear(narrower, [token for token in probes if self._traps(token, endings)])
             mask = narrower if narrower.any() else mask  # the check of the whole text then names the repeat
         if self._matcher.is_error():
             self._start_over()
-            return self.allowed()
+            return self.allowed(quote)
         return mask
 
-    def _mask(self) -> NDArray[np.int32]:
+    def _mask(self) -> Mask:
         return np.frombuffer(self._matcher.compute_bitmask(), np.int32, (len(self._tokens.spellings) + 31) // 32)
 
-    def _without(self, mask: NDArray[np.int32], endings: list[bytes]) -> NDArray[np.int32]:
-        return _clear(mask.copy(), [token for ending in endings for token in self._tokens.starting_with(ending)])
+    def _without(self, mask: Mask, endings: list[bytes]) -> Mask:
+        return clear(mask.copy(), [token for ending in endings for token in self._tokens.starting_with(ending)])
 
     def _traps(self, token: int, endings: list[bytes]) -> bool:
         """Whether the grammar leaves nothing but a repeat after this token, as after a code's last letter."""
@@ -126,8 +130,8 @@ class JsonConstraint:
     def forced(self) -> list[int]:
         return self._matcher.compute_ff_tokens()  # the next mask would work them out too
 
-    def accept(self, token: int) -> bool:
-        """Whether the text is now complete."""
+    def accept(self, token: int, as_json: bytes | None = None) -> bool:
+        """Whether the text is now complete. In another notation, `as_json` is what the token adds to the value."""
         if len(self._accepted) % _RESERVED_TOKENS == 0:
             self._reserve(_RESERVED_TOKENS * self._grammar.bytes_a_token)
         self._accepted.append(token)
@@ -135,15 +139,5 @@ class JsonConstraint:
         while self._matcher.is_error():
             self._start_over()
         if self._repeats:
-            self._repeats.add(self._tokens.spellings[token])
+            self._repeats.add(self._tokens.spellings[token] if as_json is None else as_json)
         return self._matcher.is_stopped()
-
-
-def _has(mask: NDArray[np.int32], token: int) -> bool:
-    return bool(mask[token >> 5] >> (token & 31) & 1)
-
-
-def _clear(mask: NDArray[np.int32], tokens: list[int]) -> NDArray[np.int32]:
-    ids = np.array(tokens, np.int32)
-    np.bitwise_and.at(mask, ids >> 5, ~(1 << (ids & 31)))
-    return mask

@@ -7,7 +7,9 @@ tokenizer that knows them only under secret names.
 
 import re
 import secrets
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
@@ -22,25 +24,45 @@ _BRACKETED = re.compile(r"<.+>|\[.+\]").fullmatch
 _MARKER = re.compile(r"[|\uff5c]|tool|function|think|thought|reason|channel|turn", re.IGNORECASE).search
 
 
+class Rendering(NamedTuple):
+    text: str
+    masked: str
+    """With stand-ins in the caller's text."""
+    originals: dict[str, str]
+    """What each of them stands for."""
+
+    def changed(self, change: Callable[[str], str]) -> "Rendering":
+        return Rendering(change(self.text), change(self.masked), self.originals)
+
+
 class Controls:
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer, self._added = tokenizer, tokenizer.library.get_added_tokens_decoder()
-        self._ids = {token.content: number for number, token in self._added.items() if _is_control(token, template)}
-        self._numbers = np.array(list(self._ids.values()), np.int32)
-        self._names = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
+        self.ids = {token.content: number for number, token in self._added.items() if _is_control(token, template)}
+        self._numbers = np.array(list(self.ids.values()), np.int32)
+        self._names = re.compile("|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)")
         self._secret = secrets.token_hex(16)
-        brackets = {end for name in self._ids for end in (name[0], name[-1]) if not (end.isalnum() or end.isspace())}
-        self.telltales = sorted(brackets) + [name for name in self._ids if brackets.isdisjoint(name)]
+        brackets = {end for name in self.ids for end in (name[0], name[-1]) if not (end.isalnum() or end.isspace())}
+        self.telltales = sorted(brackets) + [name for name in self.ids if brackets.isdisjoint(name)]
         """Every name holds one of these."""
 
-    def encode(self, text: str, masked: str, originals: dict[str, str], enough: int) -> Steps[Array]:
-        """`masked` is the rendering with stand-ins, and `originals` says what each stands for."""
-        [ids] = yield from self._tokenizer.encode([text], enough)
-        found, written = ids[np.isin(ids, self._numbers)].tolist(), map(self._ids.get, self._names.findall(masked))
-        if found == list(written):
+    def encode(self, rendering: Rendering, enough: int) -> Steps[Array]:
+        [ids] = yield from self._tokenizer.encode([rendering.text], enough)
+        found, written = ids[np.isin(ids, self._numbers)].tolist(), self._names.findall(rendering.masked)
+        if found == list(map(self.ids.get, written)):
             return ids
-        text = self._names.sub(lambda name: self._secret_name(self._ids[name[0]]), masked)
-        text = text.translate(str.maketrans(originals))
+        text = self._names.sub(lambda name: self._secret_name(self.ids[name[0]]), rendering.masked)
+        return (yield from self._encode_guarded(text.translate(str.maketrans(rendering.originals)), enough))
+
+    def plain(self, texts: Sequence[str], enough: int) -> Steps[list[Array]]:
+        """With no control token."""
+        encoded = yield from self._tokenizer.encode(texts, enough)
+        for index, ids in enumerate(encoded):
+            if np.isin(ids, self._numbers).any():
+                encoded[index] = yield from self._encode_guarded(texts[index], enough)
+        return encoded
+
+    def _encode_guarded(self, text: str, enough: int) -> Steps[Array]:
         guarded, true_ids = self._guarded
         [ids] = yield from guarded.encode([text], enough)
         # A vocabulary may have a name as a piece too, as SentencePiece's has </s>.
@@ -64,7 +86,7 @@ class Controls:
                 setattr(guarded, part, step)
         renamed = []
         for number, token in self._added.items():
-            if token.content in self._ids:
+            if token.content in self.ids:
                 name = self._secret_name(number)
                 token = tokenizers.AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             renamed.append(token)

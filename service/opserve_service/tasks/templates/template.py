@@ -15,7 +15,7 @@ from opserve.wire import Array
 from ...scheduler import Steps
 from ..sandbox import Refused, Sandbox
 from ..tokenizer import Tokenizer
-from .controls import Controls
+from .controls import Controls, Rendering
 
 # A template may write twice what it is given, and this much more in all and for each message.
 _SPARE_CHARS, _SPARE_CHARS_A_MESSAGE = 1 << 18, 128
@@ -35,24 +35,30 @@ class ChatTemplate:
         """Held while a chat is rendered, so that a slow template holds up only the chats of its own model."""
 
     @cached_property
-    def _controls(self) -> Controls:
+    def controls(self) -> Controls:
         return Controls(self._tokenizer, self._source)
 
     def prompt(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], enough: int) -> Steps[Array]:
-        """A chat's tokens. The name of a control token in the messages or the variables is text."""
-        text, masked, originals = self._render({**variables, "messages": messages}, self._controls.telltales)
-        return (yield from self._controls.encode(text, text if masked is None else masked, originals, enough))
+        """The tokens of just these messages. The name of a control token in them or in the variables is text."""
+        return (yield from self.controls.encode(self.render({**variables, "messages": messages}), enough))
+
+    def plain(self, texts: Sequence[str], enough: int) -> Steps[list[list[int]]]:
+        """The tokens of a caller's texts, each by itself."""
+        return [ids.tolist() for ids in (yield from self.controls.plain(texts, enough))]
 
     def pair(self, query: str, document: str) -> str:
         """As a reranker reads them."""
         messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
-        return str(self._render({"messages": messages, "add_generation_prompt": False}, [], "documents")[0])
+        return self.render({"messages": messages, "add_generation_prompt": False}, "documents").text
 
-    def _render(self, given: dict[str, Any], telltales: list[str], where: str = "messages") -> Any:
-        chars = len(json.dumps(given, ensure_ascii=False))
-        most = 2 * chars + _SPARE_CHARS + _SPARE_CHARS_A_MESSAGE * len(given["messages"])
+    def render(self, given: dict[str, Any], where: str = "messages") -> Rendering:
         try:
+            chars = len(json.dumps(given, ensure_ascii=False))
+            most = 2 * chars + _SPARE_CHARS + _SPARE_CHARS_A_MESSAGE * len(given["messages"])
             with reserving(_BYTES_A_CHAR * chars):
-                return self._sandbox.ask(self._source, self._own, given, telltales, most)
-        except Refused as reason:
+                text, masked, originals = self._sandbox.ask(
+                    self._source, self._own, given, self.controls.telltales, most
+                )
+        except (Refused, RecursionError) as reason:
             raise Invalid(f"the model's chat template failed: {reason}", where) from None
+        return Rendering(text, text if masked is None else masked, originals)

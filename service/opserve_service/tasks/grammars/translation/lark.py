@@ -37,7 +37,8 @@ class Lark:
         return name
 
     def literal(self, text: str) -> str:
-        return self.terminal(json.dumps(text), len(text.encode()))
+        """The empty one is no symbol, and is left out of productions."""
+        return text and self.terminal(json.dumps(text), len(text.encode()))
 
     def rule(self, has_parameter: bool = False) -> str:
         name = f"r{len(self._rules)}" + "::_" * has_parameter
@@ -46,8 +47,15 @@ class Lark:
 
     def add(self, rule: str, *parts: str | Times, condition: str = "") -> str:
         counted = [Times(part, 1, 1) if isinstance(part, str) else part for part in parts]
-        self._rules[rule].append(Production([part for part in counted if part.most != 0], condition))
+        self._rules[rule].append(Production([part for part in counted if part.symbol and part.most != 0], condition))
         return rule
+
+    def clear(self, rule: str) -> None:
+        self._rules[rule].clear()
+
+    def usable(self) -> set[str]:
+        """The symbols that match some text."""
+        return set(self._shortest_texts()[0])
 
     def text(self, start: str) -> str | None:
         """None if it matches nothing."""

@@ -1,24 +1,42 @@
-"""A string's pattern, as a terminal for what stands between its quotes in JSON. Each character has one spelling."""
+"""A string's pattern, as a terminal for what stands between its quotes. Each character has one spelling."""
 
-import json
 import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from .notations import NOT_BARE, NOT_RAW, Quotes
 from .regexes import ANY, WORD, Chars, Group, Look, Node, Reader, Repeat, Unsupported
 
-_ESCAPES = {char: json.dumps(char)[2:-1] for char in [*map(chr, range(32)), '"', "\\"]}
 
-
-def _spelled(chars: Chars) -> str:
-    plain = rf'[{chars.source}&&[^"\\\x00-\x1f]]'
+def spelled(chars: Chars, quotes: Quotes) -> str:
+    barred = {"escaped": rf"{quotes.close}\\\x00-\x1f", "raw": NOT_RAW, "bare": NOT_BARE}[quotes.inside]
+    plain = rf"[{chars.source}&&[^{barred}]]"
     plain = f"(?i:{plain})" if chars.ignores_case else plain
-    escapes = "|".join(re.escape(escape) for char, escape in _ESCAPES.items() if char in chars.ascii)
+    escaped = [*map(chr, range(32)), quotes.close, "\\"] if quotes.inside == "escaped" else []
+    escapes = "|".join(re.escape(quotes.escaped(char)[1:]) for char in escaped if char in chars.ascii)
     return rf"(?:{plain}|\\(?:{escapes}))" if escapes else plain
 
 
-CHAR = _spelled(ANY)
-_REST, _END = f"/{CHAR}*/", '""'
+@lru_cache(16)
+def any_char(quotes: Quotes) -> str:
+    return spelled(ANY, quotes)
+
+
+@lru_cache(16)
+def raw_text(quotes: Quotes) -> str:
+    """Any text without the closing one. llguidance makes masks far faster from a repeat than from a complement."""
+    first, *others = (rf"\x{{{ord(char):x}}}" for char in quotes.close)
+    if re.search(f"[{NOT_RAW}]", quotes.close):
+        return f"/[^{NOT_RAW}]*/"
+    if first in others or not others:
+        return f"(/[^{NOT_RAW}]*/ & ~/(?s:.*){first}{''.join(others)}(?s:.*)/)"
+    run, astray = f"[^{NOT_RAW}{first}]*", ""
+    for char in reversed(others):
+        astray = f"(?:[^{NOT_RAW}{first}{char}]{run}{astray and '|' + char + astray})?"
+    return f"/{run}(?:{first}{astray})*/"
+
+
+_END = '""'
 _WORD = Group([[Chars(r"[\w]", WORD.ascii)]])  # to the validator, as to Python, a word's boundary knows all letters
 _WORD_NEXT, _NO_WORD_NEXT = (Look(_WORD, False, is_negative) for is_negative in (False, True))
 
@@ -33,20 +51,21 @@ class Pattern(NamedTuple):
 
 
 @lru_cache(256)
-def translate_pattern(pattern: str) -> Pattern | None:
+def translate_pattern(pattern: str, quotes: Quotes) -> Pattern | None:
     try:
         group = Reader(pattern).group()
     except Unsupported:
         return None
     is_intricate = any(branch[:1] != ["^"] for branch in group.branches) or _is_intricate(group, False)
-    writer = _Writer()
+    writer = _Writer(quotes)
     return Pattern(writer.search(group), _shortest(group), writer.is_exact, is_intricate)
 
 
 class _Writer:
     """An assertion is about all that follows it, so each part is written together with its `tail`."""
 
-    def __init__(self) -> None:
+    def __init__(self, quotes: Quotes) -> None:
+        self._quotes, self._rest = quotes, f"/{any_char(quotes)}*/"
         self.is_exact = True
 
     def search(self, group: Group) -> str:
@@ -59,25 +78,25 @@ class _Writer:
                 self.is_exact = False
                 return self._sequence(nodes, _END, True)
             case ["^", *_]:
-                return self._sequence(nodes, _REST, True)
+                return self._sequence(nodes, self._rest, True)
             case [Group(branches) as group, *rest] if _asserts(group):
                 return _either([self._search(branch + rest) for branch in branches])
             case ["b", *rest]:
                 starts, ends = (Look(_WORD, True, is_negative) for is_negative in (True, False))
                 return _either([self._search([starts, _WORD_NEXT, *rest]), self._search([ends, _NO_WORD_NEXT, *rest])])
             case [Look(behind, True, is_negative), *rest] if not _asserts(behind):
-                before = f"/{CHAR}*{_regex(behind)}/"
-                before = f"({_REST} & ~{before})" if is_negative else before
-                return f"{before} {self._sequence(rest, _REST, False)}"
+                before = f"/{any_char(self._quotes)}*{self._regex(behind)}/"
+                before = f"({self._rest} & ~{before})" if is_negative else before
+                return f"{before} {self._sequence(rest, self._rest, False)}"
         # Text may come before and after a match, so more than the least of a repeat there changes nothing.
         for at in (0, -1) if nodes else ():
             if isinstance(end := nodes[at], Repeat):
                 nodes[at] = Repeat(end.node, end.least, end.least)
-        return f"{_REST} {self._sequence(nodes, _REST, False)}"
+        return f"{self._rest} {self._sequence(nodes, self._rest, False)}"
 
     def _sequence(self, nodes: list[Node], tail: str, is_start: bool) -> str:
         at = next((at for at, node in enumerate(nodes) if _asserts(node)), len(nodes))
-        plain = f"/{''.join(map(_regex, nodes[:at]))}/ " if at else ""
+        plain = f"/{''.join(map(self._regex, nodes[:at]))}/ " if at else ""
         if at == len(nodes):
             return plain + tail
         node, is_start = nodes[at], is_start and not at
@@ -91,19 +110,30 @@ class _Writer:
             case "^" if is_start:
                 return tail
             case "$":
-                return _END if tail in (_REST, _END) else f"({_END} & {tail})"
+                return _END if tail in (self._rest, _END) else f"({_END} & {tail})"
             case Group(branches):
                 return _either([self._sequence(branch, tail, is_start) for branch in branches])
             case Repeat(inner, 0, 1):
                 return _either([self._sequence([inner], tail, is_start), tail])
             case Look(group, False, is_negative):
-                writer = _Writer()
-                ahead = writer._assertion(group, _REST, is_start)
+                writer = _Writer(self._quotes)
+                ahead = writer._assertion(group, self._rest, is_start)
                 self.is_exact &= writer.is_exact
                 if writer.is_exact or not is_negative:
                     return f"(({tail}) & {'~' * is_negative}{ahead})"
         self.is_exact = False
-        return f"/{_regex(node)}/ {tail}" if isinstance(node, Repeat) else tail
+        return f"/{self._regex(node)}/ {tail}" if isinstance(node, Repeat) else tail
+
+    def _regex(self, node: Node) -> str:
+        """It leaves out assertions."""
+        match node:
+            case Chars():
+                return spelled(node, self._quotes)
+            case Group(branches):
+                return f"(?:{'|'.join(''.join(map(self._regex, branch)) for branch in branches)})"
+            case Repeat(inner, least, most):
+                return f"(?:{self._regex(inner)}){{{least},{'' if most is None else most}}}"
+        return ""
 
 
 def _either(terminals: list[str]) -> str:
@@ -123,18 +153,6 @@ def _is_intricate(node: Node, is_counted: bool) -> bool:
         case Repeat(inner, least, most):
             return (is_counted and most is None) or _is_intricate(inner, is_counted or max(least, most or 0) > 1)
     return isinstance(node, Look)
-
-
-def _regex(node: Node) -> str:
-    """It leaves out assertions."""
-    match node:
-        case Chars():
-            return _spelled(node)
-        case Group(branches):
-            return f"(?:{'|'.join(''.join(map(_regex, branch)) for branch in branches)})"
-        case Repeat(inner, least, most):
-            return f"(?:{_regex(inner)}){{{least},{'' if most is None else most}}}"
-    return ""
 
 
 def _shortest(node: Node) -> int:
