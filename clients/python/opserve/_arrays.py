@@ -16,6 +16,9 @@ TensorLike: TypeAlias = ArrayLike | wire.Ref | Mapping[str, Any]
 
 def as_tensor(value: Any, where: str, *, specs: bool = False) -> wire.Tensor:
     """Arrays keep their dtype and memory. Python's own numbers, and lists of them, are bare: their use types them."""
+    if type(value) is np.ndarray:
+        wire.dtype_name(value.dtype, where)
+        return value
     if isinstance(value, wire.Bare | wire.Ref) or (specs and isinstance(value, wire.Spec)):
         return value
     if isinstance(value, Mapping):

@@ -27,7 +27,7 @@ class Result(Mapping[str, wire.Array]):
 
     def __init__(self, reply: Mapping[str, Any], request_id: str | None, keyed_by: str = "outputs") -> None:
         self.outputs = _arrays(reply, "outputs")
-        self.grads = _arrays(reply, "grads")
+        self.grads = _arrays(reply, "grads") if "grads" in reply else {}
         self.version: int | None = reply.get("version")
         self.profile: list[dict[str, Any]] | None = reply.get("profile")
         self.request_id = request_id

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast
 import httpx
 
 from ..errors import Invalid
-from .direct import DirectTransport
+from .direct import AsyncDirectTransport, DirectTransport
 from .endpoint import Endpoint
 from .events import AsyncStream, Reader, Stream
 from .exchange import ApiRequest, Attempt, Effect, Flow, Reply, exchange
@@ -47,8 +47,8 @@ class Blocking(Driver):
         super().__init__(endpoint, timeout, retries)
 
         def connect() -> DirectTransport | HttpxTransport:
-            is_plain = endpoint.url.scheme == "http" and not (endpoint.url.userinfo or endpoint.proxy or given)
-            return DirectTransport(endpoint) if is_plain else HttpxTransport(endpoint, verify, given)
+            is_direct = endpoint.is_plain and not given
+            return DirectTransport(endpoint) if is_direct else HttpxTransport(endpoint, verify, given)
 
         def disown(_: object) -> None:
             if given:  # It cannot be made again, but closing it drops this process's copies of its connections.
@@ -60,18 +60,20 @@ class Blocking(Driver):
         return self.drive(self.send(request)).document
 
     def drive(self, flow: Flow[T]) -> T:
-        with closing(flow):
-            try:
-                effect = next(flow)
-                while True:
-                    try:
-                        result = self._carry_out(effect)
-                    except httpx.TransportError as fault:
-                        effect = flow.throw(fault)
-                    else:
-                        effect = flow.send(result)
-            except StopIteration as end:
-                return cast(T, end.value)
+        try:
+            effect = next(flow)
+            while True:
+                try:
+                    result = self._carry_out(effect)
+                except httpx.TransportError as fault:
+                    effect = flow.throw(fault)
+                else:
+                    effect = flow.send(result)
+        except StopIteration as end:
+            returned: T = end.value
+            return returned
+        finally:
+            flow.close()
 
     def stream(self, reply: Reply, read: Reader[T]) -> Stream[T]:
         return Stream(self.endpoint, reply, read)
@@ -97,11 +99,16 @@ class Awaiting(Driver):
     ) -> None:
         super().__init__(endpoint, timeout, retries)
 
-        def disown(inherited: AsyncHttpxTransport) -> None:
-            if given and inherited.was_used:  # Only the parent's event loop can close its connections.
+        def connect() -> AsyncDirectTransport | AsyncHttpxTransport:
+            is_direct = endpoint.is_plain and not given
+            return AsyncDirectTransport(endpoint) if is_direct else AsyncHttpxTransport(endpoint, verify, given)
+
+        def disown(inherited: object) -> None:
+            # Only the parent's event loop can close its connections.
+            if given and isinstance(inherited, AsyncHttpxTransport) and inherited.was_used:
                 raise Invalid("the client's `transport` was used before a fork: make a new one in each process")
 
-        self._transport = PerProcess(lambda: AsyncHttpxTransport(endpoint, verify, given), disown)
+        self._transport = PerProcess(connect, disown)
 
     async def drive(self, flow: Flow[T]) -> T:
         with closing(flow):

@@ -34,6 +34,11 @@ class Endpoint:
         setting = next(filter(os.environ.get, variables), "the system's proxy setting")
         return cls(server, headers, _proxy(proxies[scheme], setting, server), setting)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a request needs no more than a socket: no TLS, proxy or password."""
+        return self.url.scheme == "http" and not (self.url.userinfo or self.proxy)
+
     def __str__(self) -> str:
         """For errors. When there is a proxy, the fault may well be its own."""
         if self.proxy is None:

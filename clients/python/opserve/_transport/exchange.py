@@ -33,31 +33,7 @@ Body: TypeAlias = Generator[bytes, None, None] | AsyncGenerator[bytes, None]
 _REPLIES = wire.BufferPool(128 << 20)
 
 
-class _Memory:
-    """A reply's body in one writable buffer, which its large tensors then share."""
-
-    def __init__(self, size: int) -> None:
-        self._buffer = _REPLIES.take(size)
-        self._size = 0
-
-    def write(self, data: bytes, /) -> None:
-        end = self._size + len(data)
-        if end > len(self._buffer):  # A proxy has compressed or chunked the reply.
-            written, self._buffer = self.view(), _REPLIES.take(2 * end)
-            self._buffer[: self._size] = written
-        self._buffer[self._size : end] = data
-        self._size = end
-
-    def claim(self) -> memoryview:
-        """All of the buffer, which the caller will fill."""
-        self._size = len(self._buffer)
-        return self._buffer
-
-    def view(self) -> memoryview:
-        return self._buffer[: self._size]
-
-
-@dataclass
+@dataclass(slots=True)
 class ApiRequest:
     method: str
     path: str
@@ -76,7 +52,7 @@ class ApiRequest:
         return cls("POST", path, document, document.pop("timeout_ms", None), streams=streams)
 
 
-@dataclass
+@dataclass(slots=True)
 class Reply:
     document: dict[str, Any]
     request_id: str | None
@@ -87,6 +63,8 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
     """One try at a request: the source of its body, and the keeper of its reply."""
 
     body: Body | None = None
+    # A whole reply's body lies at the start of one buffer, which its large tensors then share.
+    _buffer, _filled = memoryview(b""), 0
 
     def __init__(self, request: ApiRequest, deadline: float) -> None:
         self.request = request
@@ -135,27 +113,38 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
     def begin(self, status: int, fields: Mapping[str, str]) -> None:
         """Takes the reply's head, with its names in lower case."""
         self._status, self._fields, self._is_good = status, fields, 200 <= status < 300
-        size = int(fields.get("content-length", 0))
-        download = self.request.download if self._is_good else None
-        self._memory = _Memory(0 if download else size)
-        self._write = download(size) if download else self._memory.write
+        self._size = int(fields.get("content-length", 0))
+        self._download = self.request.download(self._size) if self.request.download and self._is_good else None
 
-    def rooms(self) -> Iterator[memoryview]:
-        """The reply's buffer in pieces, for a transport that fills them itself."""
-        return self._slices(self._memory.claim())
+    def rooms(self, early: memoryview) -> Iterable[memoryview]:
+        """Takes the start of the body, and gives the rest of its buffer in pieces, for the transport to fill."""
+        self._filled = self._size
+        if len(early) == self._size:
+            self._buffer = early
+            return ()
+        self._buffer = _REPLIES.take(self._size)
+        self._buffer[: len(early)] = early
+        return self._slices(self._buffer[len(early) :])
 
     def receive(self, data: bytes) -> None:
         self.seconds_left()
-        self._write(data)
+        if self._download:
+            self._download(data)
+            return
+        start, end = self._filled, self._filled + len(data)
+        if end > len(self._buffer):  # It outgrows its stated size only if a proxy has compressed or chunked it.
+            written, self._buffer = self._buffer, _REPLIES.take(self._size if end <= self._size else 2 * end)
+            self._buffer[:start] = written[:start]
+        self._buffer[start:end], self._filled = data, end
 
     def reply(self, endpoint: Endpoint) -> Reply:
         """The decoded reply, or the error that it holds."""
         status, fields = self._status, self._fields
         request_id = fields.get("x-request-id")
-        if self.body or (self.request.download and self._is_good):
+        if self.body or self._download:
             return Reply({}, request_id, self.body)
         try:
-            document = wire.decode(self._memory.view(), wire.media_type(fields.get("content-type")))
+            document = wire.decode(self._buffer[: self._filled], wire.media_type(fields.get("content-type")))
         except Unreadable:
             document = None
         if isinstance(document, dict) and self._is_good:

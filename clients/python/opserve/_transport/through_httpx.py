@@ -1,4 +1,4 @@
-"""The transports for TLS, proxies, asyncio and a caller's own httpx transport."""
+"""The transports for TLS, proxies and a caller's own httpx transport."""
 
 import functools
 import math

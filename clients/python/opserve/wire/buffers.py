@@ -3,6 +3,7 @@
 import mmap
 import weakref
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class BufferPool:
     def __init__(self, max_idle_bytes: int) -> None:
         self._max_idle_bytes = max_idle_bytes
         self._idle: dict[int, mmap.mmap] = {}  # by id, oldest first
+        self._lent: dict[int, tuple[weakref.ref[Any], mmap.mmap]] = {}  # by the id of the reference to its owner
 
     @property
     def idle_bytes(self) -> int:
@@ -30,7 +32,8 @@ class BufferPool:
         block = self._reuse(capacity) or _allocate(capacity)
         owner = np.frombuffer(block, np.uint8, size)
         if capacity <= self._max_idle_bytes:
-            weakref.finalize(owner, self._give, block).atexit = False
+            reference = weakref.ref(owner, self._give)
+            self._lent[id(reference)] = reference, block
         return owner.data
 
     def _reuse(self, capacity: int) -> mmap.mmap | None:
@@ -39,7 +42,8 @@ class BufferPool:
                 return block
         return None
 
-    def _give(self, block: mmap.mmap) -> None:
+    def _give(self, reference: "weakref.ref[Any]") -> None:
+        _, block = self._lent.pop(id(reference))
         self._idle[id(block)] = block
         excess = self.idle_bytes - self._max_idle_bytes
         for key in self._idle.copy() if excess > 0 else ():

@@ -26,6 +26,8 @@ _REF = re.compile("sha256:[0-9a-f]{64}")
 def tensor(value: Any, where: str, *, specs: bool = False) -> Tensor:
     """Read one tensor. With `specs`, a dtype and shape with no data is one too."""
     checkpoint()
+    if type(value) is dict and (array := _sound_binary(value)) is not None:
+        return array
     try:
         return _from_object(value, specs) if type(value) is dict else Bare(to_array(value))
     except BadTensor as reason:

@@ -124,12 +124,12 @@ class _Reader(PieceReader):
             if taken:
                 found.update(self.keep(run, depth))
             else:
-                self.count(STEP_COST)
-                key = self.value(depth)
-                if type(key) is not str:
-                    raise ValueError("a key must be text")
-                found[key] = self.value(depth)
-            count -= taken or 1
+                self.count(STEP_COST * (taken := 1 if count > 15 else count))
+                for _ in range(taken):
+                    if type(key := self.value(depth)) is not str:
+                        raise ValueError("a key must be text")
+                    found[key] = self.value(depth)
+            count -= taken
         return found
 
     def _list(self, count: int, depth: int) -> Any:
@@ -201,7 +201,7 @@ def write(document: Any) -> list[bytes | memoryview]:
         return MARK
 
     # The default buffer is large enough for malloc to take it from the system and give it back on every call.
-    packed = msgpack.packb(document, default=default, buf_size=1 << 13)
+    packed = msgpack.Packer(default=default, buf_size=1 << 13).pack(document)
     if not large:
         return [packed]
     *texts, tail = packed.split(_PACKED_MARK)
@@ -228,6 +228,6 @@ def _aligned_head(array: Array, offset: int) -> bytes:
     """A tensor up to its data, spelled so that the data starts at a multiple of 8 and a view of it is aligned."""
     if array.nbytes >= 1 << 32:
         raise TooLarge(f"a tensor in msgpack must be under 4 GiB, but one has {array.nbytes} bytes")
-    dtype, shape = (msgpack.packb(x, buf_size=128) for x in (dtype_name(array.dtype), array.shape))
+    dtype, shape = map(msgpack.Packer(buf_size=128).pack, (dtype_name(array.dtype), array.shape))
     keys = _KEYS[-(offset + 1 + len(dtype) + len(shape) + 5) % 8]
     return b"".join((b"\x83", keys[0], dtype, keys[1], shape, keys[2], struct.pack(">BI", 0xC6, array.nbytes)))
