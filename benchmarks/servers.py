@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import httpx
@@ -41,7 +41,7 @@ def server(arguments: Sequence[str], program: str = sys.executable, health: str 
                 time.sleep(0.1)
             yield Running(url, process.pid)
         finally:
-            if process.poll() is None:
+            with suppress(ProcessLookupError):  # one that failed to start may have left its workers
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
