@@ -110,7 +110,7 @@ class Engine:
             graph, constants = sent.compiled, {**inline, **(constants or {})}
         if outputs is not None and not (isinstance(outputs, list | tuple) and all(isinstance(x, str) for x in outputs)):
             raise Invalid("outputs must be a list of names", "outputs")
-        fetches, seed = Fetches(None if outputs is None else tuple(outputs)), None
+        fetches, seed = _WHOLE if outputs is None else Fetches(tuple(outputs)), None
         if grad is not None:
             spec = validate(GradSpec, grad, "grad")
             fetches, seed = Fetches(fetches.outputs, spec.of, tuple(spec.wrt)), spec.seed

@@ -81,8 +81,8 @@ def test_a_call_on_the_event_loop_keeps_its_deadline(faulty):
         for _ in range(3):
             call(server, "/v1/ops/add", ADD)
         with fault(file, "slow run"):
-            reply = server.http.post("/v1/ops/add", json=ADD | {"timeout_ms": 100})
-        assert "100 ms" in error_of(reply, 504, "deadline")["error"]
+            reply = server.http.post("/v1/ops/add", json=ADD | {"timeout_ms": 15})
+        assert "15 ms" in error_of(reply, 504, "deadline")["error"]
         return reached(file) == "MainThread"
 
     wait_until(stopped_on_the_loop)

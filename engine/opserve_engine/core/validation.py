@@ -37,7 +37,7 @@ class Schema(BaseModel):
     @classmethod
     def _cut_unknown_fields(cls, data: Any) -> Any:
         checkpoint()
-        known = len(cls.model_fields)
+        known = len(cls.__pydantic_fields__)
         return dict(islice(data.items(), known + 1)) if type(data) is dict and len(data) > known else data
 
     @classmethod
@@ -50,7 +50,8 @@ class Schema(BaseModel):
 def validate(model: type[Model], data: Any, where: str = "", noun: str = "field", fields: Iterable[str] = ()) -> Model:
     """`data` as a `model`, or an `Invalid` that names its first fault. `fields` are those of the models inside it."""
     try:
-        return model.model_validate(data)
+        valid: Model = model.__pydantic_validator__.validate_python(data)
+        return valid
     except ValidationError as error:
         # A misspelt field is also a missing one, and the spelling is the better thing to report.
         fault = min(error.errors(include_url=False), key=lambda fault: fault["type"] != "extra_forbidden")

@@ -56,6 +56,15 @@ def batchable(call: Call) -> Batchable | None:
     return Batchable((call.graph, batching.fetches, *shapes), rows, length, call.graph, batching, inputs)
 
 
+def rows_of(call: Call) -> int:
+    """Those that it would bring to a batch, which is none if it cannot join one."""
+    if batching := call.binding.variant.batching:
+        for name in batching.inputs:
+            if name in call.feeds:
+                return int(call.feeds[name].shape[0])
+    return 0
+
+
 def merge(members: Sequence[Batchable]) -> Call | None:
     """One call for members with equal keys. None if the proof does not cover its sizes, or they are past a limit."""
     first = members[0]

@@ -53,6 +53,7 @@ class Connection(Channel):
         if not self._begun.done():
             self._begun.set_result(None)
         if self._exchange is not None:
+            Exchange.unstarted.discard(self._exchange)
             self._exchange.wake()
             self._exchange = None
 
@@ -88,7 +89,7 @@ class Connection(Channel):
             if exchange.unfilled is None:
                 self.end_request()
         else:
-            self._receive(bytes(_INBOX[:nbytes]))
+            self._receive(_INBOX[:nbytes].tobytes())
 
     def _receive(self, data: bytes) -> None:
         """Deals out bytes to the request that they belong to."""
@@ -118,6 +119,7 @@ class Connection(Channel):
         self._exchange = exchange = Exchange(self, scope, length, keep_alive and self._keep_alive, awaits_continue)
         self._idle_since = None
         scope["extensions"] = {DIRECT_IO: exchange}
+        Exchange.unstarted.add(exchange)
         self._begun.set_result((scope, exchange))
 
     def add_chunk(self, chunk: bytes) -> None:
@@ -142,6 +144,7 @@ class Connection(Channel):
         if not (begun := await self._begun):
             return False
         (scope, exchange), self._begun = begun, self.loop.create_future()
+        Exchange.unstarted.discard(exchange)
         try:
             await self._app(scope, exchange.receive, exchange.send)
         finally:
@@ -163,8 +166,9 @@ class Connection(Channel):
         elif not self.lost:
             self._exchange = None
             self.read(True)
-            data, self._pipelined = self._pipelined, b""
-            self._receive(data)
+            if data := self._pipelined:
+                self._pipelined = b""
+                self._receive(data)
 
     def _refuse(self, error: Unreadable) -> None:
         if self._exchange is None or not self._exchange.replied:

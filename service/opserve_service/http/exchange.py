@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Sequence
 from email.utils import formatdate
 from http import HTTPStatus
+from typing import ClassVar
 
 from starlette.types import Message, Scope
 
@@ -34,6 +35,9 @@ def reply_head(status: int, headers: list[tuple[bytes, bytes]], keep_alive: bool
 
 class Exchange:
     """One request and its reply. A reply with no Content-Length is sent in chunks."""
+
+    unstarted: ClassVar[set["Exchange"]] = set()
+    """Those of all connections whose head has been read, and that the app has yet to see."""
 
     def __init__(
         self, channel: Channel, scope: Scope, length: int | None, keep_alive: bool, awaits_continue: bool
@@ -113,7 +117,8 @@ class Exchange:
 
         A write runs through the kernel's network stack, and would leave the processor's caches cold for each of them.
         """
-        await asyncio.sleep(0)
+        if Exchange.unstarted:
+            await asyncio.sleep(0)
         self.channel.write(self._head(status, headers), *(() if self.head_only else parts))
         if self.channel.drained is not None:
             await self.channel.drain()

@@ -71,7 +71,7 @@ class Parser:
             **receiver.scope,
             "http_version": head.http_version.decode(),
             "method": head.method.decode(),
-            "path": unquote(path.decode("latin-1")),
+            "path": unquote(path.decode("latin-1")) if b"%" in path else path.decode("latin-1"),
             "raw_path": path,
             "query_string": head.query,
             "headers": headers,

@@ -93,8 +93,8 @@ class RequestContext(Context):
                 self._watchdog.expect_end(work)
             del work  # or its error's traceback would hold this frame in a cycle, and the body with it
 
-    async def offload_steps(self, steps: Steps[T]) -> T:
-        """As `offload`, in turns, since there are few threads."""
+    async def offload_steps(self, steps: Steps[T], is_short: bool = False) -> T:
+        """As `offload`, in turns, since there are few threads. Short work has its first turn on the event loop."""
 
         def take_turn() -> tuple[T] | None:
             end = perf_counter() + _TURN_SECONDS
@@ -106,8 +106,9 @@ class RequestContext(Context):
                 return (done.value,)
             return None
 
-        while not (result := await self.offload(take_turn)):
-            pass
+        result = self._run(take_turn, ()) if is_short else None
+        while not result:
+            result = await self.offload(take_turn)
         return result[0]
 
     @asynccontextmanager

@@ -4,12 +4,8 @@ import math
 
 from opserve_engine import Call
 
-from .jobs import cost_of
-
 _PLANS_KEPT = 4096
-QUICK_SECONDS = 0.001
-# A plan's time may depend on its data, as with a mask, so its cost must also be within reach of a millisecond.
-_QUICK_COST = 2e8
+QUICK_SECONDS = 0.005
 
 
 class RunTimes:
@@ -22,7 +18,7 @@ class RunTimes:
         return self._best.get(_key(call), math.inf)
 
     def note(self, call: Call, seconds: float) -> None:
-        if seconds < min(QUICK_SECONDS, self.best(call)) and cost_of(call) <= _QUICK_COST:
+        if seconds < min(QUICK_SECONDS, self.best(call)):
             if len(self._best) >= _PLANS_KEPT:
                 self._best.clear()
             self._best[_key(call)] = seconds

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
-from opserve.errors import Invalid, OpserveError
+from opserve.errors import Cancelled, Invalid, OpserveError
 from opserve_engine import Call, Cancel, Engine, NotQuick, Result, batching
 
 from ..settings import Settings
@@ -24,8 +24,10 @@ Binder = Callable[[Engine, bool], Call]
 
 # Parsing and planning hold the GIL, so more threads would add no speed. A few keep one slow job from blocking the rest.
 _HELPER_THREADS = 4
-# The event loop takes calls one by one, so those that it runs are never batched.
-_QUICK_SECONDS_IF_BATCHABLE = QUICK_SECONDS / 10
+# Seconds. While the event loop runs a call, the other requests in flight wait, and none of them can join its batch.
+_QUICK_AMONG_OTHERS, _QUICK_IF_BATCHABLE = 0.001, 0.0001
+# A plan's time may depend on its data, as with a mask. A run that lasts this long starts again on the worker.
+_LONGEST_ON_LOOP = 4 * QUICK_SECONDS
 
 
 class Scheduler:
@@ -65,29 +67,18 @@ class Scheduler:
 
     async def plan(self, context: RequestContext, worker: Worker, bind: Binder) -> Call:
         """Looks the plan up or, if there is none, has a thread compile it."""
-        start = perf_counter()
-        try:
-            if context.is_light:
-                try:
-                    return bind(worker.engine, True)
-                except NotQuick:
-                    pass
-            return await context.offload(bind, worker.engine, False)
-        finally:
-            context.timings.compile += perf_counter() - start
+        return _look_up(context, worker, bind) or await _compile(context, worker, bind)
 
     async def run(self, context: RequestContext, bind: Binder, device: str | None, profile: bool = False) -> Result:
         worker = self.worker_for(device)
-        call = await self._plan_to_run(context, worker, bind)
+        context.timings.device = worker.engine.device
+        call = _look_up(context, worker, bind) or await _compile(context, worker, bind)
+        self._accept(worker, call)
         context.reservation.add(call.peak_bytes, call.flops)
         context.timings.batch = 1
-        if (seconds_left := context.seconds_left) <= 0:
-            raise context.why_stopped()
+        if (result := self._run_if_quick(context, worker, call, profile)) is not None:
+            return result
         rows = None if profile else batching.batchable(call)
-        quick = _QUICK_SECONDS_IF_BATCHABLE if rows else QUICK_SECONDS
-        # On a GPU, a run may compile a kernel, which nothing can stop.
-        if not worker.jobs and worker.engine.device == "cpu" and worker.run_times.best(call) < quick:
-            return _run_on_loop(context, worker, call, Cancel(seconds_left), profile, rows)
         job = CallJob(call, profile, rows, worker.batch_size.share(call), worker.run_times.note)
         worker.submit(job)
         try:
@@ -104,19 +95,27 @@ class Scheduler:
         """
         results, jobs, held = [], deque[CallJob](), (0, 0)
 
+        def keep(result: Result) -> None:
+            results.append(result)
+            context.reserve(sum([array.nbytes for array in result.outputs.values()]))
+
         async def finish_oldest() -> None:
-            results.append(result := await _result(context, jobs[0]))
+            result = await _result(context, jobs[0])
             _retire(context, worker, jobs.popleft())
-            context.reserve(sum(array.nbytes for array in result.values()))
+            keep(result)
 
         context.is_light, context.timings.batch = True, 1  # however large the body was, these are quick to plan
+        context.timings.device = worker.engine.device
         try:
             for bind, tokens in calls:
-                call = await self._plan_to_run(context, worker, bind)
+                self._accept(worker, call := await self.plan(context, worker, bind))
                 # They run one at a time. Keeping the room of the largest spares a request a 429 when it is half done.
                 needed = max(held[0], call.peak_bytes), max(held[1], call.flops)
                 context.reserve(needed[0] - held[0], needed[1] - held[1])
                 held = needed
+                if not (results or jobs) and (result := self._run_if_quick(context, worker, call, False)) is not None:
+                    keep(result)
+                    continue
                 share = worker.batch_size.share(call, tokens)
                 jobs.append(CallJob(call, False, batching.batchable(call), share, worker.run_times.note))
                 worker.submit(jobs[-1])
@@ -131,33 +130,55 @@ class Scheduler:
                 _retire(context, worker, job)
         return results
 
-    async def _plan_to_run(self, context: RequestContext, worker: Worker, bind: Binder) -> Call:
-        context.timings.device = worker.engine.device
-        call = await self.plan(context, worker, bind)
-        self.plan_hits += call.cached
-        self.plan_misses += not call.cached
+    def _accept(self, worker: Worker, call: Call) -> None:
+        if call.cached:
+            self.plan_hits += 1
+        else:
+            self.plan_misses += 1
         if worker.has_failed:
             raise worker.unavailable()
-        return call
+
+    def _run_if_quick(self, context: RequestContext, worker: Worker, call: Call, profile: bool) -> Result | None:
+        """Runs it on the event loop, if the hop to a thread and back would be much of its time and nobody minds."""
+        start = perf_counter()
+        if (seconds_left := context.arrived + context.timeout - start) <= 0:
+            raise context.why_stopped()
+        rows = 0 if profile else batching.rows_of(call)
+        quick = QUICK_SECONDS if self.budget.requests <= 1 else _QUICK_IF_BATCHABLE if rows else _QUICK_AMONG_OTHERS
+        # On a GPU, a run may compile a kernel, which nothing can stop.
+        if worker.jobs or worker.engine.device != "cpu" or worker.run_times.best(call) >= quick:
+            return None
+        try:
+            result = call.run(Cancel(seconds_left if seconds_left < _LONGEST_ON_LOOP else _LONGEST_ON_LOOP), profile)
+        except Cancelled:
+            if seconds_left < _LONGEST_ON_LOOP:
+                raise
+            return None
+        except (OpserveError, MemoryError):
+            raise
+        except Exception as error:
+            raise worker.diagnose(error) from None
+        finally:
+            context.timings.compute += (seconds := perf_counter() - start)
+            if seconds > 2 * quick:
+                worker.run_times.forget(call)
+        context.timings.runs = ((1, rows),)
+        return result
 
 
-def _run_on_loop(
-    context: RequestContext, worker: Worker, call: Call, cancel: Cancel, profile: bool, rows: batching.Batchable | None
-) -> Result:
-    """The hop to a thread and back would be much of such a call's time."""
+def _look_up(context: RequestContext, worker: Worker, bind: Binder) -> Call | None:
     start = perf_counter()
     try:
-        result = call.run(cancel, profile)
-    except (OpserveError, MemoryError):
-        raise
-    except Exception as error:
-        raise worker.diagnose(error) from None
+        return bind(worker.engine, True) if context.is_light else None
+    except NotQuick:
+        return None
     finally:
-        context.timings.compute = seconds = perf_counter() - start
-        if seconds > 2 * QUICK_SECONDS:
-            worker.run_times.forget(call)
-    context.timings.runs = ((1, rows.rows if rows else 0),)
-    return result
+        context.timings.compile += perf_counter() - start
+
+
+async def _compile(context: RequestContext, worker: Worker, bind: Binder) -> Call:
+    with context.timings.preparing():
+        return await context.offload(bind, worker.engine, False)
 
 
 async def _result(context: RequestContext, job: CallJob) -> Result:
