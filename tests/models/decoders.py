@@ -1,13 +1,14 @@
 """Small random decoders with the settings of published ones, in the layouts that transformers has had."""
 
+import copy
 import json
 
-import safetensors.torch
 import torch
 import transformers
 
 from tests.support.models import byte_pairs, change
 
+_TOKENIZER = byte_pairs(["<s>", "<pad>", "</s>"])
 _SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 _TOKENS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 _TINY_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -37,7 +38,7 @@ _GEMMA4 = {
 }
 _GEMMA4_SMALL = _GEMMA4 | {
     "hidden_size_per_layer_input": 32,
-    "vocab_size_per_layer_input": len(byte_pairs(["<s>", "<pad>", "</s>"]).get_vocab()),
+    "vocab_size_per_layer_input": _TOKENIZER.get_vocab_size(),
     "num_kv_shared_layers": 3,
     "use_double_wide_mlp": True,
     "num_global_key_value_heads": None,
@@ -64,6 +65,10 @@ MODELS = {
         {"model_type": "gemma4", "vision_config": _TINY_TOWER | {"position_embedding_size": 16}},
     ),
     "gemma-4-12b": ("gemma4_unified_text", _GEMMA4_LARGE, {"model_type": "gemma4_unified"}),
+    "gemma-4-26b-a4b": (
+        "gemma4_text",
+        _GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32},
+    ),
     "gemma-4-31b": ("gemma4_text", _GEMMA4_LARGE),
     "phi-3-mini-4k": ("phi3", _PHI3 | {"sliding_window": 9, "original_max_position_embeddings": 192}),
     "phi-4-mini": (
@@ -84,28 +89,30 @@ MODELS = {
 }
 
 
-def save_decoder(folder, name, published_layout=False, dtype=torch.float32, **options):
-    """Returns the model, in float32. Its config is as transformers saves it now, or as it was published."""
+def _settings(name, **options):
     model_type, own, *outer = MODELS[name]
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=byte_pairs(["<s>", "<pad>", "</s>"]), bos_token="<s>", pad_token="<pad>", eos_token="</s>"
-    )
-    text = {"vocab_size": len(tokenizer), "max_position_embeddings": 192, "num_hidden_layers": 2}
+    text = {"vocab_size": _TOKENIZER.get_vocab_size(), "max_position_embeddings": 192, "num_hidden_layers": 2}
     text |= _SIZES | _TOKENS | own | options | {"model_type": model_type}
-    settings = outer[0] | {"text_config": text} if outer else text
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))  # which changes what it is given
+    return copy.deepcopy(outer[0] | {"text_config": text} if outer else text)  # transformers changes what it is given
+
+
+def save_decoder(folder, name, **options):
+    """Returns the model. Its gains and scalars are random too, so that leaving one out shows."""
+    config = transformers.AutoConfig.for_model(**_settings(name, **options))
     torch.manual_seed(0)
-    kind = transformers.AutoModelForImageTextToText if outer else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForImageTextToText if MODELS[name][2:] else transformers.AutoModelForCausalLM
     model = kind.from_config(config, trust_remote_code=False)
     with torch.no_grad():
         for key, weight in model.state_dict().items():
-            if weight.is_floating_point() and weight.isfinite().all():
-                weight.copy_((weight + (0.05 if "proj." in key else 0.2) * torch.randn_like(weight)).to(dtype))
+            if weight.is_floating_point():
+                weight += (0.05 if "proj." in key else 0.2) * torch.randn_like(weight)
     model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    weights = safetensors.torch.load_file(folder / "model.safetensors")
-    safetensors.torch.save_file({key: x.to(dtype) for key, x in weights.items()}, folder / "model.safetensors")
-    if published_layout:
-        saved = json.loads((folder / "config.json").read_text())
-        change(folder, "config.json", *saved.keys() - {"architectures"}, **settings)
+    special = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=_TOKENIZER, **special).save_pretrained(folder)
     return model.eval()
+
+
+def as_published(folder, name):
+    """Gives a saved model the config.json of its time."""
+    saved = json.loads((folder / "config.json").read_text())
+    return change(folder, "config.json", *saved.keys() - {"architectures"}, **_settings(name))

@@ -182,10 +182,12 @@ class _Loader:
     def _generator(self, model: Transformer, hidden: Value, text: TextConfig) -> TextConfig:
         model.graph.output("logits", model.next_token_logits(hidden))
         generation, special = self._generation, self._files.special_tokens
+        stated = self._files.config.data.get("response_template")
         ends = generation.end_tokens(model.vocabulary, self._tokenizer.token_to_id(special.get("eos_token", "")))
         return replace(
             text,
             chat_template=self._files.chat_template(),
+            response_template=stated if isinstance(stated, dict) else None,
             special_tokens=special,
             eos_token_ids=ends,
             sampling=generation.sampling(model.vocabulary, ends),

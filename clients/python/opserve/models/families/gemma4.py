@@ -1,6 +1,7 @@
 """Gemma 4: Gemma 3 with larger heads in its global layers, and a norm on values.
 
 The small models give each layer an embedding of its own, and their last layers read the keys of earlier ones.
+Another has a mixture of experts beside each feed-forward.
 """
 
 import math
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..._graph import Value
 from ...errors import Invalid
+from ..experts import experts_from_gguf, mixture, route
 from ..rope import Rope, Rotation
 from ..settings import Settings
 from ..transformer import FULL, SLIDING
@@ -16,6 +18,12 @@ from .gemma3 import Gemma3
 
 if TYPE_CHECKING:
     from ..gguf import GgufModel
+
+_GGUF_NAMES = {
+    "layers.{}.layer_scalar": "blk.{}.layer_output_scale.weight",
+    "layers.{}.router.scale": "blk.{}.ffn_gate_inp.scale",
+    "layers.{}.router.per_expert_scale": "blk.{}.ffn_down_exps.scale",
+}
 
 
 class _Heads(NamedTuple):
@@ -28,7 +36,6 @@ class Gemma4(Gemma3, model_types=["gemma4_text", "gemma4", "gemma4_unified_text"
         "num_hidden_layers": 30,
         "sliding_window": 512,
         "hidden_size_per_layer_input": 256,
-        "rope_parameters": {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     }
 
     @classmethod
@@ -36,7 +43,9 @@ class Gemma4(Gemma3, model_types=["gemma4_text", "gemma4", "gemma4_unified_text"
         if config.required("model_type", str).startswith("gemma4_unified"):  # which has defaults of its own
             own = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144}
             config = Settings(own | config.data, config.where)
-        return super().read_config(config)
+        config = super().read_config(config)
+        usual = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
+        return config if "rope_parameters" in config else config | Settings({"rope_parameters": usual}, config.where)
 
     @classmethod
     def check_config(cls, config: Settings) -> None:
@@ -122,6 +131,23 @@ class Gemma4(Gemma3, model_types=["gemma4_text", "gemma4", "gemma4_unified_text"
         attended = self.attend_by_head(q, k, v, reach=window and window - 1, scale=1)
         return self.linear(self.join_heads(attended, size=heads.size), f"{stem}.o_proj")
 
+    def feed_forward(self, x: Value, index: int) -> Value:
+        layer, dense = f"layers.{index}", super().feed_forward(x, index)
+        if not self.config.get("enable_moe_block", False):
+            return dense
+        gain = self.weight(f"{layer}.router.scale") / math.sqrt(self.config.size("hidden_size"))
+        routing = route(self, self.plain_norm(x) * gain, f"{layer}.router.proj", self.config.size("top_k_experts"))
+        scales = self.graph.gather(self.weight(f"{layer}.router.per_expert_scale"), routing.chosen)
+        mixed = mixture(
+            self,
+            self.norm(x, f"{layer}.pre_feedforward_layernorm_2"),
+            routing._replace(shares=routing.shares * scales),
+            self.activate,
+            *(f"{layer}.experts.{part}_proj" for part in ("gate_up", "down")),
+        )
+        after = f"{layer}.post_feedforward_layernorm"
+        return self.norm(dense, f"{after}_1") + self.norm(mixed, f"{after}_2")
+
     def norm(self, x: Value, layer: str) -> Value:
         return self.rms_norm(x, layer, self.epsilon)
 
@@ -139,9 +165,12 @@ class Gemma4(Gemma3, model_types=["gemma4_text", "gemma4", "gemma4_unified_text"
         shared = metadata.size("attention.shared_kv_layers", 0, least=0)
         for index in range(max(0, depth - shared), depth):  # early checkpoints have these, and no layer reads them
             tensors.pass_over(f"blk.{index}.attn_[kv][._]*")
-        tensors.rename({"layers.{}.layer_scalar": "blk.{}.layer_output_scale.weight"})
+        tensors.rename(_GGUF_NAMES)
+        if metadata.size("expert_count", 0, least=0):
+            used = experts_from_gguf(file, "layers.{}.experts")["num_experts_per_tok"]
+            config |= {"enable_moe_block": True, "top_k_experts": used}
         file.implied |= dict.fromkeys(["attention.value_length_swa", "rope.dimension_count_swa"], sizes[SLIDING])
-        file.harmless.append("expert_feed_forward_length")
+        file.implied["expert_feed_forward_length"] = 0
         return config | {
             "per_layer_config": {
                 str(index): {"head_dim": sizes[kind], "num_key_value_heads": key_heads[index]}

@@ -51,6 +51,8 @@ _WORDS = {
     "deepseek-coder": _Words((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}")),
 }
 _WORDS_OF_FAMILY = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # for files from before that key
+# Phi-3's other added tokens take in the spaces after them, which a file does not record.
+_KEEP_SPACES = "<unk>", "<s>", "<|endoftext|>"
 # Tokens for filling in code, what only pairs of texts get, and what no folder's tokenizer heeds either.
 _HARMLESS = "fim_*", "*fix_token_id", "middle_token_id", "add_sep_token", "token_type_count", "clean_spaces"
 _OF_SOME_KINDS = "pre", "scores", "add_bos_token", "add_eos_token"  # which converters also write for the other kinds
@@ -62,8 +64,13 @@ def read_tokenizer(settings: Metadata, architecture: str) -> tuple[Tokenizer, Vo
     vocabulary = Vocabulary(settings, usual_ids)
     try:
         tokenizer = build(settings, vocabulary, architecture)
-        added = vocabulary.added().items()
-        tokenizer.add_tokens([AddedToken(vocabulary.tokens[x], special=y, normalized=False) for x, y in added])
+        strips = architecture == "phi3" and build is _sentencepiece
+        tokenizer.add_tokens(
+            [
+                AddedToken(token, special=is_special, normalized=False, rstrip=strips and token not in _KEEP_SPACES)
+                for token, is_special in ((vocabulary.tokens[x], y) for x, y in vocabulary.added().items())
+            ]
+        )
     except OpserveError:
         raise
     except Exception as error:  # the library raises nothing narrower

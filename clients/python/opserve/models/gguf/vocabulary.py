@@ -23,6 +23,8 @@ _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
+# Gemma 4's special tokens that the converter marks as ordinary, so that llama.cpp will print them.
+_SHOWN = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 # Building a tokenizer takes time and memory in proportion to these. Real ones have a quarter of each at most.
 _MOST_TOKENS, _MOST_SQUARED_LENGTHS = 1 << 20, 1 << 27
@@ -56,7 +58,8 @@ class Vocabulary:
     def added(self) -> dict[int, bool]:
         """The tokens that are found in a text before it is split, and whether each is special."""
         typed = enumerate(self.types)
-        return {index: kind in _SPECIAL for index, kind in typed if kind in (*_SPECIAL, TokenType.USER_DEFINED)}
+        added = ((index, kind) for index, kind in typed if kind in (*_SPECIAL, TokenType.USER_DEFINED))
+        return {index: kind in _SPECIAL or self.tokens[index] in _SHOWN for index, kind in added}
 
     def special_tokens(self) -> dict[str, str]:
         """A chat template's variables. Some files pad with an ordinary token, which must stay ordinary."""
