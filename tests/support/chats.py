@@ -89,12 +89,12 @@ class Speaker:
         self.tokenizer, self.logits = Tokenizer(self.library), self.library.get_vocab_size()
         self.text = TextConfig("generate", "", 9999, chat_template=source, **text)
         self.chats = Chats(ChatTemplate(self.text, self.tokenizer, sandbox), self.text)
-        self.decoding, self._grammars = self, None
+        self.decoding, self._grammars, self._ends = self, None, self.text.eos_token_ids or [END]
         self.names = [self.tokenizer.vocabulary.name(token) for token in range(self.logits)]
         self._closing = np.array([name in MARKERS or name in [*"\"'])},>\n0"] for name in self.names])
 
     def grammars(self, logits, chats):
-        self._grammars = self._grammars or Grammars(self.library.to_str(), logits, [END], chats.symbols)
+        self._grammars = self._grammars or Grammars(self.library.to_str(), logits, self._ends, chats.symbols)
         return self._grammars
 
     def tokens(self, chat):
@@ -118,9 +118,9 @@ class Speaker:
             bits = np.ones(self.logits) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")
             assert bits.any() and not bits[self.logits :].any()
             token = choose(bits[: self.logits].astype(bool))
-            ends = token == END or (guide and guide.accept(token))
+            ends = (is_end := token in self._ends) or (guide and guide.accept(token))
             reason = "stop" if ends else "length" if self.choice.tokens + 1 == max_tokens else None
-            event = self.choice.add(Token(None, Sample(token, None, []), reason, token == END, 0))
+            event = self.choice.add(Token(None, Sample(token, None, []), reason, is_end, 0))
             pieces += event.pieces
         for call in self.choice.calls:
             replies.check_call(call)

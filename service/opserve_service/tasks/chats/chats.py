@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 from time import monotonic
 
 from opserve.context import checked
@@ -130,8 +130,6 @@ class Chats:
         types = {name: grammar.types for name, grammar in tools.items()}
         plan = Plan(start, thinking, form, types, several, needs_call, schema is not None)
         barred = list(triggers(form, (tool.name for tool in chat.tools))) if form and chat.tools and not tools else []
-        if thinking and is_off:
-            barred += [text[0] for text in astuple(thinking) if text[0] in self._spellings.values()]
         budget = 0 if is_off else chat.reasoning_budget
         return Rules(plan, grammars.tokens, tools, schema, self.style.is_reasoner and not is_off, budget, barred)
 

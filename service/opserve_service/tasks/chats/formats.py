@@ -113,6 +113,7 @@ FORMATS = (
 FAMILIES = {
     PYTHON.marker: PYTHON,
     GEMMA.marker: GEMMA,
+    "<|tool_call|>": replace(MISTRAL_LIST, name="Granite 3", marker="<|tool_call|>", opening="<|tool_call|>["),
     MISTRAL.middle: MISTRAL,
     MISTRAL.marker: MISTRAL_LIST,
     "<function=": XML,

@@ -1,7 +1,7 @@
 """Keeps a reply to its plan. Free text costs nothing, and a tool's grammar binds from the end of its name."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import reduce
 from os.path import commonprefix
 
@@ -93,8 +93,10 @@ class Guide:
             followers |= plan.triggers
         if plan.thinking and phase is Phase.REASONING and self._is_bound:
             followers[plan.thinking.close] = _GAP
-        if plan.thinking and phase is Phase.START and self._rules.budget == 0:
-            followers.setdefault(plan.thinking.open, _GAP)
+        if plan.thinking and self._rules.budget == 0:
+            # It may open, to be closed at once. If denied that, a model could spell the marker out and reason anyway.
+            symbols = (text[0] for text in astuple(plan.thinking) if not text[0].isprintable())
+            followers |= {plan.thinking.open: _GAP} if phase is Phase.START else dict.fromkeys(symbols)
         for marker, follower in followers.items():
             if len(marker) == 1 and follower is not None:  # a token, which holds nothing more
                 continue
