@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ._client import AsyncClient, Client
-from ._generation import Completion
+from ._generation import Completion, ToolCall
 from ._graph import Graph, Value
 from ._remote_graph import RemoteGraph
 from ._result import Result
@@ -50,6 +50,7 @@ __all__ = [
     "StoreFull",
     "TextConfig",
     "TooLarge",
+    "ToolCall",
     "Unauthorized",
     "Unavailable",
     "Unreachable",

@@ -1,14 +1,16 @@
 """The command that talks to a model."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from .._client import Client
-from .._generation import ChatOptions
+from .._generation import ChatOptions, ToolCall
 from ..errors import Invalid, TooLarge
 from .terminal import ApiKey, Url, connect, say
 
@@ -25,34 +27,58 @@ def chat(
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the model's")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the answers repeatable.", show_default=False)] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.", show_default=False)] = None,
+    reasoning_effort: Annotated[
+        str | None, typer.Option(help="none turns reasoning off, and low to high on.", show_default="the model's")
+    ] = None,
+    tools: Annotated[
+        Path | None,
+        typer.Option(
+            help="A JSON file with a list of tools. Each call is shown, and the next line is its result.",
+            exists=True,
+            dir_okay=False,
+            show_default=False,
+        ),
+    ] = None,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Talk to a model, a message a line. /clear starts again, Ctrl-C stops an answer, and Ctrl-D or /exit leaves."""
-    options = ChatOptions(temperature=temperature, seed=seed, max_tokens=max_tokens)
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    options = ChatOptions(temperature=temperature, seed=seed, max_tokens=max_tokens, reasoning_effort=reasoning_effort)
+    options["tools"] = _read_tools(tools) if tools else None
+    opening: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     is_interactive = message is None and sys.stdin.isatty()
     with connect(url, api_key) as client:
         if is_interactive:  # a wrong name or address shows before anything is typed
             client.chat(name, "Hello", max_tokens=1)
             say("/clear starts again, Ctrl-C stops an answer, and Ctrl-D leaves.", err=True)
-        messages = opening
+        messages, unanswered = opening, list[ToolCall]()
         for line in _lines(is_interactive) if message is None else [message]:
             if line == "/exit":
                 return
             if line == "/clear":
-                messages = opening
+                messages, unanswered = opening, []
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
+            asked = [*messages, unanswered[0].result(line) if unanswered else {"role": "user", "content": line}]
+            if unanswered[1:]:
+                messages, unanswered = asked, unanswered[1:]
+                continue
             try:
-                messages = [
-                    *asked,
-                    {"role": "assistant", "content": _answer(client, name, asked, options, is_interactive)},
-                ]
+                answer, unanswered = _answer(client, name, asked, options, is_interactive)
+                messages = [*asked, answer]
             except (Invalid, TooLarge) as error:
                 if not is_interactive:
                     raise
                 say(f"opserve: {error}. /clear starts again.", err=True)
+
+
+def _read_tools(file: Path) -> list[Any]:
+    try:
+        tools = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise Invalid(f"{file} is not JSON: {error}") from None
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise Invalid(f"{file} should hold a list of tools, each an object")
+    return tools
 
 
 def _lines(is_interactive: bool) -> Iterator[str]:
@@ -68,15 +94,23 @@ def _lines(is_interactive: bool) -> Iterator[str]:
 
 
 def _answer(
-    client: Client, name: str | None, messages: list[dict[str, str]], options: ChatOptions, is_interactive: bool
-) -> str:
-    text = ""
+    client: Client, name: str | None, messages: list[dict[str, Any]], options: ChatOptions, is_interactive: bool
+) -> tuple[dict[str, Any], list[ToolCall]]:
+    """Reasoning goes to stderr, so that a pipe gets only the answer."""
+    text, message, calls, is_reasoning = "", None, [], False
     with (
         suppress(*[KeyboardInterrupt] * is_interactive),
         client.chat(name, messages, stream=True, **options) as pieces,
     ):
         for piece in pieces:
-            text += piece.text
+            if piece.reasoning:
+                is_reasoning = True
+                typer.secho(piece.reasoning.translate(_NO_CONTROLS), nl=False, err=True, dim=True)
+            if is_reasoning and (piece.text or piece.finish_reason):
+                is_reasoning = False
+                typer.echo("\n", err=True)
+            text, message, calls = text + piece.text, piece.message, list(piece.tool_calls)
             typer.echo(piece.text.translate(_NO_CONTROLS), nl=False)
-    typer.echo()
-    return text
+    shown = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in calls]
+    typer.echo("\n".join([""] * bool(text) + shown).translate(_NO_CONTROLS))
+    return message or {"role": "assistant", "content": text}, calls

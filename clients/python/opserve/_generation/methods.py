@@ -1,13 +1,14 @@
-"""The client's methods that generate text, and what they return."""
+"""The client's methods that generate text."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
-from ._transport import ApiRequest, AsyncStream, Awaiting, Blocking, D, Driven, Flow, Stream, path
-from .text import encodable
+from .._transport import ApiRequest, AsyncStream, Awaiting, Blocking, D, Driven, Flow, Stream, path
+from ..text import encodable
+from .replies import Completion, chunk_reader, read_whole
+from .tools import Tool, described
 
 Prompt: TypeAlias = str | Sequence[int]
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
@@ -35,32 +36,12 @@ class GenerationOptions(TypedDict, total=False):
 
 
 class ChatOptions(GenerationOptions, total=False):
+    tools: Sequence[Tool] | None  # functions, or descriptions in OpenAI's form
+    tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required", or the name of the tool to call
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None  # "none" turns reasoning off
+    continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
-
-
-class Usage(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int  # those of the prompt that were not computed again
-    completion_tokens: int
-
-
-class TokenLogprob(NamedTuple):
-    token: str
-    logprob: float
-    top: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A generated text, or a piece of a streamed one. Only the last piece has `finish_reason` and `usage`."""
-
-    text: str
-    logprobs: list[TokenLogprob]
-    finish_reason: Literal["stop", "length"] | None
-    usage: Usage | None
-
-    def __str__(self) -> str:
-        return self.text
 
 
 class Generating(Driven[D]):
@@ -113,6 +94,10 @@ class Generating(Driven[D]):
         body = {"model": model, "messages": turns, **options}
         if (top := options.get("logprobs")) is not None:
             body |= {"logprobs": True, "top_logprobs": top}
+        if tools := options.get("tools"):
+            body["tools"] = list(map(described, tools))
+        if isinstance(choice := options.get("tool_choice"), str) and choice not in ("auto", "none", "required"):
+            body["tool_choice"] = {"type": "function", "function": {"name": choice}}
         return self._driver.drive(self._generate(path("chat", "completions"), body, stream))
 
     def _generate(self, route: str, body: dict[str, Any], stream: bool) -> Flow[Any]:
@@ -124,42 +109,5 @@ class Generating(Driven[D]):
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         reply = yield from self._driver.send(ApiRequest.call(route, encodable(body), streams=stream))
         if stream:
-            return self._driver.stream(reply, _chunk_reader())
-        return _completion(reply.document["choices"][0], reply.document["usage"])
-
-
-def _chunk_reader() -> Callable[[dict[str, Any]], Iterator[Completion]]:
-    last: dict[str, Any] = {}
-
-    def read(chunk: dict[str, Any]) -> Iterator[Completion]:
-        """The last piece waits for the usage, which comes in a chunk of its own."""
-        for choice in chunk["choices"]:
-            if choice["finish_reason"]:
-                last.update(choice)
-            else:
-                yield _completion(choice, None)
-        if chunk["usage"]:
-            yield _completion(last, chunk["usage"])
-
-    return read
-
-
-def _completion(choice: dict[str, Any], usage: dict[str, Any] | None) -> Completion:
-    message = choice.get("message") or choice.get("delta")
-    text = message["content"] if message else choice["text"]
-    return Completion(text, _logprobs(choice["logprobs"]), choice["finish_reason"], _usage(usage) if usage else None)
-
-
-def _usage(usage: dict[str, Any]) -> Usage:
-    return Usage(usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"])
-
-
-def _logprobs(given: dict[str, Any] | None) -> list[TokenLogprob]:
-    if given is None:
-        return []
-    if "tokens" in given:
-        return list(map(TokenLogprob, given["tokens"], given["token_logprobs"], given["top_logprobs"]))
-    return [
-        TokenLogprob(entry["token"], entry["logprob"], {top["token"]: top["logprob"] for top in entry["top_logprobs"]})
-        for entry in given["content"]
-    ]
+            return self._driver.stream(reply, chunk_reader())
+        return read_whole(reply.document)
