@@ -40,7 +40,7 @@ def hub(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
     write_bert(root / "all-MiniLM-L6-v2", width=384, layers=1)
     write_bert(root / "ms-marco-MiniLM-L6-v2", "rerank")
-    write_llama(root / "SmolLM2-135M-Instruct", max_tokens=128)
+    write_llama(root / "SmolLM2-135M-Instruct", max_tokens=1024, generation={"max_new_tokens": 64})
     with Hub(root) as running:
         yield running
 
