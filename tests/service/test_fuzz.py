@@ -9,10 +9,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import opserve
 from opserve.errors import BY_STATUS
 from opserve_engine import catalogue
+from tests.generation.helpers import push_llama
 from tests.support import Server, wait_until
 from tests.support.calls import RawConnection, head, node, pack
+from tests.support.dialects import DIALECT_BODIES
 
 OPS = catalogue()
 GRAPH = {
@@ -52,6 +55,11 @@ OP_CALLS = [
     (f"/v1/ops/{name}", op["example"] | {"attrs": {a["name"]: a["default"] for a in op["attrs"]} | given_attrs})
     for name, op in OPS.items()
     for given_attrs in [op["example"].get("attrs", {})]
+]
+DIALECT_CALLS = [
+    (path, body | more)
+    for path, body in DIALECT_BODIES.items()
+    for more in ([{}, {"stream": True}] if path in ("/v1/responses", "/v1/messages") else [{}])
 ]
 
 NAMES = ["x", "w", "h", "y", "ids", "half", "batch", "", "bool", "int8", "float16", "float64", "NaN", "-Infinity"]
@@ -101,20 +109,24 @@ def connection(tmp_path_factory):
     flags = "--max-memory-bytes", "64MiB", "--max-flops", 1e9
     with Server(*flags, data_dir=tmp_path_factory.mktemp("store")) as server, RawConnection(server) as raw:
         server.http.put("/v1/graphs/fuzzed", json={"graph": GRAPH, "options": {"batch": True}}).raise_for_status()
-        for path, document in GRAPH_CALLS:
+        with opserve.Client(server.url) as client:
+            push_llama(client, tmp_path_factory.mktemp("model"), max_tokens=2048, width=16, layers=1)
+        for path, document in GRAPH_CALLS + DIALECT_CALLS:
             server.http.post(path, json=document).raise_for_status()
         raw.server = server
         yield raw
+
+
+def traceback_of(server, headers):
+    lines = wait_until(lambda: [line for line in server.logs() if line.get("request_id") == headers["x-request-id"]])
+    return lines[0]["traceback"]
 
 
 def assert_answered(connection, path, body, media):
     connection.send(head(path, len(body), f"Content-Type: application/{media}") + body)
     status, headers, reply = connection.reply()
     if status != 200:
-        wanted = headers["x-request-id"]
-        assert status != 500, wait_until(
-            lambda: [line for line in connection.server.logs() if line.get("request_id") == wanted]
-        )[0]["traceback"]
+        assert status != 500, traceback_of(connection.server, headers)
         assert json.loads(reply)["code"] == BY_STATUS[status].code
 
 
@@ -128,6 +140,16 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 400))
 def test_a_damaged_call_never_faults_the_server(connection, calls, data, media):
     path, document = data.draw(damaged(calls))
     assert_answered(connection, path, json.dumps(document).encode() if media == "json" else pack(document), media)
+
+
+@settings(quick, max_examples=EXAMPLES // 2)
+@given(call=damaged(DIALECT_CALLS), media=st.sampled_from(["json", "msgpack"]))
+def test_a_damaged_conversation_never_faults_the_server(connection, call, media):
+    path, document = call
+    body = json.dumps(document).encode() if media == "json" else pack(document)
+    reply = connection.server.http.post(path, content=body, headers={"content-type": f"application/{media}"})
+    assert b"the server failed" not in reply.content, traceback_of(connection.server, reply.headers)  # in a stream too
+    assert reply.status_code == 200 or reply.json()["error"]["code"] == BY_STATUS[reply.status_code].code
 
 
 @settings(quick, max_examples=EXAMPLES)

@@ -13,6 +13,7 @@ from opserve_service.telemetry.redaction import traceback_of
 from tests.generation.helpers import HELLO, push_llama
 from tests.support import Server, wait_until
 from tests.support.calls import ADD, node
+from tests.support.dialects import DIALECT_BODIES
 from tests.support.models import write_bert
 
 SECRET = "hunter2"
@@ -83,6 +84,7 @@ GOOD_BODIES = {
     "/v1/tokenize": {"model": "embed", "input": "a cat"},
     "/v1/completions": GENERATE | {"prompt": "a cat"},
     "/v1/chat/completions": GENERATE | {"messages": HELLO, "response_format": SCHEMA},
+    **{path: body | {"model": "llama"} for path, body in DIALECT_BODIES.items()},
     "/v1/tensors": {"dtype": "float32", "shape": [1], "data": [1]},
     "/v1/tensors/missing": {"refs": ["sha256:" + "0" * 64]},
     "/v1/store/collect": {},
@@ -100,7 +102,7 @@ def server(tmp_path_factory):
     flags = [word for task in ("embed", "rerank", "classify") for word in ("--model", write_bert(root / task, task))]
     command = sys.executable, "-c", FAULTY, "serve"
     with Server(*flags, data_dir=root / "store", command=command) as running, opserve.Client(running.url) as client:
-        push_llama(client, root, max_tokens=256)
+        push_llama(client, root, max_tokens=2048)
         running.http.put("/v1/graphs/stored", json={"graph": GRAPH}).raise_for_status()
         yield running
 
@@ -173,6 +175,8 @@ def graph_with(**changes):
         ("/v1/completions", GENERATE | {"prompt": "a", "logit_bias": {SECRET: 1}}, {"where": "logit_bias.*"}),
         ("/v1/chat/completions", GENERATE | {"messages": [*HELLO, {"content": "a"}]}, {"where": "messages[1].role"}),
         ("/v1/chat/completions", GENERATE | {"messages": HELLO, "audio": {"voice": "a"}}, {"where": "audio"}),
+        ("/v1/responses", {"input": [{"type": SECRET}]}, {"where": "input[0]"}),
+        ("/v1/messages", {"messages": HELLO, "thinking": {"type": "adaptive", SECRET: 1}}, {"where": "thinking.*"}),
         ("/v1/ops/add", ADD | {SECRET: 1}, {"where": "*"}),
         ("/v1/ops/add", {"inputs": {"a": [1], "b": "text"}}, {"where": "inputs.b"}),
         ("/v1/run", graph_with(attrs={"axis": "text"}), {"where": "nodes[1].attrs.axis"}),

@@ -58,7 +58,7 @@ def soak(calls, folder):
     flags += "--max-batch-flops", 2e8, "--stuck-seconds", 10  # bulk calls are sliced, and a runaway would be noticed
     flags += "--kv-cache-bytes", "8MiB"  # soon full, so that what grows after that is a leak
     with Server(*flags, data_dir=folder / "store") as server, opserve.Client(server.url, api_key="soak") as client:
-        workload = Workload(client, folder)
+        workload = Workload(server, client, folder)
         resident = []
 
         def one(index):

@@ -9,6 +9,7 @@ import numpy as np
 import opserve
 from tests.support.runaways import RUNAWAYS, large_folding, long_compiling
 
+from .dialects import Dialects
 from .texts import Texts
 
 GOOD = ("right", "refused rightly", "stopped rightly")
@@ -30,8 +31,9 @@ def attended(q, k, v):
 
 
 class Workload:
-    def __init__(self, client, folder):
+    def __init__(self, server, client, folder):
         self.client, self.texts = client, Texts(client, folder)
+        self.dialects = Dialects(server)
         self.free_names = SimpleQueue()
         for number in range(4):
             self.free_names.put(f"model-{number}")
@@ -61,6 +63,7 @@ class Workload:
             if index % 10 == 5:
                 texts = self.texts
                 kinds = [texts.chat, texts.stream, texts.hang_up, texts.schema, texts.long_text]
+                kinds += [self.dialects.other_dialect] * 2
                 kind = kinds[rng.integers(len(kinds))]
                 return "right" if kind(rng) else f"wrong: {kind.__name__}"
             if index % 250 == 2:

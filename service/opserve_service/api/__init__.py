@@ -1,5 +1,6 @@
 """Every route, with its schemas."""
 
-from . import compute, openai, openapi, overview, status, store, text, v2
+from . import anthropic, compute, openai, openapi, overview, status, store, text, v2
 
-ROUTES = [route for topic in (compute, text, openai, store, v2, status, overview, openapi) for route in topic.routes]
+_TOPICS = compute, text, openai, anthropic, store, v2, status, overview, openapi
+ROUTES = [route for topic in _TOPICS for route in topic.routes]

@@ -12,18 +12,24 @@ from opserve import __version__, wire
 
 from ..http.auth import Role
 from ..http.events import EVENT_STREAM
-from ..http.replies import Reply, json_reply
+from ..http.replies import ErrorForm, Reply, json_reply
 from ..http.request import Request
 from ..http.routing import Route, Routes
 from ..service import Service
+from .anthropic import errors as anthropic_errors
 from .compute import OPS
-from .openai.errors import OpenAIError, error_form
+from .openai import errors as openai_errors
 from .pages import page
 from .schemas import Error, OpCall
 
 Schema = dict[str, Any]
 
 routes = Routes[Service]("Server")
+
+_DIALECT_ERRORS: dict[ErrorForm, type[BaseModel]] = {
+    openai_errors.error_form: openai_errors.OpenAIError,
+    anthropic_errors.error_form: anthropic_errors.AnthropicError,
+}
 
 
 @routes.add("GET", "/openapi.json", Role.INFER, raw=[wire.JSON])
@@ -39,7 +45,7 @@ async def openapi_page(service: Service, request: Request) -> Reply:
 
 
 def document(table: Sequence[Route[Service]]) -> Schema:
-    models: list[type[BaseModel]] = [Error, OpenAIError]
+    models: list[type[BaseModel]] = [Error, *_DIALECT_ERRORS.values()]
     models += [model for route in table for model in (route.body, route.reply) if model]
     refs, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
@@ -80,7 +86,7 @@ def _operation(route: Route[Service], schemas: dict[Any, Schema]) -> Schema:
     reads = route.method in ("GET", "HEAD")
     success = _content(schemas.get(route.reply), route.raw if reads else (), packed)
     success |= {EVENT_STREAM: {}} if route.streams else {}
-    error = schemas[OpenAIError if route.error_form is error_form else Error]
+    error = schemas[_DIALECT_ERRORS.get(route.error_form, Error)]
     operation: Schema = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", route.path)]),
         "summary": route.handler.__name__.replace("_", " ").capitalize(),

@@ -1,0 +1,36 @@
+"""Anthropic's form of an error."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from opserve.errors import OpserveError
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class AnthropicErrorDetail(BaseModel):
+    type: str
+    message: str
+    param: str | None = Field(description="The field at fault, such as `messages[3].content`.")
+    code: str = Field(description="The same stable word as on the other routes.")
+
+
+class AnthropicError(BaseModel):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+
+
+def error_form(error: OpserveError) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    # Anthropic's clients know by these words that they should shorten the conversation.
+    message = f"prompt is too long: {error}" if "exceeds the context window" in error.message else str(error)
+    return {"type": "error", "error": {"type": kind, "message": message, "param": error.where, "code": error.code}}
