@@ -150,8 +150,9 @@ def test_fusions_stay_and_an_input_is_quantized_once(default_engine, precision):
     )
     runs_in = default_engine._backend.precision(precision)
     assert (call.explain()["precision"], len(call.explain()["notes"])) == (runs_in, runs_in != precision)
-    assert [step for step in steps(call) if step[0] != "quantize"] == [(op, p and runs_in) for op, p in steps(exact)]
-    assert steps(call).count(("quantize", None)) == 3 * (runs_in == precision)
+    unrounded = [(op.removesuffix("+quantize"), p) for op, p in steps(call) if op != "quantize"]
+    assert unrounded == [(op, p and runs_in) for op, p in steps(exact)]
+    assert steps(call).count(("quantize", None)) == (runs_in == precision)
     assert {"matmul+bias+gelu", "matmul+bias+residual"} < {op for op, _ in steps(call)}
     held, before = (sum(x.nbytes for x in each.binding.variant.program.constants) for each in (call, exact))
     assert held < {"int16": 0.54, "int8": 0.29}[precision] * before

@@ -94,7 +94,8 @@ def test_integers_keep_the_embeddings_of_real_text(minilm, paragraphs, start_ser
     np.testing.assert_array_equal(alone, found[5:6])
     ops = Counter(step["op"] for step in plan["steps"])
     assert (ops["matmul+bias"], ops["matmul+bias+gelu"], ops["matmul+bias+residual"]) == (18, 6, 12)
-    assert ops["quantize"] == 24 * (plan["precision"] == precision)
+    in_floats = sum((step["op"], step.get("precision")) == ("attention", "float32") for step in plan["steps"])
+    assert ops["quantize"] == in_floats * (plan["precision"] == precision)
 
 
 def test_semantic_search_example(minilm, start_server):

@@ -1,26 +1,8 @@
 // Attention with an online softmax: only one block of scores exists at a time.
-#include "attention.h"
+#include "attention_pieces.h"
 
 namespace opserve::ISA {
 namespace {
-
-// A piece takes up to this many queries through each block of keys and values while that is in cache.
-constexpr i64 kPieceQueries = 256;
-// Keys and values are fetched about this far ahead.
-constexpr i64 kPrefetchedKeys = 2 * kKeyBlock;
-
-enum Slot { kOut, kWeights, kStatistics, kFirstInput, kSegments = kFirstInput + 7 };
-
-struct Piece {
-  i64 index;
-  Sequence sequence;
-  Range queries;
-};
-
-// The first of these keys, to be fetched together. A short rest would leave no time to fetch what follows it.
-INLINE Range first_run(Range keys) {
-  return keys.size() < 2 * kPrefetchedKeys ? keys : Range{keys.begin, keys.begin + kPrefetchedKeys};
-}
 
 template <class T>
 class Forward {
@@ -29,7 +11,7 @@ class Forward {
 
   // For pieces of up to `queries`.
   Forward(const Step& step, const Attention& attention, i64 queries, Context& context, BumpAllocator& memory)
-      : step_(step), a_(attention), context_(context), strip_queries_(a_.has_window() ? kNarrowStrip : kPanel<T>) {
+      : step_(step), a_(attention), context_(context), strip_queries_(a_.has_window() ? kNarrowStrip<T> : kPanel<T>) {
     const i64 keys = lesser(kKeyBlock, a_.keys), width = lesser(strip_queries_, round_up(queries, kLanes<T>));
     scores_ = memory.take<T>(keys * width), spare_ = memory.take<T>(keys * width);
     key_room_ = take_rows<T>(memory, keys, a_.bfloat16 ? ceil_div(a_.depth, 2) : a_.depth);
@@ -52,7 +34,11 @@ class Forward {
     const Range seen = head.keys_for(queries);
     Range run = {seen.begin, seen.begin};
     each_block(context_, seen, head.origin, [&](Range block) {
-      if (block.begin >= run.end) prefetch_after(run = first_run({block.begin, seen.end}), seen, piece, next);
+      if (block.begin >= run.end) {
+        run = first_run({block.begin, seen.end});
+        prefetch_after(prefetches_, a_, run, seen, piece, next, out_.from(queries.begin),
+                       scores_in(run, states_, end_));
+      }
       const Matrix<T> k = head.key_rows(block, key_room_);
       const Matrix<T> v = value_rows(head.v.from(block.begin), block.size(), queries.size());
       for (State* state = states_; state < end_; ++state) {
@@ -68,9 +54,6 @@ class Forward {
   }
 
  private:
-  // Each query of a strip is scored against all keys that any of them sees, so under a window a narrow one wastes less.
-  static constexpr i64 kNarrowStrip = 2 * kLanes<T>;
-
   // The online softmax of a strip. `total` sums its weights and `sums` its weighted values, both relative to `earlier`,
   // which is the row maximum before the scores at hand. In the end `total` is replaced by its reciprocal.
   struct State {
@@ -104,25 +87,6 @@ class Forward {
       if (a_.bfloat16) return pair_rows(room, x, rows, columns), room;
     }
     return x;
-  }
-
-  // Has the products of one run of keys fetch the next run, or else what ends this piece and begins the next.
-  void prefetch_after(Range run, Range seen, const Piece& piece, const Piece& next) {
-    const bool last = run.end == seen.end;
-    const Sequence owner = a_.of_keys(last ? next.sequence : piece.sequence);
-    const i64 guess = greater<i64>(0, next.queries.begin - a_.left);  // of the next piece's first key
-    const Range coming =
-        first_run(last ? Range{guess, lesser(guess + seen.size(), owner.keys)} : Range{run.end, seen.end});
-    prefetches_.clear();
-    if (last) prefetches_.add(out_.from(piece.queries.begin), piece.queries.size(), a_.value_depth);
-    if (last) prefetches_.add(a_.part<T>(a_.q, next.sequence).from(next.queries.begin), next.queries.size(), a_.depth);
-    prefetches_.add(a_.part<T>(a_.k, owner).from(coming.begin), coming.size(), a_.depth);
-    prefetches_.add(a_.part<T>(a_.v, owner).from(coming.begin), coming.size(), a_.value_depth);
-    i64 scores = 0;
-    for (const State* state = states_; state < end_; ++state) {
-      scores += state->strip.queries.size() * greater<i64>(0, run.within(state->keys).size());
-    }
-    prefetches_.spread_over(scores * (a_.depth + a_.value_depth));
   }
 
   // Turns scores into weights relative to the row maximum, and gives the factor that brings earlier sums to it.
@@ -246,61 +210,9 @@ class Forward {
   Context& context_;
   const i64 strip_queries_;
   T *scores_, *spare_;
-  State states_[kPieceQueries / kNarrowStrip], *end_;
+  State states_[kPieceQueries / kNarrowStrip<T>], *end_;
   Matrix<T> key_room_, value_room_, out_;
   PrefetchQueue prefetches_;
-};
-
-// How the queries of all heads are cut into pieces, which changes no bit.
-template <class T>
-class Pieces {
- public:
-  Pieces(const Attention& a, Context& context) : a_(a), context_(context) {
-    const i64 heads = a.rows * a.heads, queries = lesser(a.longest, a.queries);
-    // Fewer queries keep very wide heads in cache, and give every thread several pieces where heads are few.
-    const i64 most = a.depth + a.value_depth > 256 ? kPieceQueries / 4 : kPieceQueries;
-    const i64 wanted = greater(ceil_div(queries, most), ceil_div(4 * context.threads(), greater<i64>(heads, 1)));
-    each = lesser(queries, round_up(ceil_div(queries, wanted), kPanel<T>));
-    parts_ = ceil_div(queries, each), count = heads * parts_;
-  }
-
-  // The first piece from this index on.
-  Piece from(i64 index) const {
-    const i64 head = index / parts_;
-    return first_of(index, head / a_.heads, head % a_.heads, index % parts_);
-  }
-
-  INLINE Piece after(const Piece& piece) const {
-    const auto& [index, sequence, queries] = piece;
-    if (queries.begin > 0) return {index + 1, sequence, {queries.begin - each, queries.begin}};
-    if (index + 1 == count) return {count, {}, {}};
-    const bool is_last = sequence.head + 1 == a_.heads;
-    return first_of(index + 1, sequence.row + is_last, is_last ? 0 : sequence.head + 1, 0);
-  }
-
-  i64 count, each;  // `each` is the most queries in one
-
- private:
-  // Later queries come first: under a causal mask they are the long pieces. A short segment skips the parts that only
-  // longer ones have.
-  INLINE Piece first_of(i64 index, i64 row, i64 head, i64 part) const {
-    const Sequence sequence = a_.segments ? segment(row, head) : a_.whole(row, head);
-    const i64 needed = sequence.queries <= each ? 1 : ceil_div(sequence.queries, each);
-    const i64 skipped = greater<i64>(parts_ - needed - part, 0), first = (parts_ - 1 - part - skipped) * each;
-    return {index + skipped, sequence, {first, lesser(sequence.queries, first + each)}};
-  }
-
-  INLINE Sequence segment(i64 row, i64 head) const {
-    const i64* bounds = a_.segments.as<i64>() + 2 * row;
-    const i64 start = read(bounds), length = greater<i64>(read(bounds + 1), 0);
-    if (start < 0 || length > a_.longest || start > a_.keys - length)
-      return context_.malformed(), Sequence{row, head, 0, 0, 0};
-    return {row, head, start, length, length};
-  }
-
-  const Attention& a_;
-  Context& context_;
-  i64 parts_;
 };
 
 template <class T>
@@ -308,9 +220,7 @@ void attend(const Step& step, const Attention& a, Context& context) {
   const Pieces<T> pieces(a, context);
   BumpAllocator measured;
   Forward<T>(step, a, pieces.each, context, measured);
-  const i64 keys = a.segments ? a.keys / greater<i64>(a.rows, 1) : a.keys;  // of an average sequence
-  const i64 work = a.work(a.segments ? lesser(pieces.each, keys) : pieces.each, keys);
-  parallel_pieces(context, pieces.count, work, measured.bytes, [&](Range some, char* scratch) {
+  parallel_pieces(context, pieces.count, pieces.work(), measured.bytes, [&](Range some, char* scratch) {
     BumpAllocator memory(scratch);
     Forward<T> forward(step, a, pieces.each, context, memory);
     for (Piece piece = pieces.from(some.begin), next; piece.index < some.end; piece = next) {
@@ -321,19 +231,36 @@ void attend(const Step& step, const Attention& a, Context& context) {
 
 bool operands_fit(const Step& step, const Attention& a, const Context& context) {
   if (!a.well_formed || !step[kOut] || (a.segments && step[kWeights])) return false;
+  if (a.rounding >= Rounding::int16 && (a.q.dtype != DType::f32 || step[kWeights] || step[kStatistics])) return false;
   auto by_query = [&](Slot slot, i64 size) { return step[slot].fits(a.q.dtype, a.batches, a.heads, a.queries, size); };
   return by_query(kOut, a.value_depth) && by_query(kWeights, a.keys) && by_query(kStatistics, 2) &&
          (!a.bfloat16 || context.has_bfloat16(a.q.dtype));
+}
+
+// A row holds all heads of one query.
+bool rows_fit(const RoundedRows& rounded, const Operand& out, const Attention& a) {
+  const i64 shape[] = {a.batches, a.queries, a.heads, a.value_depth};
+  const i64 strides[] = {out.strides[0], out.strides[2], out.strides[1], out.strides[3]};
+  return a.rounding >= Rounding::int16 && Operand{out.data, out.dtype, 4, shape, strides}.is_dense() &&
+         rounded.fit(a.batches * a.queries);
 }
 
 }  // namespace
 
 // out [B, H, Tq, Dv], weights? [B, H, Tq, Tk], statistics? [B, H, Tq, 2] <- the operands of `Attention`, segments?;
 // the parameters of `Attention`
-void attention(const Step& step, Context& context) {
-  const Attention a(step, kFirstInput, step[kSegments]);
-  if (!operands_fit(step, a, context)) return context.malformed();
-  if (a.queries > 0) with_float_type(a.q.dtype, context, [&]<class T>(T) { attend<T>(step, a, context); });
+// In integers it gives only `out`, or else that as rounded rows of H * Dv: see rounded_rows.h.
+void attention(const Step& given, Context& context) {
+  auto all_heads = [](const Step& step) {
+    return step[kOut].rank == 4 ? step[kOut].shape[1] * step[kOut].shape[3] : 0;
+  };
+  with_rounded_rows(given, kFirstInput, all_heads, [&](const Step& step, const RoundedRows* rounded) {
+    const Attention a(step, kFirstInput, step[kSegments]);
+    if (!operands_fit(step, a, context) || (rounded && !rows_fit(*rounded, step[kOut], a))) return context.malformed();
+    if (a.queries == 0) return;
+    if (a.rounding >= Rounding::int16) return attend_in_integers(step[kOut], rounded, a, context);
+    with_float_type(a.q.dtype, context, [&]<class T>(T) { attend<T>(step, a, context); });
+  });
 }
 
 }  // namespace opserve::ISA

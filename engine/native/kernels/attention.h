@@ -21,6 +21,9 @@ struct Range {
   INLINE Range within(Range other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
 };
 
+// What the products multiply in. `int8` has only the one with the values in bytes, and the scores in int16.
+enum class Rounding { none, bfloat16, int16, int8 };
+
 // One head of one sequence, which is a row of the batch or a segment of the packed tokens.
 struct Sequence {
   i64 row, head;
@@ -29,7 +32,7 @@ struct Sequence {
 
 // The operands are q [B, H, Tq, D], k [B, Hk, Tk, D], v [B, Hk, Tk, Dv], mask? and key_mask? [B, H, Tq, Tk],
 // key_lengths? [B] and bias? [B, H, Tq, Tk]. The parameters are scale (NaN for 1 / sqrt(D)), softcap, left, right,
-// bottom_right, bfloat16, and the longest that a segment may be.
+// bottom_right, the `Rounding`, and the longest that a segment may be.
 //
 // `segments` is [rows, 2], the start and length of each sequence where B is 1 and Tq = Tk counts the packed tokens. A
 // mask or the bias may then also be [rows, H, longest, longest], as it would be if the tokens were not packed.
@@ -73,6 +76,7 @@ struct Attention {
   i64 rows, longest;  // how many sequences there are, and the most queries in one
   double scale, softcap;
   i64 left, right;  // far beyond any length when there is no bound
+  Rounding rounding;
   bool bottom_right, bfloat16;
 };
 
@@ -179,6 +183,22 @@ class Head {
   bool score(const Strip<T>& strip, Range keys, const Matrix<T>& key_rows, const ScoreBlock<T>& block,
              PrefetchQueue& prefetches) const;
 
+  // The same, where multiply(maxima) writes the scaled products, and raises the maxima if it is given any.
+  template <class Multiply>
+  INLINE bool score_with(const Strip<T>& strip, Range keys, const ScoreBlock<T>& block,
+                         const Multiply& multiply) const {
+    const Coverage coverage = pair_mask_coverage(strip.queries, keys);
+    if (coverage == Coverage::none) return false;
+    const bool by_pair = pair_bias_.data || coverage == Coverage::some;
+    if (by_pair) pair_addends(strip, keys, coverage, block);
+    const Range inner = inside_window(strip.queries);
+    const bool at_edge = keys.begin < inner.begin || keys.end > inner.end;
+    const bool are_plain = !attention_.softcap && !by_pair && !by_key_ && !at_edge;
+    multiply(are_plain ? block.maxima : nullptr);
+    if (!are_plain) adjust(strip, keys, block, by_pair, at_edge);
+    return true;
+  }
+
   const Matrix<T> q, k, v;
   // The first key that key_mask shows. Blocks are counted from it, so padding on either side changes no query's sums.
   i64 origin = 0;
@@ -189,8 +209,15 @@ class Head {
   T key_addend(i64 key) const;
   enum class Coverage { none, some, all };
   Coverage pair_mask_coverage(Range queries, Range keys) const;
-  void hide_outside_window(const Strip<T>& strip, Range keys, Range inner, T* scores) const;
-  void masked_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const;
+  // The keys that the window shows to all of these queries.
+  INLINE Range inside_window(Range queries) const {
+    return {position_ + queries.end - 1 - attention_.left, position_ + queries.begin + attention_.right + 1};
+  }
+  void hide_outside_window(const Strip<T>& strip, Range keys, T* scores) const;
+  // Fills `block.spare` with the bias, and -Inf where the mask hides a pair.
+  void pair_addends(const Strip<T>& strip, Range keys, Coverage coverage, const ScoreBlock<T>& block) const;
+  // Turns products into scores.
+  void adjust(const Strip<T>& strip, Range keys, const ScoreBlock<T>& block, bool by_pair, bool at_edge) const;
 
   const Attention& attention_;
   // A mask or bias that is the same for all queries is looked at once, and often turns out to be mere padding.

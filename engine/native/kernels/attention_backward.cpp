@@ -178,8 +178,8 @@ class Backward {
 
 bool operands_fit(const Step& step, const Attention& a) {
   const DType dtype = a.q.dtype;
-  if (!a.well_formed || a.bfloat16 || step[kDk].rank != 5 || !step[kDq] || !step[kDv] || !step[kOut] ||
-      !step[kStatistics] || !step[kGrad])
+  if (!a.well_formed || a.rounding != Rounding::none || step[kDk].rank != 5 || !step[kDq] || !step[kDv] ||
+      !step[kOut] || !step[kStatistics] || !step[kGrad])
     return false;
   const i64 parts = step[kDk].shape[0];
   auto by_query = [&](Slot slot, i64 size) { return step[slot].fits(dtype, a.batches, a.heads, a.queries, size); };

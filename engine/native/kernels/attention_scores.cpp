@@ -30,7 +30,7 @@ Attention::Attention(const Step& step, int first, const Operand& segments)
   softcap = step.real(1);
   left = step.integer(2) < 0 ? kFar : lesser(step.integer(2), kFar);
   right = step.integer(3) < 0 ? kFar : lesser(step.integer(3), kFar);
-  bottom_right = step.integer(4), bfloat16 = step.integer(5);
+  bottom_right = step.integer(4), rounding = Rounding(step.integer(5)), bfloat16 = rounding == Rounding::bfloat16;
 }
 
 template <class T>
@@ -91,8 +91,10 @@ typename Head<T>::Coverage Head<T>::pair_mask_coverage(Range queries, Range keys
 
 // Joins the bias and the mask query by query in `rows`, as they lie, and then transposes them onto the lanes.
 template <class T>
-void Head<T>::masked_addends(const Strip<T>& strip, Range keys, T* rows, T* addends) const {
+void Head<T>::pair_addends(const Strip<T>& strip, Range keys, Coverage coverage, const ScoreBlock<T>& block) const {
   const i64 count = keys.size();
+  T *rows = block.scores, *addends = block.spare;
+  if (coverage == Coverage::all) return strip.load(addends, pair_bias_.from(0, keys.begin), count);
   for (i64 query = 0; query < strip.queries.size(); ++query) {
     T* __restrict row = rows + query * count;
     if (pair_bias_.data) {
@@ -111,7 +113,8 @@ void Head<T>::masked_addends(const Strip<T>& strip, Range keys, T* rows, T* adde
 }
 
 template <class T>
-void Head<T>::hide_outside_window(const Strip<T>& strip, Range keys, Range inner, T* scores) const {
+void Head<T>::hide_outside_window(const Strip<T>& strip, Range keys, T* scores) const {
+  const Range inner = inside_window(strip.queries);
   const i64 first = position_ + strip.queries.begin, width = strip.width;
   const Vec<T> hidden = splat(-kInfinity<T>);
   auto lane = [&](i64 position) { return int(greater<i64>(-1, lesser(position - first, width))); };
@@ -128,32 +131,25 @@ void Head<T>::hide_outside_window(const Strip<T>& strip, Range keys, Range inner
 template <class T>
 bool Head<T>::score(const Strip<T>& strip, Range keys, const Matrix<T>& key_rows, const ScoreBlock<T>& block,
                     PrefetchQueue& prefetches) const {
-  using V = Vec<T>;
-  const auto [scores, spare, maxima, slopes] = block;
-  const Coverage coverage = pair_mask_coverage(strip.queries, keys);
-  if (coverage == Coverage::none) return false;
-  const bool by_pair = pair_bias_.data || coverage == Coverage::some;
-  if (coverage == Coverage::some) {
-    masked_addends(strip, keys, scores, spare);
-  } else if (by_pair) {
-    strip.load(spare, pair_bias_.from(0, keys.begin), keys.size());
-  }
-  // The keys that the window shows to every query of the strip.
-  const i64 first = position_ + strip.queries.begin, width = strip.width, count = keys.size() * width;
-  const Range inner = {first + strip.queries.size() - 1 - attention_.left, first + attention_.right + 1};
-  const bool at_edge = keys.begin < inner.begin || keys.end > inner.end;
-  const bool are_plain = !attention_.softcap && !by_pair && !by_key_ && !at_edge;
-  multiply_block<Along::depth, T>({.rows = keys.size(),
-                                   .columns = strip.queries.size(),
-                                   .depth = attention_.depth,
-                                   .a = {key_rows.data, key_rows.row_stride},
-                                   .b = strip.matrix(strip.scaled),
-                                   .c = strip.matrix(scores),
-                                   .bfloat16 = attention_.bfloat16,
-                                   .maxima = are_plain ? maxima : nullptr},
-                                  prefetches);
-  if (are_plain) return true;
+  return score_with(strip, keys, block, [&](T* maxima) INLINED {
+    multiply_block<Along::depth, T>({.rows = keys.size(),
+                                     .columns = strip.queries.size(),
+                                     .depth = attention_.depth,
+                                     .a = {key_rows.data, key_rows.row_stride},
+                                     .b = strip.matrix(strip.scaled),
+                                     .c = strip.matrix(block.scores),
+                                     .bfloat16 = attention_.bfloat16,
+                                     .maxima = maxima},
+                                    prefetches);
+  });
+}
 
+template <class T>
+void Head<T>::adjust(const Strip<T>& strip, Range keys, const ScoreBlock<T>& block, bool by_pair, bool at_edge) const {
+  using V = Vec<T>;
+  T *const scores = block.scores, *const spare = block.spare, *const maxima = block.maxima,
+           *const slopes = block.slopes;
+  const i64 width = strip.width, count = keys.size() * width;
   const V hidden = splat(-kInfinity<T>);
   if (const T cap = attention_.softcap) {
     for (i64 at = 0; at < count; at += kLanes<T>) {
@@ -172,7 +168,7 @@ bool Head<T>::score(const Strip<T>& strip, Range keys, const Matrix<T>& key_rows
     strip.each_vector([&](i64 at)
                           INLINED { store(row + at, addend == -kInfinity<T> ? hidden : load(row + at) + addend); });
   }
-  if (at_edge) hide_outside_window(strip, keys, inner, scores);
+  if (at_edge) hide_outside_window(strip, keys, scores);
   for (i64 lane = 0; maxima && lane < width; lane += kLanes<T>) {
     // From both ends, for two independent chains.
     V upper = load(maxima + lane), lower = upper;
@@ -181,7 +177,6 @@ bool Head<T>::score(const Strip<T>& strip, Range keys, const Matrix<T>& key_rows
     }
     store(maxima + lane, max(upper, lower));
   }
-  return true;
 }
 
 template class Head<float>;

@@ -1,6 +1,7 @@
 // Products of quantized rows with quantized weights. A band of rows stays in L2 while the panels stream past it.
 #include "block_tile.h"
 #include "integer_tile.h"
+#include "rounded_rows.h"
 #include "rows.h"
 #include "weights.h"
 
@@ -15,6 +16,9 @@ constexpr i64 kBandBytes = kVectorBytes == 64 ? 384 << 10 : 192 << 10, kMostBand
 constexpr i64 kLeastOwnRows = 48;
 // Multiply-adds in one run of a task: the least that are worth handing out, and the most, for an even finish.
 constexpr i64 kLeastTaskWork = 1 << 18, kMostTaskWork = 1 << 24;
+
+// Results that are only rounded pass through this many floats of scratch, and are finished a few rows at a time, in L1.
+constexpr i64 kPassingFloats = 8192, kMostPassingFloats = kBandBytes * 2 / 3 / sizeof(float), kFinishedFloats = 2048;
 
 // From this many rows on, int4's codes are looked up once for all of them, and not by each tile.
 constexpr i64 kLeastExpandedRows = kVectorBytes == 64 ? 48 : 20;
@@ -157,11 +161,22 @@ bool operands_fit(const Tile& tile, const Step& step, i64 groups) {
          (!residual || residual.strides[1] == 1 || columns == 1) && step.integer(0) < i64(MapFunction::checked_index);
 }
 
+// Activates and rounds a dense part of the results.
+void finish_rounded(const RoundedRows& rounded, RowFunction<float> activate, float* x, i64 row, i64 column, i64 rows,
+                    i64 columns) {
+  for (i64 done = 0, each = ceil_div(kFinishedFloats, columns); done < rows; done += each, x += each * columns) {
+    const i64 count = lesser(each, rows - done);
+    if (activate) activate({x, {x}, count * columns});
+    rounded.write(row + done, column, {x, columns}, count, columns);
+  }
+}
+
 template <class Tile>
-void multiply(const Step& step, Context& context, const Tile& tile = {}) {
+void multiply(const Step& step, const RoundedRows* rounded, Context& context, const Tile& tile = {}) {
   const i64 groups = ceil_div(step.integer(2), Tile::kGroupDepth);
   if (!operands_fit(tile, step, groups)) return context.malformed();
   const i64 rows = step[0].shape[0], columns = step[0].shape[1], panels = step[2].shape[0];
+  if (rounded && (step[4] || !rounded->fit(rows))) return context.malformed();
   const Matrix<float> out = {step[0].as<float>(), columns};
   const Matrix<const Word> a = {step[1].as<Word>(), tile.row_words(groups)};
   const Matrix<const Word> b = {step[2].as<Word>(), tile.panel_words(groups)};
@@ -169,12 +184,20 @@ void multiply(const Step& step, Context& context, const Tile& tile = {}) {
   const RowFunction<float> activate = activation == MapFunction::cast ? nullptr : row_function<float>(activation);
 
   const i64 run = lesser(groups, kRunGroups), tiles = ceil_div(rows, Tile::kRows);
-  i64 bands = ceil_div(rows, lesser<i64>(kMostBandRows, kBandBytes / (tile.row_words(run) * sizeof(Word))));
+  i64 band_rows = lesser<i64>(kMostBandRows, kBandBytes / (tile.row_words(run) * sizeof(Word)));
+  if (rounded) band_rows = lesser(band_rows, kMostPassingFloats / rounded->together());
+  i64 bands = ceil_div(rows, band_rows);
   if (rows >= kLeastOwnRows * context.threads()) bands = round_up(bands, context.threads());
-  const i64 band_work = ceil_div(tiles, bands) * Tile::kRows * run * Tile::kGroupDepth * columns;
+  // A task can round its own results if it has all columns that share a scale. That must leave enough tasks.
+  const bool passes =
+      rounded && groups == run &&
+      (bands % context.threads() == 0 || bands * columns >= 4 * context.threads() * rounded->together());
+  const i64 unit = passes ? rounded->together() / Tile::kWidth : 1, units = ceil_div(panels, unit);  // of panels
+  const i64 most_rows = ceil_div(tiles, bands) * Tile::kRows, band_work = most_rows * run * Tile::kGroupDepth * columns;
+  const i64 passing_panels = unit * greater<i64>(1, kPassingFloats / (most_rows * unit * Tile::kWidth));
   const i64 for_threads = lesser(ceil_div(8 * context.threads(), bands), ceil_div(band_work, kLeastTaskWork));
-  const i64 across = lesser(panels, greater(for_threads, ceil_div(band_work, kMostTaskWork))), tasks = bands * across;
-  auto first_panel = [&](i64 task) { return task % across * panels / across; };
+  const i64 across = lesser(units, greater(for_threads, ceil_div(band_work, kMostTaskWork))), tasks = bands * across;
+  auto first_panel = [&](i64 task) { return task % across * units / across * unit; };
   auto memory_of_panel = [&](i64 panel, i64 group) {
     const i64 words = tile.panel_words(lesser(run, groups - group));
     return Prefetch{reinterpret_cast<const char*>(b.at(panel, tile.panel_words(group))), words * i64(sizeof(Word))};
@@ -182,10 +205,11 @@ void multiply(const Step& step, Context& context, const Tile& tile = {}) {
 
   const bool expands = requires { &Tile::kLevels; } && rows >= kLeastExpandedRows;
   const i64 expanded_bytes = expands ? Int8Layout<true>::panel_words(run) * sizeof(Word) : 0;
-  context.parallel(tasks, expanded_bytes, [&](i64 task, char* scratch) {
+  const i64 passing_bytes = passes ? most_rows * passing_panels * Tile::kWidth * sizeof(float) : 0;
+  context.parallel(tasks, passing_bytes + expanded_bytes, [&](i64 task, char* scratch) {
     const i64 band = task / across, row = band * tiles / bands * Tile::kRows;
     const i64 end_row = lesser(rows, (band + 1) * tiles / bands * Tile::kRows);
-    const i64 first = first_panel(task), end = (task % across + 1) * panels / across;
+    const i64 first = first_panel(task), end = lesser(panels, (task % across + 1) * units / across * unit);
     const i64 thread = context.first_taker(task, tasks);
     const Prefetch after_task = context.first_taker(task + 1, tasks) == thread
                                     ? memory_of_panel(first_panel(task + 1), 0)
@@ -198,52 +222,65 @@ void multiply(const Step& step, Context& context, const Tile& tile = {}) {
         p.rows = end_row - row, p.columns = lesser<i64>(Tile::kWidth, columns - column),
         p.groups = lesser(run, groups - group);
         p.a = a.from(row, tile.row_words(group)), p.b = b.at(panel, tile.panel_words(group));
-        p.out = out.from(row, column);
+        // The columns that pass through the scratch with this panel.
+        const i64 left = passes ? column - (panel - first) % passing_panels * Tile::kWidth : 0;
+        const i64 right = lesser(columns, lesser(end * Tile::kWidth, left + passing_panels * Tile::kWidth));
+        float* const passing = reinterpret_cast<float*>(scratch);
+        p.out = passes ? Matrix<float>{passing + (column - left), right - left} : out.from(row, column);
         p.accumulates = group > 0;
         if (last && step[3]) p.bias = step[3].as<float>() + column;
-        if (last) p.activate = activate;
+        if (last && !passes) p.activate = activate;
         if (last && step[4])
           p.residual = Matrix<const float>{step[4].as<float>(), step[4].strides[0]}.from(row, column);
         p.prefetch = panel + 1 < end ? memory_of_panel(panel + 1, group)
                      : last          ? after_task
                                      : memory_of_panel(first, group + run);
-        multiply_panel(tile, p, expands ? scratch : nullptr);
+        multiply_panel(tile, p, expands ? scratch + passing_bytes : nullptr);
+        if (passes && column + p.columns == right)
+          finish_rounded(*rounded, activate, passing, row, left, p.rows, right - left);
       }
     }
   });
+  if (rounded && !passes) rounded->write_all(context, {out.data, columns});
 }
 
 template <bool Vnni>
-void multiply_blocks(const Step& step, Context& context, const BlockFormat& format) {
-  auto run = [&]<class Packed>(Packed) { multiply(step, context, BlockTile<Vnni, Packed>(format)); };
+void multiply_blocks(const Step& step, const RoundedRows* rounded, Context& context, const BlockFormat& format) {
+  auto run = [&]<class Packed>(Packed) { multiply(step, rounded, context, BlockTile<Vnni, Packed>(format)); };
   if (step.integer(2) % format.values || !IntegerCodes::choose(format.codes, run)) context.malformed();
+}
+
+void multiply_in_format(const Step& step, const RoundedRows* rounded, Context& context) {
+  const auto format = WeightFormat(step.integer(1));
+  const BlockFormat* blocks = block_format(format);
+#ifdef __AVX2__
+  if (context.has_vnni() && blocks) return multiply_blocks<true>(step, rounded, context, *blocks);
+  if (context.has_vnni() && format == WeightFormat::int16) {
+    // AMD's processors add on other units than they multiply on. Three rows in five keep both kinds busy.
+    if constexpr (kRegisters == 32) {
+      if (__builtin_cpu_is("amd")) return multiply<Int16Tile<true, 5, 0b10101>>(step, rounded, context);
+    }
+    return multiply<Int16Tile<true, 6, 0>>(step, rounded, context);
+  }
+  if (context.has_vnni() && format == WeightFormat::int8_vnni) return multiply<Int8Tile<true>>(step, rounded, context);
+  if (context.has_vnni() && format == WeightFormat::int4_vnni)
+    return multiply<Int8Tile<true, true>>(step, rounded, context);
+#endif
+  if (blocks) return multiply_blocks<false>(step, rounded, context, *blocks);
+  if (format == WeightFormat::int16) return multiply<Int16Tile<false, 4, 0b1111>>(step, rounded, context);
+  if (format == WeightFormat::int8) return multiply<Int8Tile<false>>(step, rounded, context);
+  if (format == WeightFormat::int4) return multiply<Int8Tile<false, true>>(step, rounded, context);
+  context.malformed();
 }
 
 }  // namespace
 
 // out [M, N] <- a [M, words], b [panels, words], bias? [N], residual? [M, N], next?; activation, format, depth
 // `quantize` makes a and b, or for a block format `quantize_groups` and `pack_blocks`. `next` is the packed b of the
-// next product, which is only fetched.
+// next product, which is only fetched. With no residual it can round its rows, as rounded_rows.h says.
 void integer_matmul(const Step& step, Context& context) {
-  const auto format = WeightFormat(step.integer(1));
-  const BlockFormat* blocks = block_format(format);
-#ifdef __AVX2__
-  if (context.has_vnni() && blocks) return multiply_blocks<true>(step, context, *blocks);
-  if (context.has_vnni() && format == WeightFormat::int16) {
-    // AMD's processors add on other units than they multiply on. Three rows in five keep both kinds busy.
-    if constexpr (kRegisters == 32) {
-      if (__builtin_cpu_is("amd")) return multiply<Int16Tile<true, 5, 0b10101>>(step, context);
-    }
-    return multiply<Int16Tile<true, 6, 0>>(step, context);
-  }
-  if (context.has_vnni() && format == WeightFormat::int8_vnni) return multiply<Int8Tile<true>>(step, context);
-  if (context.has_vnni() && format == WeightFormat::int4_vnni) return multiply<Int8Tile<true, true>>(step, context);
-#endif
-  if (blocks) return multiply_blocks<false>(step, context, *blocks);
-  if (format == WeightFormat::int16) return multiply<Int16Tile<false, 4, 0b1111>>(step, context);
-  if (format == WeightFormat::int8) return multiply<Int8Tile<false>>(step, context);
-  if (format == WeightFormat::int4) return multiply<Int8Tile<false, true>>(step, context);
-  context.malformed();
+  with_rounded_rows(step, 1, columns_of_output,
+                    [&](const Step& own, const RoundedRows* rounded) { multiply_in_format(own, rounded, context); });
 }
 
 }  // namespace opserve::ISA

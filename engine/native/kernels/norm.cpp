@@ -1,6 +1,7 @@
 // Layer norm and RMS norm over dense rows, and their gradient.
 #include "functions.h"
 #include "loop.h"
+#include "rounded_rows.h"
 
 namespace opserve::ISA {
 namespace {
@@ -107,16 +108,24 @@ class Normalizer {
   const bool centered_;
 };
 
+INLINE void write_until_stopped(const RoundedRows& rounded, i64 first, const float* x, i64 rows, i64 size,
+                                Context& context) {
+  until_stopped(context, size, kCheckpointElements,
+                [&](i64 begin, i64 end) INLINED { rounded.write(first, begin, {x + begin, size}, rows, end - begin); });
+}
+
 template <class T>
-void normalize_rows(const Step& step, i64 begin, i64 end, Context& context) {
+void normalize_rows(const Step& step, const RoundedRows* rounded, i64 begin, i64 end, Context& context) {
   using V = Vec<T>;
   const i64 size = step[1].shape[1];
   const Normalizer<T> normalizer(step, size, context);
   const T *gain = step[2].as<T>(), *bias = step[3].as<T>(), *residual = step[4].as<T>();
+  const bool keeps = !rounded || step.integer(2);
   for (i64 first = begin, group = normalizer.group(); first < end; first += group) {
     const int count = lesser(group, end - first);
     const T* x = step[1].as<T>() + first * size;
-    T* out = step[0].as<T>() + first * size;
+    // Rows that are only rounded all pass through the same memory, which stays in cache.
+    T *const results = step[0].as<T>() + (keeps ? first : begin) * size, *out = results;
     const T* next = x + count * size;
     if (residual) {
       sweep_until_stopped<T>(context, count * size,
@@ -132,7 +141,7 @@ void normalize_rows(const Step& step, i64 begin, i64 end, Context& context) {
       auto write = [&](const auto& finish) INLINED {
         sweep_until_stopped<T>(context, size, [&](auto at) INLINED {
           __builtin_prefetch(next + at.at, 0, 2);
-          __builtin_prefetch(out + count * size + at.at, 0, 2);
+          __builtin_prefetch(out + keeps * count * size + at.at, 0, 2);
           at.put(out, finish(at, own.normalized(at.get(source))));
         });
       };
@@ -141,6 +150,9 @@ void normalize_rows(const Step& step, i64 begin, i64 end, Context& context) {
       } else {
         write([&](auto at, V y) INLINED { return gain ? y * at.get(gain) : bias ? y + at.get(bias) : y; });
       }
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      if (rounded) write_until_stopped(*rounded, first, results, count, size, context);
     }
   }
 }
@@ -186,20 +198,28 @@ void backward_rows(const Step& step, i64 part, i64 begin, i64 end, Context& cont
   });
 }
 
-}  // namespace
-
-// out <- x [rows, size], gain? [size], bias? [size], residual? [rows, size]; epsilon, centered
-void norm(const Step& step, Context& context) {
+void normalize(const Step& step, const RoundedRows* rounded, Context& context) {
   const Operand& x = step[1];
   if (x.rank != 2 || !x.is_dense()) return context.malformed();
   const i64 rows = x.shape[0], size = x.shape[1];
+  if (rounded && (x.dtype != DType::f32 || !rounded->fit(rows))) return context.malformed();
   if (!step[0].fits_densely(x.dtype, rows, size) || !step[2].fits_densely(x.dtype, size) ||
       !step[3].fits_densely(x.dtype, size) || !step[4].fits_densely(x.dtype, rows, size)) {
     return context.malformed();
   }
   with_float_type(x.dtype, context, [&]<class T>(T) {
-    context.parallel_ranges(rows, size, [&](i64 begin, i64 end) { normalize_rows<T>(step, begin, end, context); });
+    context.parallel_ranges(rows, size,
+                            [&](i64 begin, i64 end) { normalize_rows<T>(step, rounded, begin, end, context); });
   });
+}
+
+}  // namespace
+
+// out <- x [rows, size], gain? [size], bias? [size], residual? [rows, size]; epsilon, centered, whether `out` is needed
+// beside the rounded rows that rounded_rows.h adds
+void norm(const Step& step, Context& context) {
+  with_rounded_rows(step, 1, columns_of_output,
+                    [&](const Step& own, const RoundedRows* rounded) { normalize(own, rounded, context); });
 }
 
 // d_x, d_gain? [parts, size], d_bias? [parts, size] <- x [rows, size], gain? [size], grad; epsilon, centered, parts

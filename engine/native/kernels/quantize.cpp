@@ -5,7 +5,8 @@
 // but for the scales that int4 searches for.
 #include "functions.h"
 #include "halves.h"
-#include "quantized.h"
+#include "integer_tile.h"
+#include "rounded_rows.h"
 #include "rounding.h"
 #include "rows.h"
 
@@ -79,10 +80,17 @@ struct Int8Block : Int8Layout<Vnni> {
 
   template <bool Weights>
   static void quantize(Word* block, const float* x, int groups) {
+    quantize_apart<Weights>({block, L::row_words(1)}, {x, L::kGroupDepth}, groups);
+  }
+
+  // Each group is a row of x and of `to`.
+  template <bool Weights>
+  static void quantize_apart(Matrix<Word> to, Matrix<const float> x, int groups) {
     Group rotated[kBlockGroups];
     F32 units = splat(1.f);
     I32 largest = rotate_all(rotated, x, groups);
-    if (max_across(~is_ordinary(largest) & 1)[0]) largest = rotate_unusual(rotated, x, groups, largest, units);
+    if (max_across(~is_ordinary(largest) & 1)[0]) [[unlikely]]
+      largest = rotate_unusual(rotated, x, groups, largest, units);
 
     F32 scale = F32(largest) * (1 / kMostElement);
     if constexpr (!Vnni) scale = max(scale, least_scale_for_16_bit_sums<Weights>(rotated, groups));
@@ -100,9 +108,9 @@ struct Int8Block : Int8Layout<Vnni> {
           bytes += U32(rotated[group][i * kWordVectors + v] * factors[group] + (kRounder + 128)) << 8 * i;
         }
         add_by_chain(own, v, U32(multiply_bytes(bytes, U32{} + 0x01010101)));
-        store(block + L::row_words(group) + v * kFloats, Weights ? bytes : bytes ^ 0x80808080);
+        store(to.at(group) + v * kFloats, Weights ? bytes : bytes ^ 0x80808080);
       }
-      block[L::row_words(group) + L::kScale] = bits_of(scale[group]);
+      to.at(group)[L::kScale] = bits_of(scale[group]);
       UNROLL for (int chain = 0; chain < L::kChains; ++chain) sums[chain][group] = own[chain];
     }
     UNROLL for (int chain = 0; chain < L::kChains; ++chain) {
@@ -111,7 +119,7 @@ struct Int8Block : Int8Layout<Vnni> {
       const U32 halves = sum_each(sums[chain]), whole = (halves & 0xffff) + (halves >> 16) - 128 * L::kGroupDepth;
       const U32 corrections = Vnni ? -whole << 7 : U32(-U16(halves) << 7);
       for (int group = 0; group < groups; ++group) {
-        block[L::row_words(group) + L::kCorrections + chain] = corrections[group];
+        to.at(group)[L::kCorrections + chain] = corrections[group];
       }
     }
   }
@@ -131,9 +139,7 @@ struct Int8Block : Int8Layout<Vnni> {
 
   template <class V>
   INLINE static void clear_past(V* lanes, int groups) {
-    UNROLL for (int group = 1; group < kBlockGroups; ++group) {
-      if (group >= groups) lanes[group] = V{};
-    }
+    for (int group = groups; group < kBlockGroups; ++group) lanes[group] = pinned(V{});
   }
 
   // Adds each lane of the v'th vector of a group's words to the sum of the chain that the word is in.
@@ -143,13 +149,15 @@ struct Int8Block : Int8Layout<Vnni> {
     UNROLL for (int chain = 0; chain < L::kChains; ++chain) sums[chain] += chains == chain ? terms : V{};
   }
 
+  // One stage at a time for all vectors, since a processor cannot look far enough ahead to overlap their long chains.
   template <int Apart = kFloats / 2>
-  INLINE static F32 butterflies_within(F32 x) {
-    if constexpr (Apart == 0) {
-      return x;
-    } else {
+  INLINE static void butterflies_within(Group& x) {
+    if constexpr (Apart > 0) {
       const F32 signs = lane_numbers<float>() & Apart ? splat(-1.f) : splat(1.f);
-      return butterflies_within<Apart / 2>(fma(x, signs, shuffle<[](int lane) { return lane ^ Apart; }>(x, x)));
+      repeat<kGroupVectors>([&](int v) INLINED {
+        x[v] = pinned(fma(x[v], signs, shuffle<[](int lane) { return lane ^ Apart; }>(x[v], x[v])));
+      });
+      butterflies_within<Apart / 2>(x);
     }
   }
 
@@ -165,29 +173,29 @@ struct Int8Block : Int8Layout<Vnni> {
         x[v] = sum, x[v + apart] = difference;
       }
     }
-    I32 largest = {};
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) largest =
-        max(largest, magnitude_bits(rotated[v] = butterflies_within(x[v])));
+    butterflies_within(x);
+    I32 largest = magnitude_bits(rotated[0] = x[0]);
+    UNROLL for (int v = 1; v < kGroupVectors; ++v) largest = max(largest, magnitude_bits(rotated[v] = x[v]));
     return largest;
   }
 
   // Gives the largest of each group.
-  INLINE static I32 rotate_all(Group* rotated, const float* x, int groups) {
+  INLINE static I32 rotate_all(Group* rotated, Matrix<const float> x, int groups) {
     I32 largest[kBlockGroups];
     _Pragma("GCC unroll 2") for (int group = 0; group < groups; ++group) {
-      largest[group] = rotate(rotated[group], x + group * L::kGroupDepth);
+      largest[group] = rotate(rotated[group], x.at(group));
     }
     clear_past(largest, groups);
     return max_each(largest);
   }
 
   // Does again just the groups that are not ordinary, as the others may belong to other rows.
-  __attribute__((noinline)) static I32 rotate_unusual(Group* rotated, const float* x, int groups, I32 largest,
+  __attribute__((noinline)) static I32 rotate_unusual(Group* rotated, Matrix<const float> x, int groups, I32 largest,
                                                       F32& units) {
     for (int group = 0; group < groups; ++group) {
       if (is_ordinary(largest[group])) continue;
       alignas(kCacheLine) float copy[L::kGroupDepth];
-      units[group] = make_ordinary(copy, x + group * L::kGroupDepth, L::kGroupDepth);
+      units[group] = make_ordinary(copy, x.at(group), L::kGroupDepth);
       largest[group] = max_across(rotate(rotated[group], copy))[0];
     }
     return largest;
@@ -229,8 +237,9 @@ struct Int4Block : Int8Block<true> {
   static void quantize(Word* block, const float* x, int groups) {
     Group rotated[B::kBlockGroups];
     F32 units = splat(1.f);
-    I32 largest = B::rotate_all(rotated, x, groups);
-    if (max_across(~is_ordinary(largest) & 1)[0]) largest = B::rotate_unusual(rotated, x, groups, largest, units);
+    const Matrix<const float> rows = {x, L::kGroupDepth};
+    I32 largest = B::rotate_all(rotated, rows, groups);
+    if (max_across(~is_ordinary(largest) & 1)[0]) largest = B::rotate_unusual(rotated, rows, groups, largest, units);
     for (int group = 0; group < groups; ++group, block += L::row_words(1)) {
       const float scale = largest[group] ? best_scale(rotated[group], F32(largest)[group]) : 0;
       const F32 factor = inverse(splat(scale));
@@ -285,7 +294,7 @@ struct Int4Block : Int8Block<true> {
 };
 
 // Quantizes up to a block of a row of x, from `k` on, each element times its factor if there are any.
-template <class Block, bool Weights>
+template <class Block>
 void quantize_block(Word* block, const Operand& x, const Operand& factors, i64 row, i64 k) {
   const int depth = lesser<i64>(Block::kBlockDepth, x.shape[1] - k), groups = ceil_div(depth, Block::kGroupDepth);
   const char* from = x.data + (row * x.strides[0] + k * x.strides[1]) * size_of(x.dtype);
@@ -299,31 +308,65 @@ void quantize_block(Word* block, const Operand& x, const Operand& factors, i64 r
     sweep<float>(depth, [&](auto at) INLINED { at.put(copy, at.get(values) * at.get(factors.as<float>() + k)); });
     values = copy;
   }
-  Block::template quantize<Weights>(block, values, groups);
+  Block::template quantize<true>(block, values, groups);
 }
 
+// Some rows of activations, or the same columns of each.
+struct Part {
+  Matrix<Word> to;
+  Matrix<const float> x;
+  const float* factors;
+  i64 rows, columns;
+
+  // Copies `count` elements times their factors, and then zeros up to `padded`.
+  INLINE void copy(float* room, i64 row, i64 column, int count, int padded) const {
+    const float* from = x.at(row) + column;
+    for (int at = count / kFloats * kFloats; at < padded; at += kFloats) store(room + at, pinned(F32{}));
+    sweep<float>(count, [&](auto at) INLINED {
+      store(room + at.at, factors ? at.get(from) * at.get(factors + column) : at.get(from));
+    });
+  }
+};
+
+// Walks along each row.
 template <class Block>
-void quantize_rows(const Operand& out, const Operand& x, const Operand& factors, Context& context) {
-  const i64 depth = x.shape[1], words = Block::row_words(ceil_div(depth, Block::kGroupDepth));
-  const i64 blocks = ceil_div(depth, Block::kBlockDepth);
-  context.parallel_ranges(x.shape[0] * blocks, lesser<i64>(depth, Block::kBlockDepth), [&](i64 begin, i64 end) {
-    for (i64 row = begin / blocks, block = begin % blocks; begin < end; ++begin) {
-      Word* to = out.as<Word>() + row * words + block * Block::row_words(Block::kBlockGroups);
-      quantize_block<Block, false>(to, x, factors, row, block * Block::kBlockDepth);
-      if (++block == blocks) block = 0, ++row;
+void round_along(const Part& part) {
+  alignas(kCacheLine) float room[Block::kBlockDepth];
+  for (i64 row = 0; row < part.rows; ++row) {
+    Word* to = part.to.at(row);
+    for (i64 column = 0; column < part.columns;
+         column += Block::kBlockDepth, to += Block::row_words(Block::kBlockGroups)) {
+      const int count = lesser<i64>(Block::kBlockDepth, part.columns - column),
+                groups = ceil_div(count, Block::kGroupDepth);
+      const bool copies = part.factors || count % Block::kGroupDepth;
+      if (copies) part.copy(room, row, column, count, groups * Block::kGroupDepth);
+      Block::template quantize<false>(to, copies ? room : part.x.at(row) + column, groups);
     }
-  });
+  }
 }
 
+// int8's groups share nothing, so a block is filled with whichever lie evenly apart.
 template <class Block>
-void quantize_activations(const Operand& out, const Operand& x, const Operand& factors, Context& context) {
-  const i64 words = Block::row_words(ceil_div(x.shape[1], Block::kGroupDepth));
-  if (!out.fits_densely(DType::i32, x.shape[0], words)) return context.malformed();
-  // int8's groups share nothing, so rows that follow each other are taken as one, which fills its blocks.
-  const bool joins =
-      !std::is_same_v<Block, Int16Block> && !factors && x.is_dense() && x.shape[1] % Block::kGroupDepth == 0;
-  const i64 shape[] = {1, x.count()};
-  quantize_rows<Block>(out, joins ? Operand{x.data, x.dtype, 2, shape, x.strides} : x, factors, context);
+void round_groups(const Part& part) {
+  constexpr int kDepth = Block::kGroupDepth;
+  const i64 groups = ceil_div(part.columns, kDepth);
+  if (!part.factors && part.x.row_stride == groups * kDepth && part.columns == groups * kDepth &&
+      part.to.row_stride == Block::row_words(groups)) {
+    return round_along<Block>({part.to, part.x, nullptr, 1, part.rows * part.columns});
+  }
+  if (groups >= lesser<i64>(part.rows, Block::kBlockGroups)) return round_along<Block>(part);
+  alignas(kCacheLine) float room[Block::kBlockDepth];
+  for (i64 row = 0; row < part.rows; row += Block::kBlockGroups) {
+    const int rows = lesser<i64>(Block::kBlockGroups, part.rows - row);
+    for (i64 column = 0; column < part.columns; column += kDepth) {
+      const int count = lesser<i64>(kDepth, part.columns - column);
+      const bool copies = part.factors || count < kDepth;
+      for (int r = 0; copies && r < rows; ++r) part.copy(room + r * kDepth, row + r, column, count, kDepth);
+      Block::template quantize_apart<false>(part.to.from(row, Block::row_words(column / kDepth)),
+                                            copies ? Matrix<const float>{room, kDepth} : part.x.from(row, column),
+                                            rows);
+    }
+  }
 }
 
 template <class Block>
@@ -337,14 +380,56 @@ void quantize_weights(const Operand& out, const Operand& x, const Operand& facto
     for (int column = 0; column < Block::kWidth; ++column) {
       alignas(kCacheLine) Word block[Block::row_words(Block::kBlockGroups)];
       // The last panel is filled up with its last column, whose results nothing stores.
-      quantize_block<Block, true>(block, x, factors, lesser(panel * Block::kWidth + column, x.shape[0] - 1),
-                                  first * Block::kGroupDepth);
+      quantize_block<Block>(block, x, factors, lesser(panel * Block::kWidth + column, x.shape[0] - 1),
+                            first * Block::kGroupDepth);
       Block::place_in_panel(to, column, block, lesser<i64>(Block::kBlockGroups, groups - first));
     }
   });
 }
 
 }  // namespace
+
+RoundedRows::RoundedRows(const Operand& words, const Operand& factors, WeightFormat format, i64 depth)
+    : words_(words), factors_(factors), format_(format), depth_(depth) {
+  if (format == WeightFormat::int16) together_ = Int16Layout::kBlockDepth;
+  if (format == WeightFormat::int8 || format == WeightFormat::int8_vnni) together_ = Int8Layout<true>::kGroupDepth;
+  if (together_) row_words_ = sizes_of(format, depth).row_words;
+}
+
+bool RoundedRows::fit(i64 rows) const {
+  return together_ && depth_ > 0 && words_ && words_.fits_densely(DType::i32, rows, row_words_) &&
+         factors_.fits_densely(DType::f32, depth_);
+}
+
+void RoundedRows::write(i64 row, i64 column, const Matrix<const float>& x, i64 rows, i64 columns) const {
+  auto part = [&]<class Block>(Block) {
+    const Matrix<Word> words = {words_.as<Word>(), row_words_};
+    const float* factors = factors_ ? factors_.as<float>() + column : nullptr;
+    return Part{words.from(row, Block::row_words(column / Block::kGroupDepth)), x, factors, rows, columns};
+  };
+  if (format_ == WeightFormat::int16) return round_along<Int16Block>(part(Int16Block()));
+  if (format_ == WeightFormat::int8) return round_groups<Int8Block<false>>(part(Int8Block<false>()));
+  round_groups<Int8Block<true>>(part(Int8Block<true>()));
+}
+
+void RoundedRows::write_all(Context& context, const Matrix<const float>& x, const Matrix<const float>& other) const {
+  // Pieces of about this many elements stay in L1: a few short rows, or part of a long one.
+  constexpr i64 kPiece = 4096;
+  const i64 rows = words_.shape[0], width = lesser(depth_, kPiece), height = kPiece / width;
+  const i64 across = ceil_div(depth_, width);
+  context.parallel_ranges(rows * across, width, [&](i64 begin, i64 end) {
+    alignas(kCacheLine) float products[kPiece];
+    for (i64 count; begin < end; begin += count) {
+      const i64 row = begin / across, column = begin % across * width, columns = lesser(width, depth_ - column);
+      count = lesser(height, end - begin);
+      for (i64 r = 0; other.data && r < count; ++r) {
+        const float *left = x.at(row + r, column), *right = other.at(row + r, column);
+        sweep<float>(columns, [&](auto at) INLINED { at.put(products + r * width, at.get(left) * at.get(right)); });
+      }
+      write(row, column, other.data ? Matrix<const float>{products, width} : x.from(row, column), count, columns);
+    }
+  });
+}
 
 void dequantize_int16(float* to, const Word* panel, i64 k, i64 depth) {
   using L = Int16Layout;
@@ -363,19 +448,28 @@ void dequantize_int16(float* to, const Word* panel, i64 k, i64 depth) {
   }
 }
 
-// out [rows, words], or for weights [panels, words] <- x [rows, K], in float32 or halves, factors? [K]; format, whether
-// x is weights. The activations of int4 are those of int8.
+// out [rows, words], or for weights [panels, words] <- x [rows, K], factors? [K], other? [rows, K]; format, whether x
+// is weights. Weights may be halves, with any strides. Activations are first multiplied by `other`, and those of int4
+// are those of int8.
 void quantize(const Step& step, Context& context) {
-  auto run = [&]<class Block>(Block) {
-    (step.integer(1) ? quantize_weights<Block> : quantize_activations<Block>)(step[0], step[1], step[2], context);
-  };
-  if (step[1].rank != 2 || !step[2].fits_densely(DType::f32, step[1].shape[1])) return context.malformed();
-  switch (WeightFormat(step.integer(0))) {
-    case WeightFormat::int16: return run(Int16Block());
-    case WeightFormat::int8: return run(Int8Block<false>());
-    case WeightFormat::int8_vnni: return run(Int8Block<true>());
+  const Operand &out = step[0], &x = step[1], &factors = step[2], &other = step[3];
+  const auto format = WeightFormat(step.integer(0));
+  if (x.rank != 2 || !factors.fits_densely(DType::f32, x.shape[1])) return context.malformed();
+  if (!step.integer(1)) {
+    const RoundedRows rows(out, factors, format, x.shape[1]);
+    auto is_rows = [&](const Operand& y) {
+      return !y || (y.fits(DType::f32, x.shape[0], x.shape[1]) && y.strides[1] == 1);
+    };
+    auto matrix = [](const Operand& y) { return Matrix<const float>{y.as<float>(), y ? y.strides[0] : 0}; };
+    const bool fits = rows.fit(x.shape[0]) && is_rows(x) && is_rows(other);
+    return fits ? rows.write_all(context, matrix(x), matrix(other)) : context.malformed();
+  }
+  switch (format) {
+    case WeightFormat::int16: return quantize_weights<Int16Block>(out, x, factors, context);
+    case WeightFormat::int8: return quantize_weights<Int8Block<false>>(out, x, factors, context);
+    case WeightFormat::int8_vnni: return quantize_weights<Int8Block<true>>(out, x, factors, context);
     case WeightFormat::int4:
-    case WeightFormat::int4_vnni: return quantize_weights<Int4Block>(step[0], step[1], step[2], context);
+    case WeightFormat::int4_vnni: return quantize_weights<Int4Block>(out, x, factors, context);
     default: return context.malformed();
   }
 }

@@ -22,6 +22,7 @@ from .experts import as_plain_products, group_by_expert
 from .passes import fuse
 from .precisions import choose_formats
 from .program import CpuPlan, CpuProgram
+from .rounded_rows import round_rows_early
 from .state import CpuState
 
 
@@ -50,11 +51,12 @@ class CpuBackend:
     ) -> CpuProgram:
         # int16's weights are smaller anywhere, and with no precision half-precision weights keep their size.
         allowed = precision if precision in (None, "int16") else self.precision(precision)
-        exact = with_biased_keys(results, allowed, self.folder) if allowed == "bfloat16" else set()
+        exact = with_biased_keys(results, allowed, self.folder) if allowed not in (None, "float32") else set()
         exact |= routers(schedule(results))
         results = multiply_blocks(fuse(fuse_rotations(widen(as_plain_products(results)))), allowed, self._runtime)
         results = choose_formats(results, allowed, exact, self._runtime, self.has_int16, calibration)
-        return CpuProgram(round_in_place(self.folder.fold(group_by_expert(results))), self._runtime, self._limits)
+        results = round_rows_early(round_in_place(self.folder.fold(group_by_expert(results))))
+        return CpuProgram(results, self._runtime, self._limits)
 
     def precision(self, wanted: str | None) -> str:
         runs = {"bfloat16": self.has_bfloat16, "int16": self.has_int16, "int8": True, "int4": True}

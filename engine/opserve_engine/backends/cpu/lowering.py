@@ -20,9 +20,10 @@ from ...ops.scatter import SCATTER
 from ..fusions import ADD_NORM, ROTARY
 from .blocks import DEQUANTIZE_IN_EACH_CALL, PACK_BLOCKS, QUANTIZE_GROUPS
 from .passes import FUSED_MATMUL
-from .precisions import FORMAT_NUMBERS, INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS
+from .precisions import FORMAT_NUMBERS, INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS, ROUNDINGS
 from .registry import LOWERINGS as LOWERINGS
 from .registry import lowers
+from .rounded_rows import HEADS_TOGETHER, MULTIPLY_QUANTIZE, round_in_latest_step
 from .steps import Steps, rows_of
 from .views import View
 
@@ -161,17 +162,17 @@ def _integer_matmul(steps: Steps, node: Node) -> None:
     inputs = [steps.dense(a, rows_of(a)), steps.dense(b), bias and steps.dense(bias), added and steps.as_rows(added)]
     out = steps.allocate(node.out, rows_of(node.out))
     steps.call("integer_matmul", [out], inputs, *_product_parameters(node), node.attrs["depth"])
+    round_in_latest_step(steps, node)
     steps.fetch_early(inputs[1])
 
 
-@lowers(QUANTIZE, QUANTIZE_WEIGHTS)
+@lowers(QUANTIZE, MULTIPLY_QUANTIZE, QUANTIZE_WEIGHTS)
 def _quantize(steps: Steps, node: Node) -> None:
-    x, is_weight = steps.view(node.inputs[0]), node.primitive is QUANTIZE_WEIGHTS
-    lines = x.permuted((1, 0)) if is_weight else steps.as_rows(x)
+    (x, factors, *other), is_weight = node.inputs, node.primitive is QUANTIZE_WEIGHTS
+    lines = [steps.view(y).permuted((1, 0)) if is_weight else steps.as_rows(steps.view(y)) for y in (x, *other)]
+    inputs = [lines[0], steps.optional(factors), *lines[1:]]
     out = steps.allocate(node.out, rows_of(node.out))
-    steps.call(
-        "quantize", [out], [lines, steps.optional(node.inputs[1])], FORMAT_NUMBERS[node.attrs["format"]], is_weight
-    )
+    steps.call("quantize", [out], inputs, FORMAT_NUMBERS[node.attrs["format"]], is_weight)
 
 
 @lowers(QUANTIZE_GROUPS)
@@ -206,7 +207,9 @@ def _norm(steps: Steps, node: Node) -> None:
     rows = rows_of(x)
     inputs = [steps.dense(x, rows), gain and steps.dense(gain), bias and steps.dense(bias)]
     inputs += [steps.dense(value, rows) for value in residual]
-    steps.call("norm", [steps.allocate(node.out, rows)], inputs, float(node.attrs["epsilon"]), node.attrs["centered"])
+    parameters = float(node.attrs["epsilon"]), node.attrs["centered"], steps.used(node.out)
+    steps.call("norm", [steps.allocate(node.out, rows)], inputs, *parameters)
+    round_in_latest_step(steps, node)
 
 
 def _in_parts(steps: Steps, value: Value, parts: Dim) -> View:
@@ -244,23 +247,23 @@ def _attention_arguments(steps: Steps, node: Node) -> tuple[list[View | None], l
 
     inputs = [*map(steps.view, (q, k, v)), by_pair(mask), by_pair(key_mask), steps.optional(key_lengths), by_pair(bias)]
     scale = math.nan if attrs["scale"] is None else float(attrs["scale"])
-    return inputs, [scale, float(attrs["softcap"]), attrs["left"], attrs["right"], attrs["bottom_right"]]
+    window = attrs["left"], attrs["right"], attrs["bottom_right"]
+    return inputs, [scale, float(attrs["softcap"]), *window, ROUNDINGS.index(attrs.get("rounding"))]
 
 
-@lowers(ATTENTION)
+@lowers(ATTENTION, SEGMENTED_ATTENTION)
 def _attention(steps: Steps, node: Node) -> None:
     inputs, parameters = _attention_arguments(steps, node)
-    out, *extras = node.outputs
-    outputs = [steps.allocate_for_reader(value) if steps.used(value) else None for value in extras]
-    steps.call("attention", [steps.allocate_for_reader(out), *outputs], inputs, *parameters, "bfloat16" in node.attrs)
-
-
-@lowers(SEGMENTED_ATTENTION)
-def _segmented_attention(steps: Steps, node: Node) -> None:
-    inputs, parameters = _attention_arguments(steps, node)
-    inputs.append(steps.dense(node.inputs[7]))
-    outputs = [steps.allocate_for_reader(node.out), None, None]
-    steps.call("attention", outputs, inputs, *parameters, "bfloat16" in node.attrs, node.attrs["longest"])
+    inputs += [steps.dense(segments) for segments in node.inputs[7:]]
+    outputs: list[View | None] = [None] * 3
+    if "rounds_for" in node.attrs:
+        rows = steps.scratch(node.out.dtype, tuple(node.out.shape[axis] for axis in HEADS_TOGETHER))
+        outputs[0] = rows.permuted(HEADS_TOGETHER)
+    else:
+        for index, value in enumerate(node.outputs):
+            outputs[index] = steps.allocate_for_reader(value) if index == 0 or steps.used(value) else None
+    steps.call("attention", outputs, inputs, *parameters, node.attrs.get("longest", 0))
+    round_in_latest_step(steps, node)
 
 
 @lowers(ATTENTION_BACKWARD)

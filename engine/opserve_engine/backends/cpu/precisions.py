@@ -11,7 +11,7 @@ from ...compiler.packing import SEGMENTED_ATTENTION
 from ...compiler.rewrite import Uses, rewrite
 from ...core.ir import Node, Primitive, Value, schedule
 from ...core.origin import Origin
-from ...core.sizes import fixed
+from ...core.sizes import Shape, fixed
 from ...core.tensors import DTYPES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
@@ -27,6 +27,9 @@ QUANTIZE = Primitive("quantize", flops=lambda node: 8 * node.inputs[0].count)
 QUANTIZE_WEIGHTS = Primitive("quantize_weights", flops=QUANTIZE.flops)
 # FUSED_MATMUL of what those two make, over this `depth`.
 INTEGER_MATMUL = Primitive("matmul", flops=lambda node: node.out.count * (2 * node.attrs["depth"]))
+
+# What an attention may multiply in, by the number that its kernel is given.
+ROUNDINGS = (None, "bfloat16", "int16", "int8")
 
 _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION)
 
@@ -44,7 +47,8 @@ def choose_formats(
     constants, sources = constant_results(nodes)
     quantized_once = cache(_quantized)
     # A gradient recomputes attention's weights in float32, and they must be the same.
-    rounds_attention = precision == "bfloat16" and not any(node.primitive is ATTENTION_BACKWARD for node in nodes)
+    has_gradient = any(node.primitive is ATTENTION_BACKWARD for node in nodes)
+    rounding = None if has_gradient else _rounding_of_attention(precision, runtime, has_int16)
 
     def in_integers(node: Node, wanted: str) -> Value:
         a, b, *rest = node.inputs
@@ -66,8 +70,8 @@ def choose_formats(
     def product(node: Node, is_weight: bool, wanted: str | None) -> Value | None:
         a, b, *rest = node.inputs
         width = runtime.panel_bytes // DTYPES[a.dtype].itemsize
-        is_large = all(not isinstance(dim, int) or dim >= SMALLEST_SIDE for dim in b.shape[-2:])
-        allowed = wanted if a.dtype == "float32" and is_large and node.origin not in exact else "float32"
+        rounds_any = a.dtype == "float32" and _is_large(b.shape[-2:]) and node.origin not in exact
+        allowed = wanted if rounds_any else "float32"
         if is_weight and allowed in ("int16", "int8", "int4"):
             return in_integers(node, allowed)
         rounds = allowed == "bfloat16"
@@ -84,11 +88,33 @@ def choose_formats(
     decisions = (decide(node.inputs[1]) for node in nodes if _is_undecided(node))
 
     def rule(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
-        if node.primitive in _ATTENTIONS and rounds_attention and node.out.dtype == "float32":
-            return None if node.origin in exact else node.with_inputs(node.inputs, bfloat16=True).outputs
+        if node.primitive in _ATTENTIONS and rounding and node.out.dtype == "float32":
+            rounds = node.origin not in exact and (rounding == "bfloat16" or _suits_integers(node, uses))
+            return node.with_inputs(node.inputs, rounding=rounding).outputs if rounds else None
         return product(node, *next(decisions)) if _is_undecided(node) else None
 
     return rewrite(results, rule)
+
+
+def _rounding_of_attention(precision: str | None, runtime: Runtime, has_int16: bool) -> str | None:
+    if precision not in ("int16", "int8", "int4"):
+        return precision if precision == "bfloat16" else None
+    if has_int16 and runtime.has_vnni:
+        return "int16" if precision == "int16" else "int8"
+    # Without VNNI a multiply and an add take two instructions, which AVX-512 has too few units to overlap.
+    return "int16" if has_int16 and runtime.panel_bytes < 256 else None
+
+
+def _suits_integers(attention: Node, uses: Uses) -> bool:
+    """Whether rounding the keys and the values repays itself, and nothing asks for the weights."""
+    q, k, v, *_ = attention.inputs
+    is_one_query = q.shape[2] == 1 and k.shape[2] != 1
+    is_large = not is_one_query and _is_large((q.shape[3], v.shape[3]))
+    return is_large and not any(uses[extra] for extra in attention.outputs[1:])
+
+
+def _is_large(sides: Shape) -> bool:
+    return all(not isinstance(side, int) or side >= SMALLEST_SIDE for side in sides)
 
 
 def _is_undecided(node: Node) -> bool:
@@ -116,5 +142,5 @@ def precision_of(node: Node) -> str | None:
         widens = node.attrs["format"] in BLOCK_FORMATS and node.inputs[0].dtype == node.out.dtype
         return node.out.dtype if widens else WEIGHT_FORMATS[node.attrs["format"]] or node.out.dtype
     if node.primitive in (*_ATTENTIONS, ATTENTION_BACKWARD):
-        return "bfloat16" if "bfloat16" in node.attrs else node.out.dtype
+        return node.attrs.get("rounding") or node.out.dtype
     return None
