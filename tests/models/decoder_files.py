@@ -1,4 +1,4 @@
-"""The GGUF files of the models in decoders.py, with the keys, names and layouts that llama.cpp's converter gives them."""
+"""The GGUF files of the models in decoders.py, with the keys, names and layouts of llama.cpp's converter."""
 
 import json
 import math
