@@ -18,6 +18,7 @@ from . import (
     gguf_files,
     growth,
     integers,
+    interfaces,
     large_model,
     libraries,
     memory,
@@ -41,6 +42,7 @@ TABLES = [
     "accuracy",
     "large-model",
     "serving",
+    "interfaces",
     "memory",
     "growth",
 ]
@@ -158,6 +160,11 @@ def main() -> None:
         rows = compare_servers([each for each in SERVING if is_chosen(each.name)], threads, few_rounds)
         names = ["opserve", "mosec", "mosec, batching", "FastAPI"]
         charted["Serving"] = print_table("Serving, in requests a second", names, rows, per_second=True)
+    if "interfaces" in args.tables:
+        features = [each for each in interfaces.FEATURES if is_chosen(each.name)]
+        print_listing(
+            "Every interface, in ms", interfaces.COLUMNS, interfaces.through_each(features, threads, few_rounds)
+        )
     if "memory" in args.tables:
         print_listing("Memory", memory.COLUMNS, memory.large_calls(threads, few_rounds))
     if "growth" in args.tables:

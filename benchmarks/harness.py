@@ -5,7 +5,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -141,7 +141,7 @@ def processes(libraries: Mapping[str, Library]) -> Iterator[dict[str, ProcessPoo
 
 
 def compare(
-    workloads: Sequence[Workload],
+    workloads: Iterable[Workload],
     libraries: Mapping[str, Library],
     threads: int,
     rounds: int,

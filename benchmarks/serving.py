@@ -44,7 +44,7 @@ class Serving:
 
 
 SERVING = [
-    Serving(LayerNorm((1, 768), 1.2), (1, 16), "/v1/ops/layer_norm", "LayerNormalization"),
+    Serving(LayerNorm((1, 768), 2), (1, 16), "/v1/ops/layer_norm", "LayerNormalization"),
     Serving(Attention((1, 12, 128, 64), 2), (1, 8), "/v1/ops/attention", "Attention"),
     Serving(Attention((8, 12, 512, 64), 2.5), (1,), "/v1/ops/attention", "Attention"),
     Serving(MiniLM(1, 64, 1.5), (32,), "/v1/graphs/minilm/run"),
