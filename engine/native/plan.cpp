@@ -2,6 +2,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include <algorithm>
@@ -19,6 +21,9 @@ extern const KernelSet kernels;
 namespace avx512 {
 extern const KernelSet kernels;
 }
+namespace dotprod {
+extern const KernelSet kernels;
+}
 
 namespace {
 
@@ -32,6 +37,10 @@ std::vector<std::pair<std::string, const KernelSet*>> available_sets() {
   if (HAS("avx512f") && HAS("avx512dq") && HAS("avx512bw") && HAS("avx512vl")) {
     sets.emplace_back("avx512", &avx512::kernels);
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("dotprod", &dotprod::kernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  sets.emplace_back("dotprod", &dotprod::kernels);  // every Mac has it
 #endif
   return sets;
 }
@@ -45,13 +54,13 @@ bool processor_has_bfloat16() {
 #endif
 }
 
-bool processor_has_vnni([[maybe_unused]] const std::string& isa) {
+bool processor_has_vnni(const std::string& isa) {
 #ifdef __x86_64__
   unsigned features = 0, unused;  // not every compiler has a name for AVX-VNNI
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
   return isa == "avx512" ? HAS("avx512vnni") : isa == "avx2" && features >> 4 & 1;
 #else
-  return false;
+  return isa == "dotprod";
 #endif
 }
 

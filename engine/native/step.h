@@ -108,7 +108,7 @@ class Context {
   INLINE i64 first_taker(i64 task, i64 tasks) const { return task * threads() / tasks; }
   // Whether products of this dtype can run in bfloat16 here.
   virtual bool has_bfloat16(DType dtype) const = 0;
-  // Whether integer products use the instructions that multiply and add at once.
+  // Whether integer products use the instructions that multiply and add at once: x86's VNNI, or Arm's SDOT.
   virtual bool has_vnni() const = 0;
   // Whether the run was cancelled or refused. A task that can be long asks now and then.
   virtual bool stopped() = 0;

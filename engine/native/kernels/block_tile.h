@@ -12,7 +12,7 @@ struct BlockTile : BlockLayout {
 #ifdef OPSERVE_SANITIZE
   static constexpr int kRows = 2;  // taller tiles would take minutes to compile, and change no result
 #else
-  static constexpr int kRows = Vnni ? 6 : 4;
+  static constexpr int kRows = Vnni && !kSignedDots ? 6 : 4;
 #endif
   static constexpr int kScaleGroups = kMostBlockValues / kGroupDepth;
   static constexpr bool kHoldsTotals = kRegisters == 32 && kVectors == 2;
@@ -30,8 +30,8 @@ struct BlockTile : BlockLayout {
         const int step = refined ? kLayerWords : 2 * kLayerWords;
         _Pragma("GCC unroll 1") for (int at = 0; at < 2 * kLayerWords; at += step, a.advance(step)) {
           U32 sums[Rows][kVectors];
-          each_sum<Rows, kVectors>([&](int r, int v)
-                                       INLINED { sums[r][v] = a.splat_word(r, kWords + kRowCorrection); });
+          each_sum<Rows, kVectors>(
+              [&](int r, int v) INLINED { sums[r][v] = kCentres ? U32{} : a.splat_word(r, kWords + kRowCorrection); });
           Vnni ? add_bytes(sums, a, packed) : add_in_16_bits(sums, a, packed);
           scale(sums, a, b, group, done);
         }
@@ -41,6 +41,9 @@ struct BlockTile : BlockLayout {
 
  private:
   static constexpr int kWords = Packed::kWords, kLayerWords = kWords + kRowTailWords;
+  // Levels that fill a byte have their zero at 128. For a signed product that is taken off them, and not off the sum.
+  static constexpr bool kFillsBytes = Packed::kBits == 8 || Packed::kHasLevels;
+  static constexpr bool kCentres = Vnni && kSignedDots && kFillsBytes;
 
   // A group's share at once, and each line once: asking again for one that is on its way costs up to a sixth.
   INLINE static void fetch_for_group(PacedPrefetch& prefetch) {
@@ -63,8 +66,10 @@ struct BlockTile : BlockLayout {
     repeat<kWords>([&](int word) INLINED {
       U32 levels[kVectors];
       load_levels(levels, packed, word);
-      each_sum<Rows, kVectors>([&](int r, int v)
-                                   INLINED { sums[r][v] = dot_bytes(sums[r][v], levels[v], a.splat_word(r, word)); });
+      UNROLL for (int v = 0; v < kVectors && kCentres; ++v) levels[v] ^= 0x80808080;
+      each_sum<Rows, kVectors>([&](int r, int v) INLINED {
+        sums[r][v] = pinned(dot_bytes(sums[r][v], levels[v], dot_operand(a.rows[r], word)));
+      });
     });
   }
 
@@ -72,17 +77,16 @@ struct BlockTile : BlockLayout {
   // of 8-bit levels does, so those are taken a nibble at a time.
   template <int Rows>
   INLINE static void add_in_16_bits(U32 (&sums)[Rows][kVectors], const RowPointers<Rows>& a, const Word*& packed) {
-    constexpr bool kByNibbles = Packed::kBits == 8 || Packed::kHasLevels;
-    constexpr int kLevelBits = kByNibbles ? 4 : Packed::kBits, kChainWords = 128 >> kLevelBits;
+    constexpr int kLevelBits = kFillsBytes ? 4 : Packed::kBits, kChainWords = 128 >> kLevelBits;
     static_assert(kChainWords * 2 * ((1 << kLevelBits) - 1) * 127 < 1 << 15);
-    repeat<(1 + kByNibbles) * kWords / kChainWords>([&](int chain) INLINED {
+    repeat<(1 + kFillsBytes) * kWords / kChainWords>([&](int chain) INLINED {
       const int shift = chain * kChainWords / kWords * 4;
       U16 halves[Rows][kVectors];
       repeat<kChainWords>([&](int link) INLINED {
         const int word = (chain * kChainWords + link) % kWords;
         U32 levels[kVectors];
         load_levels(levels, packed, word);
-        UNROLL for (int v = 0; v < kVectors && kByNibbles; ++v) levels[v] = levels[v] >> shift & 0x0f0f0f0f;
+        UNROLL for (int v = 0; v < kVectors && kFillsBytes; ++v) levels[v] = levels[v] >> shift & 0x0f0f0f0f;
         each_sum<Rows, kVectors>([&](int r, int v) INLINED {
           const U16 products = multiply_bytes(levels[v], a.splat_word(r, word));
           halves[r][v] = pinned(link ? halves[r][v] + products : products);

@@ -254,7 +254,6 @@ void multiply_in_format(const Step& step, const RoundedRows* rounded, Context& c
   const auto format = WeightFormat(step.integer(1));
   const BlockFormat* blocks = block_format(format);
 #ifdef __AVX2__
-  if (context.has_vnni() && blocks) return multiply_blocks<true>(step, rounded, context, *blocks);
   if (context.has_vnni() && format == WeightFormat::int16) {
     // AMD's processors add on other units than they multiply on. Three rows in five keep both kinds busy.
     if constexpr (kRegisters == 32) {
@@ -262,6 +261,9 @@ void multiply_in_format(const Step& step, const RoundedRows* rounded, Context& c
     }
     return multiply<Int16Tile<true, 6, 0>>(step, rounded, context);
   }
+#endif
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+  if (context.has_vnni() && blocks) return multiply_blocks<true>(step, rounded, context, *blocks);
   if (context.has_vnni() && format == WeightFormat::int8_vnni) return multiply<Int8Tile<true>>(step, rounded, context);
   if (context.has_vnni() && format == WeightFormat::int4_vnni)
     return multiply<Int8Tile<true, true>>(step, rounded, context);

@@ -44,6 +44,8 @@ template <class V>
 INLINE V pinned(V sum) {
 #ifdef __x86_64__
   asm volatile("" : "+v"(sum));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(sum));
 #endif
   return sum;
 }
@@ -135,19 +137,21 @@ template <bool Vnni, bool Int4 = false>
 struct Int8Tile : std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>> {
   using L = std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>>;
   using L::kVectors, L::kWidth;
-  static constexpr int kRows = Vnni || kVectorBytes == 64 ? 6 : 4, kScaleGroups = 1;
+  static constexpr int kRows = (Vnni && !kSignedDots) || kVectorBytes == 64 ? 6 : 4, kScaleGroups = 1;
   // A group is so short that loading and storing its totals would cost a tenth, which is why the panel is narrow.
-  static constexpr bool kHoldsTotals = Vnni && kRegisters == 32;
+  static constexpr bool kHoldsTotals = Vnni && kRegisters == 32 && kVectors == 2;
 
   template <int Rows>
   INLINE static void multiply(RowPointers<Rows>& a, const Word*& b, int, PacedPrefetch& prefetch, const auto& done) {
     U32 sums[Rows][kVectors], wide[Rows][kVectors], weights[kVectors];
     UNROLL for (int chain = 0; chain < L::kChains; ++chain) {
-      each_sum<Rows, kVectors>([&](int r, int v) INLINED { sums[r][v] = a.splat_word(r, L::kCorrections + chain); });
+      each_sum<Rows, kVectors>([&](int r, int v) INLINED {
+        sums[r][v] = L::kWeightZero ? a.splat_word(r, L::kCorrections + chain) : U32{};
+      });
       UNROLL for (int word = chain * L::kChainWords; word < (chain + 1) * L::kChainWords; ++word) {
         if (word % kPaceWords == 0) prefetch();
         load_weights(weights, b, word);
-        repeat<Rows>([&](int r) INLINED { add(sums[r], weights, a.splat_word(r, word)); });
+        repeat<Rows>([&](int r) INLINED { add(sums[r], weights, a.rows[r], word); });
       }
       each_sum<Rows, kVectors>([&](int r, int v) INLINED {
         const U32 sum = Vnni ? sums[r][v] : multiply_pairs(sums[r][v], U32{} + 0x00010001);
@@ -178,7 +182,7 @@ struct Int8Tile : std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>> {
     load_words(weights, group + (Int4 ? word / 2 : word) * kWidth);
     if constexpr (Int4) {
       constexpr auto kTable = []<int... Byte>(std::integer_sequence<int, Byte...>) {
-        return Vec<std::uint8_t>{std::uint8_t(128 + (Byte & 8 ? -1 : 1) * L::kLevels[Byte & 7])...};
+        return Vec<std::uint8_t>{std::uint8_t(L::kWeightZero + (Byte & 8 ? -1 : 1) * L::kLevels[Byte & 7])...};
       }(std::make_integer_sequence<int, kVectorBytes>());
       UNROLL for (int v = 0; v < kVectors; ++v) {
         weights[v] = look_up_bytes(U32(kTable), weights[v] >> word % 2 * 4 & 0x0f0f0f0f);
@@ -187,10 +191,12 @@ struct Int8Tile : std::conditional_t<Int4, Int4Layout<Vnni>, Int8Layout<Vnni>> {
   }
 
   // Without VNNI a sum is two 16-bit halves, which may wrap around on their way to a total that fits.
-  INLINE static void add(U32* sums, const U32* weights, U32 activations) {
+  INLINE static void add(U32* sums, const U32* weights, const Word* row, int word) {
     if constexpr (Vnni) {
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = dot_bytes(sums[v], weights[v], activations);
+      const auto activations = dot_operand(row, word);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = pinned(dot_bytes(sums[v], weights[v], activations));
     } else {
+      const U32 activations = splat(row[word]);
       U16 products[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) products[v] = pinned(multiply_bytes(weights[v], activations));
       UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = pinned(U32(U16(sums[v]) + products[v]));

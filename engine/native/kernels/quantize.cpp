@@ -126,7 +126,9 @@ struct Int8Block : Int8Layout<Vnni> {
 
   static void place_in_panel(Word* panel, int column, const Word* block, int groups) {
     for (; groups > 0; --groups, block += L::row_words(1), panel += L::panel_words(1)) {
-      for (int word = 0; word < kGroupWords; ++word) panel[word * L::kWidth + column] = block[word];
+      for (int word = 0; word < kGroupWords; ++word) {
+        panel[word * L::kWidth + column] = L::kWeightZero ? block[word] : block[word] ^ 0x80808080;
+      }
       reinterpret_cast<BrainFloat*>(panel + kGroupWords * L::kWidth)[column] =
           BrainFloat::of(float_of(block[L::kScale]));
     }

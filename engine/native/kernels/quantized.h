@@ -33,7 +33,7 @@ struct Int16Layout {
 void dequantize_int16(float* to, const Word* panel, i64 k, i64 depth);
 
 // A group is rotated by a Hadamard matrix, and word i has its elements i, i + 16, i + 32 and i + 48. Its scale follows.
-// - Weights have 128 added, as the instructions want one operand unsigned. Their scales are in bfloat16.
+// - Weights have 128 added, where the instructions want one operand unsigned. Their scales are in bfloat16.
 // - Activations end with the corrections that make up for the 128, one for each chain.
 //
 // A chain is the words whose products are added up in one register. With VNNI that is the whole group. Without it a
@@ -43,6 +43,7 @@ struct Int8Layout {
   static constexpr int kGroupDepth = 4 * kGroupWords, kChains = Vnni ? 1 : 4, kChainWords = kGroupWords / kChains;
   static constexpr int kWidth = lesser(kPanel<float>, 32), kVectors = kWidth / kLanes<float>;
   static constexpr int kScale = kGroupWords, kCorrections = kScale + 1;
+  static constexpr int kWeightZero = Vnni && kSignedDots ? 0 : 128;
 
   static constexpr i64 row_words(i64 groups) { return groups * (kCorrections + kChains); }
   static constexpr i64 panel_words(i64 groups) { return groups * (kGroupWords * kWidth + kWidth / 2); }

@@ -294,6 +294,9 @@ INLINE U32 multiply_pairs(U32 a, U32 b) {
   return U32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #elif defined(__SSE2__)
   return U32(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  const auto x = int16x8_t(a), y = int16x8_t(b);
+  return U32(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 #else
   return U32((I32(a << 16) >> 16) * (I32(b << 16) >> 16)) + U32((I32(a) >> 16) * (I32(b) >> 16));
 #endif
@@ -347,6 +350,24 @@ INLINE U32 dot_bytes(U32 sum, U32 a, U32 b) {
 U32 dot_pairs(U32 sum, U32 a, U32 b), dot_bytes(U32 sum, U32 a, U32 b);  // never called
 #endif
 
+// Arm's dot product differs in two ways. Both operands' bytes are signed, and the second is one word of a vector, so
+// one load of activations serves four words.
+#ifdef __ARM_FEATURE_DOTPROD
+constexpr bool kSignedDots = true;
+struct OneLane {
+  U32 words;
+  int lane;  // a constant, once the loops are unrolled
+};
+INLINE OneLane dot_operand(const std::uint32_t* words, int word) { return {load(words + word / 4 * 4), word % 4}; }
+INLINE U32 dot_bytes(U32 sum, U32 a, OneLane b) {
+#define SDOT(lane) U32(vdotq_laneq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b.words), lane))
+  return b.lane == 0 ? SDOT(0) : b.lane == 1 ? SDOT(1) : b.lane == 2 ? SDOT(2) : SDOT(3);
+}
+#else
+constexpr bool kSignedDots = false;
+INLINE U32 dot_operand(const std::uint32_t* words, int word) { return splat(words[word]); }
+#endif
+
 // A lane for each 16-bit word at `from`.
 INLINE U32 load_zero_extended(const void* from) {
   const auto words = read(static_cast<const Vec<std::uint16_t, kVectorBytes / 2>*>(from));
@@ -391,7 +412,7 @@ INLINE void narrow_eight_floats(const float* from, void* to) {
 
 // While it lives, results below the normal range become zero. On x86 each would otherwise cost a hundred cycles, and
 // the weights of a sharp softmax are full of them.
-class FlushTinyResults {
+class [[maybe_unused]] FlushTinyResults {
 #ifdef __x86_64__
  public:
   INLINE FlushTinyResults() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
