@@ -133,7 +133,7 @@ using Kernel = void(const Step& step, Context& context);
 #define VECTOR_KERNELS(X)                                                                                   \
   X(map) X(matmul) X(integer_matmul) X(quantize) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) \
   X(attention_backward) X(paged_attention) X(rotary) X(dequantize_blocks) X(pack_blocks) X(quantize_groups) \
-  X(expert_matmul) X(expert_outer) X(distance_bias)
+  X(expert_matmul) X(expert_outer) X(distance_bias) X(causal_conv) X(delta_rule)
 #define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(top_k) X(cum_sum) X(iota) X(literal)
 #define REDUCTIONS(X) X(sum) X(mean) X(prod) X(max) X(min)
 #define MAP_FUNCTIONS(X)                                                                                      \

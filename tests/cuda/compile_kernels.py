@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from opserve_engine.backends.cuda import fused_attention, paged_attention
+from opserve_engine.backends.cuda import fused_attention, paged_attention, recurrent
 from opserve_engine.backends.cuda.kernels.activation import NAMES, activate
 from opserve_engine.backends.cuda.kernels.norm import norm
 from opserve_engine.backends.cuda.kernels.rotary import rotate
@@ -91,6 +91,15 @@ def launch_paged(dtype, depth, kind):
     paged_attention.attend(q, q.to(dtype), k, k, cache, chunks, pages, softcap=0 if is_decode else 30)
 
 
+def launch_recurrent(dtype, depth, kind):
+    x, state = torch.empty(1, 64, 16, depth, dtype=dtype), torch.empty(1, 16, depth, depth, dtype=dtype)
+    cache = torch.empty(2, 4096), 4096, torch.empty(4, dtype=torch.int64)
+    paging = (torch.empty(1, 4, dtype=torch.int64), cache, cache) if kind == "paged" else None
+    x, state = (x[0], None) if paging else (x, state)
+    recurrent.convolve(x.flatten(-2), x.flatten(-2), torch.empty(5, 16 * depth, dtype=dtype), True, paging)
+    recurrent.scan([x, None if paging else x, state], [x] * 3 + [x[..., 0]] * 3, state, paging)
+
+
 def launch_rows(dtype, width):
     x, row = torch.empty(64, width, dtype=dtype), torch.empty(width, dtype=dtype)
     norm(x, x, row, row, 1e-5, centered=True)
@@ -103,6 +112,7 @@ def launch_rows(dtype, width):
 if __name__ == "__main__":
     kernels = compile_instead_of_launching(int(sys.argv[1]))
     launchers = {"attention": launch_attention, "segments": launch_segments, "paged": launch_paged, "rows": launch_rows}
+    launchers["recurrent"] = launch_recurrent
     for word in sys.argv[2:]:
         launcher, dtype, size, *kind = word.split(":")
         launchers[launcher](getattr(torch, dtype), int(size), *kind)

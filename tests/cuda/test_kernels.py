@@ -121,13 +121,15 @@ def test_constants_are_folded_before_anything_is_fused(engine, cpu):
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 KERNELS = {"_norm", "_activate", "_rotate", "attention", "query_gradient", "key_gradients"}
-KERNELS |= {"append_to_cache", "paged_attention", "join_parts"}
+KERNELS |= {"append_to_cache", "paged_attention", "join_parts", "causal_conv", "delta_rule"}
 COMPILED = [
     "rows:bfloat16:4096",
     "attention:bfloat16:128:padded",
     "segments:float32:64:relative",
     "paged:bfloat16:128:decode",
     "paged:float32:64:prefill",
+    "recurrent:float32:128:paged",
+    "recurrent:float64:128:whole",
 ]
 if "FULL_TABLE" in os.environ:
     COMPILED += ["rows:float32:16384", "rows:float16:3", "paged:float32:64:one key head"]

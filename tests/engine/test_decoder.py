@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import opserve
 from opserve_engine import Cancel, Cancelled, Engine, Invalid
-from opserve_engine.compiler.paging import CHUNKS, PAGES
+from opserve_engine.compiler.cache_layout import CHUNKS, PAGES
 from opserve_engine.generation import Chunk, Decoder
 from tests.support.models import write_llama
 

@@ -80,6 +80,12 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def cast_like_bp(self, x: In, target_type: In, grad: In, **options: Unpack[Options]) -> One:
         """The gradient of `cast_like` for each floating input, given `grad` at its result."""
         return self._apply("cast_like_bp", locals(), "d_x")
+    def causal_conv(self, x: In, filters: In, bias: In | None = None, mask: In | None = None, *, activation: Literal["none", "swish"] = "none", **options: Unpack[Options]) -> One:
+        """Convolves each channel of `x` [B,T,C] with its own row of `filters` [C,K], over a token and the K − 1 before it: out[t] = activation(Σ filters[j] · x[t − K + 1 + j] + `bias`). Tokens before the first, and those where `mask` [B,T] is 0, count as zeros."""
+        return self._apply("causal_conv", locals())
+    def causal_conv_bp(self, x: In, filters: In, bias: In | None = None, mask: In | None = None, *, grad: In, activation: Literal["none", "swish"] = "none", **options: Unpack[Options]) -> Several:
+        """The gradient of `causal_conv` for each floating input, given `grad` at its result. Returns (d_x, d_filters, d_bias)."""
+        return self._apply("causal_conv_bp", locals(), "d_x d_filters d_bias:bias", as_tuple=True)
     def ceil(self, x: In, **options: Unpack[Options]) -> One:
         """Rounds up."""
         return self._apply("ceil", locals())
@@ -191,6 +197,18 @@ class Ops(OpMethods, Generic[In, One, Several, Listed]):
     def floor_bp(self, x: In, grad: In, **options: Unpack[Options]) -> One:
         """The gradient of `floor` for each floating input, given `grad` at its result."""
         return self._apply("floor_bp", locals(), "d_x")
+    @overload
+    def gated_delta_rule(self, q: In, k: In, v: In, decay: In, beta: In, state: In | None = None, mask: In | None = None, *, scale: float | None = None, normalize: bool = False, with_state: Literal[False] = False, **options: Unpack[Options]) -> One: ...
+    @overload
+    def gated_delta_rule(self, q: In, k: In, v: In, decay: In, beta: In, state: In | None = None, mask: In | None = None, *, scale: float | None = None, normalize: bool = False, with_state: Literal[True], **options: Unpack[Options]) -> Several: ...
+    @overload
+    def gated_delta_rule(self, q: In, k: In, v: In, decay: In, beta: In, state: In | None = None, mask: In | None = None, *, scale: float | None = None, normalize: bool = False, with_state: bool = False, **options: Unpack[Options]) -> One | Several: ...
+    def gated_delta_rule(self, q: In, k: In, v: In, decay: In, beta: In, state: In | None = None, mask: In | None = None, *, scale: float | None = None, normalize: bool = False, with_state: bool = False, **options: Unpack[Options]) -> Any:
+        """Gated DeltaNet's linear attention, for q and k [B,T,Hk,D], v [B,T,H,Dv], and `decay` and `beta` [B,T,H]. Neighbouring heads of v share a head of q and k. Each has a matrix S, which starts as `state` [B,H,D,Dv] or zeros. For each token in turn, S ← exp(decay) · S, then S ← S + beta · k ⊗ (v − k·S), and out = scale · q·S. `scale` is 1/√D by default. `normalize` first divides q and k by √(Σx² + 1e-6). A token where `mask` [B,T] is 0 leaves S as it is, and gives zeros. `last_state` is S after the last token."""
+        return self._apply("gated_delta_rule", locals(), "out last_state:with_state")
+    def gated_delta_rule_bp(self, q: In, k: In, v: In, decay: In, beta: In, state: In | None = None, mask: In | None = None, *, grad: In, grad_last_state: In | None = None, scale: float | None = None, normalize: bool = False, with_state: bool = False, **options: Unpack[Options]) -> Several:
+        """The gradient of `gated_delta_rule` for each floating input, given `grad` at its result. Returns (d_q, d_k, d_v, d_decay, d_beta, d_state)."""
+        return self._apply("gated_delta_rule_bp", locals(), "d_q d_k d_v d_decay d_beta d_state:state", as_tuple=True)
     def gather(self, x: In, indices: In, *, axis: int = 0, **options: Unpack[Options]) -> One:
         """The slices of `x` at `indices` along `axis`, as in an embedding lookup. Negative indices count from the end, and one out of range is an error, unless the result is empty."""
         return self._apply("gather", locals())

@@ -339,6 +339,7 @@ bool operands_fit(const Step& step) {
 // chunks [C, 4], pages [P]; whether the cache holds float16, scale, softcap, left
 // `shared` is scratch memory for all threads: 16 bytes for each chunk and 128 more, and the rest as it is of use.
 void paged_attention(const Step& step, Context& context) {
+  if (step[0].rank == 3 && step[0].shape[0] == 0) return;  // no token of the step wants this layer's result
   if (!operands_fit(step)) return context.malformed();
   step.integer(0) ? PagedAttention<Half>(step, context).run() : PagedAttention<float>(step, context).run();
 }

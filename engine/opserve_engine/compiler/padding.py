@@ -28,6 +28,7 @@ from ..ops.indexing import GATHER, IOTA, positions
 from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, swap, view_as
 from ..ops.norms import NORM
 from ..ops.products import MATMUL
+from ..ops.recurrent import CAUSAL_CONV, RECURRENT, token_inputs
 from ..ops.reductions import CUM_SUM, REDUCE
 from .matching import holds_size, long_axes, number, working_axes
 from .rows import Unproved
@@ -190,6 +191,8 @@ class Proof:
             return None
         if primitive is ATTENTION:
             return self._attention_objection(node)
+        if primitive in RECURRENT:
+            return self._recurrence_objection(node)
         x = node.inputs[0]
         if padding.is_pairwise(node.out):
             return None
@@ -274,6 +277,17 @@ class Proof:
         if not by_key:
             return "hides the padded queries, but not the padded keys"
         self._relies_on[node] = by_key[0]
+        return None
+
+    def _recurrence_objection(self, node: Node) -> str | None:
+        """Zeros leave a state as it is, and are what a convolution sees before a row's first token."""
+        by_token = token_inputs(node)
+        by_position = [x for x in node.inputs if x and self.padding.position_axis(x) is not None]
+        if by_position != by_token or node.out.shape[:2] != self.padding.mask.shape:
+            return "has positions on an axis that is not time"
+        if any(self.at_padding.get(x) != 0 or x in self._unsure for x in by_token):
+            return f"does not hide the tokens where {quoted(self.padding.mask.name)} is 0"
+        self.uses_distances |= node.primitive is CAUSAL_CONV
         return None
 
     def _learn(self, node: Node) -> None:

@@ -1,7 +1,6 @@
 """Turns a decoder's graph into one step of generation: new tokens of many sequences, packed, over a paged KV cache."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from opserve.errors import Invalid
@@ -15,45 +14,36 @@ from ..ops.attention import ATTENTION
 from ..ops.indexing import gather
 from ..ops.layout import swap, view_as
 from ..ops.quantization import DEQUANTIZE_BLOCKS
+from ..ops.recurrent import CAUSAL_CONV, DELTA_RULE, RECURRENT, token_inputs
+from .cache_layout import CHUNKS, PAGE_TOKENS, PAGES, CacheLayout, LayerKind, Need, Place
 from .data_sizes import DataDependentSize
 from .graph import Graph
 from .key_biases import with_biased_keys
+from .matching import operands
 from .pipeline import Compiler
 from .rewrite import Uses, rewrite
 from .rows import Unproved, prove_rows_independent
 from .simplify import simplify
 from .trace import Tracer
 
-PAGE_TOKENS = 16
-
 # The values that a decoder's graph must name.
 IDS, MASK, POSITIONS, HIDDEN, LOGITS = "input_ids", "attention_mask", "position_ids", "last_hidden_state", "logits"
-# What a step is fed besides ids and positions. A row of CHUNKS has a chunk's first token in the step, its count of
-# tokens, its first position, and where its block table starts in PAGES. SAMPLED has the tokens whose logits are wanted.
-# Each kind of layer has a CACHE and PAGES of its own.
-CACHE, CHUNKS, PAGES, SAMPLED = "kv cache", "chunks", "block tables", "sampled tokens"
+# What a step is fed besides ids, positions and caches. SAMPLED has the tokens whose logits are wanted, and
+# SAMPLED_CHUNKS is CHUNKS for those tokens alone.
+SAMPLED, SAMPLED_CHUNKS = "sampled tokens", "sampled chunks"
 # Each feed's first size has the feed's name, but the PAGES of all kinds are equally long.
-LENGTHS = {name: Atom(name) for name in (IDS, CHUNKS, PAGES, SAMPLED)}
+LENGTHS = {name: Atom(name) for name in (IDS, CHUNKS, PAGES, SAMPLED, SAMPLED_CHUNKS)}
 
 # (q [T, H, D], k [T, Hk, D], v [T, Hk, Dv], cache [pages, bytes], chunks, pages) -> [T, H, Dv]
 # Writes k and v to the cache, which is state, and then each token attends to its sequence up to itself, or to the last
-# `left` tokens before it. The node has `nbytes` of each page to itself, from `offset` on, for numbers of `held_as`. Its
-# work depends on the chunks' positions, which binding does not see. It reads no page that lies before its window.
+# `left` tokens before it. Its keys and values have `nbytes` of each page, from `offset` on, for numbers of `held_as`.
+# Its work depends on the chunks' positions, which binding does not see. It reads no page that lies before its window.
 PAGED_ATTENTION = Primitive("paged_attention")
-
-
-@dataclass(frozen=True)
-class LayerKind:
-    """The layers that keep the same keys, and so share a cache and a block table."""
-
-    window: int | None  # how many tokens they keep before the next one, if not all
-    page_bytes: int
-    cache_feed: str
-    pages_feed: str
-
-    def first_page(self, position: int) -> int:
-        """Of those that the tokens from `position` on need."""
-        return 0 if self.window is None else max(0, position - self.window) // PAGE_TOKENS
+# As their plain forms, with tokens on axis 0 and no first state. Five more inputs come last: the caches of states and
+# of notes, the chunks, and those caches' block tables. `places` has the node's (offset, nbytes) in a page of each. A
+# chunk reads the two pages that it goes on from, and writes those that are listed for its own tokens.
+PAGED_CONV = Primitive(CAUSAL_CONV.name, flops=CAUSAL_CONV.flops)
+PAGED_DELTA_RULE = Primitive(DELTA_RULE.name, flops=DELTA_RULE.flops)
 
 
 @dataclass(frozen=True)
@@ -65,22 +55,29 @@ class StepGraph:
 
 
 def step_graph(compiler: Compiler) -> StepGraph:
-    """Raises `Invalid` unless attention is the only way in which the graph's tokens meet."""
+    """Raises `Invalid` unless the graph's tokens meet only in attention and in recurrent ops."""
     try:
         logits, hidden, sampled, inputs = _trace(compiler)
-        attentions = [node for node in schedule([hidden]) if node.primitive is ATTENTION]
-        if not attentions:
+        nodes = schedule([hidden])
+        attentions = [node for node in nodes if node.primitive is ATTENTION]
+        recurrences = [node for node in nodes if node.primitive in RECURRENT]
+        if not attentions and not recurrences:
             raise Unproved("it has no attention")
-        paged = _Pager(attentions, inputs, compiler)
-        logits, hidden, sampled = rewrite([logits, hidden, sampled], paged.rule)
+        paged = _Pager(attentions, recurrences, inputs[MASK], compiler)
+        logits, hidden, sampled = rewrite([logits, hidden, sampled], paged.attention, paged.recurrence)
         _prove_tokens_independent(logits, hidden, sampled, inputs)
     except (Unproved, Undecided) as reason:
         raise Invalid(f"the graph cannot generate: {str(reason) or 'it needs real sizes'}") from None
     results = rewrite([logits], replaced=_sampled_early(sampled))
     [logits] = simplify(compiler.folder.fold(simplify(results), small_only=True))
-    return StepGraph(
-        logits, tuple(paged.kinds.values()), [(_pair_flops(node), node.attrs["left"]) for node in attentions]
-    )
+    return StepGraph(logits, paged.layout.kinds, [(_pair_flops(node), node.attrs["left"]) for node in attentions])
+
+
+def caches_of(node: Node) -> Sequence[Value]:
+    """The inputs that a node writes to."""
+    if node.primitive is PAGED_ATTENTION:
+        return node.inputs[3:4]
+    return node.inputs[-5:-3] if node.primitive in (PAGED_CONV, PAGED_DELTA_RULE) else ()
 
 
 def _length(name: str) -> Size:
@@ -149,7 +146,7 @@ def _windows(attentions: Sequence[Node], compiler: Compiler) -> dict[int, int | 
     lefts = sorted({node.attrs["left"] for node in attentions})
     if compiler.backend.max_state_bytes is None:
         return {left: None if left < 0 else left for left in lefts}
-    return dict.fromkeys(lefts, None if lefts[0] < 0 else lefts[-1])
+    return dict.fromkeys(lefts, None if -1 in lefts else max(lefts, default=0))
 
 
 def _page_bytes(attention: Node, held_as: str) -> int:
@@ -157,49 +154,90 @@ def _page_bytes(attention: Node, held_as: str) -> int:
     return fixed(PAGE_TOKENS * k.shape[1] * (k.shape[3] + v.shape[3])) * DTYPES[held_as].itemsize
 
 
-class _Pager:
-    def __init__(self, attentions: Sequence[Node], inputs: dict[str, Value], compiler: Compiler) -> None:
-        self._mask = inputs[MASK]
-        self._held_as, self._windows = _cache_dtypes(attentions, compiler), _windows(attentions, compiler)
-        page_bytes = Counter[int | None]()
-        for node in attentions:
-            page_bytes[self._windows[node.attrs["left"]]] += _page_bytes(node, self._held_as[node.origin])
-        self.kinds = {
-            window: LayerKind(window, nbytes, f"{CACHE} {index}", f"{PAGES} {index}")
-            for index, (window, nbytes) in enumerate(page_bytes.items())
-        }
-        chunks = Value("int64", (_length(CHUNKS), 4), name=CHUNKS)
-        self._feeds = {
-            window: (
-                Value("uint8", (_length(kind.cache_feed), kind.page_bytes), name=kind.cache_feed),
-                chunks,
-                Value("int64", (_length(PAGES),), name=kind.pages_feed),
-            )
-            for window, kind in self.kinds.items()
-        }
-        self._offsets = Counter[int | None]()
+def _recurrence_needs(node: Node) -> list[Need]:
+    """The notes on a token are a convolution's input, or each head's key, change and decay. All are float32."""
+    if node.primitive is CAUSAL_CONV:
+        rows, a_token = node.inputs[1].shape
+        state = max(fixed(rows) - 2, 1) * a_token
+    else:
+        (heads, value_depth), depth = node.out.shape[2:], node.inputs[0].shape[3]
+        width = (value_depth + 15) // 16 * 16  # whole vectors
+        state, a_token = heads * depth * width, heads * (depth + width + 1)
+    return [Need("states", 4 * fixed(state)), Need("notes", 4 * PAGE_TOKENS * fixed(a_token))]
 
-    def rule(self, node: Node, uses: Uses) -> Value | None:
-        if node.primitive is not ATTENTION:
+
+def _contents(value: Value) -> Hashable:
+    """Equal for the same view of the same value, however often the graph spells it out."""
+    views = []
+    while value.node and value.node.primitive.view:
+        views.append((value.node.primitive, value.shape, *value.node.attrs.items()))
+        value = value.node.inputs[0]
+    return value, *views
+
+
+class _Pager:
+    """The rules that replace each node in which tokens meet. They must see the nodes in the order given here."""
+
+    def __init__(
+        self, attentions: Sequence[Node], recurrences: Sequence[Node], mask: Value, compiler: Compiler
+    ) -> None:
+        self._mask, self.layout = mask, CacheLayout()
+        held_as, windows = _cache_dtypes(attentions, compiler), _windows(attentions, compiler)
+        shared: dict[Hashable, tuple[str, Place]] = {}  # layers that attend to the same keys keep them once
+        attention_places = []
+        for node in attentions:
+            window, dtype = windows[node.attrs["left"]], held_as[node.origin]
+            if (key := (*map(_contents, node.inputs[1:3]), window)) not in shared:
+                shared[key] = dtype, self.layout.add(Need("keys", _page_bytes(node, dtype), window))
+            attention_places.append(shared[key])
+        self._attention_places = iter(attention_places)
+        self._recurrence_places = iter([list(map(self.layout.add, _recurrence_needs(node))) for node in recurrences])
+        self._chunks = _chunks(CHUNKS)
+
+    def attention(self, node: Node, uses: Uses) -> Value | None:
+        if node.primitive is not ATTENTION or not (found := next(self._attention_places, None)):
             return None
-        (q, k, v, mask, key_mask, *others), attrs = node.inputs, node.attrs
+        (q, k, v, mask, key_mask, *others), attrs, (held_as, place) = node.inputs, node.attrs, found
         if mask or any(others) or (key_mask and not self._is_mask(key_mask)) or attrs["right"] != 0:
             raise Unproved(f"{node.origin} must be causal, with no mask but {quoted(MASK)} and no bias")
         if any(x.dtype == "float64" or x.shape[::2] != (1, _length(IDS)) for x in (q, k, v)):
             raise Unproved(f"{node.origin} must attend among the tokens, in float32 or less")
         by_token = [view_as(swap(x, 1, 2), (x.shape[2], x.shape[1], x.shape[3])) for x in (q, k, v)]
-        nbytes, window = _page_bytes(node, self._held_as[node.origin]), self._windows[attrs["left"]]
+        cache, pages = self.layout.feeds[place.kind]
         out = PAGED_ATTENTION(
-            [*by_token, *self._feeds[window]],
+            [*by_token, cache, self._chunks, pages],
             q.dtype,
             (*by_token[0].shape[:2], v.shape[3]),
             **{name: attrs[name] for name in ("scale", "softcap", "left")},
-            offset=self._offsets[window],
-            nbytes=nbytes,
-            held_as=self._held_as[node.origin],
+            offset=place.offset,
+            nbytes=place.nbytes,
+            held_as=held_as,
         )
-        self._offsets[window] += nbytes
         return swap(view_as(out, (1, *out.shape)), 1, 2)
+
+    def recurrence(self, node: Node, uses: Uses) -> Value | None:
+        if node.primitive not in RECURRENT or not (places := next(self._recurrence_places, None)):
+            return None
+        is_conv = node.primitive is CAUSAL_CONV
+        if node.out.dtype != "float32" or node.out.shape[:2] != (1, _length(IDS)) or 0 in node.out.shape:
+            raise Unproved(f"{node.origin} must run along the tokens, in float32 or less")
+        if not is_conv and (node.inputs[-1] or uses[node.outputs[-1]]):
+            raise Unproved(f"{node.origin} must neither take nor give a state")
+        by_token = [view_as(self._unmasked(x), x.shape[1:]) for x in token_inputs(node)]
+        caches, tables = zip(*(self.layout.feeds[place.kind] for place in places), strict=True)
+        out = (PAGED_CONV if is_conv else PAGED_DELTA_RULE)(
+            [*by_token, node.inputs[-1], *caches, self._chunks, *tables],
+            "float32",
+            node.out.shape[1:],
+            **node.attrs,
+            places=tuple((place.offset, place.nbytes) for place in places),
+        )
+        return view_as(out, node.out.shape)
+
+    def _unmasked(self, value: Value) -> Value:
+        """A step has no padding."""
+        choice = operands(value, "where")
+        return choice[1] if choice and self._is_mask(choice[0]) and choice[1].shape == value.shape else value
 
     def _is_mask(self, value: Value) -> bool:
         while value.node and (value.node.primitive.view or value.node.primitive.name == "cast"):
@@ -207,25 +245,40 @@ class _Pager:
         return value is self._mask
 
 
+def _chunks(name: str) -> Value:
+    return Value("int64", (_length(name), 4), name=name)
+
+
 def _prove_tokens_independent(logits: Value, hidden: Value, sampled: Value, inputs: dict[str, Value]) -> None:
-    """Cuts the graph at each attention and where tokens are sampled. Every piece must work token by token."""
-    nodes = schedule([logits])
+    """Cuts the graph at each paged node and where tokens are sampled. Every piece must work token by token."""
+    nodes, tokens = schedule([logits]), _length(IDS)
     if any(x is inputs[MASK] for node in nodes for x in node.inputs):
-        raise Unproved(f"only {quoted(POSITIONS)} and attention may read {quoted(MASK)}")
-    attentions = [node for node in nodes if node.primitive is PAGED_ATTENTION]
-    cuts = {node.out: Value(node.out.dtype, node.out.shape) for node in attentions}
-    body = rewrite([hidden, *(x for node in attentions for x in node.inputs[:3])], replaced=cuts)
-    prove_rows_independent([*inputs.values(), *cuts.values()], body, _length(IDS))
+        raise Unproved(f"only {quoted(POSITIONS)}, attention and recurrent ops may read {quoted(MASK)}")
+    paged = [node for node in nodes if caches_of(node)]
+    cuts = {node.out: Value(node.out.dtype, node.out.shape) for node in paged}
+    by_token = [x for node in paged for x in node.inputs if x and x.shape[0] == tokens]
+    prove_rows_independent([*inputs.values(), *cuts.values()], rewrite([hidden, *by_token], replaced=cuts), tokens)
     cut = Value(sampled.dtype, sampled.shape)
     prove_rows_independent([cut], rewrite([logits], replaced={sampled: cut}), _length(SAMPLED))
 
 
+def _last_writer(nodes: Sequence[Node]) -> Node:
+    """The paged node after which every token is in the caches: later ones attend to keys that it, or a node that it
+    needs, has written."""
+    paged = [node for node in nodes if caches_of(node)]
+    writers: dict[Hashable, Node] = {}
+    for node in paged:
+        writers.setdefault((node.inputs[3], node.attrs["offset"]) if node.primitive is PAGED_ATTENTION else node, node)
+    *earlier, last = writers.values()
+    return last if set(earlier) <= set(schedule([last.out])) else paged[-1]
+
+
 def _sampled_early(sampled: Value) -> dict[Value, Value]:
-    """A replacement for the sampled hidden states, in which no other token is computed after the last attention."""
+    """A replacement for the sampled hidden states, in which no other token is computed once all are in the caches."""
     assert sampled.node
     (hidden, picks), tokens = sampled.node.inputs, _length(IDS)
-    nodes = schedule([hidden])
-    last = [node for node in nodes if node.primitive is PAGED_ATTENTION][-1]
+    nodes, sampled_chunks = schedule([hidden]), _chunks(SAMPLED_CHUNKS)
+    last = _last_writer(nodes)
     narrowed = {last.out: gather(last.out, picks)}
     for node in nodes:
         if narrowed.keys().isdisjoint(node.inputs):
@@ -237,6 +290,8 @@ def _sampled_early(sampled: Value) -> dict[Value, Value]:
                 narrowed.get(x) or (gather(x, picks, axis=x.shape.index(tokens)) if x and tokens in x.shape else x)
                 for x in node.inputs
             ]
+            if node.primitive is PAGED_ATTENTION:
+                inputs[4] = sampled_chunks
             types = [(x.dtype, [picks.count if dim == tokens else dim for dim in x.shape]) for x in node.outputs]
             narrowed.update(zip(node.outputs, node.primitive.emit(inputs, types, **node.attrs), strict=True))
     return {sampled: narrowed[hidden]}

@@ -21,6 +21,7 @@ from ..ops.layout import CONCAT, EXPAND, RESHAPE, SLICE, TRANSPOSE, inverse, per
 from ..ops.norms import NORM, SOFTMAX
 from ..ops.products import MATMUL
 from ..ops.quantization import DEQUANTIZE_BLOCKS
+from ..ops.recurrent import CAUSAL_CONV, DELTA_RULE
 from ..ops.reductions import CUM_SUM, REDUCE, TOP_K, reduce
 from .matching import holds_size, working_axes
 from .rewrite import Uses, rewrite
@@ -202,6 +203,10 @@ def axis_maps(node: Node) -> Sequence[AxisMap] | None:
         by_query = (0, 1, 2 if node.attrs["left"] < 0 and node.attrs["right"] < 0 else None, None)
         by_key = (0, 1, None, None)
         return [by_query, by_key, by_key, by_query, by_query, (0,), by_query]
+    if primitive is CAUSAL_CONV:
+        return [(0, None, 2), (None, 2)]
+    if primitive is DELTA_RULE:
+        return [(0, *[None] * (value.rank - 1)) if value else () for value in node.inputs]
     if primitive in (SLICE, CONCAT, REDUCE, CUM_SUM, TOP_K, SOFTMAX, NORM, DEQUANTIZE_BLOCKS):
         worked = working_axes(node)
         kept = [None if axis in worked else axis for axis in range(rank)]

@@ -12,7 +12,8 @@ from opserve.errors import Invalid
 
 from .._native import Cancel
 from ..compiler.backend import Plan, State
-from ..compiler.paging import CHUNKS, IDS, LENGTHS, PAGE_TOKENS, POSITIONS, SAMPLED, LayerKind, step_graph
+from ..compiler.cache_layout import CHUNKS, NOT_KEPT, PAGE_TOKENS, LayerKind
+from ..compiler.paging import IDS, LENGTHS, POSITIONS, SAMPLED, SAMPLED_CHUNKS, step_graph
 from ..compiler.variant import weights_of
 from ..compiler.weight_reads import weight_reads
 from ..core.cache import Cache
@@ -30,7 +31,8 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     start: int
     # The block tables: for each `page_tokens` positions, the new ones included, a page of each kind of layer in turn.
-    # Before a kind's `first_page(start)` none is read, so any page of its cache will do.
+    # Before a kind's `first_page(start)` none is read, so any page of its cache will do. A recurrent kind reads
+    # only that page, and writes only those that are not NOT_KEPT.
     pages: Sequence[int]
     logits: int = 1  # how many of its last tokens are to give theirs
 
@@ -60,7 +62,7 @@ class DecoderStep:
 
 class Decoder:
     """A graph from `input_ids` to `logits`, which names its `position_ids` and `last_hidden_state`, and whose tokens
-    meet only in causal attention. It shares the packed weights of the graph.
+    meet only in causal attention and recurrent ops. It shares the packed weights of the graph.
 
     On the CPU, a token's logits have the same bits however its sequence is cut into chunks, and whatever else is in
     their steps.
@@ -82,10 +84,13 @@ class Decoder:
         self._assumptions, self._layers = assumptions.slacks, Counter(step.layers)
         self._plans: Cache[Plan] = Cache(_CACHED_STAGES)
         self.kinds, self.vocabulary = step.kinds, fixed(step.logits.shape[1])
+        self._recurrent = [(index, kind) for index, kind in enumerate(self.kinds) if kind.is_recurrent]
         self.page_bytes = sum(kind.page_bytes for kind in self.kinds)
         """Of a page of each kind."""
         self.bytes_read = weight_reads(self._program)
         """Of weights, by a step of so many tokens."""
+        self.allocates_whole = self._backend.max_state_bytes is not None
+        """Whether a cache takes all its memory at once, and not page by page."""
 
     def weights(self) -> dict[str, int]:
         """As `CompiledGraph.weights`."""
@@ -103,13 +108,13 @@ class Decoder:
         return self.bind(cache, chunks).run(cancel)
 
     def bind(self, cache: KVCache, chunks: Sequence[Chunk]) -> DecoderStep:
-        """All new keys are written before any is read, so a chunk may list pages that another one fills."""
+        """All new keys are written before any is read, so a chunk may list pages of keys that another one fills."""
         if cache.kinds != self.kinds:
             raise Invalid("the cache was made for other kinds of layer than the decoder has")
         if not chunks:
             raise Invalid("a step needs at least one chunk")
-        columns: dict[str, list[Any]] = {IDS: [], POSITIONS: [], CHUNKS: [], SAMPLED: []}
-        ids, positions, rows, sampled = columns.values()
+        columns: dict[str, list[Any]] = {IDS: [], POSITIONS: [], CHUNKS: [], SAMPLED: [], SAMPLED_CHUNKS: []}
+        ids, positions, rows, sampled, sampled_rows = columns.values()
         pages: list[int] = []
         kinds, attention_flops = len(self.kinds), 0
         for tokens, start, table, logits in chunks:
@@ -118,6 +123,11 @@ class Decoder:
             if not count or not 0 <= logits <= count or start < 0 or len(table) < needed:
                 raise Invalid(f"a chunk of {count} tokens at position {start} does not fit its {len(table)} pages")
             rows.append((len(ids), count, start, len(pages) // kinds))
+            if logits:
+                sampled_rows.append((len(sampled), logits, end - logits, len(pages) // kinds))
+            for index, kind in self._recurrent:
+                if kind.is_read_at(start) and table[kind.first_page(start) * kinds + index] == NOT_KEPT:
+                    raise Invalid(f"a chunk at position {start} lacks the page of {kind.keeps} that it goes on from")
             ids.extend(tokens)
             positions.extend(range(start, end))
             pages.extend(table[:needed])
@@ -132,14 +142,15 @@ class Decoder:
         length = 1 << (len(pages) // kinds - 1).bit_length()
         padding = [0] * (length - len(pages) // kinds)
         feeds = {name: np.array(column, np.int64) for name, column in columns.items()}
+        feeds[SAMPLED_CHUNKS] = feeds[SAMPLED_CHUNKS].reshape(-1, 4)
         for index, kind in enumerate(self.kinds):
-            own, limit = pages[index::kinds], cache.pages[index]
-            if min(own) < 0 or max(own) >= limit:
-                wrong = next(page for page in own if not 0 <= page < limit)
+            own, least, limit = pages[index::kinds], NOT_KEPT if kind.is_recurrent else 0, cache.pages[index]
+            if min(own) < least or max(own) >= limit:
+                wrong = next(page for page in own if not least <= page < limit)
                 raise Invalid(f"page {wrong} is not in a cache of {limit:,} pages")
             feeds[kind.pages_feed] = np.array(own + padding, np.int64)
             feeds[kind.cache_feed] = cache.states[index].array
-        plan = self._plan((len(ids), len(rows), length, len(sampled), *cache.pages))
+        plan = self._plan((len(ids), len(rows), length, len(sampled), len(sampled_rows), *cache.pages))
         return DecoderStep(plan, feeds, plan.peak_bytes, plan.flops + attention_flops)
 
     def _plan(self, lengths: tuple[int, ...]) -> Plan:

@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     norms,
     products,
     quantization,
+    recurrent,
     reductions,
     resize,
     scatter,

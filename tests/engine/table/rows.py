@@ -8,6 +8,7 @@ from numpy import inf, nan
 from .attention_rows import attention_rows
 from .blocks import FORMATS, random_blocks
 from .case import DTYPES, FLOATS, INTEGERS, Drawn, Given, case
+from .recurrent_rows import recurrent_rows
 from .window_rows import window_rows
 
 WIDE = ("float32", "float64")
@@ -322,4 +323,5 @@ CASES = [
     *products(),
     *attention_rows(),
     *window_rows(),
+    *recurrent_rows(),
 ]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from opserve.errors import Invalid
 
-from ...compiler.paging import PAGE_TOKENS, PAGED_ATTENTION
+from ...compiler.cache_layout import PAGE_TOKENS
+from ...compiler.paging import PAGED_ATTENTION
 from ...compiler.rewrite import Uses
 from ...core.ir import Node
 from .device import TORCH_DTYPES

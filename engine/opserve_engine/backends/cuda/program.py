@@ -10,14 +10,23 @@ from opserve.errors import TooLarge
 
 from ...compiler.backend import Plan, Stage
 from ...compiler.matching import long_axes
-from ...compiler.paging import PAGED_ATTENTION
+from ...compiler.paging import caches_of
 from ...compiler.rewrite import count_uses
 from ...core.cache import Cache
 from ...core.ir import Node, Value, schedule
 from ...core.limits import Limits
 from ...core.sizes import Dim, Size, Sizes, Undecided, assumed
 from ...ops.layout import RESHAPE, SLICE
-from . import attention, blocks, distances, experts, norms, paged_attention, primitives  # noqa: F401 (they fill LOWERINGS)
+from . import (  # noqa: F401 (they fill LOWERINGS)
+    attention,
+    blocks,
+    distances,
+    experts,
+    norms,
+    paged_attention,
+    primitives,
+    recurrent,
+)
 from .buckets import PaddedPlan, rounded_up
 from .device import TORCH_DTYPES, Device
 from .memory import allocated
@@ -42,7 +51,7 @@ class CudaProgram:
             if not node.primitive.view
         ]
         self._sources = [value for value in self._uses if not value.node]
-        self._states = {node.inputs[3] for node in self._nodes if node.primitive is PAGED_ATTENTION}
+        self._states = {cache for node in self._nodes for cache in caches_of(node)}
         last_reader = {value: node for node in self._nodes for value in node.inputs if value}
         self._last_read: dict[Node, list[Value]] = defaultdict(list)
         for value in last_reader.keys() - set(results):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...compiler.paging import PAGE_TOKENS
-from . import fused_attention, paged_attention
+from ...compiler.cache_layout import PAGE_TOKENS
+from . import fused_attention, paged_attention, recurrent
 from .device import Device
 from .kernels.activation import activate
 from .kernels.norm import norm
@@ -26,6 +26,7 @@ Pairs: TypeAlias = Iterator[tuple[Tensor, Tensor]]
 # Of the largest right value. That of float32 is too tight for TF32, which no kernel may use.
 TOLERANCES = {torch.float32: 5e-5, torch.bfloat16: 3e-2}
 _DEPTH = 64  # the commonest head size, so that the compiled kernels serve traffic too
+_STATE_DEPTH = 128
 
 
 def _exact(x: Tensor) -> Tensor:
@@ -89,6 +90,41 @@ def _paged_attention(draw: Draw) -> Pairs:
         yield out, right[start:end]
 
 
+def _in_two_steps(run: Callable[..., None], like: Tensor, inputs: list[Tensor]) -> Iterator[Tensor]:
+    """A recurrent kernel's result for a whole sequence, and for a prompt and the token that goes on from its pages."""
+    length, whole, paged = len(like), torch.zeros_like(like), torch.zeros_like(like)
+    run(whole, [x[None] for x in inputs], None)
+    yield whole
+    table = torch.arange(2, device=like.device)
+    caches = [(cache, cache.stride(0), table) for cache in like.new_zeros(2, 2, 2 * _STATE_DEPTH**2)]
+    for start, end in (0, length - 1), (length - 1, length):
+        chunks = torch.tensor([[0, end - start, start, 0]], device=like.device)
+        run(paged[start:end], [x[start:end] for x in inputs], (chunks, *caches))
+    yield paged
+
+
+def _causal_conv(draw: Draw) -> Pairs:
+    x, taps = draw(PAGE_TOKENS + 2, _DEPTH).float(), draw(5, _DEPTH).float()  # the op widens halves first
+    sums = functional.conv1d(_exact(x).T, _exact(taps[:4]).T[:, None], _exact(taps[4]), padding=3, groups=_DEPTH)
+    for found in _in_two_steps(lambda out, own, paging: recurrent.convolve(out, own[0], taps, True, paging), x, [x]):
+        yield found, functional.silu(sums.T[: len(x)])
+
+
+def _delta_rule(draw: Draw) -> Pairs:
+    q, k, v = (draw(PAGE_TOKENS + 2, 1, _STATE_DEPTH).float() / _STATE_DEPTH**0.5 for _ in range(3))
+    decay, beta = (draw(len(q), 1).float().sigmoid() for _ in range(2))
+    inputs, rows = [q, k, v, -decay, beta, beta], []
+    state = torch.zeros(_STATE_DEPTH, _STATE_DEPTH, dtype=torch.float64)
+    for query, key, value, logarithm, rate in zip(*(_exact(x)[:, 0] for x in inputs[:5]), strict=True):
+        state *= logarithm.exp()
+        state += rate * torch.outer(key, value - key @ state)
+        rows.append(query @ state)
+    for found in _in_two_steps(
+        lambda out, own, paging: recurrent.scan([out, None, None], own, None, paging), v, inputs
+    ):
+        yield found[:, 0], torch.stack(rows)
+
+
 def _replay(device: Device, draw: Draw) -> Pairs:
     """A replay must read its inputs anew, both in cuBLAS and in Triton."""
     x, w = draw(8, 64), draw(64, 64) / 8
@@ -108,6 +144,8 @@ def check(device: Device) -> None:
         "attention": _attention,
         "attention's gradient": partial(_attention, backward=True),
         "paged attention": _paged_attention,
+        "causal convolution": _causal_conv,
+        "the delta rule": _delta_rule,
         "CUDA graph": partial(_replay, device),
     }
     with device.selected(), device.computing(), torch.enable_grad():
