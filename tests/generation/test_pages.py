@@ -1,25 +1,33 @@
-"""Block tables over a real decoder whose layers have windows, in a cache whose unused pages hold NaN."""
+"""Block tables over a real decoder with windows or recurrent states, in a cache whose unused pages hold NaN."""
 
 import random
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 from opserve_engine import Engine, Invalid
 from opserve_engine.generation import Chunk, Decoder
-from opserve_service.scheduler.generation.pages import BlockTable, PageAllocator, PagedModel
+from opserve_service.scheduler.generation.block_table import BlockTable
+from opserve_service.scheduler.generation.pages import PageAllocator, PagedModel
 from tests.engine.test_decoder import VOCABULARY, Model, text
+from tests.engine.test_recurrent import Layers, graph_of
 
 CHUNK, MOST_GUESSES = 24, 20
 SMALL = Model(heads=2, key_heads=1, depth=16, value_depth=16)
 LAYER_PAGE_BYTES = 16 * (16 + 16) * 4
 # How far back each of the two layers looks.
 LEFTS = [(-1, -1), (20, 20), (-1, 16), (7, 47), (0, -1)]
+RECURRENT = {
+    "hybrid": ("conv", "window", partial(Layers.delta, value_depth=2), "attention"),
+    "no attention": ("conv",),
+}
 
 
 @cache
 def decoder_of(lefts):
+    if lefts in RECURRENT:
+        return Decoder(Engine(threads=2).compile(graph_of(*RECURRENT[lefts])))
     return Decoder(Engine(threads=2).compile(replace(SMALL, left=lefts[0], second_left=lefts[1]).graph()))
 
 
@@ -48,8 +56,8 @@ class Bench:
         while (at := table.filled) < len(tokens):
             table.extend()
             most = max(most, self.allocator.held_bytes // LAYER_PAGE_BYTES)
-            [logits] = self.step([Chunk(tokens[at : at + CHUNK], at, table.numbers)])
-            table.advance(len(tokens[at : at + CHUNK]))
+            [logits] = self.step([chunk := table.chunk(min(CHUNK, len(tokens) - at), [])._replace(logits=1)])
+            table.advance(len(chunk.tokens))
         table.clear()
         assert logits.tobytes() == alone(self.model.decoder, tokens)[-1]
         return cached, most
@@ -64,7 +72,7 @@ class Bench:
 
 
 @pytest.mark.parametrize("layer_pages", [44, 400])
-@pytest.mark.parametrize("lefts", LEFTS, ids=str)
+@pytest.mark.parametrize("lefts", [*LEFTS, *RECURRENT], ids=str)
 def test_company_prefixes_preemptions_and_guesses_change_no_bit(lefts, layer_pages):
     rng, bench = random.Random(f"{lefts} {layer_pages}"), Bench(lefts, layer_pages)
     allocator, stem, reused, preempted = bench.allocator, text(300), 0, 0
@@ -98,7 +106,7 @@ def test_company_prefixes_preemptions_and_guesses_change_no_bit(lefts, layer_pag
             if table.filled + len(new) < len(tokens) or table.missing_bytes(len(guesses)) > allocator.room:
                 guesses, right = [], 0
             table.extend(len(guesses))
-            chunks[at] = Chunk(new + guesses, table.filled, table.numbers, len(new + guesses)), len(new) + right
+            chunks[at] = table.chunk(len(new), guesses)._replace(logits=len(new + guesses)), len(new) + right
         bench.check_and_spoil()
         rows = iter(bench.step([chunk for chunk, _ in chunks.values()]) if chunks else [])
         for at, (chunk, kept) in chunks.items():
@@ -112,7 +120,7 @@ def test_company_prefixes_preemptions_and_guesses_change_no_bit(lefts, layer_pag
                 tables[at].clear()
                 unfinished.remove(at)
     assert reused and allocator.held_bytes == 0 and bench.model.is_idle
-    assert layer_pages > 44 or preempted or min(lefts) >= 0
+    assert layer_pages > 44 or preempted or (lefts != "hybrid" and -1 not in tuple(lefts))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from bisect import insort
 from collections import deque
 from operator import attrgetter
 
-from .pages import BlockTable, PageAllocator
+from .block_table import BlockTable
+from .pages import PageAllocator
 from .sequences import Generation, Sequence
 from .shares import Shares
 

@@ -13,7 +13,7 @@ from time import perf_counter
 from opserve.errors import OpserveError, TooLarge
 from opserve.wire import Array
 from opserve_engine import Cancel, CompiledGraph, Result
-from opserve_engine.generation import Chunk, Decoder
+from opserve_engine.generation import Decoder
 
 from ...settings import Settings
 from ...telemetry.metrics import Metrics
@@ -193,11 +193,8 @@ class Generator:
 
     def _compute(self, step: Step, cancel: Cancel, changed: set[Generation]) -> int:
         """Adds the generations whose readers should be woken, and returns the cost. It is split if it is too large."""
-        model, chunks = step[0][0].generation.model, []
-        for sequence, count in step:
-            at, tokens = sequence.table.filled, sequence.tokens
-            logits = 1 + len(sequence.guesses) if at + count == len(tokens) else 0
-            chunks.append(Chunk(tokens[at : at + count] + sequence.guesses, at, sequence.table.numbers, logits))
+        model = step[0][0].generation.model
+        chunks = [sequence.table.chunk(count, sequence.guesses) for sequence, count in step]
         cache, start = self.batcher.allocator.cache_of(model), perf_counter()
         try:
             call = model.decoder.bind(cache, chunks)
@@ -251,14 +248,14 @@ class Generator:
 
 
 def _halves(step: Step) -> list[Step]:
-    """Or one token, without its guesses."""
+    """Of one chunk only the first half, as the second may need other pages. Of one token, that without its guesses."""
     if len(step) > 1:
         return [step[: len(step) // 2], step[len(step) // 2 :]]
     [(sequence, count)] = step
     if sequence.guesses:
         sequence.guesses = []
         return [step]
-    return [[(sequence, count // 2)], [(sequence, count - count // 2)]] if count > 1 else []
+    return [[(sequence, count // 2)]] if count > 1 else []
 
 
 def report(generators: Iterable[Generator], metrics: Metrics) -> None:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from opserve_engine.generation import Sample, Sampler
 
+from .block_table import BlockTable
 from .guesses import Guesser
-from .pages import BlockTable, PagedModel
+from .pages import PagedModel
 
 Finish = Literal["stop", "length"]
 
@@ -24,8 +25,8 @@ UNREAD_TOKENS = 128
 class Constraint(Protocol):
     """Limits what a sequence may say."""
 
-    def allowed(self) -> NDArray[Any]:
-        """A bit for each token that may come next."""
+    def allowed(self) -> NDArray[Any] | None:
+        """A bit for each token that may come next, or None if any may."""
 
     def accept(self, token: int) -> bool:
         """Whether the text is now complete."""

@@ -14,8 +14,9 @@ from opserve.errors import Invalid, TooLarge
 from opserve_engine import Cancel
 from opserve_engine.generation import Chunk
 
+from .block_table import BlockTable
 from .guesses import Guesser
-from .pages import BlockTable, PageAllocator, PagedModel
+from .pages import PageAllocator, PagedModel
 from .sequences import Sequence
 from .step_times import StepTimes
 
@@ -115,10 +116,9 @@ class Speculator:
                 continue
             if depth:
                 chunks[sequence] = Chunk([guesser.guesses[-1].token], table.filled + depth - 1, table.numbers)
-            elif tokens := sequence.tokens[table.filled : table.filled + budget]:
-                budget -= len(tokens)
-                is_last = table.filled + len(tokens) == len(sequence.tokens)
-                chunks[sequence] = Chunk(tokens, table.filled, table.numbers, is_last)
+            elif count := min(len(sequence.tokens) - table.filled, budget):
+                budget -= count
+                chunks[sequence] = table.chunk(count, [])
         if not chunks:
             return {}
         start = perf_counter()
@@ -145,6 +145,8 @@ class Speculator:
             table.reuse_prefix()
             ahead = min(sequence.remaining, len(tokens) - sequence.prompt_length + _EXPECTED_TOKENS)
             if self._draft_times(len(tokens) - table.filled) > _CATCHING_UP_SHARE * ahead * self.times(1):
+                return None
+            if table.missing_bytes(guesses) > self._allocator.room:  # as the state that it now holds takes some
                 return None
         table.extend(guesses)
         return table
