@@ -20,6 +20,7 @@ from opserve_engine import Engine
 from . import llama_cpp
 from .checkpoints import SMOLLM2_135M
 from .harness import REST_SECONDS
+from .hybrids import HYBRIDS
 from .mixtures import MIXTURES
 from .prompts import Passages
 from .random_models import RandomModel
@@ -27,7 +28,7 @@ from .report import figure
 from .servers import opserve_server
 from .streams import caller_of
 
-MODELS = [*MIXTURES]
+MODELS = [*HYBRIDS, *MIXTURES]
 COLUMNS = [
     *("Model", "MB a token", "One stream", "Of bandwidth (GB/s)", "llama.cpp", "Ratio"),
     *("A prompt of 600", "Of ceiling (GOP/s)", "llama.cpp", "Ratio"),
