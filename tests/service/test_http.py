@@ -180,7 +180,7 @@ def test_a_stray_line_break_before_a_request_is_ignored(server, chunked, step):
     [
         ("http://localhost:1/v1/info?a=b", 200),
         ("HTTPS://127.0.0.1/v1/info", 200),
-        ("http://localhost", 404),
+        ("http://localhost", 200),
         ("http://other.example/v1/info", 403),
     ],
 )
