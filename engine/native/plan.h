@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "kernel_set.h"
 #include "memory.h"
-#include "step.h"
 #include "threads.h"
 
 namespace opserve {

@@ -130,11 +130,6 @@ using Kernel = void(const Step& step, Context& context);
 
 // Python reads these lists of names, and passes positions in them.
 // clang-format off
-#define VECTOR_KERNELS(X)                                                                                   \
-  X(map) X(matmul) X(integer_matmul) X(quantize) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) \
-  X(attention_backward) X(paged_attention) X(rotary) X(dequantize_blocks) X(pack_blocks) X(quantize_groups) \
-  X(expert_matmul) X(expert_outer) X(distance_bias) X(causal_conv) X(delta_rule)
-#define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(top_k) X(cum_sum) X(iota) X(literal)
 #define REDUCTIONS(X) X(sum) X(mean) X(prod) X(max) X(min)
 #define MAP_FUNCTIONS(X)                                                                                      \
   X(cast) X(neg) X(abs) X(sign) X(relu) X(floor) X(ceil) X(round) X(sqrt) X(exp) X(log) X(sin) X(cos) X(erf) \
@@ -146,18 +141,5 @@ using Kernel = void(const Step& step, Context& context);
 #define AS_ENUMERATOR(name) name,
 enum class Reduction { REDUCTIONS(AS_ENUMERATOR) };
 enum class MapFunction { MAP_FUNCTIONS(AS_ENUMERATOR) };
-
-#define AS_DECLARATION(name) Kernel name;
-INDEXING_KERNELS(AS_DECLARATION)
-
-// The kernels of one instruction set.
-struct KernelSet {
-#define AS_MEMBER(name) Kernel* name;
-  VECTOR_KERNELS(AS_MEMBER)
-  int panel_bytes;  // the width of a packed right operand's panels
-  bool imitates_bfloat16;
-  double (*spin_fma)(i64 turns);  // does nothing but multiply and add; gives the count of operations
-  FormatSizes (*sizes_of)(WeightFormat format, i64 depth);
-};
 
 }  // namespace opserve

@@ -6,6 +6,8 @@
 
 namespace opserve::ISA {
 
+Kernel matmul, integer_matmul;
+
 namespace {
 
 // A task takes a band of one expert's rows through some of its columns. Both its operand and its result stay in L2.

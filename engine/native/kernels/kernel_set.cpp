@@ -1,6 +1,11 @@
+#include "../kernel_set.h"
+
 #include "quantized.h"
 
 namespace opserve::ISA {
+
+VECTOR_KERNELS(AS_DECLARATION)
+
 namespace {
 
 double spin_fma(i64 turns) {

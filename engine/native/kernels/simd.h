@@ -17,8 +17,6 @@
 
 namespace opserve::ISA {
 
-VECTOR_KERNELS(AS_DECLARATION)
-
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64, kRegisters = 32;
 #elif defined(__AVX2__)
