@@ -13,6 +13,7 @@ from opserve_service.settings import Settings
 
 from . import (
     accuracy,
+    agents,
     architectures,
     generation,
     gguf_files,
@@ -39,6 +40,7 @@ TABLES = [
     "text",
     "onnx",
     "generation",
+    "agents",
     "accuracy",
     "large-model",
     "serving",
@@ -76,7 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--llama-server", default="llama-server", help="llama.cpp's server, as a peer, with llama-quantize beside it"
     )
-    language = parser.add_argument_group("the generation, accuracy and gguf tables")
+    language = parser.add_argument_group("the generation, agents, accuracy and gguf tables")
     language.add_argument("--model", type=Checkpoint, default=SMOLLM2_1_7B, help="a folder, or a name on the Hub")
     integer_weights = [each for each in ("int8", "int4") if each in PRECISIONS]
     language.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=integer_weights, help="opserve's")
@@ -140,6 +142,8 @@ def main() -> None:
         ours = generating.our_ways(args.precisions)
         names, rows = [*ours, *peers], generating.in_each_way(figures, ours, peers)
         charted[title] = print_table(f"{title}, in tokens a second", names, rows, per_second=True)
+    if "agents" in args.tables:
+        print_listing(f"Tools with {args.model.name}", agents.COLUMNS, agents.costs(args.model, threads, few_rounds))
     if "accuracy" in args.tables:
         lines = accuracy.of_each_format(args.model, args.precisions, files, threads)
         print_listing(f"Accuracy of {args.model.name}, beside float32", accuracy.COLUMNS, lines)

@@ -16,8 +16,10 @@ from ...http.routing import Routes
 from ...service import Service
 from ...tasks import TextModel, encode
 from ...tasks.encode.scores import best_first, scores_of
+from ...tasks.generate import chat_tokens
 from ..codec import JSON_BYTES_A_VALUE, LIGHT_VALUES, formats
 from ..openai.bodies import read_body
+from ..openai.chat_calls import ChatFields
 from ..openai.errors import error_form
 from ..openai.models import find_text_model
 from . import inputs, schemas
@@ -84,8 +86,16 @@ async def classify(service: Service, request: Request) -> Reply:
 
 @routes.add("POST", "/v1/tokenize", Role.INFER, body=schemas.TokenizeBody, reply=schemas.Tokenization)
 async def tokenize(service: Service, request: Request) -> Reply:
-    """The ids of all the tokens of each text, even past the model's limit."""
+    """The ids of all the tokens of each text, or of a chat's prompt, even past the model's limit."""
     body = await read_body(request, schemas.TokenizeBody)
+    given = body.model_fields_set
+    if stray := sorted(given & ({"input", "add_special_tokens"} if body.messages else ChatFields.model_fields.keys())):
+        raise Invalid(f"{stray[0]} {'does not go with' if body.messages else 'needs'} messages", stray[0])
+    if body.messages:
+        model = await find_text_model(service, request, body.model, "generate")
+        ids = await chat_tokens(request.context, model, body.as_chat(body.messages), "messages")
+        request.context.timings.input_tokens = len(ids)
+        return await _reply(request, model, [0], lambda index: {"index": index, "ids": ids}, len(ids))
     texts = await _read(request, inputs.texts, body.input)
     model = await find_text_model(service, request, body.model)
     rows = await encode.tokenize(request.context, model, texts, add_special_tokens=body.add_special_tokens)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field
 
 from ..openai.bodies import OpenAIBody
+from ..openai.chat_calls import ChatFields, Messages
 from ..schemas import Body, described_as
 
 Texts = Annotated[Any, described_as(str | list[str])]
@@ -54,9 +55,11 @@ class ClassifyBody(EncoderBody):
     """How many labels each text gets. By default, all."""
 
 
-class TokenizeBody(OpenAIBody):
-    input: Texts
+class TokenizeBody(OpenAIBody, ChatFields):
+    input: Texts = None
     add_special_tokens: bool = True
+    messages: Messages | None = None
+    """In place of `input`: a chat, whose prompt is tokenized as /v1/chat/completions would with the same fields."""
 
 
 class TextUsage(BaseModel):
