@@ -43,13 +43,10 @@ bool above(T a, T b) {
   return a > b || (a != a && b == b);
 }
 
-// Folds a row into another. Integers wrap around, and a NaN is both the largest and the smallest.
-template <class T>
-void combine(Reduction kind, T* to, const T* from, i64 count) {
+// Calls each(function of two elements). Integers wrap around, and a NaN is both the largest and the smallest.
+template <class T, class Each>
+void with_reduction(Reduction kind, const Each& each) {
   using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
-  auto each = [&](const auto& function) {
-    for (i64 at = 0; at < count; ++at) to[at] = T(function(to[at], read(from + at)));
-  };
   switch (kind) {
     case Reduction::prod: return each([](Wrapping a, Wrapping b) { return a * b; });
     case Reduction::max: return each([](T a, T b) { return b > a || b != b ? b : a; });
@@ -121,10 +118,17 @@ void scatter_add(const Step& step, Context& context) {
     context.parallel_ranges(out.shape[0] * bands, count * lesser(inner, kColumns), [&](i64 begin, i64 end) {
       for (i64 band = begin; band < end; ++band) {
         const i64 outer = band / bands, first = band % bands * kColumns, last = lesser(inner, first + kColumns);
-        each_until_stopped(context, count, kColumns, [&](i64 at) {
-          T* to = out.as<T>() + (outer * size + index_at(indices, at, size)) * inner;
-          const T* from = updates.as<T>() + (outer * count + at) * inner;
-          combine(kind, to + first, from + first, last - first);
+        T* to = out.as<T>() + outer * size * inner;
+        const T* from = updates.as<T>() + outer * count * inner;
+        with_reduction<T>(kind, [&](const auto& function) {
+          auto combine = [&](i64 target, i64 source) { to[target] = T(function(to[target], read(from + source))); };
+          if (inner == 1) {
+            return each_until_stopped(context, count, 1, [&](i64 at) { combine(index_at(indices, at, size), at); });
+          }
+          each_until_stopped(context, count, kColumns, [&](i64 at) {
+            const i64 row = index_at(indices, at, size);
+            for (i64 column = first; column < last; ++column) combine(row * inner + column, at * inner + column);
+          });
         });
       }
     });
