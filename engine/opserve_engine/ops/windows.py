@@ -160,7 +160,9 @@ def conv(
     each, depth = outputs // group, product(filters.shape[1:])
     places = (x.shape[0], *(slide.count for slide in slides))
     weights, wide = view_as(permute(filters, [*range(2, x.rank), 1, 0]), (depth, outputs)), widened(x)
-    if group <= _MOST_SEPARATE_GROUPS:
+    if group != 1 and inputs == each == 1:  # depthwise, whose products would have one column each
+        out = _over_taps("sum", mul(_windows(wide, slides), widened(weights)))
+    elif group <= _MOST_SEPARATE_GROUPS:
         parts = []
         for index in range(group):
             rows = view_as(_windows(narrow(wide, 1, index * inputs, inputs), slides), (*places, depth))

@@ -24,6 +24,7 @@ def convolutions():
     yield case("conv", x=Drawn(1, 2, 3, 4, 5), filters=Drawn(3, 2, 2, 3, 2), pads=[0, 1, 0, 0, 0, 1])
     yield case("conv", x=Drawn(2, 6, 9), filters=Drawn(12, 2, 4), bias=Drawn(12), group=3, strides=[2])
     yield case("conv", x=Drawn(2, 35, 4, 5), filters=Drawn(35, 1, 3, 3), bias=Drawn(35), group=35, pads=[1] * 4)
+    yield from (case("conv", x=IMAGE, filters=Drawn(3, 1, 3, 2), group=3, **attrs) for attrs in PLACEMENTS[:2])
     yield case("conv", x=Drawn(2, 66, 5), filters=Drawn(99, 2, 4), group=33)
     yield case("conv", x=Drawn(0, 2, 5), filters=Drawn(3, 2, 4))
     yield case("conv", x=Drawn(2, 0, 5), filters=Drawn(3, 0, 4), bias=Drawn(3))

@@ -19,6 +19,7 @@ from . import distances, recurrent  # noqa: F401 (they register their lowerings)
 from .blocks import multiply_blocks
 from .dtypes import round_in_place, widen
 from .experts import as_plain_products, group_by_expert
+from .gathered import reduce_gathered
 from .passes import fuse
 from .precisions import choose_formats
 from .program import CpuPlan, CpuProgram
@@ -53,7 +54,8 @@ class CpuBackend:
         allowed = precision if precision in (None, "int16") else self.precision(precision)
         exact = with_biased_keys(results, allowed, self.folder) if allowed not in (None, "float32") else set()
         exact |= routers(schedule(results))
-        results = multiply_blocks(fuse(fuse_rotations(widen(as_plain_products(results)))), allowed, self._runtime)
+        results = reduce_gathered(widen(as_plain_products(results)))
+        results = multiply_blocks(fuse(fuse_rotations(results)), allowed, self._runtime)
         results = choose_formats(results, allowed, exact, self._runtime, self.has_int16, calibration)
         results = round_rows_early(round_in_place(self.folder.fold(group_by_expert(results))))
         return CpuProgram(results, self._runtime, self._limits)
