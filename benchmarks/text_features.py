@@ -24,7 +24,7 @@ from .prepared import prepared
 MINILM = Checkpoint("sentence-transformers/all-MiniLM-L6-v2")
 QUERY = "How do I compare two sequences?"
 ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert"]
-DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gpt2"]
+DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma3_text", "granite", "smollm3", "phi3"]
 
 _MODULES = "argparse calendar decimal difflib doctest heapq logging pickletools smtplib statistics tarfile zipfile"
 _SHAPE = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 6}

@@ -1,6 +1,7 @@
 """Which calls run on the event loop, with no server around the scheduler."""
 
 import asyncio
+import math
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from opserve_engine import Call, Engine
 from opserve_service.scheduler import Scheduler, scheduler
+from opserve_service.scheduler.run_times import RunTimes
 from opserve_service.settings import Settings
 from tests.support.calls import node
 
@@ -56,3 +58,11 @@ def test_the_loop_runs_a_call_only_if_that_holds_nobody_up(places, seconds, othe
 def test_a_run_that_outlasts_its_time_on_the_loop_is_answered_by_the_worker(places, monkeypatch):
     monkeypatch.setattr(scheduler, "_LONGEST_ON_LOOP", 0)
     assert places(0.003) == ["loop", "worker"]
+
+
+def test_a_time_counts_for_calls_of_about_that_size():
+    engine, times = Engine(threads=1), RunTimes()
+    graph = engine.compile(GRAPH)
+    timed, alike, larger = (engine.bind(graph, {"x": np.ones((rows, 2), np.float32)}) for rows in (100, 110, 150))
+    times.note(timed, 0.001)
+    assert (times.best(alike), times.best(larger)) == (0.001, math.inf)

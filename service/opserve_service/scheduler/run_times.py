@@ -1,15 +1,15 @@
-"""How long plans have taken to run, which tells the calls that are quick enough for the event loop."""
+"""How long calls have taken to run, which tells those that are quick enough for the event loop."""
 
 import math
 
 from opserve_engine import Call
 
-_PLANS_KEPT = 4096
+_KINDS_KEPT = 4096
 QUICK_SECONDS = 0.005
 
 
 class RunTimes:
-    """The best time of each plan, since a slow run may only have waited for a core or for the GIL."""
+    """The best time of each kind of call, since a slow run may only have waited for a core or for the GIL."""
 
     def __init__(self) -> None:
         self._best: dict[tuple[int, int, int], float] = {}
@@ -19,7 +19,7 @@ class RunTimes:
 
     def note(self, call: Call, seconds: float) -> None:
         if seconds < min(QUICK_SECONDS, self.best(call)):
-            if len(self._best) >= _PLANS_KEPT:
+            if len(self._best) >= _KINDS_KEPT:
                 self._best.clear()
             self._best[_key(call)] = seconds
 
@@ -28,5 +28,5 @@ class RunTimes:
 
 
 def _key(call: Call) -> tuple[int, int, int]:
-    """It keeps no plan alive. The sizes tell a plan from a later one at the same address."""
-    return id(call.binding), call.flops, call.peak_bytes
+    """A program, which it does not keep alive, and a size to within √2: texts seldom have the same lengths twice."""
+    return id(call.binding.variant), (call.flops * call.flops).bit_length(), call.peak_bytes.bit_length()
