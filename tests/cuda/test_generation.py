@@ -148,9 +148,12 @@ def test_a_recording_does_not_keep_its_cache(engine, memory):
     assert len(memory.recordings) == 1 and not memory._states
 
 
-def test_heads_that_no_kernel_takes_are_refused(engine):
-    with pytest.raises(Invalid, match=r"cannot generate.*heads of at most 256 features"):
-        Decoder(engine.compile(Model(depth=258).graph()))
+def test_heads_of_512_features_generate_and_deeper_ones_are_refused(engine):
+    model = Model(heads=2, key_heads=1, depth=512, value_depth=512)
+    check_steps(Decoder(engine.compile(model.graph())), model, [text(21)], [(20,), (1,)])
+    for refused in Model(depth=514), Model(heads=17, key_heads=1, depth=258):
+        with pytest.raises(Invalid, match=r"cannot generate.*heads of at most 512 features"):
+            Decoder(engine.compile(refused.graph()))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -128,6 +128,7 @@ COMPILED = [
     "segments:float32:64:relative",
     "paged:bfloat16:128:decode",
     "paged:float32:64:prefill",
+    "paged:float32:512:prefill",
     "recurrent:float32:128:paged",
     "recurrent:float64:128:whole",
 ]

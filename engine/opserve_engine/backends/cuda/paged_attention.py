@@ -22,21 +22,27 @@ from .steps import CudaStep, lowers
 _ENOUGH_PROGRAMS = 256
 _MOST_PARTS = 32
 _PREFILL_ROWS = 32
+# Past MAX_DEPTH, shared memory holds only the smallest tile.
+_DEEPEST = 512
 # A shorter part would save less than the launch that joins the parts costs.
 SHORTEST_PART = 256
 _NO_BOUND = (1 << 31) - 1
 
 
 def refuse_deep_heads(node: Node, uses: Uses) -> None:
-    if node.primitive is PAGED_ATTENTION and max(x.shape[2] for x in node.inputs[:3]) > MAX_DEPTH:
-        raise Invalid(f"the graph cannot generate on a GPU, which takes heads of at most {MAX_DEPTH} features")
+    if node.primitive is not PAGED_ATTENTION:
+        return
+    (_, heads, depth), (_, key_heads, value_depth) = node.inputs[0].shape, node.inputs[2].shape
+    if max(depth, value_depth) > (_DEEPEST if heads // key_heads <= SMALLEST_TILE else MAX_DEPTH):
+        most = f"{_DEEPEST} features, or {MAX_DEPTH} if over {SMALLEST_TILE} share a key head"
+        raise Invalid(f"the graph cannot generate on a GPU, which takes heads of at most {most}")
 
 
 def _layout(q: tuple[int, ...], v: tuple[int, ...], chunks: int, pages: int) -> tuple[int, tuple[int, int, int]]:
     """The rows of a tile, and the grid: tiles, key heads and parts."""
-    tokens, heads, _ = q
+    tokens, heads, depth = q
     sharing, is_prefill = heads // v[1], tokens >= SMALLEST_TILE * chunks
-    rows = max(padded(sharing), _PREFILL_ROWS if is_prefill else 0)
+    rows = max(padded(sharing), _PREFILL_ROWS if is_prefill and max(depth, v[2]) <= MAX_DEPTH else 0)
     tiles = tokens // (rows // sharing) + chunks
     typical_keys = pages * PAGE_TOKENS // max(chunks, 1)
     parts = min(_ENOUGH_PROGRAMS // max(min(tiles, tokens) * v[1], 1), typical_keys // SHORTEST_PART, _MOST_PARTS)
