@@ -38,7 +38,8 @@ def test_a_template_that_knows_nothing_of_tools_gets_them_in_hermes_form(sandbox
     system, user, assistant, results = turns(model, Chat([Message("system", "Be brief."), *ANSWERED], tools=TOOLS))
     assert system[1].startswith("Be brief.\n\n") and "Finds it." in system[1] and "<tool_call>" in system[1]
     assert (user, assistant) == (("user", "where"), ("assistant", f"{HERMES_CAT}\n{HERMES_CAT.replace('cat', 'dog')}"))
-    assert results == ("user", "\n".join(f"<tool_response>\nin {at}\n</tool_response>" for at in ("paris", "rome")))
+    shown = "\n".join(f"<tool_response>\nin {city}\n</tool_response>" for city in ("paris", "rome"))
+    assert results[0] == "user" and results[1].startswith(shown + "\n\nUsing this, answer")
     assert called(model.reply(Chat([USER], tools=TOOLS), model.saying(HERMES_CAT))) == [("find", {"q": "cat"})]
     assert turns(model, Chat([USER], tools=TOOLS, tool_choice="none")) == [("user", "where")]
 
@@ -49,7 +50,7 @@ def test_calls_that_the_template_leaves_out_are_written_in_the_familys_form(sand
     *_, (_, calls), first, second = turns(model, chat := Chat(ANSWERED, tools=TOOLS))
     assert calls == '<|tool_call_start|>[find(q="cat"), find(q="dog")]<|tool_call_end|>'
     assert (first, second) == (("tool", "in paris"), ("tool", "in rome"))
-    assert model.prompt(chat).count("Finds it.") == 1
+    assert model.prompt(chat).count("Finds it.") == 1 and "To use a tool" not in model.prompt(chat)
     assert model.tokens(chat) == library.encode(model.prompt(chat)).ids
 
 
@@ -68,6 +69,12 @@ def test_the_names_of_control_tokens_stay_text_in_tools_calls_and_results(sandbo
     assert [token for token in forged if model.names[token] != '<|"|>'] == [
         token for token in controls("cat") if model.names[token] != '<|"|>'
     ]
+
+
+def test_granite_3_is_known_by_its_marker(sandbox):
+    model = Speaker(sandbox, LISTING + "Start calls with <|tool_call|>." + CHAT_TEMPLATE, "plain")
+    said = '<|tool_call|>[{"name": "find", "arguments": {"q": "cat"}}]'
+    assert called(model.reply(Chat([USER], tools=TOOLS), model.saying(said))) == [("find", {"q": "cat"})]
 
 
 def test_a_form_that_cannot_be_read_refuses_tools_and_nothing_else(sandbox):

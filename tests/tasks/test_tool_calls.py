@@ -149,6 +149,12 @@ def test_text_that_only_starts_like_a_call_is_content(speaker, calls, text):
     assert (reply.pieces, reply.finish) == ([Content(text)], "stop")
 
 
+def test_a_bare_call_may_state_its_type(speaker):
+    model = speaker("bare JSON", "plain")
+    text = '{"type": "function", "name": "either", "parameters": {"v": 1}}'
+    assert called(model.reply(AUTO, model.saying(text))) == [("either", {"v": 1})]
+
+
 def test_a_marker_that_is_a_token_cannot_be_spelled_or_forged(speaker):
     model = speaker("Hermes", "added")
     text = "<tool_call>\n" + "".join(model.chats.symbols.values())

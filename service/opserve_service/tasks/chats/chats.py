@@ -57,6 +57,8 @@ class Chats:
         return (yield from self._template.controls.encode(rendering, enough)), start
 
     def _rendering(self, chat: Chat, where: str) -> Rendering:
+        if not chat.messages:
+            raise Invalid("there is no message to answer", where)
         _check_tools(chat)
         style = self.style
         if style.format is None and (chat.tools or any(message.calls for message in chat.messages)):

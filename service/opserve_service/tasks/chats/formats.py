@@ -33,6 +33,8 @@ class Format:
     early_id: str = ""
     late_id: str = ""
     """Before the middle and before the tail. A model may leave them out."""
+    other_head: str = ""
+    """One that models write too, where there is no marker to hold them to the template's."""
 
     @property
     def lead(self) -> str:
@@ -85,7 +87,7 @@ GEMMA = Format(
     "",
     notation=Notation((Quotes('<|"|>', '<|"|>', "raw"),), (*_WORDS, "None"), _TIGHT, _TIGHT),
 )
-BARE_JSON = Format("bare JSON", "", _NAMED, '", "parameters": ', "}", None)
+BARE_JSON = Format("bare JSON", "", _NAMED, '", "parameters": ', "}", None, other_head='{"type": "function", "name": "')
 MISTRAL = Format("Mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", "[ARGS]", "", "")
 MISTRAL_LIST = Format("Mistral", "[TOOL_CALLS]", _NAMED, _WITH_ARGUMENTS, "}", ", ", "[TOOL_CALLS][", "]")
 PYTHON = Format(

@@ -16,6 +16,7 @@ from .reader import IN_A_CALL, Phase, Plan, ReplyReader
 
 _BEGINNING = Phase.START, Phase.ANSWER
 _GAP = "\n\n"  # the most that may stand between reasoning and an answer that is bound
+_SHARED_BYTES = 8  # the triggers of all tools start with the same
 _RECENT_CHARS = 256  # more than any trigger has
 
 
@@ -100,9 +101,9 @@ class Guide:
         for marker, follower in followers.items():
             if len(marker) == 1 and follower is not None:  # a token, which holds nothing more
                 continue
-            rest = marker[overlap(self._recent, marker) :].encode()
-            whole = marker.encode()
-            for wanted, tokens in (rest, self._tokens.starting_with(rest)), (whole, self._tokens.holding(whole[:8])):
+            whole, rest = marker.encode(), marker[overlap(self._recent, marker) :].encode()
+            completing = [] if rest == whole else self._tokens.starting_with(rest)
+            for wanted, tokens in (rest, completing), (whole, self._tokens.holding(whole[:_SHARED_BYTES])):
                 for token in tokens:
                     _, found, more = self._tokens.spellings[token].partition(wanted)
                     if found and (follower is None or not follower.encode().startswith(more)):

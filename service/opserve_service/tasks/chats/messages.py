@@ -19,6 +19,8 @@ _INSTRUCTION = (
     "To use a tool, write a call in exactly this form, and its result will be sent to you:\n{}\n"
     "When you have the results that you need, or need no tool, answer in plain text."
 )
+# Without this, a small model that has never seen a result only repeats it.
+_AFTER_RESULTS = "Using this, answer my request in a plain sentence. Call a tool again only if something is missing."
 _EXAMPLE = [("a1b2c3d4e", "tool_name", {"argument_name": "value"})]
 RESULT = "<tool_response>\n", "\n</tool_response>"
 
@@ -30,7 +32,7 @@ def for_template(chat: Chat, style: Style, form: Format | None, around_result: t
     notes = []
     if tools and not style.shows_tools:
         notes.append(_LISTING.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)))
-    if tools and form and not (style.shows_tools and style.writes_calls):
+    if tools and form and not (style.shows_tools and style.knows_calls):
         notes.append(_INSTRUCTION.format(form.write(_EXAMPLE)))
     if notes:
         first = messages.pop(0) if messages[0].role == "system" else Message("system")
@@ -94,8 +96,11 @@ def _in_known_roles(messages: list[Message], style: Style) -> list[Message]:
             known[-1] = replace(known[-1], content=_joined(known[-1], *run).content)
         elif is_known or roles == {"user"}:
             known += run
+        elif roles == {"tool"}:
+            advice = "" if style.knows_calls else _AFTER_RESULTS
+            known.append(_joined(_joined(*run, gap="\n"), Message("user", advice)))
         else:
-            known.append(Message("user", _joined(*run, gap="\n" if roles == {"tool"} else "\n\n").content))
+            known.append(Message("user", _joined(*run).content))
     return known
 
 

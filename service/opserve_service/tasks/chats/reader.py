@@ -61,7 +61,7 @@ def triggers(form: Format, names: Iterable[str]) -> dict[str, str]:
     """The texts that begin a call, each with what must follow it."""
     if form.marker:
         return {form.marker: form.lead.removeprefix(form.marker)}
-    return {form.lead + name + form.middle[0]: form.middle[1:] for name in names}
+    return {head + name + form.middle[0]: form.middle[1:] for name in names for head in (form.head, form.other_head)}
 
 
 class ReplyReader:
@@ -151,6 +151,7 @@ class ReplyReader:
     def _answer(self) -> bool:
         self._skip_space()
         if self.held.startswith(tuple(self._plan.triggers)):
+            self.lead = self.lead if self._format.marker or self.held.startswith(self.lead) else self._format.other_head
             return self._go(Phase.NAME)
         is_open = not self.held or any(trigger.startswith(self.held) for trigger in self._plan.triggers)
         return not is_open and self._go(Phase.CONTENT)

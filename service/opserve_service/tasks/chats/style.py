@@ -33,6 +33,8 @@ class Style:
     takes_system: bool = True
     takes_later_system: bool = True
     shows_tools: bool = False
+    knows_calls: bool = False
+    """Whether the model was trained on its format, as far as can be told."""
     writes_calls: bool = False
     writes_several_calls: bool = True
     writes_results: bool = False
@@ -81,7 +83,7 @@ def _with_calls(
         forms = [stated, *(form for form in FORMATS if form.marker == stated.marker)] if stated else FORMATS
         if form := next(filter(None, (_fitted(form, written, asking) for form in forms)), None):
             several = _VALUES[1] in render(start + _turn(trial, 2, has_results), _TOOLS)
-            trial = replace(trial, format=form, writes_calls=True, writes_several_calls=several)
+            trial = replace(trial, format=form, knows_calls=True, writes_calls=True, writes_several_calls=several)
             goes_on = bool(render([*start, *_turn(trial, 1, has_results), _QUESTION], _TOOLS))
             return replace(trial, writes_results="probe_result" in written, takes_user_after_result=goes_on)
         is_unreadable = True
@@ -93,7 +95,8 @@ def _with_calls(
     answered = render([*start, {"role": "assistant", "content": "probe_answer"}, result], _TOOLS)
     # A template that merely prints any role is of a model that has never seen this one.
     writes_results = "probe_result" in answered and (style.shows_tools or bool(re.search("[\"']tool[\"']", source)))
-    return replace(style, format=stated or next(iter(known), HERMES), writes_results=writes_results)
+    form = stated or next(iter(known), None)
+    return replace(style, format=form or HERMES, knows_calls=bool(form), writes_results=writes_results)
 
 
 def _turn(style: Style, count: int, has_results: bool) -> list[Json]:

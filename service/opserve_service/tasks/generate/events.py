@@ -17,7 +17,7 @@ class Text(NamedTuple):
 
     choice: int
     pieces: list[Piece]
-    """None is empty. They may lag behind the tokens, by part of a character, a marker or a stop string."""
+    """No piece is empty. They may lag behind the tokens, by part of a character, a marker or a stop string."""
     samples: list[Sample]
     """The tokens, with any log-probabilities."""
     offsets: list[int]
