@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from opserve.errors import Deadline
+from opserve.errors import Deadline, TooLarge
 from opserve_engine.generation import DecoderStep
 from opserve_service.tasks.generate import Chat, GenerationRequest, Message, Text, Usage, collect, generate
 from tests.generation.helpers import CONTEXT, PAGE_BYTES, PAGE_TOKENS
@@ -56,6 +56,15 @@ def test_the_models_own_stop_strings_and_limit_apply(folder):
         assert (stopped.text, stopped.finish) == (plain.text.partition(stop)[0], "stop")
         brief = harness.load(folder, max_new_tokens=5)
         assert [harness.run(whole, brief, max_tokens=asked)[1].completion_tokens for asked in (None, 9)] == [5, 9]
+
+
+def test_a_limit_that_need_not_fit_ends_where_the_cache_does(folder):
+    with Harness(kv_cache_bytes=2 * PAGE_BYTES) as harness:
+        model = harness.load(folder)
+        [text], usage = harness.run(whole, model, [5] * 20, max_tokens=999, max_tokens_must_fit=False)
+        assert (text.finish, usage.completion_tokens) == ("length", model.max_tokens - 20)
+        with pytest.raises(TooLarge):
+            harness.run(whole, model, [5] * 20, max_tokens=999)
 
 
 def test_a_request_with_no_limit_of_its_own_keeps_its_text_at_the_servers(folder, slow_steps):

@@ -15,6 +15,8 @@ class GenerationRequest:
     n: int = 1
     """Choices for each prompt. They are numbered through all the prompts."""
     max_tokens: int | None = None
+    max_tokens_must_fit: bool = True
+    """Otherwise the reply ends where the KV cache does, for a dialect whose clients must always name a limit."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """Fields of the engine's `Sampling`, in place of the model's own."""
     seed: int | None = None

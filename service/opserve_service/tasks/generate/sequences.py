@@ -33,7 +33,7 @@ def sequences_for(
     end_ids = frozenset([*request.stop_token_ids, *(() if request.ignore_eos else config.eos_token_ids)])
     own = {name: value for name, value in config.sampling.items() if name in _MODELS_OWN}
     sampling = Sampling(**(own | dict(request.sampling)))
-    max_tokens = _max_tokens(model, request.max_tokens, len(prompt))
+    max_tokens = _max_tokens(model, request, len(prompt))
 
     unsent = min(max_tokens, 2 * UNREAD_TOKENS) if request.is_streamed else max_tokens
     logprobs = 0 if sampling.logprobs is None else 1 + sampling.logprobs
@@ -51,9 +51,10 @@ def sequences_for(
     return sequences
 
 
-def _max_tokens(model: TextModel, asked: int | None, prompt_length: int) -> int:
+def _max_tokens(model: TextModel, request: GenerationRequest, prompt_length: int) -> int:
     """Every sequence fits the KV cache by itself, so none fails for lack of room."""
-    length = min(model.text.max_tokens, prompt_length + (asked or 1))
+    asked = request.max_tokens
+    length = min(model.text.max_tokens, prompt_length + (asked if asked and request.max_tokens_must_fit else 1))
     if length > model.max_tokens:
         held = f"the KV cache holds {model.max_tokens} of this model's; see --kv-cache-bytes"
         raise TooLarge(f"the prompt and the reply need {length} tokens, which exceeds the context window: {held}")
