@@ -59,9 +59,10 @@ def test_llama_3s_scaling_is_read_from_a_tensor(write, tmp_path):
 
 
 def test_so_is_longrope(write, tmp_path):
-    scaling = {"short_factor": FACTORS.tolist(), "attention_factor": 1.25, "original_max_position_embeddings": 64}
+    scaling = {"short_factor": FACTORS.tolist(), "attention_factor": 1.25, "original_max_position_embeddings": 8}
+    scaling["long_factor"] = (9 * FACTORS).tolist()  # for the first text
     folder = write_decoder(tmp_path / "model", "llama", rope_scaling={"rope_type": "longrope", **scaling})
-    keys = {"type": "longrope", "attn_factor": 1.25, "original_context_length": 64}
+    keys = {"type": "longrope", "attn_factor": 1.25, "original_context_length": 8}
     tensors = {"rope_factors_short.weight": FACTORS, "rope_factors_long.weight": 9 * FACTORS}
     assert_same(write({f"llama.rope.scaling.{key}": keys[key] for key in keys}, tensors, folder=folder), folder)
 

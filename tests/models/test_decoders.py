@@ -73,6 +73,20 @@ def test_fused_projections_and_layers_embeddings_stay_in_blocks(tmp_path, saved,
     assert all(step["precision"] == "int8" for step in steps if step["op"] == "matmul")
 
 
+def test_each_text_is_long_or_short_by_itself(tmp_path, saved):
+    _, folder, reference = saved("phi-4-mini")
+    lengths = np.array([161, 160, 300, 5])
+    mask = (np.arange(300) < lengths[:, None]).astype(np.int64)
+    ids = np.random.default_rng(0).integers(3, 150, mask.shape)
+    for source in folder, write_gguf(tmp_path / "model.gguf", *converted(folder, "phi-4-mini")):
+        model = InProcess(opserve.from_pretrained(source))
+        assert model.graph.text.max_tokens == 640
+        for logits, row, length in zip(
+            model.run({"input_ids": ids, "attention_mask": mask}), ids, lengths, strict=True
+        ):
+            assert_matches(logits[:length], forward(reference, {"input_ids": row[None, :length]}).logits[0])
+
+
 def test_a_published_config_of_gemma_3_leaves_out_what_is_usual(tmp_path):
     usual = {"head_dim": 256, "query_pre_attn_scalar": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
     usual |= {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "max_position_embeddings": 131_072}
@@ -108,16 +122,20 @@ def test_what_is_not_supported_or_does_not_fit_is_named(tmp_path, saved, name, s
         ("gemma-4-e2b", "int4"),
         ("gemma-4-26b-a4b", "int16"),
         ("phi-4-mini", "float32"),
-        ("phi-3-mini-4k", "int4"),
+        ("phi-4-mini", "int4"),
+        ("phi-3-mini-4k", "int8"),
         ("granite-3.3", "bfloat16"),
         ("smollm3", "int8"),
     ],
 )
 def test_generation_keeps_its_bits_in_a_full_cache(cramped, saved, name, precision):
-    """Each prompt repeats itself, so that tokens are guessed."""
+    """Each prompt repeats itself, so that tokens are guessed.
+
+    LongRoPE's short context has 160. One text outgrows it, and a longer one starts with the same tokens.
+    """
     folder, _, reference = saved(name)
     cramped.client.register(name, opserve.from_pretrained(folder), precision=precision)
-    prompts = [(list(range(10, 17 + length % 3)) * 30)[:length] for length in (130, 20, 90, 121)]
+    prompts = [(list(range(10, 17 + length % 3)) * 30)[:length] for length in (150, 20, 90, 165)]
     bodies = [{"model": name, "prompt": x, "max_tokens": 25, "logprobs": 1} for x in prompts]
     alone = [complete(cramped, **body)["choices"] for body in bodies]
     hits = cramped.metric("opserve_cached_tokens_total")
@@ -125,7 +143,7 @@ def test_generation_keeps_its_bits_in_a_full_cache(cramped, saved, name, precisi
         assert list(pool.map(lambda body: complete(cramped, **body)["choices"], bodies * 3)) == alone * 3
     assert cramped.metric("opserve_cached_tokens_total") > hits
     for tokens, [choice] in zip(prompts, alone, strict=True):
-        for ours in choice["logprobs"]["token_logprobs"][: 14 if precision == "float32" and len(tokens) > 125 else 1]:
+        for ours in choice["logprobs"]["token_logprobs"][: 14 if precision == "float32" and len(tokens) > 145 else 1]:
             theirs = forward(reference, {"input_ids": [tokens]}).logits[0, -1].log_softmax(-1)
             assert ours == pytest.approx(theirs.max().item(), abs=TOLERANCES[precision])
             tokens.append(theirs.argmax().item())

@@ -28,6 +28,9 @@ from .trace import Tracer
 
 # The values that a decoder's graph must name.
 IDS, MASK, POSITIONS, HIDDEN, LOGITS = "input_ids", "attention_mask", "position_ids", "last_hidden_state", "logits"
+# A graph may name these too. A sequence of more tokens than the constant SHORT_CONTEXT is LONG, and may be computed
+# differently from its first token on, as with LongRoPE. A step is fed LONG for each token.
+SHORT_CONTEXT, LONG = "short_context", "is_long"
 # What a step is fed besides ids, positions and caches. SAMPLED has the tokens whose logits are wanted, and
 # SAMPLED_CHUNKS is CHUNKS for those tokens alone.
 SAMPLED, SAMPLED_CHUNKS = "sampled tokens", "sampled chunks"
@@ -52,6 +55,7 @@ class StepGraph:
     kinds: tuple[LayerKind, ...]
     # For each layer's attention: its operations for one query and key, and how far back it looks, or -1.
     layers: list[tuple[int, int]]
+    short_context: int | None
 
 
 def step_graph(compiler: Compiler) -> StepGraph:
@@ -70,7 +74,16 @@ def step_graph(compiler: Compiler) -> StepGraph:
         raise Invalid(f"the graph cannot generate: {str(reason) or 'it needs real sizes'}") from None
     results = rewrite([logits], replaced=_sampled_early(sampled))
     [logits] = simplify(compiler.folder.fold(simplify(results), small_only=True))
-    return StepGraph(logits, paged.layout.kinds, [(_pair_flops(node), node.attrs["left"]) for node in attentions])
+    layers = [(_pair_flops(node), node.attrs["left"]) for node in attentions]
+    return StepGraph(logits, paged.layout.kinds, layers, _short_context(compiler))
+
+
+def _short_context(compiler: Compiler) -> int | None:
+    if (limit := compiler.constants.get(SHORT_CONTEXT)) is None:
+        return None
+    if limit.array.shape or limit.array.dtype != "int64":
+        raise Invalid(f"the graph cannot generate: {quoted(SHORT_CONTEXT)} must be one int64")
+    return int(limit.array)
 
 
 def caches_of(node: Node) -> Sequence[Value]:
@@ -93,6 +106,8 @@ def _trace(compiler: Compiler) -> tuple[Value, Value, Value, dict[str, Value]]:
     if IDS not in graph.inputs or [type(size) for size in graph.inputs[IDS].shape] != [str, str]:
         raise Unproved(f"it needs an input {quoted(IDS)} with two named sizes")
     inputs = {name: Value("int64", (tokens,), name=name) for name in (IDS, POSITIONS, MASK)}
+    if SHORT_CONTEXT in compiler.constants:
+        inputs[LONG] = Value("bool", (tokens,), name=LONG)
     sizes: dict[str, Dim] = dict(zip(map(str, graph.inputs[IDS].shape), (1, tokens), strict=True))
     tracer = Tracer({name: view_as(x, (1, tokens)) for name, x in inputs.items()}, sizes, compiler.constants, _no_data)
 

@@ -13,7 +13,7 @@ from opserve.errors import Invalid
 from .._native import Cancel
 from ..compiler.backend import Plan, State
 from ..compiler.cache_layout import CHUNKS, NOT_KEPT, PAGE_TOKENS, LayerKind
-from ..compiler.paging import IDS, LENGTHS, POSITIONS, SAMPLED, SAMPLED_CHUNKS, step_graph
+from ..compiler.paging import IDS, LENGTHS, LONG, POSITIONS, SAMPLED, SAMPLED_CHUNKS, step_graph
 from ..compiler.variant import weights_of
 from ..compiler.weight_reads import weight_reads
 from ..core.cache import Cache
@@ -35,6 +35,7 @@ class Chunk(NamedTuple):
     # only that page, and writes only those that are not NOT_KEPT.
     pages: Sequence[int]
     logits: int = 1  # how many of its last tokens are to give theirs
+    is_long: bool = False  # whether its whole sequence has more tokens than the decoder's `short_context`
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class Decoder:
         self._assumptions, self._layers = assumptions.slacks, Counter(step.layers)
         self._plans: Cache[Plan] = Cache(_CACHED_STAGES)
         self.kinds, self.vocabulary = step.kinds, fixed(step.logits.shape[1])
+        self.short_context = step.short_context
+        """If it has one, a longer sequence has other keys and values from its first token on."""
         self._recurrent = [(index, kind) for index, kind in enumerate(self.kinds) if kind.is_recurrent]
         self.page_bytes = sum(kind.page_bytes for kind in self.kinds)
         """Of a page of each kind."""
@@ -117,11 +120,13 @@ class Decoder:
         ids, positions, rows, sampled, sampled_rows = columns.values()
         pages: list[int] = []
         kinds, attention_flops = len(self.kinds), 0
-        for tokens, start, table, logits in chunks:
+        for tokens, start, table, logits, is_long in chunks:
             count, end = len(tokens), start + len(tokens)
             needed = -(-end // PAGE_TOKENS) * kinds
             if not count or not 0 <= logits <= count or start < 0 or len(table) < needed:
                 raise Invalid(f"a chunk of {count} tokens at position {start} does not fit its {len(table)} pages")
+            if self.short_context is not None and end > self.short_context and not is_long:
+                raise Invalid(f"a chunk that ends after {self.short_context} tokens must be of a long sequence")
             rows.append((len(ids), count, start, len(pages) // kinds))
             if logits:
                 sampled_rows.append((len(sampled), logits, end - logits, len(pages) // kinds))
@@ -143,6 +148,8 @@ class Decoder:
         padding = [0] * (length - len(pages) // kinds)
         feeds = {name: np.array(column, np.int64) for name, column in columns.items()}
         feeds[SAMPLED_CHUNKS] = feeds[SAMPLED_CHUNKS].reshape(-1, 4)
+        if self.short_context is not None:
+            feeds[LONG] = np.repeat([chunk.is_long for chunk in chunks], feeds[CHUNKS][:, 1])
         for index, kind in enumerate(self.kinds):
             own, least, limit = pages[index::kinds], NOT_KEPT if kind.is_recurrent else 0, cache.pages[index]
             if min(own) < least or max(own) >= limit:

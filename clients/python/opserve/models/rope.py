@@ -7,11 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import wire
-from .._graph import Value
+from .._graph import Graph, Value
 from ..errors import Invalid
 from .settings import Settings
 
 Rotation = Callable[[Value, int], Value]  # of [batch, length, features], with so many heads
+
+
+class LongContext(NamedTuple):
+    """In a text of more than `after` tokens, all of them turn at other frequencies: the first ones too."""
+
+    after: int
+    frequencies: wire.Array
+
+    def chosen(self, g: Graph, short: wire.Array) -> Value:
+        """[batch, 1, pairs]. The engine generates by the values `short_context` and `is_long`."""
+        counts = g.reduce_sum(g.cast(g.cast(g["attention_mask"], "bool"), "int64"), axes=[1])
+        is_long = g.name("is_long", counts > g.constant("short_context", np.array(self.after, np.int64)))
+        return g.where(is_long[..., None], self.frequencies, short)
 
 
 class Rope(NamedTuple):
@@ -19,11 +32,12 @@ class Rope(NamedTuple):
     max_tokens: int
     amplitude: float = 1
     is_partial: bool = False  # whether a head has further features, which do not turn
+    long: LongContext | None = None
 
     def at(self, positions: Value) -> Rotation:
         """A table for each position would take megabytes."""
-        g = positions.graph
-        angles = g.cast(positions, "float32")[..., None] * self.frequencies.astype(np.float32)
+        g, short = positions.graph, self.frequencies.astype(np.float32)
+        angles = g.cast(positions, "float32")[..., None] * (self.long.chosen(g, short) if self.long else short)
         cos, sin = (x if self.amplitude == 1 else x * self.amplitude for x in (g.cos(angles), g.sin(angles)))
         turned = 2 * len(self.frequencies) if self.is_partial else 0
         return lambda x, heads: g.rotary_embedding(x, cos, sin, num_heads=heads, rotary_embedding_dim=turned)
@@ -100,14 +114,22 @@ def _yarn(rope: Rope, parameters: Settings) -> Rope:
 
 
 def _longrope(rope: Rope, parameters: Settings) -> Rope:
-    """Past the trained length it changes the angles of earlier tokens too, so the context ends there."""
+    def slowed(key: str) -> wire.Array:
+        factors = parameters.items(key, float)
+        if len(factors) != len(rope.frequencies) or min(factors) <= 0:
+            raise Invalid(f'"{key}" in {parameters.where} must have {len(rope.frequencies)} numbers above 0')
+        return rope.frequencies / np.array(factors, np.float32)
+
+    parameters.expect(short_mscale=None, long_mscale=None)
     trained = parameters.size("original_max_position_embeddings", least=2)
-    factors = parameters.items("short_factor", float)
-    if len(factors) != len(rope.frequencies) or min(factors) <= 0:
-        raise Invalid(f'"short_factor" in {parameters.where} must have {len(rope.frequencies)} numbers above 0')
     factor = parameters.number("factor", rope.max_tokens / trained, above=0)
-    amplitude = parameters.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)), above=0)
-    return Rope(rope.frequencies / np.array(factors, np.float32), trained, amplitude, rope.is_partial)
+    goes_on = "long_factor" in parameters and rope.max_tokens > trained
+    return rope._replace(
+        frequencies=slowed("short_factor"),
+        max_tokens=rope.max_tokens if goes_on else trained,
+        amplitude=parameters.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)), above=0),
+        long=LongContext(trained, slowed("long_factor")) if goes_on else None,
+    )
 
 
 _SCALINGS: dict[str, Callable[[Rope, Settings], Rope]] = {

@@ -78,7 +78,7 @@ class ContinuousBatcher:
 
     def _make_room(self) -> None:
         """Gives each running sequence a place for its newest token, or in a window for its next chunk."""
-        for sequence in [sequence for sequence in self.running if sequence.generation.is_behind]:
+        for sequence in [each for each in self.running if each.generation.is_behind or each.table.is_outgrown]:
             self._set_aside(sequence)
         for sequence in [sequence for sequence in self.running if sequence.table.missing_bytes()]:
             if sequence.table.missing_bytes() > self.allocator.room:

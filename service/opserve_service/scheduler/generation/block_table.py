@@ -67,6 +67,18 @@ class BlockTable:
         """As a `Chunk` takes them."""
         self.filled = 0
         """How many of the tokens have been computed."""
+        self.is_long = self._is_past_short_context()
+        """Long sequences have other keys and values than short ones, so one that becomes long starts again."""
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether it must be cleared before it goes on."""
+        return not self.is_long and self._is_past_short_context()
+
+    def most_guesses(self, wanted: int) -> int:
+        """None may make a short sequence long."""
+        limit = self._model.decoder.short_context
+        return wanted if limit is None or self.is_long else min(wanted, limit - len(self._tokens))
 
     @property
     def held_bytes(self) -> int:
@@ -108,7 +120,8 @@ class BlockTable:
             for index in range(start // self._model.page_tokens, end // self._model.page_tokens):
                 if self._lasts(index) and index not in stops.pages and stops.pool.page_bytes <= self._allocator.room:
                     self._stop(stops, index, self._allocator.allocate(self._model, stops.pool))
-        return Chunk(self._tokens[start:end] + guesses, start, self.numbers, 1 + len(guesses) if is_last else 0)
+        logits = 1 + len(guesses) if is_last else 0
+        return Chunk(self._tokens[start:end] + guesses, start, self.numbers, logits, self.is_long)
 
     def cut_back(self) -> None:
         """Gives up the pages that only rejected guesses have. What those left in the last page is written over."""
@@ -168,6 +181,12 @@ class BlockTable:
         self.filled = 0
         for run in self._windows:
             run.first = 0
+        if self.is_outgrown:
+            self.is_long, self._prefixes = True, []
+
+    def _is_past_short_context(self) -> bool:
+        limit = self._model.decoder.short_context
+        return limit is not None and len(self._tokens) > limit
 
     def _lasts(self, index: int) -> bool:
         """Whether the states after this page are worth their room in the prefix cache."""
@@ -214,7 +233,7 @@ class BlockTable:
         size, known = self._model.page_tokens, self._prefixes
         while (at := len(known)) <= index:
             tokens = array("q", self._tokens[at * size : (at + 1) * size]).tobytes()
-            known.append((self._owner, sha256((known[-1][1] if known else b"") + tokens).digest()))
+            known.append((self._owner, sha256((known[-1][1] if known else bytes([self.is_long])) + tokens).digest()))
         return known[index]
 
     def _cached(self) -> tuple[int, int]:

@@ -59,7 +59,7 @@ class Speculator:
         self._choose(guessers, spent)
 
     def _room(self, sequence: Sequence) -> int:
-        return min(self._most, sequence.remaining - 1)
+        return sequence.table.most_guesses(min(self._most, sequence.remaining - 1))
 
     def _choose(self, guessers: dict[Sequence, Guesser], spent: float) -> None:
         """Takes the likeliest guesses, for as long as each raises the expected tokens a second."""
@@ -115,7 +115,8 @@ class Speculator:
             if (table := self._table(model, sequence, depth)) is None:
                 continue
             if depth:
-                chunks[sequence] = Chunk([guesser.guesses[-1].token], table.filled + depth - 1, table.numbers)
+                at = table.filled + depth - 1
+                chunks[sequence] = Chunk([guesser.guesses[-1].token], at, table.numbers, is_long=table.is_long)
             elif count := min(len(sequence.tokens) - table.filled, budget):
                 budget -= count
                 chunks[sequence] = table.chunk(count, [])

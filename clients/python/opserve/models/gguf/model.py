@@ -63,7 +63,7 @@ class GgufModel:
             }
         factor = 1 if kind == "none" else factor
         # Phi-3's files show their kind of scaling only by these tensors.
-        if checkpoint.numbers("rope_factors_long.weight") or kind == "longrope":
+        if (long := checkpoint.numbers("rope_factors_long.weight")) or kind == "longrope":
             if not (divisors := checkpoint.numbers("rope_factors_short.weight")):
                 raise Invalid("the file's positions are scaled by longrope, but it has no rope_factors_short.weight")
         elif divisors := checkpoint.numbers("rope_freqs.weight"):  # as Llama 3's scaling is written
@@ -73,6 +73,7 @@ class GgufModel:
         return {
             "rope_type": "longrope",
             "short_factor": [divisor * factor for divisor in divisors],
+            "long_factor": [divisor * factor for divisor in long] or None,
             "original_max_position_embeddings": trained,
             "attention_factor": model.number("rope.scaling.attn_factor", 1, above=0),
         }
