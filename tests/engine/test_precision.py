@@ -107,3 +107,11 @@ def test_gradients_stay_close(rounding):
         for precision in (None, "bfloat16")
     )
     assert 0 < abs(near - exact).max() < 5e-3 * abs(exact).max()  # a few products, each off by 2e-3
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int16", "int8"])
+def test_a_product_of_constants_is_not_rounded(rounding, precision):
+    g, engine = Builder(), rounding()
+    out = g.mul(g.input("x", normal(40, 48)), g.matmul(normal(40, 64, seed=1), normal(64, 48, seed=2)))
+    rounded_or_not = engine.run(engine.compile(g.graph(out), precision=precision), g.feeds)[out]
+    assert_same_bits(rounded_or_not, engine.run(g.graph(out), g.feeds)[out])

@@ -81,11 +81,14 @@ def choose_formats(
         return node.with_inputs(node.inputs, format="strided_to_bfloat16").out if rounds else None
 
     # Decided beforehand, since rewriting replaces a weight that is computed with a product, as LoRA's are.
-    def decide(b: Value) -> tuple[bool, str | None]:
+    def decide(node: Node) -> tuple[bool, str | None]:
+        if node.out in constants:  # it is folded, so rounding would gain nothing
+            return False, None
+        b = node.inputs[1]
         is_weight = b in constants and b.rank == 2 and fixed(b.count) <= sources[b]
         return is_weight, precision or ("int8" if is_dequantized(b) else None)
 
-    decisions = (decide(node.inputs[1]) for node in nodes if _is_undecided(node))
+    decisions = (decide(node) for node in nodes if _is_undecided(node))
 
     def rule(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
         if node.primitive in _ATTENTIONS and rounding and node.out.dtype == "float32":
