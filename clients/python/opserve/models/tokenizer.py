@@ -12,6 +12,7 @@ from ..text import Side
 from .folder import Folder
 from .sentencepiece import mark_as_llama, mark_as_xlm_roberta, steps
 from .settings import Settings, unsupported
+from .spm_file import read_unigram
 
 _BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 _ROBERTA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
@@ -23,12 +24,18 @@ _SPECIAL_TOKENS = {
     "distilbert": _BERT,
     "mpnet": _ROBERTA | {"unk": "[UNK]"},
     "roberta": _ROBERTA,
+    "debertav2": _BERT,
     "gpt2": dict.fromkeys(["bos", "eos", "unk"], _END_OF_TEXT),
     "qwen2": dict.fromkeys(["eos", "unk", "pad"], _END_OF_TEXT),
 }
 _WORD_PIECE = "bert", "distilbert", "mpnet"
 # Classes and model types whose tokenizer is of another's kind.
-_KINDS = {"qwen3": "qwen2", "mistral": "llama", "codellama": "llama", "electra": "bert", "camembert": "xlmroberta"}
+_KINDS = {
+    "qwen3": "qwen2",
+    **dict.fromkeys(["mistral", "codellama"], "llama"),
+    **dict.fromkeys(["electra", "nomic_bert"], "bert"),
+    **dict.fromkeys(["camembert", "gte"], "xlmroberta"),
+}
 _ADD_THEIR_ENDS = "llama", "gemma", "gptneox", "cohere"  # the classes that heed add_bos_token and add_eos_token
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -52,7 +59,7 @@ class TokenizerFiles:
         # transformers gives a model no token types unless its tokenizer's config or class asks for them.
         inputs = self.config.items("model_input_names", str)
         withheld = "token_type_ids" not in inputs if inputs else self._kind in ("tokenizersbackend", "distilbert")
-        self._withholds_token_types = withheld and self._model_type == "bert"
+        self._withholds_token_types = withheld and self._model_type in ("bert", "deberta-v2", "gte", "nomic_bert")
         given = {key: self._token(value).content for key, value in self._named_tokens()}
         roles = _LLAMA if self._kind == "llama" else _SPECIAL_TOKENS.get(self._kind, {})
         usual = {f"{role}_token": token for role, token in roles.items()}
@@ -94,12 +101,15 @@ class TokenizerFiles:
     def _built(self) -> Tokenizer:
         if self._kind in _WORD_PIECE and self._has("vocab.txt"):
             tokenizer = self._word_piece()
+        elif self._kind == "debertav2" and self._has("spm.model"):
+            options = (self.config.get(key, False) for key in ("split_by_punct", "do_lower_case"))
+            tokenizer = read_unigram(self._folder.path(join(self._directory, "spm.model")).read_bytes(), *options)
         elif self._kind in _SPECIAL_TOKENS and self._has("vocab.json"):
             tokenizer = self._byte_pairs()
         else:
             advice = "Load the tokenizer with transformers and save it again, which writes that file."
             raise unsupported(
-                "A tokenizer with no tokenizer.json, and no vocabulary of BERT's or GPT-2's kind,", advice
+                "A tokenizer with no tokenizer.json, and no vocabulary of BERT's, DeBERTa's or GPT-2's kind,", advice
             )
         self._add_tokens(tokenizer)
 
@@ -110,7 +120,7 @@ class TokenizerFiles:
         if self._kind in ("roberta", "mpnet"):
             spaced = self.config.get("add_prefix_space", False)
             tokenizer.post_processor = processors.RobertaProcessing(with_id("sep"), with_id("cls"), True, spaced)
-        elif self._kind in _WORD_PIECE:
+        elif self._kind in (*_WORD_PIECE, "debertav2"):
             tokenizer.post_processor = processors.BertProcessing(with_id("sep"), with_id("cls"))
         else:
             self._add_ends(tokenizer)
@@ -147,7 +157,7 @@ class TokenizerFiles:
             normalizer.handle_chinese_chars = self.config.get("tokenize_chinese_chars", True)
         if self._kind in _SPECIAL_TOKENS and isinstance(splitter, pre_tokenizers.ByteLevel):
             splitter.add_prefix_space = self.config.get("add_prefix_space", splitter.add_prefix_space)
-        if self._kind == "llama":
+        if self._kind == "llama" and self._model_type != "phi3":  # whose `legacy` transformers has never heeded
             mark_as_llama(tokenizer, self.config)
         if self._kind == "xlmroberta":
             mark_as_xlm_roberta(tokenizer, self.config)
