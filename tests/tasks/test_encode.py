@@ -88,6 +88,35 @@ def test_a_rerankers_template_writes_each_window(harness, reranker):
     assert ranked(WORDS[:100]) == max(logit(WORDS[:57]), logit(WORDS[43:100]))
 
 
+def test_a_query_that_follows_the_document_is_in_each_window(harness, reranker):
+    model = harness.load(reranker, chat_template="[CLS] {{ messages[1].content }} for {{ messages[0].content }} [SEP]")
+    logits = InProcess(reranker)([f"{spelled(words)} for the cat" for words in (WORDS[:59], WORDS[41:100])])
+    assert harness.run(encode.rerank, model, "the cat", [spelled(WORDS[:100])]) == logits.max()
+
+
+def test_only_a_rerankers_template_writes_control_tokens(harness, reranker):
+    source = "[CLS] {{ given_instruction }} [SEP] {{ messages[0].content }} [SEP] {{ messages[1].content }} [SEP]"
+    model = harness.load(reranker, chat_template=source)
+    named, spelt = (
+        harness.run(encode.rerank, model, f"a {name}", [f"{name} yes"], instruction=name)
+        for name in ("[SEP]", "[ sep ]")
+    )
+    assert named == spelt
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "takes no instruction"),
+        ("{{ messages[0].content }} {{ messages[1].content }}", "takes no instruction"),
+        ("{{ messages[0].content }}", 'the role "document"'),
+    ],
+)
+def test_no_text_given_to_a_reranker_goes_unread(harness, reranker, source, cause):
+    with pytest.raises(Invalid, match=cause):
+        harness.run(encode.rerank, harness.load(reranker, chat_template=source), "cat", ["dog"], instruction="why")
+
+
 def test_each_entity_of_a_long_text_is_found_once(harness, tmp_path):
     """The graph's label for a token depends on that token alone."""
     config = opserve.from_pretrained(write_bert(tmp_path, "tag")).text

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
+from . import wire
 from ._op_calls import Options
 from ._transport import ApiRequest, D, Driven, Flow, path, remote
 from .text import encodable
@@ -23,6 +24,11 @@ class Rank(TypedDict):
     relevance_score: float
 
 
+class SparseVector(TypedDict):
+    indices: Array
+    values: Array
+
+
 class Encoding(Driven[D]):
     def _post_text(self, route: str, **fields: Any) -> Flow[dict[str, Any]]:
         return (yield from self._driver.send(ApiRequest.call(path(route), encodable(fields)))).document
@@ -36,10 +42,14 @@ class Encoding(Driven[D]):
         dimensions: int | None = None,
         prompt_name: str | None = None,
         **options: Unpack[TextOptions],
-    ) -> Flow[Array]:
-        """A float32 row for each text, or one vector for one string."""
+    ) -> Flow[Any]:
+        """A float32 array with a row for each text. A sparse model gives a list of `SparseVector`s instead, and one
+        with a vector for each token a list of arrays. One string gives one result."""
         fields = {"dimensions": dimensions, "prompt_name": prompt_name, "encoding_format": "base64", **options}
         data = (yield from self._post_text("embeddings", model=model, input=_listed(texts), **fields))["data"]
+        if data and not isinstance(data[0]["embedding"], str):
+            found = [_from_tensors(entry["embedding"]) for entry in data]
+            return found[0] if isinstance(texts, str) else found
         values = bytearray().join(base64.b64decode(entry["embedding"]) for entry in data)
         vectors = np.frombuffer(values, "<f4")
         return vectors if isinstance(texts, str) else vectors.reshape(len(data), -1 if data else 0)
@@ -51,6 +61,7 @@ class Encoding(Driven[D]):
         query: str,
         documents: Iterable[str],
         *,
+        instruction: str | None = None,
         top_n: int | None = None,
         raw_scores: bool = False,
         max_tokens_per_doc: int | None = None,
@@ -58,7 +69,9 @@ class Encoding(Driven[D]):
     ) -> Flow[list[Rank]]:
         """The index and score of each document, the most relevant first."""
         fields = {"top_n": top_n, "raw_scores": raw_scores, "max_tokens_per_doc": max_tokens_per_doc, **options}
-        reply = yield from self._post_text("rerank", model=model, query=query, documents=_listed(documents), **fields)
+        reply = yield from self._post_text(
+            "rerank", model=model, query=query, documents=_listed(documents), instruction=instruction, **fields
+        )
         return list(reply["results"])
 
     @remote
@@ -82,6 +95,15 @@ class Encoding(Driven[D]):
         )
         found = [entry["ids"] for entry in reply["data"]]
         return found[0] if isinstance(texts, str) else found
+
+
+def _from_tensors(embedding: dict[str, Any]) -> SparseVector | Array:
+    def array(form: Any) -> Array:
+        return np.array(wire.tensor(form, "embedding"))  # a copy, which may be written to
+
+    if "indices" in embedding:
+        return SparseVector(indices=array(embedding["indices"]), values=array(embedding["values"]))
+    return array(embedding)
 
 
 def _listed(texts: Iterable[Any]) -> list[Any]:

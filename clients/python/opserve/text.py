@@ -6,13 +6,16 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from .errors import Invalid
 
-Task: TypeAlias = Literal["embed", "rerank", "classify", "tag", "generate"]
+Task: TypeAlias = Literal["embed", "embed_sparse", "embed_tokens", "rerank", "classify", "tag", "generate"]
 Scores: TypeAlias = Literal["softmax", "sigmoid", "raw"]
+Joins: TypeAlias = Literal["mean", "max", "sum"]
 Side: TypeAlias = Literal["left", "right"]
 TASKS: tuple[Task, ...] = get_args(Task)
 
 # In `attention_mask`: a token that is attended to, but left out of the embedding's pool.
 NOT_POOLED = 2
+# And a token that gets a vector, but that no token attends to.
+NOT_ATTENDED = 3
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,23 @@ class TextConfig:
     labels: list[str] = field(default_factory=list)  # one for each logit
     scores: Scores = "softmax"
 
-    # embed
+    # The three tasks that embed. A text with the prompt "query" is a query, and any other is a document.
     prompts: dict[str, str] = field(default_factory=dict)  # by name, what is put before a text
     default_prompt_name: str | None = None
     pools_prompt: bool = True  # if not, a prompt's tokens are given as NOT_POOLED
     normalizes: bool = False
+    max_query_tokens: int | None = None  # if that is not `max_tokens`
+
+    # embed_sparse. A graph with the output `query_weights` gives a query just its own tokens, with those weights.
+    joins: Joins = "mean"  # the vectors of a long text's windows
+    max_values: int | None = None  # only so many of the largest are kept
+
+    # embed_tokens
+    min_query_tokens: int = 0  # a shorter query is filled up
+    filler_id: int = 0
+    attends_filler: bool = False  # if not, it is given as NOT_ATTENDED
+    skipped_ids: dict[str, list[int]] = field(default_factory=dict)  # of a "query" or a "document": they get no vector
+    averages_matches: bool = False  # over a query's tokens, where a score is otherwise their sum
 
     # generate, and rerank if a pair is written by a template, as messages with the roles "query" and "document"
     chat_template: str | None = field(default=None, repr=False)
@@ -61,6 +76,11 @@ class TextConfig:
         if missing := [key for key in ("task", "tokenizer", "max_tokens") if key not in data]:
             raise Invalid(f'text needs the field "{missing[0]}"', "text")
         return cls(**data)
+
+
+def output_of(task: Task) -> str:
+    """The name of the graph's output that serves it."""
+    return "embedding" if task.startswith("embed") else "logits"
 
 
 def encodable(value: Any) -> Any:

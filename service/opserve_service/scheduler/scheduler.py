@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from opserve.errors import Cancelled, Invalid, OpserveError
+from opserve.wire import Array
 from opserve_engine import Call, Cancel, Engine, NotQuick, Result, batching
 
 from ..settings import Settings
@@ -87,22 +88,26 @@ class Scheduler:
             _retire(context, worker, job)
 
     async def run_in_turns(
-        self, context: RequestContext, worker: Worker, calls: Iterable[tuple[Binder, int]]
-    ) -> list[Result]:
-        """Runs a request's many small calls, each given with its count of tokens.
+        self,
+        context: RequestContext,
+        worker: Worker,
+        calls: Iterable[tuple[Binder, int]],
+        keep: Callable[[Result], list[Array]],
+    ) -> list[list[Array]]:
+        """Runs a request's many small calls, each given with its count of tokens, and gives what it should `keep`.
 
         Only the next one waits in the queue, so other callers get their turns, and the worker is never idle.
         """
         results, jobs, held = [], deque[CallJob](), (0, 0)
 
-        def keep(result: Result) -> None:
-            results.append(result)
-            context.reserve(sum([array.nbytes for array in result.outputs.values()]))
+        def finish(result: Result) -> None:
+            results.append(kept := keep(result))
+            context.reserve(sum([array.nbytes for array in kept]))
 
         async def finish_oldest() -> None:
             result = await _result(context, jobs[0])
             _retire(context, worker, jobs.popleft())
-            keep(result)
+            finish(result)
 
         context.is_light, context.timings.batch = True, 1  # however large the body was, these are quick to plan
         context.timings.device = worker.engine.device
@@ -114,7 +119,7 @@ class Scheduler:
                 context.reserve(needed[0] - held[0], needed[1] - held[1])
                 held = needed
                 if not (results or jobs) and (result := self._run_if_quick(context, worker, call, False)) is not None:
-                    keep(result)
+                    finish(result)
                     continue
                 share = worker.batch_size.share(call, tokens)
                 jobs.append(CallJob(call, False, batching.batchable(call), share, worker.run_times.note))

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import tokenizers
 
 from opserve.errors import Invalid
-from opserve.text import TextConfig
+from opserve.text import TextConfig, output_of
 from opserve.wire import Array
 from opserve_engine import CompiledGraph
 
@@ -87,6 +87,16 @@ def _check_config(config: TextConfig, tokenizer: Tokenizer) -> None:
     if config.max_tokens <= (special := tokenizer.library.num_special_tokens_to_add(is_pair=True)):
         message = f"max_tokens must be over the {special} special tokens of a pair, but is {config.max_tokens}"
         raise Invalid(message, "graph.text.max_tokens")
+    if (for_queries := config.max_query_tokens or config.max_tokens) <= tokenizer.single.size:
+        message = f"max_query_tokens must be over the {tokenizer.single.size} special tokens, but is {for_queries}"
+        raise Invalid(message, "graph.text.max_query_tokens")
+    if config.min_query_tokens > for_queries:
+        message = f"min_query_tokens must be at most a query's limit of {for_queries}, but is {config.min_query_tokens}"
+        raise Invalid(message, "graph.text.min_query_tokens")
+    if not 0 <= config.filler_id < 1 << 31:
+        raise Invalid(f"filler_id must be a token's id, but is {config.filler_id}", "graph.text.filler_id")
+    if config.max_values is not None and config.max_values < 1:
+        raise Invalid(f"max_values must be 1 or more, but is {config.max_values}", "graph.text.max_values")
     if config.default_prompt_name not in (None, *config.prompts):
         message = f"the default prompt {config.default_prompt_name!r} is not one of the prompts"
         raise Invalid(message, "graph.text.default_prompt_name")
@@ -96,12 +106,16 @@ def _check_signature(config: TextConfig, graph: CompiledGraph) -> None:
     if not _NEEDED_INPUTS <= graph.inputs.keys() <= _KNOWN_INPUTS:
         rule = "a text model takes input_ids, attention_mask and perhaps token_type_ids"
         raise Invalid(f"{rule}, but this one takes {', '.join(graph.inputs)}", "graph.inputs")
-    name = "embedding" if config.task == "embed" else "logits"
+    name = output_of(config.task)
     if name not in graph.outputs:
         raise Invalid(f'a model for the task {config.task} needs the output "{name}"', "graph.outputs")
-    shape, rank = graph.outputs[name]["shape"], 3 if config.task in ("tag", "generate") else 2
+    shape, rank = graph.outputs[name]["shape"], 3 if config.task in ("embed_tokens", "tag", "generate") else 2
     if shape is None or len(shape) != rank:
         raise Invalid(f'for the task {config.task}, "{name}" must have {rank} axes, but is {shape}', "graph.outputs")
+    by_token = graph.outputs.get("query_weights")
+    if by_token and (config.task != "embed_sparse" or by_token["shape"] != graph.inputs["input_ids"]["shape"]):
+        rule = 'only a model for the task embed_sparse may give "query_weights", with the shape of input_ids'
+        raise Invalid(rule, "graph.outputs")
     wanted = {"rerank": 1, "classify": len(config.labels), "tag": len(config.labels)}.get(config.task)
     if wanted not in (None, shape[-1]):
         raise Invalid(f"the model has {wanted} labels, but gives {shape[-1]} logits", "graph.text.labels")

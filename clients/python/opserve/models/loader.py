@@ -7,32 +7,19 @@ from posixpath import join
 
 from .._graph import Graph, Value
 from ..errors import Invalid, Unreachable
-from ..text import TASKS, Scores, Task, TextConfig
+from ..text import TASKS, Task, TextConfig
 from .adapters import CONFIG as ADAPTER_CONFIG
 from .adapters import AdapterFolder
 from .checkpoint import Checkpoint, SafetensorsCheckpoint
 from .families import families, family_of
 from .folder import Folder
 from .generation import GenerationSettings
+from .heads import HEADS, task_of
 from .modules import Modules
-from .pair_template import pair_template
-from .settings import Settings, unsupported
+from .settings import Settings
 from .sources import locate
 from .tokenizer import TokenizerFiles
 from .transformer import Transformer
-
-# By how the name of config.json's architecture ends.
-_TASKS: dict[str, Task] = {
-    "ForSequenceClassification": "classify",
-    "ForTokenClassification": "tag",
-    "ForCausalLM": "generate",
-    "ForConditionalGeneration": "generate",  # of which the text model is read
-    "LMHeadModel": "generate",
-    "ForMaskedLM": "embed",
-    "ForPreTraining": "embed",
-    "Model": "embed",
-}
-_PROBLEMS = "regression", "single_label_classification", "multi_label_classification"
 
 # From a folder, the weights' directory in it, and any name that the config states for their file.
 OpenCheckpoint = Callable[[Folder, str, str | None], Checkpoint]
@@ -81,9 +68,8 @@ class _Loader:
         self._family = family_of(config)
         self._config = config = self._family.read_config(config)
         self._family.check_config(config)
-        self._architecture = next(iter(config.items("architectures", str)), "")
-        self._task, self._task_is_given = task or self._task_of_folder(), task is not None
-        if self._task == "embed" and not modules.are_listed:
+        self._task = task or task_of(modules, config)
+        if self._task.startswith("embed") and not modules.are_listed:
             folder.require_absent("modules.json")
         self._files = TokenizerFiles(folder, modules.directory, config)
         self._tokenizer, self._side = self._files.read(modules.transformer.get("do_lower_case", False))
@@ -93,6 +79,10 @@ class _Loader:
     def graph(self, open_checkpoint: OpenCheckpoint) -> Graph:
         graph, checkpoint = Graph(), self._checkpoint(open_checkpoint)
         model = self._family(graph, self._config, checkpoint)
+        head = None
+        if self._task in HEADS:
+            head = HEADS[self._task](self._folder, self._modules, self._config, self._files, self._tokenizer)
+            head.prepare(model)
         hidden = graph.name("last_hidden_state", model.hidden_states())
         if (highest := max(self._tokenizer.encode("", "").ids, default=0)) >= model.vocabulary:
             raise Invalid(f"the tokenizer adds the token {highest} to a text, but the model has {model.vocabulary:,}")
@@ -104,8 +94,7 @@ class _Loader:
             hub_id=self._folder.hub_id,
             revision=self._folder.revision,
         )
-        head = {"embed": self._embedder, "generate": self._generator}.get(self._task, self._classifier)
-        graph.text = head(model, hidden, text)
+        graph.text = (head.add if head else self._generator)(model, hidden, text)
         checkpoint.refuse_unread()
         return graph
 
@@ -115,69 +104,11 @@ class _Loader:
             return folder.over(open_checkpoint(folder.base, folder.base_directory, stated))
         return open_checkpoint(folder, self._modules.directory, stated)
 
-    def _task_of_folder(self) -> Task:
-        if self._modules.kind == "CrossEncoder":
-            return "classify"
-        if self._modules.pooling or not self._architecture:
-            return "embed"
-        for ending, task in _TASKS.items():
-            if self._architecture.endswith(ending):
-                return task
-        raise unsupported(f"The head of {self._architecture}", 'With the task "embed", its body is read alone.')
-
     def _max_tokens(self, model: Transformer) -> int:
         if self._task == "generate":
             return model.max_tokens
         stated = self._files.max_tokens(model.max_tokens)
         return min(self._modules.transformer.size("max_seq_length", stated), model.max_tokens)
-
-    def _embedder(self, model: Transformer, hidden: Value, text: TextConfig) -> TextConfig:
-        modules = self._modules
-        self._refuse_chat_template()
-        default_pooling = "lasttoken" if self._architecture.endswith("ForCausalLM") else "mean"
-        model.graph.output("embedding", modules.output(model, hidden, default_pooling))
-        return replace(
-            text,
-            prompts=modules.prompts,
-            default_prompt_name=modules.default_prompt_name,
-            pools_prompt=modules.pools_prompt,
-            normalizes=modules.normalizes,
-        )
-
-    def _classifier(self, model: Transformer, hidden: Value, text: TextConfig) -> TextConfig:
-        modules, task, labels = self._modules, self._task, model.labels
-        if task == "tag":
-            logits = model.token_logits(hidden)
-        elif modules.kind == "CrossEncoder" and modules.pooling:
-            labels = [f"LABEL_{index}" for index in range(modules.score_count())]
-            logits = modules.output(model, hidden, "mean")
-        else:
-            logits = model.sequence_logits(hidden)
-        if task == "classify" and len(labels) == 1 and not self._task_is_given:
-            task = "rerank"
-        if task == "rerank" and len(labels) != 1:
-            raise Invalid(f"a reranker gives one score, but this model has {len(labels)} labels")
-        model.graph.output("logits", logits)
-        text = replace(text, task=task, labels=labels, scores=self._scores(task, len(labels)))
-        if task == "rerank" and (template := pair_template(self._files.chat_template(), modules)):
-            return replace(text, chat_template=template, special_tokens=self._files.special_tokens)
-        self._refuse_chat_template()
-        if modules.kind == "CrossEncoder" and modules.default_prompt:
-            raise unsupported("A cross-encoder with a default prompt and no chat template")
-        return text
-
-    def _refuse_chat_template(self) -> None:
-        if self._modules.uses_chat_template:
-            raise unsupported(f'Passing texts through a chat template ("message" in {self._modules.transformer.where})')
-
-    def _scores(self, task: Task, label_count: int) -> Scores:
-        if task == "tag":
-            return "softmax"
-        activation = self._modules.score_activation(self._config)
-        problem = self._config.choice("problem_type", _PROBLEMS, "single_label_classification")
-        if task == "classify" and problem == "regression":
-            return "raw"
-        return "sigmoid" if label_count == 1 or problem.startswith("multi") or activation == "Sigmoid" else "softmax"
 
     def _generator(self, model: Transformer, hidden: Value, text: TextConfig) -> TextConfig:
         model.graph.output("logits", model.next_token_logits(hidden))

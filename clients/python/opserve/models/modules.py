@@ -1,10 +1,11 @@
-"""What sentence-transformers adds to a model's folder: pooling, the modules after it, prompts and a length."""
+"""What sentence-transformers adds to a model's folder: the modules after the transformer, prompts and a length."""
 
+import re
 from collections.abc import Callable, Collection
 from posixpath import join
 from typing import NamedTuple
 
-from .._graph import Value
+from .._graph import Graph, Value
 from ..errors import Invalid
 from ..text import NOT_POOLED
 from . import pooling
@@ -31,14 +32,30 @@ _TRANSFORMER_CONFIGS = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+_CONFIGS = {"Transformer": _TRANSFORMER_CONFIGS, "Router": ["router_config.json", "config.json"]}
+_RENAMED = {"MLMTransformer": "Transformer", "Asym": "Router", "IDF": "SparseStaticEmbedding"}
+_MODEL_TYPES = "SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder", "ColBERT"
+_TRANSFORMER_TASKS = "feature-extraction", "sequence-classification", "fill-mask", "text-generation"
+_SEQUENCES = re.compile(
+    "(Transformer (Pooling (Dense |LayerNorm |Normalize )*(SparseAutoEncoder )?"
+    "|(Dense |Normalize |MultiVectorMask )*|SpladePooling |LogitScore ))?"
+)
+_KNOWN_SEQUENCES = (
+    "After a Transformer may come a Pooling, with Dense, LayerNorm, Normalize and a last SparseAutoEncoder; or Dense, "
+    "Normalize and MultiVectorMask; or a SpladePooling; or a LogitScore."
+)
 _LOADER_OPTIONS = "model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs"
 _HOW_IT_RUNS = "trust_remote_code", "attn_implementation", "dtype", "torch_dtype", "device_map", "padding_side"
 
 
-class _Module(NamedTuple):
+class Module(NamedTuple):
     kind: str
     directory: str
     config: Settings
+    folder: Folder
+
+    def layers(self, graph: Graph) -> Layers:
+        return Layers(graph, SafetensorsCheckpoint(self.folder, self.directory), namespace=f"{self.directory}.")
 
 
 class Modules:
@@ -49,20 +66,32 @@ class Modules:
         listed = folder.json("modules.json") if "modules.json" in folder else []
         if not isinstance(listed, list):
             raise Invalid("modules.json must be a list")
-        modules = [self._read(Settings(item, "a module in modules.json")) for item in listed]
-        kinds = [module.kind for module in modules]
-        if kinds[:2] != ["Transformer", "Pooling"][: len(kinds)] or not set(kinds[2:]) <= _AFTER_POOLING.keys():
-            known = f"After a Transformer and a Pooling may come {', '.join(_AFTER_POOLING)}."
-            raise unsupported(f"The sequence of modules {', '.join(kinds)}", known)
+        entries = [Settings(item, "a module in modules.json") for item in listed]
+        modules = [self._read(entry.required("type", str), entry.get("path", "")) for entry in entries]
+        self.query_table: Module | None = None  # a weight for each token, by which queries bypass the model
+        if modules and modules[0].kind == "Router":
+            modules[:1] = self._routed(modules[0])
+        kinds = [module.kind for module in modules if module.kind != "Dropout"]
+        if not _SEQUENCES.fullmatch("".join(f"{kind} " for kind in kinds)):
+            raise unsupported(f"The sequence of modules {', '.join(kinds)}", _KNOWN_SEQUENCES)
         self.are_listed = bool(modules)
         self.directory = modules[0].directory if modules else ""  # the Transformer's
         self.transformer = modules[0].config if modules else Settings({}, _TRANSFORMER_CONFIGS[0])
-        self.pooling = modules[1].config if modules[1:] else None
-        self._after_pooling = [module for module in modules[2:] if module.kind != "Dropout"]
+        self.after = [module for module in modules[1:] if module.kind != "Dropout"]
+        self.pooling = self.after[0].config if kinds[1:2] == ["Pooling"] else None
+        self.are_sparse = bool(self.last("SpladePooling") or self.last("SparseAutoEncoder"))
+        if self.query_table and not self.last("SpladePooling"):
+            raise unsupported("A SparseStaticEmbedding for queries, without a SpladePooling for documents,")
         name = "config_sentence_transformers.json"
         self.config = folder.settings(name) if modules else Settings({}, name)
-        self.kind = self.config.choice("model_type", ["SentenceTransformer", "CrossEncoder"], "SentenceTransformer")
+        self.kind = self.config.choice("model_type", _MODEL_TYPES, "SentenceTransformer")
+        if self.kind == "SentenceTransformer" and "query_prefix" in self.config:  # as PyLate's first releases saved it
+            self.kind = "ColBERT"
         self._check_transformer()
+
+    def last(self, kind: str) -> Module | None:
+        """The last module, if it is of this kind."""
+        return self.after[-1] if self.after and self.after[-1].kind == kind else None
 
     @property
     def pools_prompt(self) -> bool:
@@ -70,7 +99,7 @@ class Modules:
 
     @property
     def normalizes(self) -> bool:
-        return [module.kind for module in self._after_pooling[-1:]] == ["Normalize"]
+        return bool(self.pooling and self.last("Normalize"))
 
     @property
     def prompts(self) -> dict[str, str]:
@@ -92,7 +121,8 @@ class Modules:
     def uses_chat_template(self) -> bool:
         return "message" in self.transformer.section("modality_config")
 
-    def output(self, model: Transformer, hidden: Value, default_pooling: str) -> Value:
+    def pooled(self, model: Transformer, hidden: Value, default_pooling: str) -> Value:
+        """A vector for each text, after the modules that work on it."""
         g, mask = model.graph, model.mask
         pooled = g.cast(mask, "bool") if self.pools_prompt else g.cast(mask, "bool") & (mask != NOT_POOLED)
         poolers = {
@@ -107,18 +137,28 @@ class Modules:
         modes = _pooling_modes(self.pooling) if self.pooling else [default_pooling]
         parts = [poolers[mode](hidden, pooled) for mode in modes]
         x = g.concat(parts, axis=1) if parts[1:] else parts[0]
-        for module in self._after_pooling:
-            scores = self.kind == "CrossEncoder" and module is self._after_pooling[-1]
-            module.config.expect(module_input_name="sentence_embedding")
-            module.config.expect(module_output_name="scores" if scores else "sentence_embedding")
-            x = _AFTER_POOLING[module.kind](x, module, self._folder)
-        return x[:, : self.config.size("truncate_dim")] if "truncate_dim" in self.config else x
+        for module in self.after if self.pooling else []:
+            if module.kind in _ON_VECTORS:
+                scores = self.kind == "CrossEncoder" and module is self.after[-1]
+                module.config.expect(module_input_name="sentence_embedding")
+                module.config.expect(module_output_name="scores" if scores else "sentence_embedding")
+                x = _ON_VECTORS[module.kind](x, module)
+        return x
 
-    def score_count(self) -> int:
-        """Of a cross-encoder that pools."""
-        if [module.kind for module in self._after_pooling[-1:]] != ["Dense"]:
-            raise unsupported("A cross-encoder that pools, and whose last module is not Dense,")
-        return self._after_pooling[-1].config.size("out_features")
+    def by_token(self, x: Value) -> Value:
+        """A vector for each token. The modules that follow any pooling work on these instead."""
+        for module in self.after:
+            if module.kind in _ON_VECTORS:
+                if self.kind == "MultiVectorEncoder":
+                    # A Normalize that does not say so looks for a vector of the whole text, and finds none.
+                    if module.kind == "Normalize" and module.config.get("module_input_name", "") != "token_embeddings":
+                        continue
+                    module.config.expect(module_input_name="token_embeddings", module_output_name="token_embeddings")
+                x = _ON_VECTORS[module.kind](x, module)
+        return x
+
+    def truncated(self, x: Value) -> Value:
+        return x[..., : self.config.size("truncate_dim")] if "truncate_dim" in self.config else x
 
     def score_activation(self, model: Settings) -> str:
         """What a cross-encoder applies to its logits, from wherever a release of the library has put it."""
@@ -128,26 +168,43 @@ class Modules:
                 return _torch_class(config, key, "", ["Identity", "Sigmoid", "Softmax"])
         return "Identity"
 
-    def _read(self, entry: Settings) -> _Module:
+    def _read(self, path: str, directory: str) -> Module:
         """Classes have moved between releases, so only the library's name and the class's own count."""
-        path, directory = entry.required("type", str), entry.get("path", "")
-        kind = path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
-        names = [join(directory, name) for name in (_TRANSFORMER_CONFIGS if kind == "Transformer" else ["config.json"])]
+        kind = path.rpartition(".")[2] if path.startswith(("sentence_transformers.", "pylate.")) else path
+        kind = _RENAMED.get(kind, kind)
+        names = [join(directory, name) for name in _CONFIGS.get(kind, ["config.json"])]
         found = next((name for name in names if name in self._folder), None)
-        if not found and kind in ("Pooling", "Dense"):
+        if not found and kind in ("Pooling", "Dense", "Router", "LogitScore", "SparseAutoEncoder"):
             raise Invalid(f"the model has no {names[0]}, which modules.json calls for")
-        return _Module(kind, directory, self._folder.settings(found or names[0]))
+        return Module(kind, directory, self._folder.settings(found or names[0]), self._folder)
+
+    def _routed(self, router: Module) -> list[Module]:
+        """The modules for documents. Queries must take the same ones, or a table."""
+        types, routes = router.config.section("types"), router.config.section("structure")
+        router.config.section("parameters").expect(route_mappings=None)
+        if routes.data.keys() != {"query", "document"}:
+            raise unsupported(
+                f"A Router with the routes {', '.join(routes.data)}", 'It may have "query" and "document".'
+            )
+        queries, documents = (
+            [self._read(types.required(name, str), join(router.directory, name)) for name in routes.items(route, str)]
+            for route in ("query", "document")
+        )
+        if [module.kind for module in queries] == ["SparseStaticEmbedding"]:
+            self.query_table = queries[0]
+        elif routes.data["query"] != routes.data["document"]:
+            raise unsupported("A Router that gives queries modules of their own, other than a SparseStaticEmbedding,")
+        return documents
 
     def _check_transformer(self) -> None:
         config = self.transformer
-        config.choice("transformer_task", ["feature-extraction", "sequence-classification"], "feature-extraction")
-        config.expect(processing_kwargs=None, query_length=None, document_length=None, query_expansion=None)
+        config.choice("transformer_task", _TRANSFORMER_TASKS, "feature-extraction")
         config.expect(tokenizer_name_or_path=None)
         for options in map(config.section, _LOADER_OPTIONS):
             options.expect(**{key: None for key in options.data if key not in _HOW_IT_RUNS})
         for call in map(config.section("modality_config").section, ("text", "message")):
             call.expect(method="forward")
-            if self.pooling:
+            if self.pooling or self.kind == "MultiVectorEncoder":
                 call.expect(method_output_name="last_hidden_state")
 
 
@@ -163,12 +220,8 @@ def _torch_class(config: Settings, key: str, default: str, choices: Collection[s
     return config.one_of(key, path.rpartition(".")[2] if path.startswith("torch.") else path, choices)
 
 
-def _layers(x: Value, module: _Module, folder: Folder) -> Layers:
-    return Layers(x.graph, SafetensorsCheckpoint(folder, module.directory), namespace=f"{module.directory}.")
-
-
-def _dense(x: Value, module: _Module, folder: Folder) -> Value:
-    config, layers = module.config, _layers(x, module, folder)
+def _dense(x: Value, module: Module) -> Value:
+    config, layers = module.config, module.layers(x.graph)
     act = ACTIVATIONS[_TORCH_ACTIVATIONS[_torch_class(config, "activation_function", "Tanh", _TORCH_ACTIVATIONS)]]
     out = act(layers.linear(x, "linear"))
     if config.get("use_residual", False):
@@ -176,9 +229,8 @@ def _dense(x: Value, module: _Module, folder: Folder) -> Value:
     return out
 
 
-_AFTER_POOLING: dict[str, Callable[[Value, _Module, Folder], Value]] = {
+_ON_VECTORS: dict[str, Callable[[Value, Module], Value]] = {
     "Dense": _dense,
-    "LayerNorm": lambda x, module, folder: _layers(x, module, folder).layer_norm(x, "norm", 1e-5),
-    "Normalize": lambda x, *_: x.graph.lp_normalization(x),
-    "Dropout": lambda x, *_: x,
+    "LayerNorm": lambda x, module: module.layers(x.graph).layer_norm(x, "norm", 1e-5),
+    "Normalize": lambda x, _: x.graph.lp_normalization(x),
 }

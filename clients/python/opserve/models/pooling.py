@@ -11,11 +11,11 @@ _LEAST_COUNT = 1e-9  # so that a text with no token to pool gives zeros
 
 
 def first(hidden: Value, pooled: Value) -> Value:
-    return _total(hidden, _outermost(pooled, reverse=False))
+    return total(hidden, _outermost(pooled, reverse=False))
 
 
 def last(hidden: Value, pooled: Value) -> Value:
-    return _total(hidden, _outermost(pooled, reverse=True))
+    return total(hidden, _outermost(pooled, reverse=True))
 
 
 def maximum(hidden: Value, pooled: Value) -> Value:
@@ -23,12 +23,16 @@ def maximum(hidden: Value, pooled: Value) -> Value:
     return g.reduce_max(g.where(pooled[..., None], hidden, -math.inf), [1], keepdims=False)
 
 
+def total(hidden: Value, weights: Value) -> Value:
+    return hidden.graph.reduce_sum(hidden * _numbers(weights)[..., None], [1], keepdims=False)
+
+
 def mean(hidden: Value, weights: Value) -> Value:
-    return _total(hidden, weights) / _count(weights)
+    return total(hidden, weights) / _count(weights)
 
 
 def total_over_root_count(hidden: Value, pooled: Value) -> Value:
-    return _total(hidden, pooled) / hidden.graph.sqrt(_count(pooled))
+    return total(hidden, pooled) / hidden.graph.sqrt(_count(pooled))
 
 
 def mean_weighted_by_position(hidden: Value, pooled: Value, mask: Value) -> Value:
@@ -38,10 +42,6 @@ def mean_weighted_by_position(hidden: Value, pooled: Value, mask: Value) -> Valu
 
 def _numbers(x: Value) -> Value:
     return x.graph.cast(x, "float32")
-
-
-def _total(hidden: Value, weights: Value) -> Value:
-    return hidden.graph.reduce_sum(hidden * _numbers(weights)[..., None], [1], keepdims=False)
 
 
 def _count(weights: Value) -> Value:

@@ -22,7 +22,7 @@ from .errors import error_form
 routes = Routes[Service]("Text", error_form)
 
 _ROUTES = {
-    "embed": "/v1/embeddings",
+    **dict.fromkeys(["embed", "embed_sparse", "embed_tokens"], "/v1/embeddings"),
     "rerank": "/v1/rerank",
     "classify": "/v1/classify",
     "tag": "/v1/classify",

@@ -4,8 +4,10 @@ import base64
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from opserve import wire
-from opserve.context import checkpoint
+from opserve.context import checked, checkpoint
 from opserve.errors import Invalid
 from opserve.wire import Array
 
@@ -33,19 +35,31 @@ _VALUES_AN_ENTRY = 32  # An object of a reply takes about the time and memory of
 
 @routes.add("POST", "/v1/embeddings", Role.INFER, body=schemas.EmbedBody, reply=schemas.Embeddings)
 async def embed(service: Service, request: Request) -> Reply:
-    """A vector for each text, in the input's order. This is OpenAI's route."""
+    """A vector for each text, or one for each of its tokens, in the input's order. This is OpenAI's route."""
     body = await read_body(request, schemas.EmbedBody)
     texts = await _read(request, inputs.texts, body.input)
-    model = await find_text_model(service, request, body.model, "embed")
+    model = await find_text_model(service, request, body.model, "embed", "embed_sparse", "embed_tokens")
     options = body.model_dump(include={"prompt_name", "dimensions", "truncate", "device"})
     vectors = await encode.embed(request.context, model, texts, **options)
 
     def entry(index: int) -> dict[str, Any]:
-        vector, is_packed = vectors[index].astype("<f4", copy=False), body.encoding_format == "base64"
-        spelled = base64.b64encode(vector.data).decode() if is_packed else _listed(request, vector)
+        spelled = _embedding(request, vectors[index], body.encoding_format == "base64")
         return {"object": "embedding", "index": index, "embedding": spelled}
 
-    return await _reply(request, model, range(len(texts)), entry, sum(map(len, vectors)), object="list")
+    values = sum(vector.nbytes for vector in vectors) // 4
+    return await _reply(request, model, range(len(texts)), entry, values, object="list")
+
+
+def _embedding(request: Request, vector: Array, is_packed: bool) -> Any:
+    """OpenAI's clients ask for base64 unbidden, and read any string as one flat vector. So in JSON only that is one."""
+    if vector.ndim == 1 and not vector.dtype.names:
+        vector = vector.astype("<f4", copy=False)
+        return base64.b64encode(vector.data).decode() if is_packed else _listed(request, vector)
+    as_tensors = is_packed and formats(request)[1] == wire.MSGPACK
+    if vector.dtype.names:
+        parts = {name: np.ascontiguousarray(vector[name]) for name in vector.dtype.names}
+        return parts if as_tensors else {name: _listed(request, part) for name, part in parts.items()}
+    return vector if as_tensors else [_listed(request, row) for row in checked(vector)]
 
 
 @routes.add("POST", "/v2/rerank", Role.INFER, body=schemas.RerankBody, reply=schemas.Ranking)
@@ -53,11 +67,12 @@ async def embed(service: Service, request: Request) -> Reply:
 async def rerank(service: Service, request: Request) -> Reply:
     """The documents in the order of their relevance to the query. This is Cohere's route."""
     body = await read_body(request, schemas.RerankBody)
-    documents = await _read(request, inputs.documents, body.documents, body.query)
-    model = await find_text_model(service, request, body.model, "rerank")
-    options = body.model_dump(include={"max_tokens_per_doc", "truncate", "device"})
+    documents = await _read(request, inputs.documents, body.documents, body.query + (body.instruction or ""))
+    model = await find_text_model(service, request, body.model, "rerank", "embed_tokens")
+    options = body.model_dump(include={"instruction", "max_tokens_per_doc", "truncate", "device"})
     logits = await encode.rerank(request.context, model, body.query, documents, **options)
-    scores, order = scores_of(logits, "raw" if body.raw_scores else "sigmoid").tolist(), best_first(logits, body.top_n)
+    are_raw = body.raw_scores or model.text.task == "embed_tokens"
+    scores, order = scores_of(logits, "raw" if are_raw else "sigmoid").tolist(), best_first(logits, body.top_n)
 
     def entry(index: int) -> dict[str, Any]:
         document = {"document": {"text": documents[index]}} if body.return_documents else {}

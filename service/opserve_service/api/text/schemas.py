@@ -31,9 +31,10 @@ class EmbedBody(EncoderBody):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
-    """Keeps the first so many values, and normalises them again if the model normalises."""
+    """Keeps the first so many values, and normalises them again if the model normalises. Of a sparse vector, it keeps
+    the largest."""
     prompt_name: str | None = None
-    """Which of the model's prompts, such as "query", is put before each text."""
+    """Which of the model's prompts, such as "query", is put before each text. "query" also marks a query."""
 
 
 class RerankBody(EncoderBody):
@@ -42,11 +43,13 @@ class RerankBody(EncoderBody):
 
     query: str
     documents: Annotated[Any, described_as(list[str | Document])]
+    instruction: str | None = None
+    """Says what counts as relevant, in place of the model's own prompt. Only a model with a prompt takes it."""
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
     max_tokens_per_doc: int | None = Field(None, ge=1)
     raw_scores: bool = False
-    """Give each logit, and not its sigmoid."""
+    """Give each logit, and not its sigmoid. A MaxSim is always given as it is."""
 
 
 class ClassifyBody(EncoderBody):
@@ -73,10 +76,17 @@ class TextReply(BaseModel):
     usage: TextUsage
 
 
+class SparseVector(BaseModel):
+    indices: list[int]
+    values: list[float]
+
+
 class Embedding(BaseModel):
     object: Literal["embedding"]
     index: int
-    embedding: list[float] | str = Field(description="As a string, the base64 of little-endian float32 values.")
+    embedding: list[float] | str | SparseVector | list[list[float]] = Field(
+        description="A vector, the base64 of its little-endian float32 values, a sparse vector, or one for each token."
+    )
 
 
 class Embeddings(TextReply):

@@ -1,12 +1,13 @@
 """Runs a request's rows of tokens, in batches of similar lengths."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
+from opserve.text import output_of
 from opserve.wire import Array
-from opserve_engine import Call, Engine
+from opserve_engine import Call, Engine, Result
 
 from ...scheduler import Binder, RequestContext
 from ..model import TextModel
@@ -15,25 +16,36 @@ from ..tokenizer import ROWS
 _MAX_PADDED = 2  # Padding is skipped, but takes memory, so a batch holds at most this many times its tokens.
 
 
-async def run_rows(context: RequestContext, model: TextModel, rows: Sequence[Array], device: str | None) -> list[Array]:
-    """The model's output for each."""
-    scheduler, output = model.scheduler, "embedding" if model.text.task == "embed" else "logits"
+async def run_rows(
+    context: RequestContext,
+    model: TextModel,
+    rows: Sequence[Array],
+    device: str | None,
+    output: str | None = None,
+    keep: Callable[[Array], Array] | None = None,
+) -> list[Array]:
+    """For each, this output or else the task's. Only what `keep` makes of it outlives its batch."""
+    scheduler, name = model.scheduler, output or output_of(model.text.task)
+    outputs = [name] if len(model.signature.outputs) > 1 else None
     worker, lengths = scheduler.worker_for(device), [row.shape[1] for row in rows]
     batches = list(cut(lengths, worker.batch_size.tokens, model.signature.ignores_padding))
 
     def calls() -> Iterator[tuple[Binder, int]]:
         for batch in batches:
             feeds = _padded([rows[index] for index in batch], model.signature.inputs)
-            yield partial(_bind, model, feeds), sum(lengths[index] for index in batch)
+            yield partial(_bind, model, feeds, outputs), sum(lengths[index] for index in batch)
+
+    def by_row(result: Result) -> list[Array]:
+        return list(map(keep, result[name]) if keep else result[name])
 
     by_index: dict[int, Array] = {}
-    for batch, result in zip(batches, await scheduler.run_in_turns(context, worker, calls()), strict=True):
-        by_index.update(zip(batch, result[output], strict=True))
+    for batch, kept in zip(batches, await scheduler.run_in_turns(context, worker, calls(), by_row), strict=True):
+        by_index.update(zip(batch, kept, strict=True))
     return [by_index[index] for index in range(len(rows))]
 
 
-def _bind(model: TextModel, feeds: dict[str, Array], engine: Engine, quick: bool) -> Call:
-    return engine.bind(model.compiled[engine.device], feeds, quick=quick)
+def _bind(model: TextModel, feeds: dict[str, Array], outputs: list[str] | None, engine: Engine, quick: bool) -> Call:
+    return engine.bind(model.compiled[engine.device], feeds, outputs=outputs, quick=quick)
 
 
 def cut(lengths: Sequence[int], most: int, may_pad: bool) -> Iterator[list[int]]:

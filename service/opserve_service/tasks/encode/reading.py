@@ -11,7 +11,7 @@ import numpy as np
 
 from opserve.context import checkpoint, current_context
 from opserve.errors import Invalid, TooLarge
-from opserve.text import NOT_POOLED
+from opserve.text import NOT_ATTENDED, NOT_POOLED
 from opserve.wire import Array
 
 from ...scheduler import Steps
@@ -20,6 +20,7 @@ from ..tokenizer import Frame, in_groups
 
 _HELD_BYTES_A_TOKEN = 64
 _OVERLAP = 4  # windows that overlap share one part in so many
+_NO_FRAME = Frame([[], []], [0, 0, 0])
 
 
 class Window(NamedTuple):
@@ -32,39 +33,53 @@ class Window(NamedTuple):
 class Reader:
     """One request's. Each method gives the windows of each text, of which a text that fits or is cut has one."""
 
-    def __init__(self, model: TextModel, field: str, truncate: bool | None) -> None:
-        """`truncate` cuts a long text if it is true, and refuses it if it is false."""
+    def __init__(self, model: TextModel, field: str, truncate: bool | None, tokens: int = 0) -> None:
+        """`truncate` cuts a long text if it is true, and refuses it if it is false. `tokens` were read before."""
         self._model, self._field, self._tokenizer = model, field, model.tokenizer
         self._truncate = True if truncate is None and model.settings.truncate else truncate
         self._limit, self._keeps_end = model.text.max_tokens, model.text.truncation_side == "left"
-        self.tokens = 0
+        self.tokens = tokens
         """In all the rows so far."""
 
     def whole(self, texts: Sequence[str], framed: bool) -> Steps[list[Array]]:
         """The ids of all their tokens, whatever the model's limit."""
-        frame, found = self._tokenizer.single if framed else Frame([[], []], [0, 0, 0]), []
+        frame, found = self._tokenizer.single if framed else _NO_FRAME, []
         for group in in_groups(list(map(len, texts))):
             encoded = yield from self._tokenizer.encode([texts[index] for index in group], self._allowance)
             found += [self._counted(frame.fill(ids))[0] for ids in encoded]
         return found
 
-    def to_embed(self, texts: Sequence[str], prompt: str) -> Steps[list[list[Window]]]:
+    def to_embed(
+        self, texts: Sequence[str], prompt: str, is_query: bool, most_each: int | None = None
+    ) -> Steps[list[list[Window]]]:
         """Windows do not overlap, and each has the prompt."""
-        frame = self._tokenizer.single
+        config, is_looked_up = self._model.text, is_query and "query_weights" in self._model.signature.outputs
+        frame = _NO_FRAME if is_looked_up else self._tokenizer.single
+        self._limit = (is_query and config.max_query_tokens) or self._limit
         [asked] = (yield from self._tokenizer.encode([prompt], self._allowance)) if prompt else [np.empty(0, np.int32)]
 
         def windows(index: int, ids: Array) -> list[Window]:
+            shared = _common_start(asked, ids) if prompt else 0  # its last token may have joined the text's first
+            if most_each:
+                ids = np.concatenate([ids[:shared], self._kept(ids[shared:], most_each)])
             if self._is_one_window(index, len(ids) + frame.size):
                 return self._cut(frame, ids)
-            shared = _common_start(asked, ids)  # the prompt's last token may have joined the text's first
             return self._windows(index, lambda part: frame.fill(np.concatenate([ids[:shared], part])), ids[shared:])
 
         found = yield from self._each([prompt + text for text in texts] if prompt else texts, windows)
-        if prompt and not self._model.text.pools_prompt:
+        if is_query and config.min_query_tokens:
+            return [list(map(self._filled_up, each)) for each in found]
+        if prompt and not config.pools_prompt:
             length = self._prompt_length(asked)
             for window in (window for windows in found for window in windows):
                 window.row[1, :length] = NOT_POOLED
         return found
+
+    def _filled_up(self, window: Window) -> Window:
+        config = self._model.text
+        filler = np.array([[config.filler_id], [1 if config.attends_filler else NOT_ATTENDED], [0]], np.int32)
+        fillers = filler.repeat(max(0, config.min_query_tokens - window.row.shape[1]), axis=1)
+        return Window(np.hstack([window.row, self._counted(fillers)]), window.tokens)
 
     def to_classify(self, firsts: Sequence[str], seconds: Sequence[str | None]) -> Steps[list[list[Window]]]:
         """A text whose second is None stands alone. No one way to join windows suits every classifier."""
@@ -84,10 +99,12 @@ class Reader:
                 found.append(self._cut_pair(first, second))
         return found
 
-    def to_rerank(self, query: str, documents: Sequence[str], most_each: int | None) -> Steps[list[list[Window]]]:
+    def to_rerank(
+        self, query: str, documents: Sequence[str], instruction: str | None, most_each: int | None
+    ) -> Steps[list[list[Window]]]:
         """Windows overlap, and each has the query."""
         if self._model.template:
-            return (yield from self._by_template(query, documents, most_each))
+            return (yield from self._by_template(query, documents, instruction, most_each))
         frame, [asked] = self._tokenizer.pair, (yield from self._encode([query], whole=bool(self._truncate)))
 
         def windows(index: int, ids: Array) -> list[Window]:
@@ -99,25 +116,39 @@ class Reader:
 
         return (yield from self._each(documents, windows, most_each, whole=len(asked) > self._limit))
 
-    def _by_template(self, query: str, documents: Sequence[str], most_each: int | None) -> Steps[list[list[Window]]]:
+    def _by_template(
+        self, query: str, documents: Sequence[str], instruction: str | None, most_each: int | None
+    ) -> Steps[list[list[Window]]]:
         """The template writes all the tokens. Those that it writes after any document always stay."""
-        template, found = self._model.template, []
-        assert template
-        probes = [template.pair(*pair) for pair in [(query, ""), ("0", "0"), ("1 2 3 4", "1 2 3 4")]]
-        alone, short, long = yield from self._tokenizer.encode(probes, self._allowance)
-        tail = short[len(short) - _common_start(short[::-1], long[::-1]) :]
+        found, probes = [], []
+        for pair in (query, ""), (query, "0"), (query, "1 2 3 4"), ("0", "0"), ("1 2 3 4", "1 2 3 4"):
+            probes.append((yield from self._written(*pair, instruction)))
+        if np.array_equal(probes[1], probes[2]):
+            raise Invalid('the model\'s chat template does not write a message with the role "document"', "model")
+        if instruction and np.array_equal(probes[3], (yield from self._written("0", "0", f"{instruction} 1"))):
+            raise Invalid(f'"{self._model.name}" takes no instruction', "instruction")
+        # Unlike the `ending`, the `tail` has the query if that follows the document.
+        alone, tail, ending = probes[0], _common_end(*probes[1:3]), _common_end(*probes[3:])
         for index, document in enumerate(documents):
-            [ids] = yield from self._tokenizer.encode([template.pair(query, document)], self._allowance)
+            ids = yield from self._written(query, document, instruction)
             ids = ids[: len(ids) - len(tail)]
             head = _common_start(alone[: len(alone) - len(tail)], ids)
             ids = np.concatenate([ids[:head], self._kept(ids[head:], most_each or len(ids))])
             if self._is_one_window(index, len(ids) + len(tail), " with the query"):
-                found.append(self._cut(Frame([[], tail.tolist()], [0, 0, 0]), ids))
+                ids = np.concatenate([ids, tail])[: len(ids) + len(tail) - len(ending)]
+                found.append(self._cut(Frame([[], ending.tolist()], [0, 0, 0]), ids))
                 continue
             self._check_query(len((yield from self._encode([query]))[0]))
             frame = Frame([ids[:head].tolist(), tail.tolist()], [0, 0, 0])
             found.append(self._windows(index, frame.fill, ids[head:], overlap=True))
         return found
+
+    def _written(self, query: str, document: str, instruction: str | None) -> Steps[Array]:
+        """As in a chat, the name of a control token in any of the three is text."""
+        assert self._model.template
+        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        given = {} if instruction is None else {"given_instruction": instruction}
+        return self._model.template.prompt(messages, {"add_generation_prompt": False, **given}, self._allowance)
 
     def to_tag(self, texts: Sequence[str]) -> Steps[tuple[list[list[Window]], list[Array]]]:
         """Windows overlap. Also gives the start and end of each text's tokens, in two rows."""
@@ -166,9 +197,12 @@ class Reader:
     def _is_one_window(self, index: int, count: int, company: str = "") -> bool:
         """Whether a text of so many tokens fits or is to be cut. Raises if it is to be refused."""
         if count > self._limit and self._truncate is False:
-            where, advice = f"{self._field}[{index}]", "split it, or set `truncate` to true to cut it"
+            where, advice = self._place(index), "split it, or set `truncate` to true to cut it"
             raise Invalid(f"{where}{company} is over the model's limit of {self._limit} tokens; {advice}", where)
         return count <= self._limit or bool(self._truncate)
+
+    def _place(self, index: int) -> str:
+        return "query" if self._field == "query" else f"{self._field}[{index}]"
 
     def _check_query(self, count: int) -> None:
         if 2 * count > self._limit:
@@ -194,7 +228,7 @@ class Reader:
     def _windows(self, index: int, fill: Callable[[Array], Array], ids: Array, overlap: bool = False) -> list[Window]:
         """Of windows that overlap, the last is as full as the others."""
         if (room := self._limit - fill(ids[:0]).shape[1]) < 1:
-            where = f"{self._field}[{index}]"
+            where = self._place(index)
             raise Invalid(f"the model's limit of {self._limit} tokens leaves no room for {where} in a window", where)
         if overlap:
             last = max(0, len(ids) - room)
@@ -217,6 +251,10 @@ class Reader:
         ids = self._tokenizer.single.fill(prompt)[0].tolist()
         last = self._tokenizer.library.get_added_tokens_decoder().get(ids[-1]) if ids else None
         return len(ids) - bool(last and last.special)
+
+
+def _common_end(first: Array, second: Array) -> Array:
+    return first[len(first) - _common_start(first[::-1], second[::-1]) :]
 
 
 def _common_start(first: Array, second: Array) -> int:
