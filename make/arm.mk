@@ -6,6 +6,9 @@ ARM := $(abspath build/arm)
 ARM_CPU ?= neoverse-n1
 ARM_TESTS ?= tests/arm tests/engine
 
+# Emulation is too slow for the tests of deadlines.
+UNTIMED := not stops_soon and not test_deadlines
+
 .PHONY: test-arm
 
 test-arm: $(ARM)/site/.installed
@@ -17,7 +20,7 @@ test-arm: $(ARM)/site/.installed
 	rm -rf $(ARM)/site/opserve $(ARM)/site/opserve_engine
 	cp -r clients/python/opserve engine/opserve_engine $(ARM)/site
 	cmake --install $(ARM)/native --prefix $(ARM)/site >/dev/null
-	QEMU_CPU=$(ARM_CPU) $(ARM)/python -m pytest --confcutdir tests/engine -m "not model" \
+	QEMU_CPU=$(ARM_CPU) $(ARM)/python -m pytest --confcutdir tests/engine -m "not model" -k "$(UNTIMED)" \
 	  --numprocesses $$(nproc) --maxprocesses 8 --dist worksteal $(ARM_TESTS) $(ARGS)
 
 # It gives its own path as the program's name, so that the processes that it starts are emulated too.

@@ -112,8 +112,10 @@ def test_nan_and_infinity_reach_what_they_would_in_float32(engine, precision, in
     odd[0, 5], odd[1, 699], odd[2, 520], odd[3, [0, 600]], odd[4, :2] = np.nan, np.inf, -np.inf, np.inf, np.inf
     found = run(odd)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(found[:4], (odd[:4, :, None] * plain).sum(1))
-    assert np.isnan(found[4]).all()
+        expected = (odd[:5, :, None] * plain).sum(1)
+    if in_weights or precision == "int8" or engine._backend.has_int16:  # two infinities share a scale
+        expected[4] = np.nan
+    np.testing.assert_array_equal(found[:5], expected)
     assert_same_bits(found[5:], clean[5:])
 
 
