@@ -15,6 +15,7 @@ LIGHT_VALUES = 16 << 10  # under a millisecond to write as JSON
 # Numbers written out as text or lists take about this many times the body's size while they become arrays.
 DECODING_FACTOR = 4
 JSON_BYTES_A_VALUE = 16
+_SHORT_BODY = 1 << 10
 
 
 def formats(request: Request) -> tuple[str, str]:
@@ -37,7 +38,7 @@ async def decode(request: Request, required: bool = False) -> Any:
         if required:
             raise Unreadable("the body is empty")
         return {}
-    nesting = request.settings.max_nesting
+    nesting, context.is_short = request.settings.max_nesting, len(body) <= _SHORT_BODY
     document = wire.decode_light(body, media, nesting)
     if document is None:
         context.is_light = False

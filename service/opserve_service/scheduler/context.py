@@ -30,6 +30,8 @@ class HungUp(Exception):
 
 class RequestContext(Context):
     has_own_deadline = False
+    is_short = False
+    """Whether its body is so short that even tokenizing all of it takes less than the hop to a thread and back."""
 
     def __init__(
         self,
@@ -93,8 +95,9 @@ class RequestContext(Context):
                 self._watchdog.expect_end(work)
             del work  # or its error's traceback would hold this frame in a cycle, and the body with it
 
-    async def offload_steps(self, steps: Steps[T], is_short: bool = False) -> T:
-        """As `offload`, in turns, since there are few threads. Short work has its first turn on the event loop."""
+    async def offload_steps(self, steps: Steps[T], may_block: bool = True) -> T:
+        """As `offload`, in turns, since there are few threads. Unless they may block, as on another process, a short
+        request's steps have their first turn on the event loop."""
 
         def take_turn() -> tuple[T] | None:
             end = perf_counter() + _TURN_SECONDS
@@ -106,7 +109,7 @@ class RequestContext(Context):
                 return (done.value,)
             return None
 
-        result = self._run(take_turn, ()) if is_short else None
+        result = self._run(take_turn, ()) if self.is_short and not may_block else None
         while not result:
             result = await self.offload(take_turn)
         return result[0]
