@@ -40,6 +40,7 @@ class Reader:
         self._limit, self._keeps_end = model.text.max_tokens, model.text.truncation_side == "left"
         self.tokens = tokens
         """In all the rows so far."""
+        self.has_template = model.template is not None
 
     def whole(self, texts: Sequence[str], framed: bool) -> Steps[list[Array]]:
         """The ids of all their tokens, whatever the model's limit."""

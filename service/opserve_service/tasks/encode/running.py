@@ -22,7 +22,7 @@ _BYTES_AN_OBJECT = 512
 
 async def read(context: RequestContext, reader: Reader, reading: Steps[T]) -> T:
     with context.timings.preparing():
-        found = await context.offload_steps(reading)
+        found = await context.offload_steps(reading, may_block=reader.has_template)
     context.timings.input_tokens = reader.tokens
     return found
 
