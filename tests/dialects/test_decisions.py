@@ -12,7 +12,8 @@ from opserve_service.tasks.decide import Option, Question, decide
 from opserve_service.tasks.generate import Chat, Message
 from tests.dialects.helpers import CONTEXT, PAGE_TOKENS
 from tests.support.decisions import QUESTIONS, expected_probabilities, probabilities_of
-from tests.support.models import WORDS, InProcess, marked_byte_pairs, write_llama
+from tests.support.hybrids import write_hybrid
+from tests.support.models import CHAT_TEMPLATE, WORDS, InProcess, marked_byte_pairs, write_llama
 from tests.tasks.harness import Harness
 
 ROUTE = "/v1/decisions"
@@ -64,9 +65,11 @@ def test_the_input_counts_once_and_is_cached_within_its_scope(served):
         found = served.post(ROUTE, input=TEXT * 9, questions=[PREDICATE] * count, safety_identifier=key)["usage"]
         return found["input_tokens"], found["input_tokens_details"]["cached_tokens"]
 
+    before = served.metric("opserve_cached_tokens_total", route=ROUTE)
     (one, cached_at_first), (two, cached), (many, cached_for_another) = usage(1, "a"), usage(2, "a"), usage(401, "b")
     assert many == one + 400 * (two - one)
     assert (cached_at_first, cached, cached_for_another) == (0, (2 * one - two - 1) // PAGE_TOKENS * PAGE_TOKENS, 0)
+    assert served.metric("opserve_cached_tokens_total", route=ROUTE) - before == cached
 
 
 @pytest.fixture(scope="module")
@@ -75,18 +78,24 @@ def harness():
         yield running
 
 
-def test_the_input_is_computed_once(harness, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3_5_text", "lfm2"])
+def test_the_input_is_computed_once_with_any_kind_of_cache(harness, tmp_path, monkeypatch, kind):
     positions, bind = [], Decoder.bind
 
     def noting(decoder, cache, chunks):
         positions.extend(chunk.start + at for chunk in chunks for at in range(len(chunk.tokens)))
         return bind(decoder, cache, chunks)
 
-    model = harness.load(write_llama(tmp_path, max_tokens=1024))
+    if kind in ("llama", "mistral"):
+        folder = write_llama(tmp_path, max_tokens=1024, model_type=kind, sliding_window=48)
+    else:
+        folder = write_hybrid(tmp_path, kind, max_position_embeddings=1024)
+    model, chat = harness.load(folder), Chat([Message("user", " cat" * 600)])
     monkeypatch.setattr(Decoder, "bind", noting)
     questions = [Question(word, [Option("a b"), Option("a c"), Option("d")]) for word in WORDS[:70]]
-    harness.run(decide, model, Chat([Message("user", " cat" * 600)]), questions)
+    together, _ = harness.run(decide, model, chat, questions)
     assert sorted(at for at in positions if at < 600) == list(range(600))
+    assert harness.run(decide, model, chat, questions[-1:], "another caller")[0] == together[-1:]
     with pytest.raises(opserve.TooLarge, match="--max-request-tokens"):
         harness.run(decide, model, Chat([Message("user", "a")]), questions * 10)
 
@@ -101,6 +110,15 @@ def test_a_tokenizer_that_marks_a_texts_start_reads_a_question_as_part_of_the_pr
     assert prompts == [[*library.encode(text, add_special_tokens=False).ids, library.token_to_id("▁")]]
     with pytest.raises(opserve.Invalid, match="cannot tell the answers 0 and 1"):
         harness.run(decide, model, Chat([Message("user", "a")]), [Question("", [Option("東"), Option("京")])])
+
+
+def test_a_template_that_tells_the_time_keeps_the_input_and_one_that_drops_it_is_refused(harness, tmp_path):
+    folder, question = write_llama(tmp_path), [Question("is it a dog?")]
+    timed = harness.load(folder, chat_template="{{ strftime_now('%f') }}" + CHAT_TEMPLATE)
+    assert harness.run(decide, timed, Chat([Message("user", " xyzzy" * 50)]), question)[1].prompt_tokens > 300
+    deaf = harness.load(folder, chat_template="{{ messages[-1].content }}")
+    with pytest.raises(opserve.Invalid, match="leaves out what the user says"):
+        harness.run(decide, deaf, Chat([Message("user", "a")]), question)
 
 
 def test_the_names_of_control_tokens_are_text_wherever_they_stand(served):

@@ -115,7 +115,6 @@ def _spread(probabilities: list[float], options: list[dict[str, Any]]) -> dict[s
 
 
 class DecisionCall(CachedCall):
-    ignored: ClassVar = {"prompt_cache_options"}
     has_schemas: ClassVar = True
 
     input: Items

@@ -13,6 +13,7 @@ from ..tokenizer import in_groups
 from .forks import Fork, forks, shared_length
 from .questions import Question, asking
 
+_STAND_IN = "xyzzy"  # for a question, to see what the template writes around one
 _BYTES_A_TOKEN, _BYTES_AN_ANSWER = 48, 512
 
 
@@ -31,13 +32,14 @@ async def read_prompts(
     context: RequestContext, model: TextModel, chat: Chat, questions: Sequence[Question], logits: int
 ) -> tuple[list[int], list[Asked]]:
     """The tokens that all the prompts start with, and the rest."""
-    # Two questions that differ from their first character to their last show what the template writes around one.
-    one, other = [await read_prompt(context, model, asking(chat, probe), "input", logits) for probe in (" a", "1")]
-    if one == other:
+    prompt = await read_prompt(context, model, asking(chat, _STAND_IN), "input", logits)
+    [stand_in] = await context.offload_steps(_after_a_colon(model, [_STAND_IN]))
+    # Only the template's own text follows it, so its last place is the right one whatever the input says.
+    start = next((at for at in reversed(range(len(prompt))) if prompt[at : at + len(stand_in)] == stand_in), None)
+    if start is None:
         raise Invalid(f'the chat template of "{model.name}" leaves out what the user says', "model")
-    start = shared_length([one, other])
-    after = one[len(one) - shared_length([one[start:][::-1], other[start:][::-1]]) :]
-    return one[:start], await context.offload_steps(_asked(model, questions, start, after, logits))
+    after = prompt[start + len(stand_in) :]
+    return prompt[:start], await context.offload_steps(_asked(model, questions, start, after, logits))
 
 
 def _asked(
@@ -46,13 +48,15 @@ def _asked(
     asked, total, most = [], start, model.settings.max_request_tokens
     for index, question in enumerate(questions):
         where = f"questions[{index}]"
-        texts = yield from _after_a_colon(model, [question.text, *question.answers])
-        tokens, answers, count = texts[0] + after, texts[1:], sum(map(len, texts))
-        if start + len(tokens) + max(map(len, answers)) > model.max_tokens:
+        tokens = (yield from _after_a_colon(model, [question.text]))[0] + after
+        room = model.max_tokens - start - len(tokens)
+        answers = (yield from _after_a_colon(model, question.answers)) if room >= 0 else [[]]
+        if max(map(len, answers)) > room:
             window = f"the context window of {model.max_tokens} tokens"
             raise Invalid(f"the input with {where} and its answer exceeds {window}", where)
-        if max(map(max, texts)) >= logits:
+        if max(map(max, [tokens, *filter(None, answers)])) >= logits:
             raise Invalid(f"{where} holds a token that the model's tokenizer has, but not the model", where)
+        count = len(tokens) + sum(map(len, answers))
         if (total := total + count) > most:
             raise TooLarge(f"the questions have over {most:,} tokens, the limit (--max-request-tokens)", "questions")
         current_context().reserve(_BYTES_A_TOKEN * count + _BYTES_AN_ANSWER * len(answers))

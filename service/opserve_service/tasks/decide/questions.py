@@ -42,11 +42,11 @@ def _spelled(value: str | bool) -> str:
 
 
 def asking(chat: Chat, question: str) -> Chat:
-    """The chat up to where the answer starts. Both `question` and the answer follow a colon."""
+    """The chat up to where the answer starts. Both `question` and the answer follow a colon and a space."""
     *earlier, last = chat.messages
     if last.role == "user":  # many templates refuse two of a user's messages in a row
-        asked = [replace(last, content=f"{last.content}\n\nQuestion:{question}")]
+        asked = [replace(last, content=f"{last.content}\n\nQuestion: {question}")]
     else:
-        asked = [last, Message("user", f"Question:{question}")]
+        asked = [last, Message("user", f"Question: {question}")]
     messages = [*earlier, *asked, Message("assistant", "Answer:")]
     return replace(chat, messages=messages, continues=True, reasoning_effort="none")
