@@ -39,8 +39,11 @@ class ScriptedServer(Server):
             weights[name] = np.vstack([weights[name], -weights[name][-len(MARKERS) :]])
         write_files(self.folder, {"model.safetensors": weights, "tokenizer.json": self.tokenizer.to_str()})
         change(self.folder, "tokenizer_config.json", chat_template=template())
+        self.push("chat")
+
+    def push(self, name):
         with opserve.Client(self.url, api_key=KEY) as client:
-            client.register("chat", opserve.from_pretrained(self.folder))
+            client.register(name, opserve.from_pretrained(self.folder))
 
     def says(self, *turns):
         """The next replies, after which the model's own random ones come."""

@@ -139,6 +139,18 @@ def test_a_replayed_turn_is_the_prompt_of_the_same_chat_and_is_found_in_the_cach
     assert served.prompts()[1] == served.prompts()[2]
 
 
+def test_the_clients_tool_runner_goes_on_without_a_thread(served):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """Is it wet?"""
+        return f"rain in {city}"
+
+    served.says(call(), "it is wet")
+    runner = served.anthropic.beta.messages.tool_runner(model="chat", messages=HI, max_tokens=99, tools=[get_weather])
+    assert runner.until_done().content[0].text == "it is wet"
+    assert "rain in Paris" in served.prompts()[1]
+
+
 def test_thinking_ends_at_its_budget(served):
     served.says(f"<think>\n{'the cat ' * 50}")
     reply = create(served, thinking={"type": "enabled", "budget_tokens": 10}, max_tokens=30, extra_body={"seed": 1})
@@ -201,8 +213,8 @@ def test_tokens_are_counted_as_a_message_has_them_even_past_the_context(served):
 
 
 def test_the_models_are_listed(served):
-    [model] = served.anthropic.models.list()
-    assert (model.id, model.max_input_tokens) == ("chat", CONTEXT)
+    [model] = [model for model in served.anthropic.models.list() if model.id == "chat"]
+    assert model.max_input_tokens == CONTEXT
     assert served.anthropic.models.retrieve("chat") == model
 
 

@@ -1,6 +1,7 @@
 """Agent libraries at their defaults but for the URL. Each is imported by its own test, since that takes seconds."""
 
 import asyncio
+import warnings
 from typing import Literal
 
 import pydantic
@@ -9,7 +10,7 @@ import pytest
 from tests.dialects.helpers import KEY, PAGE_TOKENS, THOUGHT, call
 
 # The libraries warn of one another.
-pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning", "ignore:.* is in beta")
+pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")
 
 ANSWER, TYPED = "the rain is in paris", '{"city": "Paris", "is_wet": true}'
 
@@ -48,6 +49,7 @@ def test_openai_agents(served):
     import agents
 
     agents.set_trace_processors([])
+    served.push(agents.models.get_default_model())  # for which it sends more settings
     plain = agents.Agent("plain", instructions="Be good.", model="chat")
     agent = plain.clone(tools=[agents.function_tool(get_weather)])
 
@@ -57,8 +59,9 @@ def test_openai_agents(served):
         return "".join(event.delta for event in events if event.type == "response.output_text.delta")
 
     with asyncio.Runner() as loop:
-        served.says(ANSWER, THOUGHT + TYPED)
-        assert loop.run(agents.Runner.run(plain, "hi")).final_output == ANSWER
+        served.says(ANSWER, ANSWER, THOUGHT + TYPED)
+        for each in plain, agents.Agent("default"):
+            assert loop.run(agents.Runner.run(each, "hi")).final_output == ANSWER
         typed = loop.run(agents.Runner.run(agent.clone(output_type=Weather), "hi")).final_output
         assert typed == Weather.model_validate_json(TYPED)
         check_tool_loop(served, lambda: loop.run(agents.Runner.run(agent, "Is it wet?")).final_output)
@@ -107,10 +110,9 @@ def test_pydantic_ai_and_langchain_decide(served):
         "wet": Predicate(instructions="Is it wet?"),
         "how": Score(instructions="How wet?", levels=["dry", "damp", "soaked"]),
     }
-    assert (
-        OpenAIDecisions(model="chat").invoke({"input": ANSWER, "questions": questions}).answers.keys()
-        == questions.keys()
-    )
+    with warnings.catch_warnings(action="ignore"):  # that the class is in beta
+        decided = OpenAIDecisions(model="chat").invoke({"input": ANSWER, "questions": questions})
+    assert decided.answers.keys() == questions.keys()
 
 
 @pytest.mark.parametrize("options", [{}, {"use_responses_api": True}], ids=["chat", "responses"])

@@ -33,4 +33,7 @@ def error_form(error: OpserveError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     # Anthropic's clients know by these words that they should shorten the conversation.
     message = f"prompt is too long: {error}" if "exceeds the context window" in error.message else str(error)
-    return {"type": "error", "error": {"type": kind, "message": message, "param": error.where, "code": error.code}}
+    detail: dict[str, Any] = {"type": kind, "message": message, "param": error.where, "code": error.code}
+    if error.where == "thread":  # their tool runner asks for one by default, and at this code goes on without
+        detail["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": detail}

@@ -151,7 +151,9 @@ async def create_message(service: Service, request: Request) -> Reply | EventStr
     model = await find_text_model(service, request, body.model, "generate")
     schema = body.output_config.format and body.output_config.format.definition
     prompts, stop = {"messages": body.as_chat()}, [*body.stop, *body.stop_sequences]
-    asked = body.as_request(request.caller, prompts, max_tokens=body.max_tokens, schema=schema, stop=stop)
+    # Its clients must give a limit, so they give a large one that says nothing of the reply that they expect.
+    limit: dict[str, Any] = {"max_tokens": body.max_tokens, "max_tokens_must_fit": False}
+    asked = body.as_request(request.caller, prompts, schema=schema, stop=stop, **limit)
     shows_thinking = not (body.thinking and body.thinking.display == "omitted")
     writer = MessageWriter(model, asked, request.context.timings, shows_thinking)
     return await answer(request, model, asked, writer, "output_config.format")

@@ -75,7 +75,8 @@ class SchemaFormat(JsonSchema):
 
 class TextOptions(Lenient):
     format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] = PlainFormat(type="text")
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] | None = None
+    """It is shown to the chat template."""
 
     @property
     def enforced_schema(self) -> Json | None:
@@ -168,8 +169,10 @@ class ResponseCall(SampledCall):
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         tools = [_as_tool(*member) for tool in self.tools for member in tool.members]
-        chat = Chat(messages, self.chat_template_kwargs, tools, parallel_calls=self.parallel_tool_calls)
-        chat = replace(chat, reasoning_effort=self.reasoning.effort)
+        variables = self.text.model_dump(include={"verbosity"}, exclude_none=True) | self.chat_template_kwargs
+        chat = Chat(
+            messages, variables, tools, parallel_calls=self.parallel_tool_calls, reasoning_effort=self.reasoning.effort
+        )
         if isinstance(choice := self.tool_choice, Mode):
             return replace(chat, tool_choice=choice.type)
         if isinstance(choice, NamedFunction):

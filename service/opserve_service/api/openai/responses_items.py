@@ -69,29 +69,31 @@ class ReasoningItem(Open):
         return Message("assistant", reasoning=text_of(self.content or self.summary))
 
 
-class FunctionCallItem(Open):
-    type: Literal["function_call"]
+class _CallItem(Open):
     call_id: str
     name: str
     namespace: str | None = None
+
+    def _with(self, arguments: str) -> Message:
+        return Message("assistant", calls=[Call(self.call_id, qualified(self.namespace, self.name), arguments)])
+
+
+class FunctionCallItem(_CallItem):
+    type: Literal["function_call"]
     arguments: str
 
     def as_message(self) -> Message:
-        return Message("assistant", calls=[Call(self.call_id, qualified(self.namespace, self.name), self.arguments)])
+        return self._with(self.arguments)
 
 
-class CustomCallItem(Open):
+class CustomCallItem(_CallItem):
     """The model sees a function's call with the one argument `input`."""
 
     type: Literal["custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
     input: str
 
     def as_message(self) -> Message:
-        call = Call(self.call_id, qualified(self.namespace, self.name), json_text({"input": self.input}))
-        return Message("assistant", calls=[call])
+        return self._with(json_text({"input": self.input}))
 
 
 class CallOutputItem(Open):
