@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .hybrids import qwen35_layers
 from .random_models import EMBEDDINGS, HEAD, VOCABULARY, RandomModel, normal, ones
 
 WIDTH, LAYERS = 2048, 4
@@ -47,4 +48,22 @@ def _qwen3_30b() -> RandomModel:
     return RandomModel(f"Qwen3-30B-A3B, {LAYERS} of 48 layers", "qwen3moe", metadata, tensors)
 
 
-MIXTURES = [_qwen3_30b()]
+def _qwen35_35b() -> RandomModel:
+    experts, inner = 256, 512
+    metadata, tensors, state_bytes = qwen35_layers(WIDTH, heads=16, key_heads=2, value_heads=32, depth=LAYERS)
+    metadata |= {"expert_count": experts, "expert_used_count": 8}
+    metadata |= dict.fromkeys(["expert_feed_forward_length", "expert_shared_feed_forward_length"], inner)
+    tensors |= dict.fromkeys([EMBEDDINGS, HEAD], (VOCABULARY, WIDTH))
+    for index in range(LAYERS):
+        shared = {
+            "gate_inp": normal(WIDTH, seed=index),
+            "gate": (inner, WIDTH),
+            "up": (inner, WIDTH),
+            "down": (WIDTH, inner),
+        }
+        tensors |= {f"blk.{index}.ffn_{name}_shexp.weight": x for name, x in shared.items()}
+        tensors |= _experts(index, experts, inner)
+    return RandomModel(f"Qwen3.5-35B-A3B, {LAYERS} of 40 layers", "qwen35moe", metadata, tensors, state_bytes)
+
+
+MIXTURES = [_qwen3_30b(), _qwen35_35b()]

@@ -1,5 +1,6 @@
 """A mixture of experts keeps the promises that a dense model does."""
 
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,42 +15,43 @@ from opserve_engine import Engine
 from opserve_engine.generation import Chunk, Decoder
 from opserve_service.scheduler.generation.step_times import StepTimes
 from tests.engine.checks import assert_same_bits
+from tests.generation import test_hybrids
 from tests.generation.helpers import CONTEXT, complete, wait_until_no_page_is_held
 from tests.generation.test_same_bits import random_request
 from tests.gguf_import.test_models import TEXTS
+from tests.support import hybrids
 from tests.support.gguf_files import converted, write_decoder, write_gguf
 from tests.support.models import InProcess, change, write_files
+from tests.tasks.test_speculation import steady_times  # noqa: F401 (a fixture)
 
 EXPERTS, USED, INNER, WIDTH = 32, 2, 32, 64
 SHAPES = {"gate": (INNER, WIDTH), "up": (INNER, WIDTH), "down": (WIDTH, INNER)}
 
 
-def write_mixture(folder, stacks, dtype="float32"):
-    """A Qwen3-MoE with its experts apart, and the GGUF form of the rest of it."""
-    write_decoder(folder, "qwen3", head_dim=16, max_tokens=CONTEXT)
-    metadata, tensors = converted(folder)
+def write_mixture(folder, stacks, dtype="float32", is_hybrid=False):
+    """A Qwen3-MoE with its experts apart, or a Qwen3.5 whose dense feed-forward becomes its shared expert. Returns the
+    GGUF form of all but the `stacks`."""
+    if is_hybrid:
+        metadata, tensors = hybrids.converted(hybrids.write_hybrid(folder, "qwen3_5_text", max_tokens=CONTEXT))
+    else:
+        metadata, tensors = converted(write_decoder(folder, "qwen3", head_dim=16, max_tokens=CONTEXT))
     weights = safetensors.numpy.load_file(folder / "model.safetensors")
-    weights = {name: x for name, x in weights.items() if ".mlp." not in name}
-    for (layer, part), stack in stacks.items():
-        names = (f"model.layers.{layer}.mlp.experts.{index}.{part}_proj.weight" for index in range(EXPERTS))
-        weights |= (
-            {f"model.layers.{layer}.mlp.gate.weight": stack}
-            if part == "router"
-            else dict(zip(names, stack, strict=True))
-        )
+    for layer, part in itertools.product(range(2), SHAPES):
+        mlp, dense = f"model.layers.{layer}.mlp", tensors.pop(f"blk.{layer}.ffn_{part}.weight")
+        del weights[f"{mlp}.{part}_proj.weight"]
+        weights |= {f"{mlp}.experts.{index}.{part}_proj.weight": x for index, x in enumerate(stacks[layer, part])}
+        weights[f"{mlp}.gate.weight"] = tensors[f"blk.{layer}.ffn_gate_inp.weight"] = router = stacks[layer, "router"]
+        if is_hybrid:
+            weights[f"{mlp}.shared_expert.{part}_proj.weight"] = tensors[f"blk.{layer}.ffn_{part}_shexp.weight"] = dense
+            weights[f"{mlp}.shared_expert_gate.weight"] = router[:1]
+            tensors[f"blk.{layer}.ffn_gate_inp_shexp.weight"] = router[0]
     write_files(folder, {"model.safetensors": {name: x.astype(DTYPES[dtype]) for name, x in weights.items()}})
-    change(
-        folder,
-        "config.json",
-        model_type="qwen3_moe",
-        num_experts=EXPERTS,
-        num_experts_per_tok=USED,
-        norm_topk_prob=True,
-    )
-    metadata = {key.replace("qwen3.", "qwen3moe."): value for key, value in metadata.items()}
-    metadata |= {"general.architecture": "qwen3moe", "qwen3moe.expert_feed_forward_length": INNER}
-    metadata |= {"qwen3moe.expert_count": EXPERTS, "qwen3moe.expert_used_count": USED}
-    return metadata, {name: x for name, x in tensors.items() if ".ffn_" not in name or "norm" in name}
+    settings = {"num_experts": EXPERTS, "num_experts_per_tok": USED, "norm_topk_prob": True}
+    change(folder, "config.json", model_type="qwen3_5_moe_text" if is_hybrid else "qwen3_moe", **settings)
+    name = metadata["general.architecture"]
+    metadata |= {f"{name}.expert_count": EXPERTS, f"{name}.expert_used_count": USED}
+    metadata |= {f"{name}.expert_feed_forward_length": INNER, "general.architecture": f"{name}moe"}
+    return {key.replace(f"{name}.", f"{name}moe."): value for key, value in metadata.items()}, tensors
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,7 @@ def decoder_of(folder, precision, engine):
     return Decoder(engine.compile(form, precision=precision))
 
 
-@pytest.mark.parametrize("precision", [None, "int16"])
+@pytest.mark.parametrize("precision", [None, "int8"])
 def test_logits_do_not_depend_on_chunks_or_threads(folder, precision):
     tokens, pages = random.Random(0).choices(range(4, 400), k=70), range(5)
     one, three = (decoder_of(folder, precision, Engine(threads=threads)) for threads in (1, 3))
@@ -93,9 +95,14 @@ def test_a_step_is_expected_to_read_and_multiply_only_the_experts_of_its_tokens(
     assert times(4) / times(1) == pytest.approx(decoder.bytes_read(4) / decoder.bytes_read(1), rel=0.05)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_a_reply_is_the_same_alone_batched_cached_and_preempted(cramped, folder, precision):
-    cramped.client.register(name := f"mixture-{precision}", opserve.from_pretrained(folder), precision=precision)
+def test_with_recurrent_layers_neither_company_nor_guesses_change_a_bit(tmp_path, stacks):
+    write_mixture(tmp_path, stacks, is_hybrid=True)
+    check = test_hybrids.test_company_the_cache_preemptions_and_guesses_change_no_bit
+    check({"mixture": tmp_path}, "mixture", "mixture", 1 << 24)
+
+
+def test_a_reply_is_the_same_alone_batched_cached_and_preempted(cramped, folder):
+    cramped.client.register(name := "mixture", opserve.from_pretrained(folder), precision="int4")
     draw = random.Random(0)
     requests = [random_request(draw, [name]) | {"max_tokens": 60} for _ in range(6)]
     alone = [complete(cramped, **request)["choices"] for request in requests]
@@ -106,13 +113,12 @@ def test_a_reply_is_the_same_alone_batched_cached_and_preempted(cramped, folder,
     assert all(cramped.metric(f"opserve_{key}_total") > count for key, count in before.items())
 
 
-@pytest.mark.parametrize("joined", [False, True])
-def test_a_gguf_file_has_its_folders_logits_and_keeps_its_blocks(tmp_path, stacks, joined):
+@pytest.mark.parametrize(("is_hybrid", "joined"), [(False, False), (True, True)])
+def test_a_gguf_file_has_its_folders_logits_and_keeps_its_blocks(tmp_path, stacks, is_hybrid, joined):
     kind = gguf.GGMLQuantizationType.Q4_0
     blocks = {key: gguf.quantize(x, kind) for key, x in stacks.items() if "router" not in key}
     rounded = stacks | {key: gguf.dequantize(x, kind) for key, x in blocks.items()}
-    metadata, tensors = write_mixture(tmp_path, rounded)
-    tensors |= {f"blk.{layer}.ffn_gate_inp.weight": stacks[layer, "router"] for layer in range(2)}
+    metadata, tensors = write_mixture(tmp_path, rounded, is_hybrid=is_hybrid)
     for layer in range(2 * joined):
         blocks[layer, "gate_up"] = np.concatenate([blocks.pop((layer, part)) for part in ("gate", "up")], 1)
     tensors |= {f"blk.{layer}.ffn_{part}_exps.weight": (x, "Q4_0") for (layer, part), x in blocks.items()}

@@ -27,7 +27,24 @@ _QWEN3 = _EXPERTS | {
     "sliding_window": None,
     "use_sliding_window": False,
 }
+_QWEN35 = _EXPERTS | {
+    "shared_expert_intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "attn_output_gate": True,
+    "mlp_only_layers": [],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 16),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
+}
+_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
 MIXTURES = {
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", _QWEN35, {"model_type": "qwen3_5_moe", "vision_config": _TOWER}),
+    "qwen3.5's text model": ("qwen3_5_moe_text", _QWEN35),
     "qwen3-30b-a3b": ("qwen3_moe", _QWEN3),
     "qwen3 with dense layers": (
         "qwen3_moe",
@@ -48,11 +65,15 @@ MIXTURES = {
 def save(tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "MODELS", MIXTURES)
 
-    def save(name, as_published, dtype=torch.float32):
+    def save(name, as_published):
         """Or else as transformers holds it, with its experts stacked. Published Qwens mostly have them apart."""
-        model = decoders.save_decoder(tmp_path, name, as_published, dtype)
-        weights = {key: x.to(dtype, copy=True) for key, x in model.state_dict().items()}
+        model = decoders.save_decoder(tmp_path, name)
+        for rates in (x for key, x in model.state_dict().items() if key.endswith("A_log")):
+            rates -= 4  # where states fade within a token, transformers' own float32 is off by over 1e-4
+        model.save_pretrained(tmp_path)
+        weights = {key: x.clone() for key, x in model.state_dict().items()}
         if as_published:
+            decoders.as_published(tmp_path, name)
             assert safetensors.torch.load_file(tmp_path / "model.safetensors").keys() - weights.keys()
         else:
             safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
@@ -64,7 +85,7 @@ def save(tmp_path, monkeypatch):
 @pytest.mark.parametrize("as_published", [False, True])
 @pytest.mark.parametrize("name", MIXTURES)
 def test_logits(tmp_path, save, name, as_published):
-    assert_same_logits(tmp_path, save(name, as_published, dtype=torch.bfloat16), "generate")
+    assert_same_logits(tmp_path, save(name, as_published), "generate")
 
 
 def test_gradients_reach_the_experts_and_their_router(tmp_path, save, client):
