@@ -23,8 +23,21 @@ from .prepared import prepared
 
 MINILM = Checkpoint("sentence-transformers/all-MiniLM-L6-v2")
 QUERY = "How do I compare two sequences?"
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert"]
-DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma3_text", "granite", "smollm3", "phi3"]
+# Each family's settings beyond the common shape.
+ENCODERS: dict[str, dict[str, Any]] = {
+    **{family: {} for family in ("bert", "roberta", "xlm-roberta", "mpnet", "modernbert", "nomic_bert", "gte")},
+    "distilbert": {"hidden_dim": 1536},
+    "deberta-v2": {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]},
+}
+DECODERS: dict[str, dict[str, Any]] = {
+    **{family: {} for family in ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma3_text", "granite", "smollm3")},
+    "phi3": {},
+    "gemma4_text": {"global_head_dim": 128, "vocab_size_per_layer_input": 49_152, "hidden_size_per_layer_input": 32},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 384},
+    "granitemoe": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 384},
+    "qwen3_5_text": {"linear_num_key_heads": 3, "linear_num_value_heads": 3},
+    "lfm2": {"full_attn_idxs": [2, 5]},
+}
 
 _MODULES = "argparse calendar decimal difflib doctest heapq logging pickletools smtplib statistics tarfile zipfile"
 _SHAPE = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 6}
@@ -53,7 +66,9 @@ def _random_model(family: str) -> Path:
         import transformers
 
         torch.manual_seed(0)
-        sizes = _SHAPE | ({"num_key_value_heads": 2, "head_dim": 64} if is_decoder else {"hidden_dim": 1536})
+        sizes = _SHAPE | (
+            {"num_key_value_heads": 2, "head_dim": 64} | DECODERS[family] if is_decoder else ENCODERS[family]
+        )
         tokens = {
             "vocab_size": source.tokenizer.get_vocab_size(),
             "pad_token_id": 0,
