@@ -46,11 +46,6 @@ class ChatTemplate:
         """The tokens of a caller's texts, each by itself."""
         return [ids.tolist() for ids in (yield from self.controls.plain(texts, enough))]
 
-    def pair(self, query: str, document: str) -> str:
-        """As a reranker reads them."""
-        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
-        return self.render({"messages": messages, "add_generation_prompt": False}, "documents").text
-
     def render(self, given: dict[str, Any], where: str = "messages") -> Rendering:
         try:
             chars = len(json.dumps(given, ensure_ascii=False))
