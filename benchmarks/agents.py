@@ -12,7 +12,7 @@ import httpx
 from .checkpoints import Checkpoint
 from .servers import KEY, opserve_server
 
-COLUMNS = ["Workload", "With tools", "The same prompt as token ids", "Cost"]
+COLUMNS = ["Workload", "With tools", "Without", "Cost"]
 
 Json = dict[str, Any]
 
@@ -60,9 +60,21 @@ def costs(model: Checkpoint, threads: int, rounds: int) -> Iterator[list[str]]:
         # So that the string goes on for as long as the other text does.
         closing = [token for text, token in model.tokenizer.get_vocab().items() if '"' in text]
         ours, plain = _both_ways(http, itertools.repeat(story, rounds), _ms_a_token, closing)
-        yield ["A token of a call's string, in ms", f"{ours:.2f}", f"{plain:.2f}", f"{ours / plain - 1:.1%}"]
+        yield ["A token of a call's string, against one of free text, in ms", f"{ours:.2f}", f"{plain:.2f}", f"{ours / plain - 1:.1%}"]
         ours, plain = _both_ways(http, _turns(rounds), _ms_to_first_token, [])
-        yield ["A later turn with 50 tools, in ms", f"{ours:.1f}", f"{plain:.1f}", f"{ours - plain:.1f} ms"]
+        yield _added("A cached turn with 50 tools, against its prompt as token ids, in ms", ours, plain)
+        # Here the model's attention to the tools' tokens counts too. The first turn of each way fills the cache.
+        later = list(_turns(2 * rounds))[rounds - 1 :]
+        figures = [
+            [_ms_to_first_token(http, "/chat/completions", body) for body in (chat, {"messages": chat["messages"]})]
+            for chat in later
+        ]
+        ours, plain = map(statistics.median, zip(*figures[1:], strict=True))
+        yield _added("A new turn with 50 tools, against one with none, in ms", ours, plain)
+
+
+def _added(workload: str, ours: float, plain: float) -> list[str]:
+    return [workload, f"{ours:.1f}", f"{plain:.1f}", f"{ours - plain:.1f} ms"]
 
 
 def _turns(count: int) -> Iterator[Json]:

@@ -74,6 +74,18 @@ def test_a_choice_names_the_tools_that_may_be_called(served):
     assert error["param"] == "tool_choice"
 
 
+def test_an_agent_may_bring_128_tools_and_long_lists_of_numbers(served):
+    numbers = list(range(10**6, 10**6 + 2000))
+    last = {"name": "pick", "parameters": {"properties": {"n": {"enum": numbers}}, "required": ["n"]}}
+    tools = [*({"function": {"name": f"t{number}"}} for number in range(127)), {"function": last}]
+    served.push("blind", text={"chat_template": "{{ tools | map(attribute='function.name') | join if tools }}"})
+    fields = {"model": "blind", "tools": tools, "tool_choice": {"type": "function", "function": {"name": "pick"}}}
+    [call] = complete(served, CHAT, **QUIET | fields)["choices"][0]["message"]["tool_calls"]
+    served.http.delete("/v1/graphs/blind").raise_for_status()
+    assert json.loads(call["function"]["arguments"])["n"] in numbers
+    assert "512" in refusal(served, 422, CHAT, **QUIET | {"tools": tools * 5})["message"]
+
+
 def test_the_next_turn_reuses_the_prompt_and_the_call(served):
     served.push("agent", text={"chat_template": template()})
     fields = QUIET | {"user": "next turn"}
