@@ -60,7 +60,8 @@ def costs(model: Checkpoint, threads: int, rounds: int) -> Iterator[list[str]]:
         # So that the string goes on for as long as the other text does.
         closing = [token for text, token in model.tokenizer.get_vocab().items() if '"' in text]
         ours, plain = _both_ways(http, itertools.repeat(story, rounds), _ms_a_token, closing)
-        yield ["A token of a call's string, against one of free text, in ms", f"{ours:.2f}", f"{plain:.2f}", f"{ours / plain - 1:.1%}"]
+        workload = "A token of a call's string, against one of free text, in ms"
+        yield [workload, f"{ours:.2f}", f"{plain:.2f}", f"{ours / plain - 1:.1%}"]
         ours, plain = _both_ways(http, _turns(rounds), _ms_to_first_token, [])
         yield _added("A cached turn with 50 tools, against its prompt as token ids, in ms", ours, plain)
         # Here the model's attention to the tools' tokens counts too. The first turn of each way fills the cache.

@@ -139,8 +139,9 @@ def test_system_messages_go_where_the_template_takes_them(sandbox):
 
 
 def test_tools_that_a_template_chokes_on_go_into_the_content(sandbox):
-    picky = "{% for tool in tools or [] %}{{ tool.function.parameters.required[0] + '' }}{% endfor %}"
-    assert "Finds it." in Speaker(sandbox, picky + template()).prompt(Chat([USER], tools=TOOLS))
+    for tools in "tools or []", "tools":
+        picky = "{% for tool in " + tools + " %}{{ tool.function.parameters.required[0] + '' }}{% endfor %}"
+        assert "Finds it." in Speaker(sandbox, picky + template()).prompt(Chat([USER], tools=TOOLS))
 
 
 def test_a_turn_that_comes_in_parts_is_one_and_a_cut_call_can_be_sent_back(sandbox):

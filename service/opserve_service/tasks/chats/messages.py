@@ -46,7 +46,8 @@ def for_template(chat: Chat, style: Style, form: Format | None, around_result: t
         ]
     names = {call.id: call.name for message in messages for call in message.calls}
     written = [_message(message, style, form, names) for message in checked(_in_known_roles(messages, style))]
-    return {"messages": written} | ({"tools": tools} if tools and style.shows_tools else {})
+    shown = tools if style.shows_tools else []
+    return {"messages": written} | ({"tools": shown} if shown or style.needs_list_of_tools else {})
 
 
 def _as_json(tool: Tool) -> Json:

@@ -33,6 +33,7 @@ class Style:
     takes_system: bool = True
     takes_later_system: bool = True
     shows_tools: bool = False
+    needs_list_of_tools: bool = False
     knows_calls: bool = False
     """Whether the model was trained on its format, as far as can be told."""
     writes_calls: bool = False
@@ -49,7 +50,8 @@ def find_style(render: Render, source: str, markers: Collection[str], response_t
     """`markers` are the names of the tokenizer's control tokens."""
     start = next((start for start in ([_QUESTION], [_SYSTEMS[0], _QUESTION]) if render(start, None)), None)
     if start is None and render([_QUESTION], _TOOLS):  # it is only for chats with tools
-        return find_style(lambda messages, _: render(messages, _TOOLS), source, markers, response_template)
+        style = find_style(lambda messages, _: render(messages, _TOOLS), source, markers, response_template)
+        return replace(style, needs_list_of_tools=True)
     if start is None:  # it needs something that only a caller knows of
         return Style(None, *_thinking(source, markers, {}, ""))
     fields = response_template.get("fields") if response_template else None
