@@ -4,6 +4,7 @@ import copy
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import opserve
@@ -18,6 +19,7 @@ from tests.support.models import write_bert
 
 SECRET = "hunter2"
 DIGITS = "4111111111111111"
+PART = np.float32([2])
 KEYS = SECRET, f"x.{SECRET}", f"{SECRET}[0].x", f"x[{DIGITS}]", DIGITS
 
 # The op `erf` fails wherever Python would print an exception, each time quoting the call.
@@ -86,6 +88,7 @@ GOOD_BODIES = {
     "/v1/chat/completions": GENERATE | {"messages": HELLO, "response_format": SCHEMA},
     **{path: body | {"model": "llama"} for path, body in DIALECT_BODIES.items()},
     "/v1/tensors": {"dtype": "float32", "shape": [1], "data": [1]},
+    "/v1/tensors/join": {"refs": [opserve.wire.ref_of(PART)], "shape": [1]},
     "/v1/tensors/missing": {"refs": ["sha256:" + "0" * 64]},
     "/v1/store/collect": {},
     "/v2/repository/index": {},
@@ -104,6 +107,7 @@ def server(tmp_path_factory):
     with Server(*flags, data_dir=root / "store", command=command) as running, opserve.Client(running.url) as client:
         push_llama(client, root, max_tokens=2048)
         running.http.put("/v1/graphs/stored", json={"graph": GRAPH}).raise_for_status()
+        running.http.post("/v1/tensors", json=PART.tolist()).raise_for_status()
         yield running
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors
 
+import opserve
 from opserve.wire import DTYPES
 from opserve_engine import Engine
 from opserve_service.store import Store
@@ -40,6 +41,31 @@ def test_every_form_of_a_tensor_gets_the_same_ref(api):
     assert [reply.json() for reply in replies] == [{"ref": ref_of(array)}] * 5
     entry = {"ref": ref_of(array), "dtype": "float32", "shape": [2, 2], "bytes": 16, "temporary": False}
     assert api("GET", "/v1/tensors") == {"tensors": [entry]}
+
+
+def test_a_large_weight_is_uploaded_in_parts_that_do_not_stay(api, monkeypatch):
+    monkeypatch.setattr("opserve._uploads._LARGEST_UPLOAD", 1000)
+    table = np.random.default_rng(0).normal(size=(7, 331)).astype(DTYPES["bfloat16"])
+    graph = opserve.Graph()
+    graph.output("rows", graph.gather(graph.constant("table", table), graph.input("ids", "int64", ["count"])))
+    with opserve.Client(api.server.url) as client:
+        client.register("table", graph)
+    assert [entry["ref"] for entry in api("GET", "/v1/tensors")["tensors"]] == [ref_of(table)]
+    assert api("GET", f"/v1/tensors/{ref_of(table)}") == typed(table)
+
+
+def test_parts_must_have_one_dtype_and_fill_the_shape(api):
+    floats, integers = api.post(np.float32([1, 2])), api.post(np.int32([1, 2]))
+    for refs, status, cause in [
+        ([floats, integers], 422, "one dtype"),
+        ([], 422, "one dtype"),
+        ([floats] * 3, 422, "6 numbers, which do not fill the shape [2, 2]"),
+        ([floats, ref_of(np.float32([3, 4]))], 404, "there is no tensor"),
+    ]:
+        reply = api.server.http.post("/v1/tensors/join", json={"refs": refs, "shape": [2, 2]})
+        assert reply.status_code == status and cause in reply.json()["error"]
+    reply = api.server.http.post("/v1/tensors/join", json={"refs": [floats] * 2, "shape": [2, 2]})
+    assert reply.json() == {"ref": ref_of(np.float32([[1, 2], [1, 2]]))}
 
 
 @pytest.mark.parametrize("bare", [3, [True, False], [2**60, 2**24, 1], [0.1, 1e30]])

@@ -20,12 +20,13 @@ from rich.progress import (
 
 from . import wire
 from ._transport import ApiRequest, Driver, Flow, path
-from .errors import BY_STATUS, Forbidden, OpserveError, Unreachable, Unreadable
+from .errors import BY_STATUS, Forbidden, InUse, NotFound, OpserveError, Unreachable, Unreadable
 from .mapped import reading
 from .progress import Progress as Report
 from .progress import counted, watching
 
 _SMALLEST_UPLOAD = 1024  # Bytes. A smaller constant costs less inside the graph than a request of its own does.
+_LARGEST_UPLOAD = 1 << 30  # Gemma's tables of embeddings are larger than a body may be, so they go in parts.
 
 
 def transfer_bar(shown: bool | None) -> Progress:
@@ -145,8 +146,28 @@ def _stored(driver: Driver, constants: dict[str, Any], progress: bool | None) ->
                 bar.update(task, completed=done + sent)
 
             for array in missing:
-                with reading(array):
-                    yield from driver.send(ApiRequest("POST", route, array, on_sent=on_sent))
-                done += array.nbytes
+                parts, part_refs = _parts(array), []
+                for part in parts:
+                    with reading(part):
+                        reply = yield from driver.send(ApiRequest("POST", route, part, on_sent=on_sent))
+                    part_refs.append(reply.document["ref"])
+                    done += part.nbytes
+                if len(parts) > 1:
+                    yield from _join(driver, part_refs, array.shape)
             on_sent(0)
     return constants | {name: wire.Ref(ref) for name, ref in refs.items()}
+
+
+def _parts(array: wire.Array) -> list[wire.Array]:
+    count = -(-array.nbytes // _LARGEST_UPLOAD)
+    return np.array_split(array.reshape(-1), count) if count > 1 else [array]
+
+
+def _join(driver: Driver, refs: list[str], shape: tuple[int, ...]) -> Flow[None]:
+    """The parts are gone already if another upload of the same tensor has just joined them."""
+    with suppress(NotFound):
+        body = {"refs": refs, "shape": list(shape)}
+        yield from driver.send(ApiRequest("POST", path("tensors", "join") + "?temporary=true", body, patient=True))
+    for ref in dict.fromkeys(refs):
+        with suppress(NotFound, InUse):
+            yield from driver.send(ApiRequest("DELETE", path("tensors", ref)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import shutil
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from opserve import wire
 from opserve.errors import Invalid, NotFound, OpserveError, StoreFull, TooLarge
+from opserve.mapped import reading
 from opserve_engine import Engine, Stored, validate
 
 from . import drafts, listing, text, upkeep
@@ -140,6 +142,26 @@ class Store:
 
         self._making_room(put)
         return ref
+
+    def join_tensors(self, refs: list[str], shape: list[int], temporary: bool) -> str:
+        """Stores the numbers of these tensors, one after another, as one tensor of that shape."""
+        parts = [self.tensors.load(ref).array for ref in refs]
+        if len({part.dtype for part in parts}) != 1:
+            raise Invalid("the tensors to join must have one dtype", "refs")
+        if (count := sum(part.size for part in parts)) != math.prod(shape):
+            raise Invalid(f"the tensors have {count:,} numbers, which do not fill the shape {shape}", "shape")
+
+        def check_room() -> None:
+            with self.folder.changing():
+                self.folder.check_room(count * parts[0].itemsize)
+
+        self._making_room(check_room)
+        with self.folder.staging() as staging:
+            with open(f"{staging}/joined", "wb") as file:
+                for part in parts:
+                    with reading(part):
+                        file.write(wire.raw_bytes(part))
+            return self.put_tensor(map_file(file.name)[0].view(parts[0].dtype).reshape(shape), temporary)
 
     def put_graph(
         self, name: str, sent: object, options: Options, activate: bool, force: bool = False, draft: Draft | None = None

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr, model_validator
 
+from opserve import wire
 from opserve.text import Task, TextConfig
 from opserve_engine import GraphSpec, Schema
 
@@ -72,6 +73,11 @@ class Release(_Body):
 
 class Refs(_Body):
     refs: list[Ref] = Field(max_length=1 << 16)
+
+
+class Parts(Refs):
+    shape: list[Annotated[int, Field(ge=1, strict=True)]] = Field(max_length=wire.MAX_RANK)
+    """Of the whole."""
 
 
 class Collection(_Body):

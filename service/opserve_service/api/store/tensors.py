@@ -79,6 +79,16 @@ def _typed(bare: wire.Array) -> wire.Array:
     return typed
 
 
+@routes.add(
+    "POST", "/v1/tensors/join", Role.ADMIN, body=schemas.Parts, reply=schemas.NewTensor, query={"temporary": FLAG}
+)
+async def join_tensors(service: Service, request: Request) -> Reply:
+    """Store a tensor that is too large for one body, from parts that are stored."""
+    store, temporary = service.store, query_flag(request, "temporary")
+    parts = validate(schemas.Parts, await decode(request))
+    return await encode(request, {"ref": await store.off_loop(store.join_tensors, parts.refs, parts.shape, temporary)})
+
+
 @routes.add("POST", "/v1/tensors/missing", Role.COMPUTE, body=schemas.Refs, reply=schemas.Missing)
 async def missing_tensors(service: Service, request: Request) -> Reply:
     """Which of these tensors must be uploaded. A damaged one must; a temporary one that is there gets a new day."""
