@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 from opserve import Graph
 from opserve.errors import NotFound
-from opserve.models.checkpoint import Checkpoint, SafetensorsCheckpoint, Weight
+from opserve.models.checkpoint import Checkpoint, FolderCheckpoint, Weight
 from opserve.models.folder import Folder
 
 from .faults import Fault
@@ -31,14 +31,14 @@ class HubWeights:
 
     def open(self, folder: Folder, directory: str, stated: str | None) -> Checkpoint:
         if not folder.revision:
-            return SafetensorsCheckpoint(folder, directory, stated)
+            return FolderCheckpoint(folder, directory, stated)
 
         downloading = partial(cast("HubFolder", folder).downloading_to, self._downloads)
 
         @cache
-        def files() -> SafetensorsCheckpoint:
+        def files() -> FolderCheckpoint:
             with downloading():
-                return SafetensorsCheckpoint(folder, directory, stated)
+                return FolderCheckpoint(folder, directory, stated)
 
         def fetch(name: str) -> Weight:
             checkpoint = files()

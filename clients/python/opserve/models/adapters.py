@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Invalid, NotFound
-from .checkpoint import ADAPTER, Checkpoint, SafetensorsCheckpoint, Weight, has_weights
+from .checkpoint import ADAPTER, Checkpoint, FolderCheckpoint, Weight, has_weights
 from .folder import Folder
 from .settings import Settings
 from .sources import locate
@@ -59,7 +59,7 @@ class AdapterFolder(Folder):
         is_beside = join(directory, "config.json") in own and has_weights(own, directory)
         self.base, self.base_directory = (own, directory) if is_beside else (_named_base(own, directory, config), "")
         self._has_tokenizer = any(join(directory, name) in own for name in _VOCABULARIES)
-        self._weights = _weights(SafetensorsCheckpoint(own, directory, "adapter_model.safetensors"), config)
+        self._weights = _weights(FolderCheckpoint(own, directory, "adapter_model.safetensors"), config)
 
     def over(self, base: Checkpoint) -> "AdaptedCheckpoint":
         return AdaptedCheckpoint(base, self._weights)
@@ -160,7 +160,7 @@ def _named_base(own: Folder, directory: str, config: Settings) -> Folder:
     return base
 
 
-def _weights(file: SafetensorsCheckpoint, config: Settings) -> dict[str, Weight]:
+def _weights(file: FolderCheckpoint, config: Settings) -> dict[str, Weight]:
     """By the names that `Layers` looks for: that of the weight which each replaces, or adds a part to."""
     weights = {}
     for key in sorted(file.names()):

@@ -40,7 +40,7 @@ class Checkpoint(ABC):
         """Once the graph is built, where a weight that it has left out would show that the model was misread."""
 
 
-class SafetensorsCheckpoint(Checkpoint):
+class FolderCheckpoint(Checkpoint):
     """A shard is opened when one of its weights is read, so one that holds only a vision tower is never downloaded."""
 
     def __init__(self, folder: Folder, directory: str, stated: str | None = None) -> None:

@@ -10,7 +10,7 @@ from ..errors import Invalid, Unreachable
 from ..text import TASKS, Task, TextConfig
 from .adapters import CONFIG as ADAPTER_CONFIG
 from .adapters import AdapterFolder
-from .checkpoint import Checkpoint, SafetensorsCheckpoint
+from .checkpoint import Checkpoint, FolderCheckpoint
 from .families import families, family_of
 from .folder import Folder
 from .generation import GenerationSettings
@@ -33,7 +33,7 @@ def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None)
     """
     if task not in (None, *TASKS):
         raise Invalid(f"task must be one of {', '.join(TASKS)}, but is {task!r}", "task")
-    return read_model(source, task, SafetensorsCheckpoint)
+    return read_model(source, task, FolderCheckpoint)
 
 
 def read_model(source: str | os.PathLike[str], task: Task | None, open_checkpoint: OpenCheckpoint) -> Graph:

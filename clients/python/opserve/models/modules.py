@@ -9,7 +9,7 @@ from .._graph import Graph, Value
 from ..errors import Invalid
 from ..text import NOT_POOLED
 from . import pooling
-from .checkpoint import SafetensorsCheckpoint
+from .checkpoint import FolderCheckpoint
 from .folder import Folder
 from .layers import ACTIVATIONS, Layers
 from .settings import Settings, unsupported
@@ -55,7 +55,7 @@ class Module(NamedTuple):
     folder: Folder
 
     def layers(self, graph: Graph) -> Layers:
-        return Layers(graph, SafetensorsCheckpoint(self.folder, self.directory), namespace=f"{self.directory}.")
+        return Layers(graph, FolderCheckpoint(self.folder, self.directory), namespace=f"{self.directory}.")
 
 
 class Modules:
