@@ -66,17 +66,26 @@ class Multiplier {
       const i64 x = task % across;
       return {x * panels / across * kPanel<T>, lesser(columns_, (x + 1) * panels / across * kPanel<T>)};
     };
+    auto rows_in = [&](i64 task) -> Span {
+      const i64 y = task % blocks / across;
+      return {y * tiles / down * kTileRows, lesser(rows_, (y + 1) * tiles / down * kTileRows)};
+    };
     context_.parallel(tasks, scratch, [&](i64 task, char* memory) {
-      const i64 first = task / blocks * group, end = lesser(matrices, first + group), y = task % blocks / across;
+      const i64 first = task / blocks * group, end = lesser(matrices, first + group);
       const bool plain = blocks == 1 && panels == 1 && depth_ <= kDepth && !packs_b_ && !packs_a_ && !activate_;
       if (plain) return small_matrices(first, end);
-      const Span rows = {y * tiles / down * kTileRows, lesser(rows_, (y + 1) * tiles / down * kTileRows)};
       const i64 thread = context_.first_taker(task, tasks);
       const bool goes_on = context_.first_taker(task + 1, tasks) == thread;
       const Prefetch next = is_packed(format_) && goes_on ? memory_of_weights(columns_of(task + 1).begin, 0)
                                                           : first_panel_of(step_[5], thread, context_.threads());
+      Upcoming upcoming;
+      if (const i64 matrix = (task + 1) / blocks; goes_on && group == 1 && rows_ >= kBandRows) {
+        batch_.each(matrix, matrix + 1, [&](const i64* offsets) {
+          upcoming = start_of_run(offsets, rows_in(task + 1), columns_of(task + 1), 0);
+        });
+      }
       batch_.each(first, end, [&](const i64* offsets) {
-        block(offsets, rows, columns_of(task), next, reinterpret_cast<T*>(memory));
+        block(offsets, rows_in(task), columns_of(task), next, upcoming, reinterpret_cast<T*>(memory));
       });
     });
   }
@@ -90,6 +99,29 @@ class Multiplier {
 
     i64 size() const { return end - begin; }
   };
+
+  // What a run of the depth reads first: a band of a, and the block of b that it packs.
+  struct Upcoming {
+    Prefetch a, b;
+  };
+
+  Upcoming start_of_run(const i64* offsets, Span rows, Span columns, i64 k) const {
+    const i64 depth = lesser(run_, depth_ - k);
+    Matrix<T> a = a_.from(rows.begin, k), b = b_;
+    a.data += offsets[1];
+    const Prefetch band = rows_of(a, lesser(kBandRows, rows.size()), depth);
+    if (!packs_b_ || is_narrow()) return {band, {}};
+    b.data += offsets[2], b = b.from(k, columns.begin);
+    return {band,
+            b.column_stride == 1 ? rows_of(b, depth, columns.size()) : rows_of(b.transposed(), columns.size(), depth)};
+  }
+
+  // One of `count` equal parts.
+  static Prefetch part_of(Prefetch whole, i64 index, i64 count) {
+    if (whole.rows == 1) return {whole.data + index * (whole.bytes / count), whole.bytes / count};
+    const i64 first = index * whole.rows / count, rows = (index + 1) * whole.rows / count - first;
+    return {whole.data + first * whole.stride, rows ? whole.bytes : 0, greater<i64>(rows, 1), whole.stride};
+  }
 
   // How many T's hold this much depth.
   i64 words(i64 depth) const { return is_bfloat16(format_) ? ceil_div(depth, 2) : depth; }
@@ -150,8 +182,8 @@ class Multiplier {
     });
   }
 
-  // `next` is the panel of weights that this thread will most likely need after these.
-  void block(const i64* offsets, Span rows, Span columns, Prefetch next, T* scratch) const {
+  // This thread will most likely go on to the panel of weights at `next`, or to the operands in `after`.
+  void block(const i64* offsets, Span rows, Span columns, Prefetch next, const Upcoming& after, T* scratch) const {
     auto moved = [&](Matrix<T> x, int k) { return x.data += offsets[k], x; };
     const Matrix<T> out = moved(out_, 0), a = moved(a_, 1), residual = moved(residual_, 3);
     const Matrix<T> b = is_narrow() ? Matrix<T>{} : moved(b_, 2);
@@ -180,23 +212,31 @@ class Multiplier {
         pack_b(scratch, b.from(k, columns.begin), depth, columns.size());
       }
 
-      for (Span band = {rows.begin, rows.begin}; band.end < rows.end;) {
-        // A last band that is little more than a full one is not worth a pass of its own.
-        band = {band.end, rows.end - band.end < kBandRows * 3 / 2 ? rows.end : band.end + kBandRows};
+      // A last band that is little more than a full one is not worth a pass of its own.
+      const i64 bands = greater<i64>(1, (rows.size() + kBandRows / 2) / kBandRows);
+      const Upcoming upcoming = last ? after : start_of_run(offsets, rows, columns, k + depth);
+      for (i64 done = 0, left_bands = bands; done < bands; ++done, --left_bands) {
+        const Span band = {rows.begin + done * kBandRows,
+                           left_bands == 1 ? rows.end : rows.begin + (done + 1) * kBandRows};
         Matrix<T> left = a.from(band.begin, k);
         if (packs_a_) left = pack_a(scratch + packs_b_ * block_columns_ * words_, left, band.size(), depth);
-        const Prefetch below = memory_of(a.from(band.end, k), lesser(kBandRows, rows.end - band.end), depth);
-        const i64 share = below.bytes / count;
+        const Prefetch below =
+            left_bands == 1 ? upcoming.a : rows_of(a.from(band.end, k), lesser(kBandRows, rows.end - band.end), depth);
+        // The first panels of the last few bands fetch the next block of b, and all others the next band.
+        const i64 fetching = lesser<i64>(bands, 4);
+        const i64 for_b = upcoming.b.bytes && left_bands <= fetching && band.size() >= kBandRows / 2 ? count / 2 : 0;
         for (i64 index = 0, column = columns.begin; index < count; ++index, column += kPanel<T>) {
           const i64 width = lesser<i64>(kPanel<T>, columns.end - column);
           Product<T> product = {band.size(), width, words(depth), left, panel_at(column), out.from(band.begin, column)};
           product.accumulates = k > 0, product.c_is_far = true;
           if (last && bias) product.bias = bias + column;
           if (last && residual.data && !activate_) product.residual = residual.from(band.begin, column);
-          // Weights come from main memory when the first band meets them. Later ones share out the next band.
+          // Weights come from main memory when the first band meets them.
           product.prefetch = is_packed(format_) && band.begin == rows.begin ? weights_after(column)
-                             : is_small ? next_operand(a, b, index % 2)
-                                        : Prefetch{below.data + index * share, share};
+                             : is_small                                     ? next_operand(a, b, index % 2)
+                             : index < for_b
+                                 ? part_of(upcoming.b, (fetching - left_bands) * for_b + index, fetching * for_b)
+                                 : part_of(below, index - for_b, count - for_b);
           kernel_for(width)(product);
         }
         if (last && activate_) finish(out, residual, band, columns);

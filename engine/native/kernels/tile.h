@@ -5,35 +5,36 @@
 
 namespace opserve::ISA {
 
-// Spreads the fetching of a `Prefetch` over a product's turns, which are two steps of the depth each. Rows with gaps
-// between them are walked down, one cache line across at a time.
+// Spreads the fetching of a `Prefetch` over a product's turns, which are two steps of the depth each.
 class Prefetcher {
  public:
   INLINE Prefetcher(const Prefetch& prefetch, i64 turns) : next(prefetch.data), prefetch_(prefetch) {
-    if (!prefetch.bytes || !turns) {
+    // Going from row to row costs more than fetching short ones gains.
+    if (!prefetch.bytes || !turns || (prefetch.rows > 1 && prefetch.bytes < 8 * kCacheLine)) {
       next = reinterpret_cast<const char*>(&prefetch);
-    } else if (prefetch.rows > 1) {
-      step = prefetch.stride;
-    } else {
+    } else if (prefetch.rows == 1) {
       step = lesser<i64>(4 * kCacheLine, float(prefetch.bytes) / float(turns) + 0.99f);
       is_memory_bound = step > kCacheLine;
+    } else {
+      turns_left = turns_of_row_ = greater(turns / prefetch.rows, ceil_div(prefetch.bytes, kCacheLine));
+      step = ceil_div(prefetch.bytes, turns_of_row_);
     }
   }
 
-  INLINE void after_tile() {
-    if (prefetch_.rows == 1 || next < prefetch_.data + prefetch_.rows * prefetch_.stride) return;
-    across_ += kCacheLine;
-    next = prefetch_.data + across_;
-    if (across_ >= prefetch_.bytes) step = 0;
+  // Where to go on after `turns_left`.
+  INLINE const char* next_row() {
+    turns_left = turns_of_row_, row_ = lesser(row_ + 1, prefetch_.rows - 1);
+    return prefetch_.data + row_ * prefetch_.stride;
   }
 
   const char* next;
-  i64 step = 0;                  // in each turn
-  bool is_memory_bound = false;  // few rows: memory sets the pace
+  i64 step = 0;                   // in each turn
+  i64 turns_left = i64(1) << 62;  // in this row
+  bool is_memory_bound = false;   // few rows: memory sets the pace
 
  private:
   const Prefetch& prefetch_;
-  i64 across_ = 0;
+  i64 row_ = 0, turns_of_row_ = 0;
 };
 
 // `Partial` tiles end within their last vector. b's elements are really of type B, which may be a half.
@@ -86,10 +87,14 @@ INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
     const i64 half = (prefetcher.step + 1) >> 1;
     for (; k >= 2; k -= 2) fetch(half), advance(), fetch(half), advance();
   }
-  for (const i64 step = prefetcher.step; k >= 2; k -= 2) fetch(step), advance(), advance();
+  for (const i64 step = prefetcher.step; k >= 2;) {
+    i64 turns = lesser(k >> 1, prefetcher.turns_left);
+    k -= 2 * turns, prefetcher.turns_left -= turns;
+    for (; turns > 0; --turns) fetch(step), advance(), advance();
+    if (prefetcher.turns_left == 0) ahead = prefetcher.next_row();
+  }
   if (k) advance();
   prefetcher.next = ahead;
-  prefetcher.after_tile();
 
   if (const T* keep = p.keep) {
     each(p.c, [&](Vec<T>& sum, T* c, int v) INLINED { sum = fma(get(c, v), get(keep, v), sum); });
