@@ -9,15 +9,30 @@ namespace {
 
 constexpr int kFloats = kLanes<float>;
 
-// 2^x for x <= 0, to within 1e-4 of its value. Exactly 1 at 0, and 0 at -Inf.
-INLINE F32 exp2_roughly(F32 x) {
+// Replaces each x <= 0 by 2^x, to within 1e-4 of its value: exactly 1 at 0, and 0 at -Inf. It takes one stage at a time
+// for all, since a processor cannot look far enough ahead to overlap their long chains.
+template <int Count>
+INLINE void exp2_roughly(F32 (&x)[Count]) {
+  F32 fractions[Count], powers[Count];
+  auto each = [](F32* to, const auto& body)
+                  INLINED { repeat<Count>([&](int i) INLINED { to[i] = pinned(F32(body(i))); }); };
 #ifdef __AVX512F__
-  const F32 f = _mm512_maskz_reduce_ps(-1, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  return _mm512_maskz_scalef_ps(-1, polynomial(f, 0.077067042f, 0.227644995f, 0.695116786f, 1), x);
+  constexpr float kTerms[] = {0.077067042f, 0.227644995f, 0.695116786f, 1};
+  each(fractions,
+       [&](int i) INLINED { return _mm512_maskz_reduce_ps(-1, x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); });
 #else
-  const F32 clamped = max(splat(-127.f), x), shifted = clamped + (kRounder + 127);
-  return polynomial(clamped - (shifted - (kRounder + 127)), 0.05500893f, 0.24221096f, 0.69328293f, 1) *
-         F32(U32(shifted) << 23);
+  constexpr float kTerms[] = {0.05500893f, 0.24221096f, 0.69328293f, 1};
+  each(fractions, [&](int i) INLINED { return max(splat(-127.f), x[i]); });
+  each(x, [&](int i) INLINED { return fractions[i] + (kRounder + 127); });
+  each(fractions, [&](int i) INLINED { return fractions[i] - (x[i] - (kRounder + 127)); });
+#endif
+  each_sum<3, Count>([&](int term, int i) INLINED {
+    powers[i] = pinned(fma(term ? powers[i] : splat(kTerms[0]), fractions[i], splat(kTerms[term + 1])));
+  });
+#ifdef __AVX512F__
+  each(x, [&](int i) INLINED { return _mm512_maskz_scalef_ps(-1, powers[i], x[i]); });
+#else
+  each(x, [&](int i) INLINED { return powers[i] * F32(U32(x[i]) << 23); });
 #endif
 }
 
@@ -149,13 +164,23 @@ class IntegerForward {
     float* const scores = scores_;
     F32 bases[Vectors], totals[Vectors] = {}, running[Vectors] = {}, largest[Vectors] = {};
     repeat<Vectors>([&](int v) INLINED { bases[v] = base_of(load(state.maximum + v * kFloats)); });
-    for (i64 key = 0; key < count; ++key) {
-      repeat<Vectors>([&](int v) INLINED {
-        float* place = scores + key * kWidth + v * kFloats;
-        const F32 weight = exp2_roughly((load(place) - bases[v]) * float(kLog2E)), scaled = weight * value_scales[key];
-        totals[v] += weight, largest[v] = max(scaled, largest[v]), store(place, running[v] += scaled);
+    auto take = [&]<int Rows>(i64 key) INLINED {
+      float* const place = scores + key * kWidth;
+      F32 weights[Rows * Vectors];
+      repeat<Rows * Vectors>([&](int i) INLINED {
+        weights[i] = pinned((load(place + i * kFloats) - bases[i % Vectors]) * float(kLog2E));
       });
-    }
+      exp2_roughly(weights);
+      each_sum<Rows, Vectors>([&](int r, int v) INLINED {
+        const F32 weight = weights[r * Vectors + v], scaled = weight * value_scales[key + r];
+        totals[v] += weight, largest[v] = max(scaled, largest[v]);
+        store(place + r * kWidth + v * kFloats, running[v] += scaled);
+      });
+    };
+    constexpr int kRows = greater(1, kRegisters * 3 / 16 / Vectors);
+    i64 taken = 0;
+    for (; taken + kRows <= count; taken += kRows) take.template operator()<kRows>(taken);
+    for (; taken < count; ++taken) take.template operator()<1>(taken);
     for (i64 key = count; key % Keys; ++key) {
       repeat<Vectors>([&](int v) INLINED { store(scores + key * kWidth + v * kFloats, running[v]); });
     }

@@ -22,9 +22,19 @@ struct Int16Block : Int16Layout {
   // operand to one of the other, so each has 15 bits.
   static constexpr float kMostNorm = 46000, kMostElement = 16383;
 
+  static constexpr int kGroupVectors = kGroupDepth / kFloats, kHalf = kGroupVectors / 2;
+
+  struct Scale {
+    float scale, inverse;
+    bool is_ordinary;
+  };
+
   template <bool Weights>
   static void quantize(Word* block, const float* x, int groups) {
-    constexpr int kGroupVectors = kGroupDepth / kFloats, kHalf = kGroupVectors / 2;
+    round(block, x, groups, measure(x, groups));
+  }
+
+  INLINE static Scale measure(const float* x, int groups) {
     I32 largest = {};
     F32 squares[kGroupVectors] = {};
     for (const float* group = x; group < x + groups * kGroupDepth; group += kGroupDepth) {
@@ -34,14 +44,17 @@ struct Int16Block : Int16Layout {
       }
     }
     largest = max_across(largest);
-    if (!is_ordinary(largest[0])) return quantize_unusual<Weights>(block, x, groups);
-
     UNROLL for (int half = kHalf; half > 0; half /= 2) {
       UNROLL for (int v = 0; v < half; ++v) squares[v] += squares[v + half];
     }
     const F32 norm = splat(__builtin_sqrtf(sum_across(squares[0])[0]));
-    const F32 scale = max(norm * (1 / kMostNorm), F32(largest) * (1 / kMostElement)), factor = inverse(scale);
+    const F32 scale = max(norm * (1 / kMostNorm), F32(largest) * (1 / kMostElement));
+    return {scale[0], inverse(scale)[0], bool(is_ordinary(largest[0]))};
+  }
 
+  INLINE static void round(Word* block, const float* x, int groups, const Scale& scale) {
+    if (!scale.is_ordinary) return quantize_unusual(block, x, groups);
+    const F32 factor = splat(scale.inverse);
     U32 neighbours = {};
     for (int group = 0; group < groups; ++group, x += kGroupDepth) {
       auto whole = [&](int v) INLINED { return U32(load(x + v * kFloats) * factor + kRounder); };
@@ -51,7 +64,7 @@ struct Int16Block : Int16Layout {
         neighbours += multiply_pairs(words, U32(Vec<std::uint64_t>(words) >> 32));
       }
     }
-    block[kScale] = bits_of(scale[0]), block[kCorrection] = -sum_across(neighbours)[0];
+    block[kScale] = bits_of(scale.scale), block[kCorrection] = -sum_across(neighbours)[0];
   }
 
   static void place_in_panel(Word* panel, int column, const Word* block, int groups) {
@@ -62,11 +75,10 @@ struct Int16Block : Int16Layout {
   }
 
  private:
-  template <bool Weights>
   __attribute__((noinline)) static void quantize_unusual(Word* block, const float* x, int groups) {
     alignas(kCacheLine) float copy[kBlockDepth];
     const float unit = make_ordinary(copy, x, groups * kGroupDepth);
-    quantize<Weights>(block, copy, groups);
+    quantize<false>(block, copy, groups);
     block[kScale] = bits_of(float_of(block[kScale]) * unit);
   }
 };
@@ -95,32 +107,36 @@ struct Int8Block : Int8Layout<Vnni> {
     F32 scale = F32(largest) * (1 / kMostElement);
     if constexpr (!Vnni) scale = max(scale, least_scale_for_16_bit_sums<Weights>(rotated, groups));
     if (Weights) scale = F32((U32(scale) + 0xffff) & 0xffff0000);
-    const F32 factors = inverse(scale);
+    // Each group reads its own from memory, which takes no shuffle.
+    alignas(kCacheLine) float factors[kBlockGroups], scales[kBlockGroups];
+    store(factors, inverse(scale));
     // Rotating both operands multiplies their product by the group's size, which the activations' scale undoes.
-    scale = scale * (Weights ? 1 : 1.f / L::kGroupDepth) * units;
+    store(scales, scale * (Weights ? 1 : 1.f / L::kGroupDepth) * units);
 
     U32 sums[L::kChains][kBlockGroups];
-    for (int group = 0; group < groups; ++group) {
+    _Pragma("GCC unroll 2") for (int group = 0; group < groups; ++group) {
       U32 own[L::kChains] = {};
       UNROLL for (int v = 0; v < kWordVectors; ++v) {
-        U32 bytes = U32{} - bits_of(kRounder) * 0x01010101;  // which comes with each of the four
+        // Adding this leaves a byte with 128 added in the low bits, and an exponent that only the first byte's keeps.
+        constexpr float kToByte = 0x1p23f + 128;
+        U32 bytes = U32{} + bits_of(0x1p23f);
         UNROLL for (int i = 0; i < 4; ++i) {
-          bytes += U32(rotated[group][i * kWordVectors + v] * factors[group] + (kRounder + 128)) << 8 * i;
+          bytes ^= U32(rotated[group][i * kWordVectors + v] * factors[group] + kToByte) << 8 * i;
         }
         add_by_chain(own, v, U32(multiply_bytes(bytes, U32{} + 0x01010101)));
         store(to.at(group) + v * kFloats, Weights ? bytes : bytes ^ 0x80808080);
       }
-      to.at(group)[L::kScale] = bits_of(scale[group]);
+      to.at(group)[L::kScale] = bits_of(scales[group]);
       UNROLL for (int chain = 0; chain < L::kChains; ++chain) sums[chain][group] = own[chain];
     }
     UNROLL for (int chain = 0; chain < L::kChains; ++chain) {
       clear_past(sums[chain], groups);
       // Each byte was summed with 128 added. In 16 bits that wraps around to nothing.
       const U32 halves = sum_each(sums[chain]), whole = (halves & 0xffff) + (halves >> 16) - 128 * L::kGroupDepth;
-      const U32 corrections = Vnni ? -whole << 7 : U32(-U16(halves) << 7);
-      for (int group = 0; group < groups; ++group) {
-        to.at(group)[L::kCorrections + chain] = corrections[group];
-      }
+      alignas(kCacheLine) Word corrections[kBlockGroups];
+      store(corrections, Vnni ? -whole << 7 : U32(-U16(halves) << 7));
+      asm("" : "+m"(corrections));
+      for (int group = 0; group < groups; ++group) to.at(group)[L::kCorrections + chain] = corrections[group];
     }
   }
 
@@ -152,41 +168,62 @@ struct Int8Block : Int8Layout<Vnni> {
   }
 
   // One stage at a time for all vectors, since a processor cannot look far enough ahead to overlap their long chains.
-  template <int Apart = kFloats / 2>
-  INLINE static void butterflies_within(Group& x) {
+  template <int Count, int Apart = kFloats / 2>
+  INLINE static void butterflies_within(F32 (&x)[Count]) {
     if constexpr (Apart > 0) {
       const F32 signs = lane_numbers<float>() & Apart ? splat(-1.f) : splat(1.f);
-      repeat<kGroupVectors>([&](int v) INLINED {
+      repeat<Count>([&](int v) INLINED {
         x[v] = pinned(fma(x[v], signs, shuffle<[](int lane) { return lane ^ Apart; }>(x[v], x[v])));
       });
-      butterflies_within<Apart / 2>(x);
+      butterflies_within<Count, Apart / 2>(x);
     }
   }
 
-  // The Walsh-Hadamard transform. Gives the `magnitude_bits` of the largest result in each lane.
-  INLINE static I32 rotate(Group& rotated, const float* from) {
-    Group x;
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) x[v] = load(from + v * kFloats);
-    UNROLL for (int stage = 1; stage <= __builtin_ctz(kGroupVectors); ++stage) {
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-        const int apart = kGroupVectors >> stage;
-        if (v & apart) continue;
-        const F32 sum = x[v] + x[v + apart], difference = x[v] - x[v + apart];
-        x[v] = sum, x[v + apart] = difference;
-      }
-    }
+  // The Walsh-Hadamard transform of each row. `largest` gets the `magnitude_bits` of its largest result in each lane.
+  template <int Groups>
+  INLINE static void rotate(Group* rotated, I32* largest, Matrix<const float> from) {
+    constexpr int kCount = Groups * kGroupVectors;
+    F32 x[kCount];
+    each_sum<Groups, kGroupVectors>([&](int group, int v)
+                                        INLINED { x[group * kGroupVectors + v] = load(from.at(group) + v * kFloats); });
+    each_sum<__builtin_ctz(kGroupVectors), kCount>([&](int stage, int v) INLINED {
+      const int apart = kGroupVectors / 2 >> stage;
+      if (v & apart) return;
+      const F32 sum = x[v] + x[v + apart], difference = x[v] - x[v + apart];
+      x[v] = sum, x[v + apart] = difference;
+    });
     butterflies_within(x);
-    I32 largest = magnitude_bits(rotated[0] = x[0]);
-    UNROLL for (int v = 1; v < kGroupVectors; ++v) largest = max(largest, magnitude_bits(rotated[v] = x[v]));
-    return largest;
+    repeat<Groups>([&](int group) INLINED {
+      const F32* own = x + group * kGroupVectors;
+      repeat<kGroupVectors>([&](int v) INLINED { rotated[group][v] = own[v]; });
+      largest[group] = largest_of<kGroupVectors>(own);
+    });
+  }
+
+  // A NaN reaches all results of its group, so it cannot be lost here.
+  template <int Count>
+  INLINE static I32 largest_of(const F32* x) {
+    if constexpr (Count == 1) {
+      return magnitude_bits(*x);
+#ifdef __AVX512F__
+    } else if constexpr (Count == 4) {
+      auto larger = [](F32 a, F32 b) INLINED { return F32(_mm512_maskz_range_ps(-1, a, b, 0b1011)); };
+      return I32(larger(larger(x[0], x[1]), larger(x[2], x[3])));
+#endif
+    } else {
+      return max(largest_of<Count / 2>(x), largest_of<Count / 2>(x + Count / 2));
+    }
   }
 
   // Gives the largest of each group.
   INLINE static I32 rotate_all(Group* rotated, Matrix<const float> x, int groups) {
+    constexpr int kTogether = greater(1, 8 / kGroupVectors);
     I32 largest[kBlockGroups];
-    _Pragma("GCC unroll 2") for (int group = 0; group < groups; ++group) {
-      largest[group] = rotate(rotated[group], x.at(group));
+    int group = 0;
+    _Pragma("GCC unroll 1") for (; group + kTogether <= groups; group += kTogether) {
+      rotate<kTogether>(rotated + group, largest + group, x.from(group));
     }
+    if (kTogether > 1 && group < groups) rotate<1>(rotated + group, largest + group, x.from(group));
     clear_past(largest, groups);
     return max_each(largest);
   }
@@ -198,7 +235,9 @@ struct Int8Block : Int8Layout<Vnni> {
       if (is_ordinary(largest[group])) continue;
       alignas(kCacheLine) float copy[L::kGroupDepth];
       units[group] = make_ordinary(copy, x.at(group), L::kGroupDepth);
-      largest[group] = max_across(rotate(rotated[group], copy))[0];
+      I32 own;
+      rotate<1>(rotated + group, &own, {copy, 0});
+      largest[group] = max_across(own)[0];
     }
     return largest;
   }
@@ -347,6 +386,23 @@ void round_along(const Part& part) {
   }
 }
 
+// A scale takes long to work out, so several rows' are under way at once.
+void round_blocks(const Part& part) {
+  using B = Int16Block;
+  constexpr int kRows = 4;
+  if (part.factors || part.columns % B::kGroupDepth) return round_along<B>(part);
+  for (i64 row = 0; row < part.rows; row += kRows) {
+    const int rows = lesser<i64>(kRows, part.rows - row);
+    for (i64 column = 0; column < part.columns; column += B::kBlockDepth) {
+      const int groups = lesser<i64>(B::kBlockDepth, part.columns - column) / B::kGroupDepth;
+      const Matrix<Word> to = part.to.from(row, B::row_words(column / B::kGroupDepth));
+      B::Scale scales[kRows];
+      for (int r = 0; r < rows; ++r) scales[r] = B::measure(part.x.at(row + r) + column, groups);
+      for (int r = 0; r < rows; ++r) B::round(to.at(r), part.x.at(row + r) + column, groups, scales[r]);
+    }
+  }
+}
+
 // int8's groups share nothing, so a block is filled with whichever lie evenly apart.
 template <class Block>
 void round_groups(const Part& part) {
@@ -409,7 +465,7 @@ void RoundedRows::write(i64 row, i64 column, const Matrix<const float>& x, i64 r
     const float* factors = factors_ ? factors_.as<float>() + column : nullptr;
     return Part{words.from(row, Block::row_words(column / Block::kGroupDepth)), x, factors, rows, columns};
   };
-  if (format_ == WeightFormat::int16) return round_along<Int16Block>(part(Int16Block()));
+  if (format_ == WeightFormat::int16) return round_blocks(part(Int16Block()));
   if (format_ == WeightFormat::int8) return round_groups<Int8Block<false>>(part(Int8Block<false>()));
   round_groups<Int8Block<true>>(part(Int8Block<true>()));
 }
