@@ -15,7 +15,7 @@ def layer(g, x, mask, heads, depth, inner):
     def linear(x, rows, columns, seed):
         return g.matmul(x, normal(rows, columns, seed=seed) / rows**0.5)
 
-    normed = g.rms_norm(x, normal(width))
+    normed = g.rms_norm(g.add(x, g.tanh(x)), normal(width))
     split = [g.reshape(linear(normed, width, width, seed), shape=["batch", "time", heads, depth]) for seed in range(3)]
     seen = g.reshape(g.attention(*split, key_mask=mask, layout="bthd"), shape=["batch", "time", width])
     x = g.layer_norm(g.add(x, linear(seen, width, width, 3)), normal(width), normal(width))

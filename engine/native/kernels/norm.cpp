@@ -6,31 +6,42 @@
 namespace opserve::ISA {
 namespace {
 
-// A normalised element is ((x - shift) - mean) * scale. The shift is the row's first element, which makes a constant
-// row exactly zero and keeps a large mean from swamping the rest.
+// A normalised element is (x - shift) * scale + offset. The shift is near the row's mean, which makes a constant row
+// exactly zero and keeps a large mean from swamping the rest.
 template <class T>
 struct Statistics {
-  T shift, mean, scale;
+  T shift = 0, scale = 1, offset = -T(0);
 
-  INLINE Vec<T> normalized(Vec<T> x) const { return (x - shift - mean) * scale; }
+  INLINE Vec<T> normalized(Vec<T> x) const { return fma(x - shift, splat(scale), splat(offset)); }
+};
+
+// Of a row's distances from its shift, lane by lane.
+template <class T>
+struct Moments {
+  Vec<T> sum, squares;
+
+  INLINE Moments with(Vec<T> distance) const { return {sum + distance, fma(distance, distance, squares)}; }
+  INLINE Moments operator+(const Moments& other) const { return {sum + other.sum, squares + other.squares}; }
 };
 
 // Takes sum = term(position, sum) over a row: in four chains to hide the adds' latency, and in runs so that a
 // long row's sum does not drift.
-template <class T, class Term>
-INLINE Vec<T> sum_row(Context& context, i64 size, const Term& term) {
+template <class T, class Sum = Vec<T>, class Term>
+INLINE Sum sum_row(Context& context, i64 size, const Term& term) {
   constexpr i64 lanes = kLanes<T>, kRun = 256 * lanes;
-  Vec<T> total = {};
+  auto whole = [](i64 at) INLINED { return Position<T, false>{at, lanes}; };
+  Sum total = {};
   i64 at = 0;
   while (at + 4 * lanes <= size) {
     if (at && at % kCheckpointElements == 0 && context.stopped()) return total;
-    Vec<T> sums[4] = {};
+    Sum a = {}, b = {}, c = {}, d = {};
     for (const i64 end = lesser(size, at + kRun); at + 4 * lanes <= end; at += 4 * lanes) {
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] = term(Position<T, false>{at + i * lanes, lanes}, sums[i]);
+      a = term(whole(at), a), b = term(whole(at + lanes), b);
+      c = term(whole(at + 2 * lanes), c), d = term(whole(at + 3 * lanes), d);
     }
-    total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    total = total + ((a + b) + (c + d));
   }
-  for (; at + lanes <= size; at += lanes) total = term(Position<T, false>{at, lanes}, total);
+  for (; at + lanes <= size; at += lanes) total = term(whole(at), total);
   return at < size ? term(Position<T, true>{at, int(size - at)}, total) : total;
 }
 
@@ -46,32 +57,51 @@ class Normalizer {
   // Rows taken together share their sums across lanes, root and division. They should stay in L1 between passes.
   int group() const { return lesser<i64>(kGroup, greater<i64>(1, 8192 / (size_ * sizeof(T)))); }
 
-  // The statistics of `count` rows that start at x.
-  INLINE void measure(const T* x, int count, Statistics<T>* statistics) const {
-    alignas(kCacheLine) T shifts[kGroup] = {}, means[kGroup] = {}, variances[kGroup], scales[kGroup];
-    auto sum_rows = [&](const auto& row_sum) INLINED {
-      V sums[kGroup];
-      for (int row = 0; row < kGroup; ++row) sums[row] = row < count ? row_sum(x + row * size_, row) : V{};
-      return sum_each(sums) / T(size_);
+  // What one pass over a group of rows gives.
+  struct Sums {
+    alignas(kCacheLine) T shifts[kGroup];
+    V sums[kGroup], squares[kGroup];
+  };
+
+  // Takes in a row, whose elements are element(i), or vector(position). The latter is called once for each position.
+  INLINE void sum_up(Sums& sums, int row, const auto& element, const auto& vector) const {
+    const T shift = !centered_  ? 0
+                    : size_ < 4 ? element(0)
+                                : ((element(0) + element(1)) + (element(2) + element(3))) * T(0.25);
+    const Moments<T> moments = sum_row<T, Moments<T>>(
+        context_, size_, [&](auto at, Moments<T> so_far) INLINED { return so_far.with(at.trim(vector(at) - shift)); });
+    sums.shifts[row] = shift, sums.sums[row] = moments.sum, sums.squares[row] = moments.squares;
+  }
+
+  // The statistics of `count` rows that start at x, from their sums.
+  INLINE void finish(Sums& sums, const T* x, int count, Statistics<T>* statistics) const {
+    auto mean_of = [&](const V* lanes) INLINED {
+      V rows[kGroup];
+      UNROLL for (int row = 0; row < kGroup; ++row) rows[row] = row < count ? lanes[row] : V{};
+      return sum_each(rows) / T(size_);
     };
-    if (centered_) {
-      store(means, sum_rows([&](const T* row, int index) INLINED {
-              const T shift = shifts[index] = read(row);
-              return sum_row<T>(context_, size_,
-                                [&](auto at, V sum) INLINED { return sum + at.trim(at.get(row) - shift); });
-            }));
+    const V mean = centered_ ? mean_of(sums.sums) : V{};
+    V variance = mean_of(sums.squares) - mean * mean;
+    // That difference cancels where an outlier has put the shift far from the mean.
+    if (const auto cancels = mean * mean > 3 * variance; max_across(cancels & 1)[0]) [[unlikely]] {
+      for (int row = 0; row < count; ++row) {
+        if (cancels[row]) variance[row] = variance_around(x + row * size_, sums.shifts[row], mean[row]);
+      }
     }
-    const V variance = T(epsilon_) + sum_rows([&](const T* row, int index) INLINED {
-                         const T shift = shifts[index], mean = means[index];
-                         return sum_row<T>(context_, size_, [&](auto at, V sum) INLINED {
-                           const V centered = at.trim(at.get(row) - shift - mean);
-                           return fma(centered, centered, sum);
-                         });
-                       });
-    store(variances, variance);
-    store(scales, 1 / sqrt(variance));
-    for (int row = 0; row < count; ++row)
-      statistics[row] = {shifts[row], means[row], is_ordinary(variances[row]) ? scales[row] : 0};
+    variance += T(epsilon_);
+    const V scale = is_ordinary(variance) ? 1 / sqrt(variance) : V{};
+    alignas(kCacheLine) T scales[kGroup], offsets[kGroup];
+    store(scales, scale), store(offsets, -mean * scale);
+    for (int row = 0; row < count; ++row) statistics[row] = {sums.shifts[row], scales[row], offsets[row]};
+  }
+
+  INLINE void measure(const T* x, int count, Statistics<T>* statistics) const {
+    Sums sums;
+    for (int row = 0; row < count; ++row) {
+      const T* own = x + row * size_;
+      sum_up(sums, row, [&](i64 i) INLINED { return read(own + i); }, [&](auto at) INLINED { return at.get(own); });
+    }
+    finish(sums, x, count, statistics);
   }
 
   // A row whose squares overflow or vanish has a scale of 0, and is normalised here in a wider range. Gives the real
@@ -98,8 +128,16 @@ class Normalizer {
   bool centered() const { return centered_; }
 
  private:
-  INLINE static bool is_ordinary(T variance) {
-    return variance < kInfinity<T> && variance > T(sizeof(T) == 4 ? 1e-30 : 1e-290);
+  INLINE static auto is_ordinary(V variance) {
+    return (variance < kInfinity<T>)&(variance > T(sizeof(T) == 4 ? 1e-30 : 1e-290));
+  }
+
+  __attribute__((noinline)) T variance_around(const T* x, T shift, T mean) const {
+    const V squares = sum_row<T>(context_, size_, [&](auto at, V sum) INLINED {
+      const V centered = at.trim(at.get(x) - shift - mean);
+      return fma(centered, centered, sum);
+    });
+    return sum_across(squares)[0] / T(size_);
   }
 
   Context& context_;
@@ -114,46 +152,58 @@ INLINE void write_until_stopped(const RoundedRows& rounded, i64 first, const flo
                 [&](i64 begin, i64 end) INLINED { rounded.write(first, begin, {x + begin, size}, rows, end - begin); });
 }
 
+// Each group of rows is written in the same loop that sums up the next, so reading and writing memory overlap.
 template <class T>
 void normalize_rows(const Step& step, const RoundedRows* rounded, i64 begin, i64 end, Context& context) {
-  using V = Vec<T>;
   const i64 size = step[1].shape[1];
   const Normalizer<T> normalizer(step, size, context);
-  const T *gain = step[2].as<T>(), *bias = step[3].as<T>(), *residual = step[4].as<T>();
+  const T *const gain = step[2].as<T>(), *const bias = step[3].as<T>();
+  const i64 group = normalizer.group();
+  // Rows that are only rounded all pass through the memory of two groups, which stays in cache.
   const bool keeps = !rounded || step.integer(2);
-  for (i64 first = begin, group = normalizer.group(); first < end; first += group) {
-    const int count = lesser(group, end - first);
-    const T* x = step[1].as<T>() + first * size;
-    // Rows that are only rounded all pass through the same memory, which stays in cache.
-    T *const results = step[0].as<T>() + (keeps ? first : begin) * size, *out = results;
-    const T* next = x + count * size;
-    if (residual) {
-      sweep_until_stopped<T>(context, count * size,
-                             [&](auto at) INLINED { at.put(out, at.get(x) + at.get(residual + first * size)); });
-      x = out;
-    }
-    Statistics<T> statistics[Normalizer<T>::kGroup];
-    normalizer.measure(x, count, statistics);
-    for (int row = 0; row < count; ++row, x += size, out += size, next += size) {
-      Statistics<T> own = statistics[row];
-      const T* source = x;
-      if (own.scale == 0) normalizer.normalize_carefully(out, x), own = {0, 0, 1}, source = out;
-      auto write = [&](const auto& finish) INLINED {
-        sweep_until_stopped<T>(context, size, [&](auto at) INLINED {
-          __builtin_prefetch(next + at.at, 0, 2);
-          __builtin_prefetch(out + keeps * count * size + at.at, 0, 2);
-          at.put(out, finish(at, own.normalized(at.get(source))));
-        });
+  auto results_of = [&](i64 first) {
+    return step[0].as<T>() + (keeps ? first : begin + (first - begin) % (2 * group)) * size;
+  };
+  typename Normalizer<T>::Sums sums;
+  Statistics<T> statistics[Normalizer<T>::kGroup];
+  const T* measured = nullptr;
+  T* results = nullptr;
+  for (i64 next = begin, count = 0; count || next < end; next += group) {
+    const i64 coming = greater<i64>(0, lesser(group, end - next));
+    const T* const x = coming ? step[1].as<T>() + next * size : nullptr;
+    const T* const residual = coming && step[4] ? step[4].as<T>() + next * size : nullptr;
+    T* const next_results = coming ? results_of(next) : nullptr;
+    for (i64 row = 0, at_row = 0; row < greater(count, coming); ++row, at_row += size) {
+      Statistics<T> own = row < count ? statistics[row] : Statistics<T>();
+      T* const out = row < count ? results + at_row : nullptr;
+      const T* source = row < count ? measured + at_row : nullptr;
+      if (own.scale == 0) [[unlikely]]
+        normalizer.normalize_carefully(out, source), own = {}, source = out;
+      auto write = [&](auto at) INLINED {
+        const Vec<T> y = own.normalized(at.get(source));
+        at.put(out, gain && bias ? fma(y, at.get(gain), at.get(bias))
+                    : gain       ? y * at.get(gain)
+                    : bias       ? y + at.get(bias)
+                                 : y);
       };
-      if (gain && bias) {
-        write([&](auto at, V y) INLINED { return fma(y, at.get(gain), at.get(bias)); });
-      } else {
-        write([&](auto at, V y) INLINED { return gain ? y * at.get(gain) : bias ? y + at.get(bias) : y; });
+      if (row >= coming) {
+        sweep_until_stopped<T>(context, size, write);
+        continue;
       }
+      auto element = [&](i64 i) INLINED { return read(x + at_row + i) + (residual ? read(residual + at_row + i) : 0); };
+      normalizer.sum_up(sums, row, element, [&](auto at) INLINED {
+        Vec<T> vector = at.get(x + at_row);
+        if (residual) at.put(next_results + at_row, vector += at.get(residual + at_row));
+        if (out) write(at);
+        return vector;
+      });
     }
+    measured = residual ? next_results : x;
+    if (coming) normalizer.finish(sums, measured, coming, statistics);
     if constexpr (std::is_same_v<T, float>) {
-      if (rounded) write_until_stopped(*rounded, first, results, count, size, context);
+      if (rounded && count) write_until_stopped(*rounded, next - group, results, count, size, context);
     }
+    count = coming, results = next_results;
   }
 }
 
@@ -181,7 +231,7 @@ void backward_rows(const Step& step, i64 part, i64 begin, i64 end, Context& cont
       T* d_x = step[0].as<T>() + row * size;
       Statistics<T> own = statistics[row - first];
       T scale = own.scale;
-      if (scale == 0) scale = normalizer.normalize_carefully(d_x, x), own = {0, 0, 1}, x = d_x;
+      if (scale == 0) scale = normalizer.normalize_carefully(d_x, x), own = {}, x = d_x;
       auto scaled_grad = [&](auto at) INLINED { return gain ? at.get(grad) * at.get(gain) : at.get(grad); };
       auto mean = [&](const auto& term) INLINED { return sum_across(sum_row<T>(context, size, term)) / T(size); };
       const V offset =
@@ -207,8 +257,10 @@ void normalize(const Step& step, const RoundedRows* rounded, Context& context) {
       !step[3].fits_densely(x.dtype, size) || !step[4].fits_densely(x.dtype, rows, size)) {
     return context.malformed();
   }
+  // A task's first and last rows overlap with nothing, so with plenty of work the tasks are longer.
+  const i64 cost = rows * size > context.threads() * (i64(1) << 18) ? size / 4 : size;
   with_float_type(x.dtype, context, [&]<class T>(T) {
-    context.parallel_ranges(rows, size,
+    context.parallel_ranges(rows, cost,
                             [&](i64 begin, i64 end) { normalize_rows<T>(step, rounded, begin, end, context); });
   });
 }

@@ -8,6 +8,40 @@ namespace {
 
 using u64 = std::uint64_t;
 
+template <class V>
+INLINE V fastest_gelu(V x) {
+  return gelu(x);
+}
+
+#ifdef __AVX512F__
+// A vector is a table of 16 numbers that one instruction looks up. So the normal distribution's mass above |x| comes in
+// pieces, each a short polynomial around a multiple of 1 / kPerUnit, and the last is zero. The result is off by under
+// 2e-7, as that of `gelu` is, in three fifths of the time.
+INLINE F32 fastest_gelu(F32 x) {
+  constexpr float kPerUnit = 2.625f, kRounder = 0x1.8p23f;
+  static constexpr F32 kTerms[] = {
+      {-0.0037713675f, -0.016668677f, -0.022759844f, -0.016682222f, -0.005418614f, 0.0031658278f, 0.00615082f,
+       0.005192736f, 0.0030714783f, 0.0014082176f, 0.00052103976f, 0.00015883656f, 4.0387073e-05f, 8.633981e-06f,
+       1.5604684e-06f, 0},
+      {0.066937685f, 0.052562155f, 0.020881785f, -0.010349123f, -0.027267253f, -0.028344048f, -0.020596549f,
+       -0.011653607f, -0.005349403f, -0.0020333503f, -0.00064760546f, -0.00017412413f, -3.972559e-05f, -7.718322e-06f,
+       -1.2805173e-06f, 0},
+      {-1.7002007e-05f, 0.07066841f, 0.11368903f, 0.11864457f, 0.09519154f, 0.06192873f, 0.033452407f, 0.015194823f,
+       0.005847547f, 0.0019159034f, 0.0005362109f, 0.00012849481f, 2.6410651e-05f, 4.6621712e-06f, 7.075478e-07f, 0},
+      {-0.39894217f, -0.37101668f, -0.29843965f, -0.20763177f, -0.12494054f, -0.06502534f, -0.029270368f, -0.011395564f,
+       -0.0038370783f, -0.0011174208f, -0.00028143462f, -6.130208e-05f, -1.1547855e-05f, -1.8812491e-06f,
+       -2.6503267e-07f, 0},
+      {0.5f, 0.3516193f, 0.22305843f, 0.12654896f, 0.06377815f, 0.028405512f, 0.011135488f, 0.0038303803f,
+       0.0011533109f, 0.0003033837f, 6.961753e-05f, 1.391856e-05f, 2.422079e-06f, 3.665618e-07f, 4.821465e-08f, 0}};
+  const F32 size = min(splat(15 / kPerUnit), abs(x)), piece = fma(size, splat(kPerUnit), splat(kRounder));
+  const F32 offset = fma(piece - kRounder, splat(-1 / kPerUnit), size);
+  auto term = [&](int index) INLINED { return F32(_mm512_maskz_permutexvar_ps(-1, __m512i(piece), kTerms[index])); };
+  F32 tail = term(0);
+  UNROLL for (int index = 1; index < 5; ++index) tail = fma(tail, offset, term(index));
+  return fma(-size, tail, max(F32{}, x));
+}
+#endif
+
 // A row function from a lambda on one, two or three vectors.
 template <class T, class Function>
 RowFunction<T> on_vectors(Function) {
@@ -64,7 +98,7 @@ RowFunction<T> float_function(MapFunction function) {
     case tanh: return on_vectors<T>([](V x) { return ISA::tanh(x); });
     case sigmoid: return on_vectors<T>([](V x) { return ISA::sigmoid(x); });
     case swish: return on_vectors<T>([](V x) { return ISA::max(splat(T(-1000)), x) * ISA::sigmoid(x); });
-    case gelu: return on_vectors<T>([](V x) { return ISA::gelu(x); });
+    case gelu: return on_vectors<T>([](V x) { return fastest_gelu(x); });
     case gelu_tanh: return on_vectors<T>([](V x) { return ISA::gelu_tanh(x); });
     case gelu_backward: return on_vectors<T>([](V x, V grad) { return gelu_slope(x) * grad; });
     case gelu_tanh_backward: return on_vectors<T>([](V x, V grad) { return gelu_tanh_slope(x) * grad; });
