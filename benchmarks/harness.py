@@ -5,8 +5,9 @@ import platform
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +52,13 @@ class Approximate(Protocol):
     def worst_cosine(self, inputs: Arrays, results: Sequence[Any]) -> float: ...
 
 
+@runtime_checkable
+class BoundByMemory(Protocol):
+    """A workload whose ceiling is a copy of its input."""
+
+    def copied_bytes(self) -> int: ...
+
+
 # Gives a library's ways to run a workload on that many threads: none if it has none.
 Library = Callable[[Any, Arrays, int], Sequence[Way]]
 
@@ -63,7 +71,7 @@ class Row:
     target: float | None
     seconds: dict[str, float]
     ceiling_share: float | None = None
-    ceiling: float | None = None  # GFLOP/s
+    ceiling: float | None = None  # GFLOP/s, or a copy's GB/s
     cosines: dict[str, float] = field(default_factory=dict)  # the worst, to float32
     enough_share: float = ENOUGH_OF_CEILING
 
@@ -90,6 +98,17 @@ def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
     return found[1] if found else platform.machine()
+
+
+def copy_speed(nbytes: int, threads: int, times: int = 50) -> float:
+    """In GB/s, with each thread copying its share again and again."""
+    shares = np.ones((threads, 2, nbytes // threads), np.uint8)
+
+    def median_seconds(share: Any) -> float:
+        return statistics.median(timeit.repeat(lambda: np.copyto(*share), number=1, repeat=times))
+
+    with ThreadPoolExecutor(threads) as pool:
+        return nbytes / max(pool.map(median_seconds, shares)) / 1e9
 
 
 def in_own_process(function: Callable[..., T], *arguments: object) -> T:
@@ -162,22 +181,22 @@ def compare(
                         cosines[name] = min(cosine, cosines.get(name, 1))
             if isinstance(workload, Approximate) and not cosines["opserve"] >= workload.promised_cosine:
                 raise SystemExit(f"opserve's worst cosine for {workload.name} is only {cosines['opserve']:.7f}")
-            ceilings = []
+            ceilings, copied = [], workload.copied_bytes() if isinstance(workload, BoundByMemory) else None
             for _ in range(rounds):
                 time.sleep(REST_SECONDS)
-                ceilings.append(ceiling())
+                ceilings.append(copy_speed(copied, threads) if copied else ceiling())
                 for (name, index), taken in times.items():
                     taken.append(pools[name].submit(_turn, index).result())
                     time.sleep(REST_SECONDS)
             seconds: dict[str, float] = {}
             for (name, _), taken in times.items():
                 seconds[name] = min(statistics.median(taken), seconds.get(name, float("inf")))
-            flops = workload.flops()
-            if not flops:
+            work = copied or workload.flops()
+            if not work:
                 yield Row(workload.name, workload.target, seconds, cosines=cosines)
                 continue
             # The ceiling drifts, so each of our turns is set against the one measured just before it.
-            shares = [flops / taken / 1e9 / top for taken, top in zip(times["opserve", 0], ceilings, strict=True)]
+            shares = [work / taken / 1e9 / top for taken, top in zip(times["opserve", 0], ceilings, strict=True)]
             share, top = statistics.median(shares), statistics.median(ceilings)
             enough = getattr(workload, "enough_share", ENOUGH_OF_CEILING)
             yield Row(workload.name, workload.target, seconds, share, top, cosines, enough)

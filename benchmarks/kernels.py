@@ -30,7 +30,7 @@ class Attention:
     kind: str = "dense"  # or "causal", or "padded"
     keys: int | None = None
     backward: bool = False
-    enough_share = 0.8  # of the ceiling, since the softmax is no part of `flops`
+    enough_share = 0.85  # of the ceiling, since the softmax is no part of `flops`
 
     @property
     def name(self) -> str:
@@ -81,6 +81,7 @@ class Attention:
 class LayerNorm:
     shape: tuple[int, int]
     target: float
+    enough_share = 1.0  # of a copy's speed
 
     @property
     def name(self) -> str:
@@ -88,6 +89,9 @@ class LayerNorm:
 
     def flops(self) -> None:
         """It is bound by memory."""
+
+    def copied_bytes(self) -> int:
+        return 4 * self.shape[0] * self.shape[1]
 
     def inputs(self) -> Arrays:
         return _random(x=self.shape, gain=self.shape[1:], bias=self.shape[1:])
@@ -121,20 +125,21 @@ class Matmul:
 Kernel = Attention | LayerNorm | Matmul
 
 KERNELS: list[Workload] = [
-    Attention((8, 12, 128, 64), 1.25),
-    Attention((2, 12, 512, 64), 1.25),
-    Attention((1, 8, 2048, 64), 1.25),
+    Attention((8, 12, 128, 64), 1.3),
+    Attention((2, 12, 512, 64), 1.3),
+    Attention((1, 8, 2048, 64), 1.3),
     Attention((1, 8, 2048, 64), 2, "causal"),
     Attention((8, 12, 256, 64), 2, "padded"),
     Attention((32, 12, 32, 32), 1),
     Attention((1, 32, 1, 128), 1, keys=2048),
     Attention((2, 12, 512, 64), 2, backward=True),
     Attention((1, 8, 2048, 64), 2.5, "causal", backward=True),
+    LayerNorm((3000, 1024), 1.3),
     LayerNorm((4096, 768), 1.3),
     LayerNorm((65536, 64), 1.3),
     Matmul((4096, 8, 8, 8), 1.3),
     Matmul((1024, 32, 32, 32), 1.3),
     Matmul((96, 128, 64, 128), 1),
-    Matmul((8, 512, 512, 512), 1),
-    Matmul((1, 1024, 768, 3072), 1),
+    Matmul((8, 512, 512, 512), 1.1),
+    Matmul((1, 1024, 768, 3072), 1.1),
 ]

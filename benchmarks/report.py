@@ -27,7 +27,7 @@ def print_table(
     title: str, names: Sequence[str], rows: Iterable[Row], per_second: bool = False, has_ceiling: bool = False
 ) -> list[Row]:
     """Prints each row as soon as it is measured, and returns those that have a ratio."""
-    _print_header(title, ["Workload", *names, "Ratio", "Target", *["Of ceiling (GFLOP/s)"] * has_ceiling])
+    _print_header(title, ["Workload", *names, "Ratio", "Target", *["Of ceiling (GFLOP/s or GB/s)"] * has_ceiling])
     printed = []
     for row in rows:
         figures = {name: 1 / seconds if per_second else 1000 * seconds for name, seconds in row.seconds.items()}
