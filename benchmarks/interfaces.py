@@ -35,13 +35,18 @@ def _ways(method: str, url: str, feature: Feature, inputs: Arrays, threads: int)
 
 
 def through_each(features: Sequence[Feature], threads: int, rounds: int) -> Iterator[list[str]]:
-    with opserve_server(threads) as server, opserve.Client(server.url, api_key=KEY) as client:
+    # Random weights repeat themselves, so speculation would guess nearly every token.
+    running = opserve_server(threads, "--max-draft-tokens", "0")
+    with running as server, opserve.Client(server.url, api_key=KEY) as client:
 
         def registered() -> Iterator[Feature]:
             for feature in features:
                 feature.register(client)
                 expected = feature.pytorch(feature.inputs(), caller_of(server.url, threads))()
                 yield replace(feature, expected=list(map(np.asarray, expected)))
+                client.graph("feature").delete()
+                for tensor in client.tensors():
+                    client.delete_tensor(tensor["ref"])
 
         libraries = {name: partial(_ways, method, server.url) for name, method in (OURS | PEERS).items()}
         for row in compare(registered(), libraries, threads, rounds, ceiling=float):

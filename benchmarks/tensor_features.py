@@ -145,7 +145,7 @@ class Op(Feature):
         results = getattr(graph, self.kind.op)(**given, **self.kind.attrs)
         for index, result in enumerate(results if isinstance(results, tuple) else [results]):
             graph.output(f"out{index}", result)
-        client.register("feature", graph, force=True)
+        client.register("feature", graph)
 
     def in_process(self, inputs: Arrays, caller: Caller) -> Way:
         op, attrs = self.kind.op, self.kind.attrs
@@ -240,7 +240,7 @@ class Gradient(Feature):
         return g
 
     def register(self, client: opserve.Client) -> None:
-        client.register("feature", self._graph(), force=True)
+        client.register("feature", self._graph())
 
     def in_process(self, inputs: Arrays, caller: Caller) -> Way:
         graph = caller.engine.compile(self._graph().to_dict())

@@ -41,6 +41,7 @@ DECODERS: dict[str, dict[str, Any]] = {
 
 _MODULES = "argparse calendar decimal difflib doctest heapq logging pickletools smtplib statistics tarfile zipfile"
 _SHAPE = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 6}
+_DECODER_SHAPE = {"num_key_value_heads": 2, "head_dim": 64}
 _PEERS_BATCH = 16
 
 
@@ -66,9 +67,7 @@ def _random_model(family: str) -> Path:
         import transformers
 
         torch.manual_seed(0)
-        sizes = _SHAPE | (
-            {"num_key_value_heads": 2, "head_dim": 64} | DECODERS[family] if is_decoder else ENCODERS[family]
-        )
+        sizes = _SHAPE | (_DECODER_SHAPE | DECODERS[family] if is_decoder else ENCODERS[family])
         tokens = {
             "vocab_size": source.tokenizer.get_vocab_size(),
             "pad_token_id": 0,
@@ -101,7 +100,7 @@ class Text(Feature):
         return opserve.from_pretrained(f"hf://{self.source}" if "/" in self.source else self.folder, task=self.task)
 
     def register(self, client: opserve.Client) -> None:
-        client.register("feature", self._graph(), precision="float32", force=True)
+        client.register("feature", self._graph(), precision="float32")
 
 
 class Encoder(Text):
