@@ -58,28 +58,46 @@ void with_reduction(Reduction kind, const Each& each) {
 // The standard algorithms can be left only by an exception from their comparison.
 struct Stopped {};
 
-// Fills `best` with the places of the first k elements in the order `beats`, the earlier of equal ones first.
-template <class T, class Beats>
-void select(i64* best, i64 k, const T* x, i64 size, const Beats& beats, Context& context) {
+// Whether no element lies beyond `bound`, nor is NaN. It has no branch, so the compiler gives it vectors.
+template <class T>
+bool all_within(const T* x, i64 count, T bound, bool upper) {
+  int within = 0;
+  if (upper) {
+    for (i64 at = 0; at < count; ++at) within += read(x + at) <= bound;
+  } else {
+    for (i64 at = 0; at < count; ++at) within += read(x + at) >= bound;
+  }
+  return within == count;
+}
+
+// Fills `best` with the places of the k largest or smallest elements in order, the earlier of equal ones first.
+template <class T>
+void select(i64* best, i64 k, const T* x, i64 size, bool largest, Context& context) {
+  auto beats = [largest](T a, T b) { return largest ? above(a, b) : above(b, a); };
   i64 comparisons = 0;
   auto before = [&](i64 a, i64 b) {
     if (++comparisons % kCheckpointElements == 0 && context.stopped()) throw Stopped();
     return a < b ? !beats(read(x + b), read(x + a)) : beats(read(x + a), read(x + b));
   };
-  auto each = [&](i64 begin, i64 end, const auto& body) {
-    each_until_stopped(context, end - begin, 1, [&](i64 at) { body(begin + at); });
-    if (end - begin > kCheckpointElements && context.stopped()) throw Stopped();
+  auto each = [&](i64 count, i64 elements, const auto& body) {
+    each_until_stopped(context, count, elements, body);
+    if (count * elements > kCheckpointElements && context.stopped()) throw Stopped();
   };
   // The best k so far, as a heap with the worst of them on top.
-  each(0, k, [&](i64 at) { best[at] = at; });
+  each(k, 1, [&](i64 at) { best[at] = at; });
   std::make_heap(best, best + k, before);
   T worst = read(x + best[0]);
-  each(k, size, [&](i64 at) {
-    if (!beats(read(x + at), worst)) return;
-    std::pop_heap(best, best + k, before);
-    best[k - 1] = at;
-    std::push_heap(best, best + k, before);
-    worst = read(x + best[0]);
+  constexpr i64 kRun = 32;  // few runs hold an element that enters the heap
+  each(ceil_div(size - k, kRun), kRun, [&](i64 run) {
+    const i64 begin = k + run * kRun, end = lesser(size, begin + kRun);
+    if (all_within(x + begin, end - begin, worst, largest)) return;
+    for (i64 at = begin; at < end; ++at) {
+      if (!beats(read(x + at), worst)) continue;
+      std::pop_heap(best, best + k, before);
+      best[k - 1] = at;
+      std::push_heap(best, best + k, before);
+      worst = read(x + best[0]);
+    }
   });
   std::sort(best, best + k, before);
 }
@@ -118,17 +136,16 @@ void scatter_add(const Step& step, Context& context) {
     context.parallel_ranges(out.shape[0] * bands, count * lesser(inner, kColumns), [&](i64 begin, i64 end) {
       for (i64 band = begin; band < end; ++band) {
         const i64 outer = band / bands, first = band % bands * kColumns, last = lesser(inner, first + kColumns);
-        T* to = out.as<T>() + outer * size * inner;
-        const T* from = updates.as<T>() + outer * count * inner;
+        T* to = out.as<T>() + outer * size * inner + first;
+        const T* from = updates.as<T>() + outer * count * inner + first;
         with_reduction<T>(kind, [&](const auto& function) {
-          auto combine = [&](i64 target, i64 source) { to[target] = T(function(to[target], read(from + source))); };
-          if (inner == 1) {
-            return each_until_stopped(context, count, 1, [&](i64 at) { combine(index_at(indices, at, size), at); });
-          }
-          each_until_stopped(context, count, kColumns, [&](i64 at) {
-            const i64 row = index_at(indices, at, size);
-            for (i64 column = first; column < last; ++column) combine(row * inner + column, at * inner + column);
-          });
+          auto combine = [&](i64 at, i64 columns) {
+            T* target = to + index_at(indices, at, size) * inner;
+            const T* source = from + at * inner;
+            for (i64 k = 0; k < columns; ++k) target[k] = T(function(target[k], read(source + k)));
+          };
+          if (inner == 1) return each_until_stopped(context, count, 1, [&](i64 at) { combine(at, 1); });
+          each_until_stopped(context, count, kColumns, [&](i64 at) { combine(at, last - first); });
         });
       }
     });
@@ -149,10 +166,9 @@ void top_k(const Step& step, Context& context) {
     context.parallel_ranges(rows, 4 * size, [&](i64 begin, i64 end) {
       for (i64 row = begin; row < end; ++row) {
         const T* from = x.as<T>() + row * size;
-        auto beats = [&](T a, T b) { return largest ? above(a, b) : above(b, a); };
         i64* best = indices.as<i64>() + row * k;
         try {
-          select(best, k, from, size, beats, context);
+          select(best, k, from, size, largest, context);
         } catch (Stopped) {
           return;
         }

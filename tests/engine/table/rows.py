@@ -228,6 +228,7 @@ def reductions():
     for largest in (True, False):
         yield from (case("top_k", x=Drawn(3, 131), k=k, largest=largest) for k in (0, 1, 7, 131))
         yield case("top_k", FLOATS, x=odd, k=2, largest=largest)
+        yield case("top_k", FLOATS, x=Given([[*[1] * 70, nan, 1], [nan, nan, *[1] * 70]]), k=2, largest=largest)
         yield case("top_k", x=LIMITS, k=4, largest=largest)
     yield case("top_k", x=Drawn(9, 2, 3), k=4, axis=0, sorted=False)
     yield case("top_k", x=Drawn(0, 3), k=2)
