@@ -71,7 +71,7 @@ class Qwen35(Qwen3, model_types=["qwen3_5_text", "qwen3_5"], gguf=["qwen35"]):
         widths = [key_heads * depth, key_heads * depth, heads * value_depth]
         self.check_width(f"{layer}.conv1d", 0, sum(widths), "linear_num_value_heads")
         mixed, gate = self.projected(x, layer, {"qkv": sum(widths), "z": widths[2]})
-        beta, step = self.projected(x, layer, {"b": heads, "a": heads})
+        beta, step = self.rates(x, layer, heads)
 
         self.config.choice("hidden_act", ["silu", "swish"], "silu")
         filters = g.reshape(self.weight(f"{layer}.conv1d.weight"), [sum(widths), size("linear_conv_kernel_dim")])
@@ -92,6 +92,15 @@ class Qwen35(Qwen3, model_types=["qwen3_5_text", "qwen3_5"], gguf=["qwen35"]):
         for part, width in widths.items():
             self.check_width(f"{layer}.in_proj_{part}", 0, width, "linear_num_value_heads")
         return [self.product(x, f"{layer}.in_proj_{part}") for part in widths]
+
+    def rates(self, x: Value, layer: str, heads: int) -> list[Value]:
+        """Each head's rates of learning and of forgetting. Their matrices are too narrow to be fast by themselves."""
+        names = [f"{layer}.in_proj_{part}.weight" for part in "ba"]
+        if not all(self.has(name) and not self._stored(name).block_format for name in names):
+            return self.projected(x, layer, {"b": heads, "a": heads})
+        self.check_width(f"{layer}.in_proj_b", 0, heads, "linear_num_value_heads")
+        both = self.graph.concat([self.weight(name) for name in names], axis=0)
+        return self.graph.split(self.graph.matmul(x, both, transpose_b=True), num_outputs=2, axis=2)
 
     def window(self, layer: int) -> None:
         return None
