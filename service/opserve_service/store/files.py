@@ -73,7 +73,11 @@ def read_file(path: str) -> bytes:
 
 
 def map_file(
-    path: str, *, on_unlocked: Callable[[], None] | None = None, check: Callable[[], None] | None = None
+    path: str,
+    *,
+    on_unlocked: Callable[[], None] | None = None,
+    check: Callable[[], None] | None = None,
+    is_read_whole: bool = False,
 ) -> tuple[Array, Stamp]:
     """A file's bytes, read-only and aligned. They outlive the file's deletion, for as long as any view of them does.
 
@@ -96,6 +100,9 @@ def map_file(
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    # What is read back from the disk would come in small pages, through which products stream a tenth more slowly.
+    if is_read_whole and hasattr(mmap, "MADV_HUGEPAGE"):
+        _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
     return np.asarray(_Mapping(address, size, on_unlocked, check)), file_stamp
 
 

@@ -43,7 +43,7 @@ class WeightCache:
         """The bytes that were put under this key, by any process that runs this very build."""
         path = self._path(key)
         try:
-            data, _ = map_file(str(path), on_unlocked=partial(_remove_if_unused, path))
+            data, _ = map_file(str(path), on_unlocked=partial(_remove_if_unused, path), is_read_whole=True)
         except OSError:
             return None
         if not _is_whole(data):
