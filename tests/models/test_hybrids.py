@@ -78,22 +78,26 @@ def form_of(folder):
     return {key: value for key, value in opserve.from_pretrained(folder).to_dict().items() if key != "text"}
 
 
-def save_hybrid(folder, name, published_layout=False, **options):
+def save_hybrid(folder, name):
     """Its states fade slowly, and its checkpoint has a weight for drafting."""
-    model = decoders.save_decoder(folder, name, published_layout, **options)
+    model = decoders.save_decoder(folder, name)
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     for tensors in (weights, model.state_dict()):
         for key in [key for key in tensors if key.endswith("A_log")]:
-            tensors[key].copy_(torch.linspace(-5, 1, len(tensors[key])).bfloat16())
+            tensors[key].copy_(torch.linspace(-5, 1, len(tensors[key])))
     safetensors.torch.save_file(weights | {"mtp.fc.weight": torch.ones(2, 2)}, folder / "model.safetensors")
     return model
 
 
-@pytest.mark.parametrize("published_layout", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_logits(tmp_path, name, published_layout):
-    dtype = torch.bfloat16 if published_layout else torch.float32
-    assert_same_logits(tmp_path, save_hybrid(tmp_path, name, published_layout, dtype=dtype), "generate")
+def test_logits_as_saved_today_and_as_published(tmp_path, name):
+    reference = save_hybrid(tmp_path, name)
+    assert_same_logits(tmp_path, reference, "generate")
+    weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    safetensors.torch.save_file({key: x.bfloat16() for key, x in weights.items()}, tmp_path / "model.safetensors")
+    for weight in reference.state_dict().values():
+        weight.copy_(weight.bfloat16())
+    assert_same_logits(decoders.as_published(tmp_path, name), reference, "generate")
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-9b", "lfm2.5"])
