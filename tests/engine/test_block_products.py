@@ -176,6 +176,15 @@ def test_batches_threads_and_padding_change_no_bit(make_engine):
     assert_same_bits(call.run()[y][real], whole[7:10][real])
 
 
+@pytest.mark.parametrize("format", ["q4_k", "q8_0", "int16", "int8"])
+def test_a_few_deep_rows_are_taken_whole_with_the_bits_of_many_that_are_taken_in_runs(engine, format):
+    g, x, is_own = Builder(), normal(9, 3328), format.startswith("int")
+    g.input("x", x, ["rows", 3328])
+    y = g.matmul("x", normal(3328, 130)) if is_own else linear(g, "x", random_blocks(format, 130, 3328), format)
+    compiled = engine.compile(g.graph(y), precision=format if is_own else None)
+    assert_same_bits(engine.run(compiled, {"x": x[:2]})[y], engine.run(compiled, {"x": x})[y][:2])
+
+
 def decoder_graph(width=256):
     g, stored = Builder(), random_blocks("q4_k", 5 * width, width)
     for name in ("input_ids", "attention_mask"):
