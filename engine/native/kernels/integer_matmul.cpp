@@ -150,6 +150,17 @@ void multiply_panel(const Int8Tile<Vnni, true>& tile, PanelProduct p, char* scra
   multiply_panel(Int8Tile<Vnni>(), p);
 }
 
+// What to fetch during a panel that is read once, if the `next` follows it in memory. Reading is up to an eighth faster
+// a few KB behind the fetches than a whole panel behind. The next panel's pages are touched now, so that those fetches
+// seldom wait for the TLB.
+INLINE Prefetch just_ahead(const Word* panel, Prefetch next, i64 bytes) {
+  constexpr i64 kAheadBytes = 8 << 10, kPageBytes = 4 << 10;
+  const char* start = reinterpret_cast<const char*>(panel);
+  if (next.data != start + bytes || bytes <= kAheadBytes) return next;
+  for (i64 at = 0; at < bytes; at += kPageBytes) __builtin_prefetch(next.data + at, 0, 2);
+  return {start + kAheadBytes, bytes};
+}
+
 template <class Tile>
 bool operands_fit(const Tile& tile, const Step& step, i64 groups) {
   const Operand &out = step[0], &a = step[1], &b = step[2], &bias = step[3], &residual = step[4];
@@ -183,7 +194,9 @@ void multiply(const Step& step, const RoundedRows* rounded, Context& context, co
   const auto activation = MapFunction(step.integer(0));
   const RowFunction<float> activate = activation == MapFunction::cast ? nullptr : row_function<float>(activation);
 
-  const i64 run = lesser(groups, kRunGroups), tiles = ceil_div(rows, Tile::kRows);
+  // One tile reads each weight once, so its panels are taken whole, as they lie in memory.
+  const bool streams = rows <= Tile::kRows && rows * a.row_stride * i64(sizeof(Word)) <= kBandBytes;
+  const i64 run = streams ? groups : lesser(groups, kRunGroups), tiles = ceil_div(rows, Tile::kRows);
   i64 band_rows = lesser<i64>(kMostBandRows, kBandBytes / (tile.row_words(run) * sizeof(Word)));
   if (rounded) band_rows = lesser(band_rows, kMostPassingFloats / rounded->together());
   i64 bands = ceil_div(rows, band_rows);
@@ -235,6 +248,7 @@ void multiply(const Step& step, const RoundedRows* rounded, Context& context, co
         p.prefetch = panel + 1 < end ? memory_of_panel(panel + 1, group)
                      : last          ? after_task
                                      : memory_of_panel(first, group + run);
+        if (streams) p.prefetch = just_ahead(p.b, p.prefetch, b.row_stride * sizeof(Word));
         multiply_panel(tile, p, expands ? scratch + passing_bytes : nullptr);
         if (passes && column + p.columns == right)
           finish_rounded(*rounded, activate, passing, row, left, p.rows, right - left);
