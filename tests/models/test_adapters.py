@@ -86,6 +86,9 @@ def test_fused_projections_and_a_vision_tower(tmp_path, name, head):
 )
 def test_a_head_that_was_trained_with_the_adapter(tmp_path, family, head, task_type, labels, task):
     save_random(tmp_path / "base", family)
+    sentence_transformers.SentenceTransformer(str(tmp_path / "base")).save(
+        str(tmp_path / "base"), create_model_card=False
+    )
     extra = {"modules_to_save": ["pre_classifier"], "target_modules": ["query", "q_lin", "q_proj"]}
     reference = save_adapter(
         tmp_path / "adapter", tmp_path / "base", head, {"num_labels": labels}, task_type=task_type, **extra

@@ -142,6 +142,7 @@ def test_generation_keeps_its_bits_in_a_full_cache(cramped, saved, name, precisi
     with ThreadPoolExecutor(15) as pool:
         assert list(pool.map(lambda body: complete(cramped, **body)["choices"], bodies * 3)) == alone * 3
     assert cramped.metric("opserve_cached_tokens_total") > hits
+    print("METRIC", name, [cramped.metric(f"opserve_{x}_total") for x in ("preemptions", "draft_tokens", "accepted_draft_tokens")])
     for tokens, [choice] in zip(prompts, alone, strict=True):
         for ours in choice["logprobs"]["token_logprobs"][: 14 if precision == "float32" and len(tokens) > 145 else 1]:
             theirs = forward(reference, {"input_ids": [tokens]}).logits[0, -1].log_softmax(-1)

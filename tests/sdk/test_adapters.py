@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 import opserve
+from opserve_service.store import folder_stamps
 from tests.support import Server
 from tests.support.hub import Hub
 from tests.support.models import InProcess, change, write_files, write_llama
@@ -28,10 +29,10 @@ def hub(tmp_path, monkeypatch):
         yield running
 
 
-def write_adapter(folder, base, layer=LAYER, width=64, **config):
+def write_adapter(folder, base, layer=LAYER, width=64, parts="AB", **config):
     random = np.random.default_rng(0)
     shapes = {"A": (2, width), "B": (width, 2)}
-    weights = {f"base_model.model.{layer}.lora_{x}.weight": random.normal(0, 0.2, shapes[x]) for x in shapes}
+    weights = {f"base_model.model.{layer}.lora_{x}.weight": random.normal(0, 0.2, shapes[x]) for x in parts}
     config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "base_model_name_or_path": str(base)} | config
     weights = {name: x.astype(np.float32) for name, x in weights.items()}
     return write_files(folder, {"adapter_config.json": config, "adapter_model.safetensors": weights})
@@ -91,6 +92,15 @@ def test_the_store_takes_only_the_adapters_matrices(tmp_path, base):
     assert len(refs["pushed"] - refs["base"]) == 2
 
 
+def test_a_restart_notices_that_the_base_has_changed(tmp_path, base, monkeypatch):
+    monkeypatch.setattr(folder_stamps, "SETTLED_SECONDS", -1)
+    adapter = str(write_adapter(tmp_path / "adapter", base))
+    before = folder_stamps.stamp_of_source(adapter)
+    assert before and folder_stamps.stamp_of_source(adapter) == before
+    change(base, "config.json", rope_theta=500)
+    assert folder_stamps.stamp_of_source(adapter) != before
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -103,6 +113,7 @@ def test_the_store_takes_only_the_adapters_matrices(tmp_path, base):
         ({"alpha_pattern": {"(": 1}}, "no regular expression"),
         ({"base_model_name_or_path": None}, "no base model is in its folder"),
         ({"layer": "model.layers.7.mlp.up_proj"}, "changes model.layers.7.mlp.up_proj.weight, which its base"),
+        ({"parts": "B"}, "no lora_A"),
         ({"width": 32}, "lora_A is [2, 32], but its base calls for [2, 64]"),
     ],
 )

@@ -54,11 +54,13 @@ class AdapterFolder(Folder):
     def __init__(self, own: Folder, directory: str) -> None:
         self.hub_id, self.revision, self.presumed_absent = own.hub_id, own.revision, own.presumed_absent
         self._own, self._directory = own, directory
-        self._config = config = own.settings(join(directory, CONFIG))
+        config = own.settings(join(directory, CONFIG))
         _check(config)
         is_beside = join(directory, "config.json") in own and has_weights(own, directory)
         self.base, self.base_directory = (own, directory) if is_beside else (_named_base(own, directory, config), "")
         self._has_tokenizer = any(join(directory, name) in own for name in _VOCABULARIES)
+        task = config.optional("task_type", str)
+        self._head = _HEADS[task] if task else config.section("auto_mapping").optional("base_model_class", str)
         self._weights = _weights(FolderCheckpoint(own, directory, "adapter_model.safetensors"), config)
 
     def over(self, base: Checkpoint) -> "AdaptedCheckpoint":
@@ -75,18 +77,22 @@ class AdapterFolder(Folder):
 
     def _with_own_head(self, model: Settings) -> dict[str, Any]:
         """The base's config knows nothing of a head that was trained with the adapter."""
-        data, task = dict(model.data), self._config.optional("task_type", str)
-        if head := _HEADS[task] if task else self._config.section("auto_mapping").optional("base_model_class", str):
-            data["architectures"] = [head]
+        data = model.data | ({"architectures": [self._head]} if self._head else {})
         names = (f"{ADAPTER}{layer}.weight" for layer in ("score", "classifier", "classifier.out_proj"))
         for weight in filter(None, map(self._weights.get, names)):
             if weight.shape[:1] != (len(model.section("id2label").data),):
                 data |= {"id2label": None, "num_labels": math.prod(weight.shape[:1])}
         return data
 
+    def _has_another_head(self) -> bool:
+        """As a classifier has that was trained on an embedder, whose pooling it does not use."""
+        if not self._head or self._head.endswith("Model"):
+            return False
+        return not any(x.endswith(self._head) for x in self.base.settings("config.json").items("architectures", str))
+
     def _holder(self, name: str) -> tuple[Folder, str]:
         is_own = name in self._own or (self._has_tokenizer and _OF_A_TOKENIZER.match(basename(name)))
-        if is_own or self.base is self._own:
+        if is_own or self.base is self._own or (name == "modules.json" and self._has_another_head()):
             return self._own, name
         return self.base, name.removeprefix(join(self._directory, ""))
 
@@ -104,18 +110,21 @@ class AdapterFolder(Folder):
 
 class AdaptedCheckpoint(Checkpoint):
     def __init__(self, base: Checkpoint, own: dict[str, Weight]) -> None:
-        self._base, self._own, self._unread = base, own, set(own)
+        self._base, self._own, self._read = base, own, set[str]()
 
     def __contains__(self, name: str) -> bool:
         return name in (self._own if name.startswith(ADAPTER) else self._base)
 
     def __getitem__(self, name: str) -> Weight:
-        self._unread.discard(name)
+        self._read.add(name)
         return self._own[name] if name.startswith(ADAPTER) else self._base[name]
 
     def refuse_unread(self) -> None:
-        for name in sorted(name.removeprefix(ADAPTER) for name in self._unread):
-            changed = name.partition(".lora_")[0]
+        """The task may have no use for a weight, nor for what the adapter adds to it."""
+        for name in sorted(self._own.keys() - self._read):
+            changed = name.removeprefix(ADAPTER).partition(".lora_")[0]
+            if changed in self._read:
+                raise Invalid(f"the adapter has {name.removeprefix(ADAPTER)}, but no lora_A for that weight")
             if changed not in self._base and not _NOT_OF_THE_TEXT_BODY.search(changed):
                 raise Invalid(f"the adapter changes {changed[:120]}, which its base model does not have")
 
