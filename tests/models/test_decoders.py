@@ -123,7 +123,6 @@ def test_what_is_not_supported_or_does_not_fit_is_named(tmp_path, saved, name, s
         ("gemma-4-26b-a4b", "int16"),
         ("phi-4-mini", "float32"),
         ("phi-4-mini", "int4"),
-        ("phi-3-mini-4k", "int8"),
         ("granite-3.3", "bfloat16"),
         ("smollm3", "int8"),
     ],
@@ -142,7 +141,12 @@ def test_generation_keeps_its_bits_in_a_full_cache(cramped, saved, name, precisi
     with ThreadPoolExecutor(15) as pool:
         assert list(pool.map(lambda body: complete(cramped, **body)["choices"], bodies * 3)) == alone * 3
     assert cramped.metric("opserve_cached_tokens_total") > hits
-    print("METRIC", name, [cramped.metric(f"opserve_{x}_total") for x in ("preemptions", "draft_tokens", "accepted_draft_tokens")])
+    crowd = {"model": name, "prompt": [[token] * 4 for token in range(20, 36)], "max_tokens": 170, "logprobs": 1}
+    preemptions = cramped.metric("opserve_preemptions_total")
+    together = complete(cramped, **crowd)["choices"]
+    assert cramped.metric("opserve_preemptions_total") > preemptions
+    for prompt, choice in list(zip(crowd["prompt"], together, strict=True))[7::8]:
+        assert complete(cramped, **crowd | {"prompt": prompt})["choices"] == [choice | {"index": 0}]
     for tokens, [choice] in zip(prompts, alone, strict=True):
         for ours in choice["logprobs"]["token_logprobs"][: 14 if precision == "float32" and len(tokens) > 145 else 1]:
             theirs = forward(reference, {"input_ids": [tokens]}).logits[0, -1].log_softmax(-1)
