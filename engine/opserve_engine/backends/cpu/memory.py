@@ -6,6 +6,10 @@ from ...core.sizes import typical
 from .steps import CpuStep
 from .views import Buffer
 
+# A buffer that lives for over so many steps takes no slot over so many times its size. Results that are gathered one
+# by one, each from a large buffer, would otherwise each keep such a slot.
+_SOON, _MOST_SPARE = 4, 16
+
 
 def plan_memory(steps: Sequence[CpuStep]) -> list[list[Buffer]]:
     """Groups the scratch buffers into slots. A slot is as large as its largest buffer."""
@@ -25,8 +29,9 @@ def plan_memory(steps: Sequence[CpuStep]) -> list[list[Buffer]]:
             need = typical(buffer.nbytes)
             if (donor := _overwritable(step, buffer)) and last_use[donor] == index:
                 slot, last_use[donor] = slot_of[donor], -1
-            elif free:  # the smallest that is large enough, or else the largest
-                best = min(free, key=lambda size: (size < need, abs(size - need)))
+            elif fitting := [size for size in free if size <= _MOST_SPARE * need or last_use[buffer] <= index + _SOON]:
+                # The smallest that is large enough, or else the largest.
+                best = min(fitting, key=lambda size: (size < need, abs(size - need)))
                 slot = free[best].pop()
                 if not free[best]:
                     del free[best]
