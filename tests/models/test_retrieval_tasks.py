@@ -300,3 +300,9 @@ def test_every_precision_is_close_and_has_the_same_bits_alone(client, serve, tmp
         assert np.linalg.norm(together - exact) < most * np.linalg.norm(exact)
         assert precision in ("int16", "bfloat16") or (together != exact).any()  # which not every CPU has
         np.testing.assert_array_equal(np.concatenate([results(name, [text]) for text in TEXTS]), together)
+
+
+def test_a_published_masked_language_model_as_splade(client, serve):
+    source = "distilbert/distilbert-base-uncased"
+    vectors = client.embed(serve(f"hf://{source}", "embed_sparse"), TEXTS[:-1])
+    assert_same_sparse(vectors, SparseEncoder(source, device="cpu").encode(TEXTS[:-1]))

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import opserve
 from opserve.errors import Invalid
-from tests.support.models import change, word_piece, write_bert, write_files
+from tests.support.models import InProcess, change, word_piece, write_bert, write_files
 
 from .reference import sentences
 
@@ -27,7 +27,7 @@ def write_body(folder, architecture, **more):
     return change(write_files(folder, {"model.safetensors": weights}), "config.json", architectures=[architecture])
 
 
-def write_splade(folder, strategy="max"):
+def write_splade(folder, strategy="max", **more):
     head = {
         "cls.predictions.transform.dense.weight": (0, 32, 32),
         "cls.predictions.transform.LayerNorm.weight": (0, 32),
@@ -38,7 +38,7 @@ def write_splade(folder, strategy="max"):
         "modules.json": [{"path": path, "type": f"sentence_transformers.{kind}"} for path, kind in kinds.items()],
         "1_SpladePooling/config.json": {"pooling_strategy": strategy},
     }
-    return write_files(write_body(folder, "BertForMaskedLM", **head), files)
+    return write_files(write_body(folder, "BertForMaskedLM", **head | more), files)
 
 
 def write_colbert(folder):
@@ -119,6 +119,30 @@ def test_refusals_name_their_cause(client):
         client.rerank("splade", "a", ["a"])
     with pytest.raises(Invalid, match="at most the model's 8"):
         client.embed("colbert", "a", dimensions=9)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "cause"),
+    [
+        (["MLMTransformer", "Pooling"], "fill-mask"),
+        (["Transformer", "SpladePooling"], "feature-extraction"),
+        (["Transformer", "Normalize"], "A Normalize after the Transformer of a SentenceTransformer"),
+        (["MLMTransformer", "SpladePooling", "Normalize"], "sequence of modules"),
+        (["Transformer", "MultiVectorMask", "HierarchicalTokenPooling"], "sequence of modules"),
+    ],
+    ids=str,
+)
+def test_modules_that_would_be_misread_are_refused(tmp_path, kinds, cause):
+    listed = [{"path": "1_Pooling" * (kind == "Pooling"), "type": f"sentence_transformers.{kind}"} for kind in kinds]
+    with pytest.raises(Invalid, match=cause):
+        opserve.from_pretrained(write_files(write_bert(tmp_path), {"modules.json": listed}))
+
+
+def test_splade_never_holds_the_logits_of_the_whole_vocabulary(tmp_path):
+    words = {"bert.embeddings.word_embeddings.weight": (0, 30_000, 32), "cls.predictions.bias": (0, 30_000)}
+    model = InProcess(opserve.from_pretrained(write_splade(tmp_path, **words)))
+    inputs = model.tokens([" ".join(WORDS)] * 8)
+    assert model.bind(inputs).peak_bytes < inputs["input_ids"].size * 30_000 * 4 / 6
 
 
 def as_lists(embedding):

@@ -35,7 +35,13 @@ _TRANSFORMER_CONFIGS = [
 _CONFIGS = {"Transformer": _TRANSFORMER_CONFIGS, "Router": ["router_config.json", "config.json"]}
 _RENAMED = {"MLMTransformer": "Transformer", "Asym": "Router", "IDF": "SparseStaticEmbedding"}
 _MODEL_TYPES = "SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder", "ColBERT"
-_TRANSFORMER_TASKS = "feature-extraction", "sequence-classification", "fill-mask", "text-generation"
+# By the module that follows a Transformer: what that may compute, and the types of model that may have the two.
+_TRANSFORMER_TASKS = {
+    "": ["feature-extraction", "sequence-classification"],
+    "SpladePooling": ["fill-mask"],
+    "LogitScore": ["text-generation"],
+}
+_LIBRARY_CLASSES = {"Pooling": _MODEL_TYPES, "SpladePooling": _MODEL_TYPES, "LogitScore": ["CrossEncoder"]}
 _SEQUENCES = re.compile(
     "(Transformer (Pooling (Dense |LayerNorm |Normalize )*(SparseAutoEncoder )?"
     "|(Dense |Normalize |MultiVectorMask )*|SpladePooling |LogitScore ))?"
@@ -171,12 +177,14 @@ class Modules:
     def _read(self, path: str, directory: str) -> Module:
         """Classes have moved between releases, so only the library's name and the class's own count."""
         kind = path.rpartition(".")[2] if path.startswith(("sentence_transformers.", "pylate.")) else path
+        implied = {"transformer_task": "fill-mask"} if kind == "MLMTransformer" else {}
         kind = _RENAMED.get(kind, kind)
         names = [join(directory, name) for name in _CONFIGS.get(kind, ["config.json"])]
         found = next((name for name in names if name in self._folder), None)
         if not found and kind in ("Pooling", "Dense", "Router", "LogitScore", "SparseAutoEncoder"):
             raise Invalid(f"the model has no {names[0]}, which modules.json calls for")
-        return Module(kind, directory, self._folder.settings(found or names[0]), self._folder)
+        config = self._folder.settings(found or names[0])
+        return Module(kind, directory, Settings(implied | config.data, config.where), self._folder)
 
     def _routed(self, router: Module) -> list[Module]:
         """The modules for documents. Queries must take the same ones, or a table."""
@@ -198,7 +206,11 @@ class Modules:
 
     def _check_transformer(self) -> None:
         config = self.transformer
-        config.choice("transformer_task", _TRANSFORMER_TASKS, "feature-extraction")
+        first = self.after[0].kind if self.after else ""
+        tasks = _TRANSFORMER_TASKS.get(first, ["feature-extraction"])
+        config.choice("transformer_task", tasks, "feature-extraction")
+        if first and self.kind not in (kinds := _LIBRARY_CLASSES.get(first, ["MultiVectorEncoder", "ColBERT"])):
+            raise unsupported(f"A {first} after the Transformer of a {self.kind}", f"It may be in: {', '.join(kinds)}.")
         config.expect(tokenizer_name_or_path=None)
         for options in map(config.section, _LOADER_OPTIONS):
             options.expect(**{key: None for key in options.data if key not in _HOW_IT_RUNS})

@@ -34,7 +34,7 @@ def task_of(modules: Modules, config: Settings) -> Task:
     name = architecture(config)
     if modules.kind == "SparseEncoder" or modules.are_sparse:
         return "embed_sparse"
-    if modules.kind in ("MultiVectorEncoder", "ColBERT") or name == "HF_ColBERT":
+    if modules.kind in ("MultiVectorEncoder", "ColBERT") or (name == "HF_ColBERT" and not modules.pooling):
         return "embed_tokens"
     if modules.kind != "CrossEncoder" and (modules.pooling or not name):
         return "embed"

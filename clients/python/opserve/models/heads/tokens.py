@@ -65,7 +65,6 @@ class TokenEmbedder(Head):
             text,
             prompts=text.prompts | marked,
             default_prompt_name=text.default_prompt_name or "document",
-            normalizes=True,
             skipped_ids={role: sorted(x for x in skipped if x is not None) for role in _ROLES if role in skipping},
             averages_matches=modules.config.get("similarity_fn_name", "") == "meanmaxsim",
         )
