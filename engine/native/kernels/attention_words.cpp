@@ -69,8 +69,6 @@ INLINE void each_tile(i64 rows, i64 columns, i64 work_of_row, PrefetchQueue& pre
     if (columns <= (Vectors - 1) * kFloats)
       return each_tile<Vnni, Vectors - 1>(rows, columns, work_of_row, prefetches, tile);
   }
-  // Without VNNI the products need registers too.
-  constexpr int kTallest = lesser(8, (Vnni || kRegisters == 16 ? 6 : 5) * kPanelVectors / Vectors);
   i64 row = 0;
   auto take = [&]<int Rows>() INLINED {
     for (; row + Rows <= rows; row += Rows) {
@@ -78,7 +76,14 @@ INLINE void each_tile(i64 rows, i64 columns, i64 work_of_row, PrefetchQueue& pre
       tile.template operator()<Rows, Vectors>(row);
     }
   };
-  take.template operator()<kTallest>(), take.template operator()<4>(), take.template operator()<1>();
+#ifdef OPSERVE_SANITIZE
+  take.template operator()<2>();  // taller tiles would take minutes to compile, and change no result
+#else
+  // Without VNNI the products need registers too.
+  constexpr int kTallest = lesser(8, (Vnni || kRegisters == 16 ? 6 : 5) * kPanelVectors / Vectors);
+  take.template operator()<kTallest>(), take.template operator()<4>();
+#endif
+  take.template operator()<1>();
 }
 
 }  // namespace
