@@ -1,6 +1,7 @@
 """A folder's tokenizer, as one tokenizer.json that holds all that decides a text's tokens."""
 
 import json
+import re
 from collections.abc import Iterator
 from posixpath import join
 from typing import Any, get_args
@@ -41,6 +42,9 @@ QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+# The usual template would drop the calls of earlier turns.
+_IF_TOOLS = "{% if tools or messages | selectattr('tool_calls') | list %}{% set tools = tools or [] %}\n"
 
 
 class TokenizerFiles:
@@ -89,14 +93,23 @@ class TokenizerFiles:
         return self.config.size("model_max_length" if "model_max_length" in self.config else "max_len", default)
 
     def chat_template(self) -> str | None:
-        if self._has("chat_template.jinja"):
-            return self._text("chat_template.jinja")
+        """One that chooses between them, where the checkpoint has another template for chats with tools."""
+        usual, for_tools = map(self._template_named, _TEMPLATE_FILES)
+        if usual and for_tools:
+            # Jinja drops the line break that ends a template, and the one that follows a tag.
+            branches = (re.sub(r"(\r\n?|\n)\Z", "", source) + "{{ '' }}" for source in (for_tools, usual))
+            return _IF_TOOLS + "{% else %}\n".join(branches) + "{% endif %}"
+        return usual or for_tools
+
+    def _template_named(self, name: str) -> str | None:
+        if self._has(_TEMPLATE_FILES["default"]):  # which replaces all those of the config
+            return self._text(_TEMPLATE_FILES[name]) if self._has(_TEMPLATE_FILES[name]) else None
         if isinstance(self.config.data.get("chat_template"), dict):
-            return self.config.section("chat_template").optional("default", str)
+            return self.config.section("chat_template").optional(name, str)
         if not isinstance(listed := self.config.data.get("chat_template"), list):
-            return self.config.optional("chat_template", str)
+            return self.config.optional("chat_template", str) if name == "default" else None
         templates = (Settings(item, f'"chat_template" in {self.config.where}') for item in listed)
-        return next((item.required("template", str) for item in templates if item.get("name", "") == "default"), None)
+        return next((item.required("template", str) for item in templates if item.get("name", "") == name), None)
 
     def _built(self) -> Tokenizer:
         if self._kind in _WORD_PIECE and self._has("vocab.txt"):
