@@ -86,6 +86,25 @@ def test_a_form_that_cannot_be_read_refuses_tools_and_nothing_else(sandbox):
     assert marked.chats.style.format is None
 
 
+@pytest.mark.parametrize("markers", ["plain", "added"])
+@pytest.mark.parametrize("calls", ["Hermes", "XML", "Mistral, as a list"])
+def test_a_known_format_is_read_between_tags_of_the_templates_own(sandbox, calls, markers):
+    _, each, between, last = CALLS[calls]
+    around = ("<my:call>[", "]</my:call>") if last else ("", "")
+    library = tokenizer_with(markers)
+    library.add_tokens(["<my:call>", "</my:call>"] * (markers == "added"))
+    source = template((around[0], each.replace("tool_call>", "my:call>"), between, around[1]))
+    model = Speaker(sandbox, source, library=library)
+    reply = model.reply(Chat([USER], tools=TOOLS), model.saying("Well. " + model.turn(CALLING)))
+    assert (reply.text, called(reply)) == ("Well.", [("find", {"q": "cat"}), ("find", {"q": "dog"})])
+
+
+def test_a_template_that_insists_on_reasoning_gets_an_empty_one(sandbox):
+    model = Speaker(sandbox, refusing("m.role == 'assistant' and m.reasoning_content is not string") + template())
+    chat = Chat([*ANSWERED, Message("assistant", "there"), USER], tools=TOOLS)
+    assert model.prompt(chat) == Speaker(sandbox, template()).prompt(chat)
+
+
 def test_a_checkpoints_response_template_comes_first(sandbox):
     def stating(**fields):
         return Speaker(sandbox, CHAT_TEMPLATE, "plain", response_template={"fields": fields})

@@ -67,7 +67,7 @@ class Format:
         return self.opening + ("\n" if self.separator is None else self.separator).join(written) + self.closing
 
 
-_NAMED, _WITH_ARGUMENTS = '{"name": "', '", "arguments": '
+_NAMED, _WITH_ARGUMENTS, _LATE_ID = '{"name": "', '", "arguments": ', f', "id": "{ID}"'
 _WORDS = "true", "false", "null"
 _PYTHONS_WORDS = "True", "False", "None"
 _TAGS = Members("", "\n<parameter=", ">\n", "\n</parameter>", "", "\n</function>", has_bare_names=True)
@@ -108,7 +108,7 @@ FORMATS = (
     MISTRAL,
     replace(MISTRAL, early_id=f"[CALL_ID]{ID}"),
     MISTRAL_LIST,
-    replace(MISTRAL_LIST, late_id=f', "id": "{ID}"'),
+    replace(MISTRAL_LIST, late_id=_LATE_ID),
     PYTHON,
     BARE_JSON,
 )
@@ -125,6 +125,13 @@ FAMILIES = {
 """By the first of these that its template or its tokenizer has, the format of a model whose template writes none."""
 
 
+def between(opening: str, closing: str) -> tuple[Format, ...]:
+    """The formats that some models write between tags of their own. The first is Hermes'."""
+    tags = {HERMES.marker: opening, "</tool_call>": closing}
+    listed = replace(MISTRAL_LIST, marker=opening, opening=f"{opening}[", closing=f"]{closing}")
+    return respelled(HERMES, tags), respelled(XML, tags), listed, replace(listed, late_id=_LATE_ID)
+
+
 @dataclass(frozen=True)
 class Thinking:
     open: str
@@ -139,7 +146,7 @@ THINKINGS = (
 
 
 def respelled(value: T, spellings: dict[str, str]) -> T:
-    """A format or a way of thinking, with other text for the names of its marker tokens."""
+    """A format or a way of thinking, with other text for its markers."""
     names = re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
     changed: T = _mapped(value, lambda text: names.sub(lambda name: spellings[name[0]], text))
     return changed

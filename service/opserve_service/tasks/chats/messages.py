@@ -120,7 +120,7 @@ def _message(message: Message, style: Style, form: Format | None, names: dict[st
     if message.reasoning and style.wants_reasoning_as_part:
         text = [{"type": "text", "text": written["content"]}] * bool(written["content"])
         written["content"] = [{"type": "thinking", "thinking": message.reasoning}, *text]
-    elif message.reasoning:
+    elif message.reasoning or (style.needs_reasoning and message.role == "assistant"):
         written |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], message.reasoning)
     return written
 

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, TypeAlias
 
 from ..grammars.translation.notations import Members
-from .formats import FAMILIES, FORMATS, HERMES, ID, THINKINGS, XML, Format, Thinking
+from .formats import FAMILIES, FORMATS, HERMES, ID, THINKINGS, XML, Format, Thinking, between
 
 Json: TypeAlias = dict[str, Any]
 Render: TypeAlias = Callable[[list[Json], list[Json] | None], str]
@@ -19,7 +19,9 @@ _VALUES = "probe_first", "probe_second"
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "A key."}}, "required": [_KEY]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "probe_about", "parameters": _PARAMETERS}}]
 _QUESTION = {"role": "user", "content": "probe_question"}
+_ANSWER = {"role": "assistant", "content": "probe_answer"}
 _SYSTEMS = [{"role": "system", "content": f"probe_system_{number}"} for number in (1, 2)]
+_TAG_BEFORE_CALL = re.compile(rf'<([\w:|]{{1,32}})>[\s\[]{{0,32}}(<function=|\{{"name": ?"){_NAME}').search
 _AROUND_REASONING = re.compile(r"(<[^<>\s]{1,32}>)\s*probe_reasoning\s*(</[^<>\s]{1,32}>)").search
 
 
@@ -44,6 +46,8 @@ class Style:
     no_content: str | None = ""
     """That of a message which only calls."""
     wants_reasoning_as_part: bool = False
+    needs_reasoning: bool = False
+    """In each of the assistant's messages, if only an empty one."""
 
 
 def find_style(render: Render, source: str, markers: Collection[str], response_template: Json | None) -> Style:
@@ -54,15 +58,21 @@ def find_style(render: Render, source: str, markers: Collection[str], response_t
         return replace(style, needs_list_of_tools=True)
     if start is None:  # it needs something that only a caller knows of
         return Style(None, *_thinking(source, markers, {}, ""))
+
+    def with_reasoning(messages: list[Json], tools: list[Json] | None) -> str:
+        empty = {"reasoning_content": ""}
+        return render([empty | each if each["role"] == "assistant" else each for each in messages], tools)
+
+    if not render(replayed := [*start, _ANSWER, _QUESTION], None) and with_reasoning(replayed, None):
+        return replace(find_style(with_reasoning, source, markers, response_template), needs_reasoning=True)
     fields = response_template.get("fields") if response_template else None
     stated = {name: each for name, each in fields.items() if isinstance(each, dict)} if isinstance(fields, dict) else {}
     style = _with_calls(render, start, source, markers, _stated_format(stated.get("tool_calls", {})))
-    answer = {"role": "assistant", "content": "probe_answer"}
-    reasoned = render([*start, answer | {"reasoning_content": "probe_reasoning"}], None)
+    reasoned = render([*start, _ANSWER | {"reasoning_content": "probe_reasoning"}], None)
     thinking, is_reasoner = _thinking(source, markers, stated, reasoned)
     parts = [{"type": "thinking", "thinking": "probe_reasoning"}, {"type": "text", "text": "probe_answer"}]
-    as_part = render([*start, answer | {"content": parts}, _QUESTION], None) if thinking else ""
-    later = render([_SYSTEMS[0], _QUESTION, answer, _SYSTEMS[1], _QUESTION], None)
+    as_part = render([*start, _ANSWER | {"content": parts}, _QUESTION], None) if thinking else ""
+    later = render([_SYSTEMS[0], _QUESTION, _ANSWER, _SYSTEMS[1], _QUESTION], None)
     return replace(
         style,
         thinking=thinking,
@@ -82,7 +92,9 @@ def _with_calls(
         trial = replace(style, wants_text_arguments=is_text, no_content=no_content)
         if _VALUES[0] not in (written := render(start + _turn(trial, 1, has_results), _TOOLS)):
             continue
-        forms = [stated, *(form for form in FORMATS if form.marker == stated.marker)] if stated else FORMATS
+        tags = _TAG_BEFORE_CALL(written)
+        forms = [*FORMATS, *(between(f"<{tags[1]}>", f"</{tags[1]}>") if tags else ())]
+        forms = [stated, *(form for form in forms if form.marker == stated.marker)] if stated else forms
         if form := next(filter(None, (_fitted(form, written, asking) for form in forms)), None):
             several = _VALUES[1] in render(start + _turn(trial, 2, has_results), _TOOLS)
             trial = replace(trial, format=form, knows_calls=True, writes_calls=True, writes_several_calls=several)
@@ -94,7 +106,7 @@ def _with_calls(
     known = [form for sign, form in FAMILIES.items() if sign in source]
     known += [form for sign, form in FAMILIES.items() if sign in markers]
     _, result = _turn(style, 1, True)
-    answered = render([*start, {"role": "assistant", "content": "probe_answer"}, result], _TOOLS)
+    answered = render([*start, _ANSWER, result], _TOOLS)
     # A template that merely prints any role is of a model that has never seen this one.
     writes_results = "probe_result" in answered and (style.shows_tools or bool(re.search("[\"']tool[\"']", source)))
     form = stated or next(iter(known), None)
@@ -151,8 +163,7 @@ def _stated_format(field: Json) -> Format | None:
     if known := next((form for form in FORMATS if form.marker and form.marker in opening), None):
         return known
     if field.get("content") == "json" and all(re.fullmatch(r"<[!-;=?-~]{1,32}>", text) for text in (opening, closing)):
-        head, tail = HERMES.head.replace(HERMES.marker, opening), HERMES.tail.replace("</tool_call>", closing)
-        return replace(HERMES, marker=opening, head=head, tail=tail)
+        return between(opening, closing)[0]
     return None
 
 
