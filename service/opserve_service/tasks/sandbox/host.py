@@ -20,7 +20,7 @@ def main(program: str, seconds: float, max_bytes: int) -> None:
         except MemoryError:
             reply = json.dumps({"error": f"it needs over {max_bytes:,} bytes of memory"})
         except Exception as error:
-            reply = json.dumps({"error": ascii(str(error)[:500])[1:-1]})
+            reply = json.dumps({"error": str(error)[:500].encode("unicode_escape").decode()})
         print(reply, flush=True)
 
 
