@@ -121,6 +121,16 @@ def test_every_field_of_openais_client_is_applied_ignored_or_refused_by_name(ser
         assert "'custom'" in refusal(served, 422, CHAT, **QUIET | fields)["message"]
 
 
+def test_verbosity_is_shown_to_the_template(served):
+    served.push("terse", text={"chat_template": "{{ verbosity or 'none' }}"})
+    asked = {"model": "terse", "messages": HELLO}
+    bodies = asked | {"verbosity": "low"}, asked | {"chat_template_kwargs": {"verbosity": "low"}}, asked
+    given, as_variable, without = (served.http.post("/v1/tokenize", json=body).json()["data"] for body in bodies)
+    served.http.delete("/v1/graphs/terse").raise_for_status()
+    assert given == as_variable != without
+    assert complete(served, CHAT, **QUIET, verbosity="low")["choices"][0]["finish_reason"] == "tool_calls"
+
+
 def test_what_clients_send_back_reaches_the_template(served):
     def tokens(**message):
         messages = [*HELLO, {"role": "assistant", **message}, *HELLO]

@@ -34,7 +34,6 @@ class ChatCall(GenerationCall, ChatFields):
         "modalities": (["text"],),
         "audio": (),
         "moderation": (),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
 

@@ -9,6 +9,8 @@ from ..parts import at_most, by_type, json_text, or_text, text_of
 from .bodies import Lenient, Open
 
 TemplateVariables = Annotated[dict[str, bool | int | float | str | None], Field(max_length=64)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 
 
 class TextPart(Open):
@@ -112,7 +114,7 @@ class Mode(Open):
     type: Literal["none", "auto", "required"]
 
 
-def _as_choice(value: object) -> object:
+def as_choice(value: object) -> object:
     return {"type": value} if isinstance(value, str) else value
 
 
@@ -120,7 +122,7 @@ ToolChoice = Annotated[
     Mode | FunctionTool | AllowedChoice,
     by_type(Mode, FunctionTool, AllowedChoice),
     BeforeValidator(
-        _as_choice, json_schema_input_type=Literal["none", "auto", "required"] | FunctionTool | AllowedChoice
+        as_choice, json_schema_input_type=Literal["none", "auto", "required"] | FunctionTool | AllowedChoice
     ),
 ]
 Messages = Annotated[
@@ -137,8 +139,10 @@ class ChatFields(Lenient):
     tool_choice: ToolChoice = Mode(type="auto")
     """A named function is called exactly once."""
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     """`none` turns reasoning off. Any other turns it on, and is shown to the template."""
+    verbosity: Verbosity | None = None
+    """It is shown to the template."""
     chat_template_kwargs: TemplateVariables = {}  # noqa: RUF012
     """Further variables for the chat template, such as Qwen3's `enable_thinking`."""
     continue_final_message: bool = False
@@ -155,7 +159,7 @@ class ChatFields(Lenient):
             mode = choice.type
         return Chat(
             [message.as_message() for message in messages],
-            self.chat_template_kwargs,
+            self.model_dump(include={"verbosity"}, exclude_none=True) | self.chat_template_kwargs,
             [Tool(tool.function.name, tool.function.description, tool.function.parameters) for tool in self.tools],
             tool_choice=mode,
             allowed_tools=None if allowed is None else [tool.function.name for tool in allowed],

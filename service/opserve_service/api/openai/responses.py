@@ -15,7 +15,7 @@ from ...tasks.generate import MAX_TOOLS, Chat, Message, Tool
 from ..blocks import Json, answer
 from ..parts import Callers, at_most, by_type
 from .bodies import Lenient, Open, read_body
-from .chat_calls import Mode, TemplateVariables
+from .chat_calls import Effort, Mode, TemplateVariables, Verbosity, as_choice
 from .errors import error_form
 from .generation_calls import JsonSchema, SampledCall, TokenLimit, TopCount
 from .models import find_text_model
@@ -75,7 +75,7 @@ class SchemaFormat(JsonSchema):
 
 class TextOptions(Lenient):
     format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] = PlainFormat(type="text")
-    verbosity: Literal["low", "medium", "high"] | None = None
+    verbosity: Verbosity | None = None
     """It is shown to the chat template."""
 
     @property
@@ -90,7 +90,7 @@ class ReasoningOptions(Lenient):
 
     ignored: ClassVar = {"summary", "generate_summary"}
 
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     """`none` turns reasoning off."""
     context: Literal["auto", "current_turn"] = "auto"
     """With `auto`, the model's template chooses which earlier reasoning the model sees."""
@@ -108,7 +108,7 @@ _ToolChoice = Annotated[
     Mode | NamedFunction | AllowedFunctions,
     by_type(Mode, NamedFunction, AllowedFunctions),
     BeforeValidator(
-        lambda value: {"type": value} if isinstance(value, str) else value,
+        as_choice,
         json_schema_input_type=Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions,
     ),
 ]
