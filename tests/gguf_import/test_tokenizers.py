@@ -6,9 +6,11 @@ import random
 
 import pytest
 from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer, decoders
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 import opserve
+from opserve.models.gguf.file import Metadata
+from opserve.models.gguf.tokenizer import read_tokenizer
 from tests.support.gguf_files import vocabulary_of
 from tests.support.models import byte_pairs, marked_byte_pairs, word_piece, write_bert
 
@@ -56,6 +58,8 @@ def test_so_is_a_word_piece(write, tmp_path, keys):
         ("smollm", ["I", "'", "M", " camelCase", " ", *"12345", " (", "x", ")", "\n\n"]),
         ("llama-bpe", ["I", "'M", " camelCase", " ", "123", "45", " (", "x", ")\n\n"]),
         ("qwen2", ["I", "'M", " camelCase", " ", *"12345", " (", "x", ")\n\n"]),
+        ("qwen35", ["I", "'M", " हिन्दी", " ", *"12345", " (", "x", ")\n\n"]),
+        ("gpt-4o", ["I'M", " camel", "Case", " ", "123", "45", " (", "x", ")\n\n"]),
         ("tekken", ["I", "'M", " camel", "Case", " ", *"12345", " (", "x", ")\n\n"]),
         ("deepseek-coder", ["I", "'", "M", " camelCase", " ", *"12345", " (", "x", ")", "\n", "\n"]),
     ],
@@ -85,6 +89,25 @@ def test_what_goes_around_a_sentencepiece_text(read, keys, tokens):
     tokenizer = read(marked_byte_pairs(), **keys)
     assert tokenizer.encode("a</s>a").tokens == tokens
     assert tokenizer.decode(tokenizer.encode("a cat").ids) == "a cat"
+
+
+def test_gemma_4_lists_its_merges_and_hides_that_its_tool_tokens_are_special(read):
+    original = marked_byte_pairs()
+    original.normalizer, original.pre_tokenizer = normalizers.Replace(" ", "▁"), None
+    original.add_tokens([AddedToken(token, normalized=False) for token in ("<|tool_call>", "<think>")])
+    merges = list(map(" ".join, json.loads(original.to_str())["model"]["merges"]))
+    tokenizer = read(
+        original, model="gemma4", merges=merges, unknown_token_id=0, bos_token_id=1, add_space_prefix=False
+    )
+    for text in TEXTS:
+        assert tokenizer.encode(text).ids == [1, *original.encode(text, add_special_tokens=False).ids]
+    assert tokenizer.decode(tokenizer.encode(" a<|tool_call> cat<think>").ids) == " a cat<think>"
+
+
+@pytest.mark.parametrize(("architecture", "after"), [("phi3", ["▁a"]), ("llama", ["▁", "\n", "a"])])
+def test_phi_3s_special_tokens_take_in_the_spaces_after_them(architecture, after):
+    metadata = Metadata(vocabulary_of(json.loads(marked_byte_pairs().to_str())), "tokenizer.ggml.")
+    assert read_tokenizer(metadata, architecture)[0].encode("</s>\na").tokens[2:] == after
 
 
 def by_scores(text, scores):

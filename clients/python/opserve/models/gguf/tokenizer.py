@@ -107,20 +107,21 @@ def _listed_merges(settings: Metadata) -> list[tuple[str, str]]:
     return [merge.partition(" ")[::2] for merge in settings.listed("merges", str)]
 
 
+def _pieces(vocabulary: Vocabulary, merges: list[tuple[str, str]]) -> Tokenizer:
+    unknown = _token(vocabulary, "unk")[0]
+    return Tokenizer(models.BPE(_ids(vocabulary.tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+
+
 def _marked_pairs(settings: Metadata, vocabulary: Vocabulary, architecture: str) -> Tokenizer:
     """SentencePiece's pieces, with a list of merges in the place of scores."""
-    tokenizer = Tokenizer(models.BPE(_ids(vocabulary.tokens), _listed_merges(settings), byte_fallback=True))
+    tokenizer = _pieces(vocabulary, _listed_merges(settings))
     tokenizer.normalizer, tokenizer.decoder = normalizers.Replace(" ", MARK), unmarking(False)
     _add_ends(tokenizer, settings, vocabulary, True)
     return tokenizer
 
 
 def _sentencepiece(settings: Metadata, vocabulary: Vocabulary, architecture: str) -> Tokenizer:
-    unknown = _token(vocabulary, "unk")[0]
-    pieces = models.BPE(
-        _ids(vocabulary.tokens), _merges(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True
-    )
-    tokenizer, key = Tokenizer(pieces), "metaspace.prepend_scheme"
+    tokenizer, key = _pieces(vocabulary, _merges(vocabulary)), "metaspace.prepend_scheme"
     scheme = settings.choice(key, ["always", "first", "never"], "always")
     is_marked = settings.get("add_space_prefix", True) and scheme != "never"
     if is_marked and key in settings:
@@ -192,6 +193,6 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 _KINDS: dict[str, tuple[Callable[[Metadata, Vocabulary, str], Tokenizer], dict[str, int]]] = {
     "gpt2": (_byte_pairs, {}),
     "llama": (_sentencepiece, {"unk": 0, "bos": 1, "eos": 2}),
-    "gemma4": (_marked_pairs, {}),
+    "gemma4": (_marked_pairs, {"unk": 3}),
     "bert": (_word_piece, {}),
 }
