@@ -123,6 +123,18 @@ def test_in_bfloat16_too_a_query_has_the_same_bits_alone(make_engine):
             assert_same_bits(part, whole[:, :, start:stop])
 
 
+def random_masking(rng, queries, keys):
+    """Some inputs and some attributes, for a batch of 2 with 2 heads."""
+    masks = {
+        "mask": rng.random((queries, keys)) < 0.8,
+        "key_mask": np.arange(keys) >= rng.integers(keys, size=(2, 1)),
+        "key_lengths": rng.integers(keys + 1, size=2),
+        "bias": rng.standard_normal((2, queries, keys), np.float32),
+    }
+    options = {"causal": True, "window": rng.integers(-1, 99, 2).tolist(), "align": "bottom_right", "softcap": 5}
+    return ({name: x for name, x in some.items() if rng.random() < 0.3} for some in (masks, options))
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_random_sizes_and_options_agree_with_the_reference(engine, target, seed):
     """The sizes fall on both sides of those of vectors, tiles, strips, blocks and tasks."""
@@ -131,14 +143,7 @@ def test_random_sizes_and_options_agree_with_the_reference(engine, target, seed)
         queries, keys = (int(rng.integers(1, rng.choice([6, 40, 110, 300]))) for _ in range(2))
         depth, width = rng.choice([1, 7, 16, 32, 33, 64, 80], 2).tolist()
         shapes = {"q": (2, 2, queries, depth), "k": (2, 1, keys, depth), "v": (2, 1, keys, width)}
-        masks = {
-            "mask": rng.random((queries, keys)) < 0.8,
-            "key_mask": np.arange(keys) >= rng.integers(keys, size=(2, 1)),
-            "key_lengths": rng.integers(keys + 1, size=2),
-            "bias": rng.standard_normal((2, queries, keys), np.float32),
-        }
-        options = {"causal": True, "window": rng.integers(-1, 99, 2).tolist(), "align": "bottom_right", "softcap": 5}
-        inputs, attrs = ({name: x for name, x in some.items() if rng.random() < 0.3} for some in (masks, options))
+        inputs, attrs = random_masking(rng, queries, keys)
         floats = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
         [expected] = references.attention(**{name: x.astype(float) for name, x in floats.items()}, **inputs, **attrs)
         with about((shapes, list(inputs), attrs)):

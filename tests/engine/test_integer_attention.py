@@ -6,6 +6,7 @@ import pytest
 from .checks import about, assert_same_bits
 from .graphs import Builder, normal
 from .table import references
+from .test_attention import random_masking
 from .test_integer_products import WAYS, each_precision, engine_for, steps
 
 # Relative errors: twice that of one product, as attention has two.
@@ -46,14 +47,7 @@ def test_random_sizes_and_options_stay_within_the_precision(engine, precision):
     rng = np.random.default_rng([*engine.isa.encode(), *precision.encode()])
     for _ in range(10):
         queries, keys = (int(rng.integers(2, rng.choice([6, 40, 110, 300]))) for _ in range(2))
-        masks = {
-            "mask": rng.random((queries, keys)) < 0.8,
-            "key_mask": np.arange(keys) >= rng.integers(keys, size=(2, 1)),
-            "key_lengths": rng.integers(keys + 1, size=2),
-            "bias": rng.standard_normal((2, queries, keys), np.float32),
-        }
-        options = {"causal": True, "window": rng.integers(-1, 99, 2).tolist(), "align": "bottom_right", "softcap": 5}
-        inputs, attrs = ({name: x for name, x in some.items() if rng.random() < 0.3} for some in (masks, options))
+        inputs, attrs = random_masking(rng, queries, keys)
         inputs |= random_inputs(queries, keys, *rng.choice([32, 33, 40, 64, 80, 128], 2).tolist())
         with about(({name: x.shape for name, x in inputs.items()}, attrs)):
             assert error_of(engine, precision, inputs, **attrs) < TOLERANCE[precision]
