@@ -10,8 +10,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // Waking a thread takes tens of microseconds, so it spins between the steps of a run. Between runs it soon sleeps, or
-// it would starve the HTTP loop.
-constexpr auto kSpinInRun = 500us, kSpinIdle = 50us;
+// it would starve the HTTP loop. But while runs follow each other closely it lingers, yielding to any other thread.
+constexpr auto kSpinInRun = 500us, kSpinIdle = 15us, kLinger = 400us;
 
 void relax() {
 #if defined(__x86_64__)
@@ -79,15 +79,23 @@ void Threads::serve(int thread) {
 }
 
 void Threads::await_change(unsigned seen) {
-  const auto start = std::chrono::steady_clock::now();
+  thread_local bool lingers = false;
+  auto waited = [start = std::chrono::steady_clock::now()] { return std::chrono::steady_clock::now() - start; };
+  bool was_idle = false;
   while (epoch_ == seen) {
     relax();
-    if (std::chrono::steady_clock::now() - start < (held_ ? kSpinInRun : kSpinIdle)) continue;
+    if (waited() < (held_ ? kSpinInRun : kSpinIdle)) continue;
+    was_idle = true;
+    if (lingers && waited() < kLinger) {
+      std::this_thread::yield();
+      continue;
+    }
     std::unique_lock lock(sleepers_->mutex);
     ++asleep_;
     sleepers_->wake.wait(lock, [&] { return epoch_ != seen; });
     --asleep_;
   }
+  if (was_idle) lingers = waited() < kLinger;
 }
 
 }  // namespace opserve
