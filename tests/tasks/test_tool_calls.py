@@ -228,7 +228,8 @@ def test_a_later_turn_translates_only_the_tools_that_are_new(speaker, monkeypatc
     assert list(map(json.loads, asked)) == [having(new=STRING)]
 
 
-TEXTS = st.text(st.sampled_from("ab \n\t\"'\\<>/[]{},:=|é🙂1"), max_size=8)
+# No string in Gemma's format holds its own quote.
+TEXTS = st.text(st.sampled_from("ab \n\t\"'\\<>/[]{},:=|é🙂1"), max_size=8).filter(lambda text: '<|"|>' not in text)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXTS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
