@@ -92,7 +92,7 @@ def _with_calls(
         trial = replace(style, wants_text_arguments=is_text, no_content=no_content)
         if _VALUES[0] not in (written := render(start + _turn(trial, 1, has_results), _TOOLS)):
             continue
-        tags = _TAG_BEFORE_CALL(written)
+        tags = _TAG_BEFORE_CALL(written.rpartition(_QUESTION["content"])[2])
         forms = [*FORMATS, *(between(f"<{tags[1]}>", f"</{tags[1]}>") if tags else ())]
         forms = [stated, *(form for form in forms if form.marker == stated.marker)] if stated else forms
         if form := next(filter(None, (_fitted(form, written, asking) for form in forms)), None):
