@@ -38,10 +38,26 @@ def test_a_template_that_knows_nothing_of_tools_gets_them_in_hermes_form(sandbox
     system, user, assistant, results = turns(model, Chat([Message("system", "Be brief."), *ANSWERED], tools=TOOLS))
     assert system[1].startswith("Be brief.\n\n") and "Finds it." in system[1] and "<tool_call>" in system[1]
     assert (user, assistant) == (("user", "where"), ("assistant", f"{HERMES_CAT}\n{HERMES_CAT.replace('cat', 'dog')}"))
-    shown = "\n".join(f"<tool_response>\nin {city}\n</tool_response>" for city in ("paris", "rome"))
+    shown = "\n".join(f"The tool find returned:\nin {city}" for city in ("paris", "rome"))
     assert results[0] == "user" and results[1].startswith(shown + "\n\nUsing this, answer")
     assert called(model.reply(Chat([USER], tools=TOOLS), model.saying(HERMES_CAT))) == [("find", {"q": "cat"})]
     assert turns(model, Chat([USER], tools=TOOLS, tool_choice="none")) == [("user", "where")]
+
+
+def test_results_are_between_tags_only_for_a_model_that_knows_of_calls(sandbox):
+    results = turns(Speaker(sandbox, CHAT_TEMPLATE, "added"), Chat(ANSWERED, tools=TOOLS))[-1]
+    assert results == ("user", "\n".join(f"<tool_response>\nin {city}\n</tool_response>" for city in ("paris", "rome")))
+
+
+@pytest.mark.parametrize("number", ["", "call_0"])
+def test_a_result_has_its_own_tools_name_although_ids_repeat(sandbox, number):
+    def turn(*names):
+        results = (Message("tool", name, call_id=number) for name in names)
+        return [USER, Message("assistant", calls=[Call(number, name) for name in names]), *results]
+
+    model = Speaker(sandbox, template().replace("{{ m.content }}", "{{ m.name }}:{{ m.content }}"))
+    shown = [text for role, text in turns(model, Chat(turn("a", "b") + turn("c"))) if role != "assistant"]
+    assert shown == [":where", "a:a", "b:b", ":where", "c:c"]
 
 
 def test_calls_that_the_template_leaves_out_are_written_in_the_familys_form(sandbox):
@@ -94,7 +110,8 @@ def test_a_known_format_is_read_between_tags_of_the_templates_own(sandbox, calls
     library = tokenizer_with(markers)
     library.add_tokens(["<my:call>", "</my:call>"] * (markers == "added"))
     source = template((around[0], each.replace("tool_call>", "my:call>"), between, around[1]))
-    model = Speaker(sandbox, source, library=library)
+    listing = "<listed>{{ (tools or []) | map(attribute='function') | list | tojson }}</listed>"  # it looks like a call
+    model = Speaker(sandbox, listing + source, library=library)
     reply = model.reply(Chat([USER], tools=TOOLS), model.saying("Well. " + model.turn(CALLING)))
     assert (reply.text, called(reply)) == ("Well.", [("find", {"q": "cat"}), ("find", {"q": "dog"})])
 
@@ -168,6 +185,12 @@ def test_a_turn_that_comes_in_parts_is_one_and_a_cut_call_can_be_sent_back(sandb
     parts = [Message("assistant", reasoning="so"), Message("assistant", "ok"), CALLING]
     assert turns(model, Chat([USER, *parts]))[1][1].startswith(f"<think>\nso\n</think>\n\nok{HERMES_CAT}")
     assert '{\\"q\\": \\"ca' in model.turn(Message("assistant", calls=[Call("1", "find", '{"q": "ca')]))
+
+
+def test_arguments_too_deep_to_write_are_refused(sandbox):
+    deep = Call("1", "find", '{"q": ' + "[" * 700 + "]" * 700 + "}")
+    with pytest.raises(Invalid, match="nested too deeply"):
+        Speaker(sandbox, CHAT_TEMPLATE).prompt(Chat([USER, Message("assistant", calls=[deep])]))
 
 
 def test_reasoning_is_sent_back_as_a_part_where_the_template_wants_that(sandbox):

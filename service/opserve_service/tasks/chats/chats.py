@@ -99,7 +99,10 @@ class Chats:
             chat = replace(chat, messages=[*earlier, replace(last, content=f"{last.content}{secret}_")])
         given = _switches(chat.reasoning_effort) | dict(chat.variables)
         given |= {"add_generation_prompt": False} if chat.continues else {}
-        given |= for_template(chat, style, *respelled((style.format, RESULT), disguises))
+        try:
+            given |= for_template(chat, style, *respelled((style.format, RESULT), disguises))
+        except RecursionError:
+            raise Invalid("a call's arguments are nested too deeply to be written", where) from None
         rendering = self._template.render(given, where)
         if chat.continues and f"{secret}_" not in rendering.text:
             raise Invalid("the model's chat template does not show the message that is to be continued", where)

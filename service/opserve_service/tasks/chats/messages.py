@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from operator import itemgetter
 
 from opserve.context import checked
 
@@ -40,12 +41,9 @@ def for_template(chat: Chat, style: Style, form: Format | None, around_result: t
     if not style.writes_several_calls:
         messages = list(_one_call_at_a_time(messages))
     if not style.writes_results:
-        before, after = around_result
-        messages = [
-            replace(each, content=before + each.content + after) if each.role == "tool" else each for each in messages
-        ]
-    names = {call.id: call.name for message in messages for call in message.calls}
-    written = [_message(message, style, form, names) for message in checked(_in_known_roles(messages, style))]
+        around = around_result if style.knows_calls else None
+        messages = [_introduced(each, around) if each.role == "tool" else each for each in messages]
+    written = [_message(message, style, form) for message in checked(_in_known_roles(messages, style))]
     shown = tools if style.shows_tools else []
     return {"messages": written} | ({"tools": shown} if shown or style.needs_list_of_tools else {})
 
@@ -54,6 +52,12 @@ def _as_json(tool: Tool) -> Json:
     parameters = {"type": "object", "properties": {}} if tool.parameters is None else tool.parameters
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _introduced(result: Message, around: tuple[str, str] | None) -> Message:
+    """With no tags for a model that has never seen them, as it would copy them into its answer."""
+    before, after = around or (f"The tool {result.name} returned:\n" if result.name else "A tool returned:\n", "")
+    return replace(result, content=before + result.content + after)
 
 
 def _joined(*messages: Message, gap: str = "\n\n") -> Message:
@@ -65,13 +69,23 @@ def _joined(*messages: Message, gap: str = "\n\n") -> Message:
 
 def _turns(messages: Sequence[Message]) -> Iterator[Message]:
     """Some clients send a turn's reasoning, text and calls apart. Most templates know a result only by its place."""
-    places: dict[str, int] = {}
+    calls: Sequence[Call] = ()
+    unanswered = defaultdict[str, deque[int]](deque)  # their places by id, which a client may repeat or leave out
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
         if role == "assistant" and any(message.calls or message.reasoning for message in run):
             run = [_joined(*run)]
-            places = {call.id: place for place, call in enumerate(run[0].calls)}
-        yield from sorted(run, key=lambda result: places.get(result.call_id, len(places))) if role == "tool" else run
+            calls = run[0].calls
+            unanswered.clear()
+            for place, call in enumerate(calls):
+                unanswered[call.id].append(place)
+        if role == "tool":
+            places = [waiting.popleft() if (waiting := unanswered[each.call_id]) else len(calls) for each in run]
+            run = [
+                replace(result, name=calls[place].name) if place < len(calls) else result
+                for place, result in sorted(zip(places, run, strict=True), key=itemgetter(0))
+            ]
+        yield from run
 
 
 def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
@@ -105,10 +119,10 @@ def _in_known_roles(messages: list[Message], style: Style) -> list[Message]:
     return known
 
 
-def _message(message: Message, style: Style, form: Format | None, names: dict[str, str]) -> Json:
+def _message(message: Message, style: Style, form: Format | None) -> Json:
     written: Json = {"role": message.role, "content": message.content}
-    if name := names.get(message.call_id) or message.name:
-        written["name"] = name
+    if message.name:
+        written["name"] = message.name
     if message.role == "tool":
         written["tool_call_id"] = _shown_id(message.call_id, form)
     calls = [(_shown_id(call.id, form), call.name, _arguments(call)) for call in message.calls]
