@@ -20,6 +20,7 @@ MASKED = [
     if case.op == "attention"
     and any(name in MASKS for name in (*case.operands, *case.attrs))
     and "layout" not in case.attrs
+    and len(case.operands["q"].shape) == 4
     and not isinstance(case.operands.get("bias"), Given)
     and case.operands["q"].shape[0] == case.operands["k"].shape[0] == 2
 ]
