@@ -9,7 +9,7 @@ from opserve_engine import Cancel, Cancelled, Invalid
 from opserve_engine.generation import NOT_KEPT, Chunk, Decoder
 
 from .graphs import Builder, normal
-from .test_decoder import VOCABULARY, WIDTH, decode, dirty_cache, named, text
+from .test_decoder import PROMISED, VOCABULARY, WIDTH, assert_promise_kept, decode, dirty_cache, named, text
 
 TEXTS = [text(150), text(1, 1), text(40, 2)]
 MASK = "attention_mask"
@@ -88,6 +88,15 @@ def test_logits_are_the_plain_graphs_with_the_same_bits_in_any_chunks(engine, de
     for (index, position), logits in [*decode(decoder, TEXTS, 1).items(), *decode(decoder, TEXTS, 2, [3, 29]).items()]:
         np.testing.assert_allclose(logits, plain_logits(default_engine, name)[index][position], atol=3e-5)
         assert index or logits.tobytes() == alone[0, position].tobytes()
+
+
+@pytest.mark.parametrize("precision", PROMISED)
+def test_each_precision_keeps_its_promise_and_its_bits_on_any_threads(make_engine, default_engine, precision):
+    graph = graph_of(*MODELS["hybrid"])
+    one, three = (Decoder(make_engine(threads=count).compile(graph, precision=precision)) for count in (1, 3))
+    alone = list(decode(one, TEXTS[2:], 0, sizes=[1]).values())
+    assert_promise_kept(alone, plain_logits(default_engine, "hybrid")[2], precision)
+    assert three.step(three.cache(9), [Chunk(TEXTS[2], 0, range(9), 40)]).tobytes() == np.stack(alone).tobytes()
 
 
 def test_shared_keys_are_kept_once_and_their_last_readers_compute_only_what_is_sampled(default_engine):
