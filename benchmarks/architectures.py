@@ -35,6 +35,8 @@ COLUMNS = [
 ]
 BANDWIDTH_TARGET, CEILING_TARGET, PEER_TARGET = 0.8, 0.5, 1
 STREAM_TOKENS, CONTEXT = 32, 768
+# The first turn fills it, as use soon does any cache. Until then each recurrent state that is kept takes fresh memory.
+CACHE_BYTES = 160 << 20
 _PROBED_BYTES, _SIDE = 1 << 30, 2048
 
 
@@ -108,6 +110,7 @@ async def _take_turns(
 
 def _measure(model: RandomModel, format: Format, threads: int, turns: int, llama_server: str | None) -> list[str]:
     flags = ["--model", f"model={model.file('BF16' if format.precision else format.name)}", "--max-draft-tokens", "0"]
+    flags += ["--kv-cache-bytes", str(CACHE_BYTES)]
     flags += ["--precision", format.precision] if format.precision else []
     rates, ceilings, passages = defaultdict(list[float]), Ceilings(threads, format), Passages(SMOLLM2_135M.tokenizer)
     with opserve_server(threads, *flags) as ours:
