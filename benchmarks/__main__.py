@@ -152,8 +152,8 @@ def main() -> None:
         rows = generating.from_same_file(figures, files)
         charted[title] = print_table(f"{title}, in tokens a second", names, rows, per_second=True)
     if "architectures" in args.tables:
-        lines = architectures.of_each_model(is_chosen, threads, few_rounds, args.llama_server)
-        print_listing("Architectures on random weights, in tokens a second", architectures.COLUMNS, lines)
+        measured = architectures.of_each_model(is_chosen, threads, few_rounds, args.llama_server)
+        print_listing("Architectures on random weights, in tokens a second", architectures.COLUMNS, measured)
     if "large-model" in args.tables:
         print_listing("A larger model", large_model.COLUMNS, large_model.small_and_large(threads))
     if "8b" in args.tables:
