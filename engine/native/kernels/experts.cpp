@@ -16,7 +16,7 @@ constexpr i64 kMostBandRows = 192, kMostBandBytes = 384 << 10, kMostColumns = 51
 constexpr i64 kColumnUnit = 64;
 // Multiply-adds that are worth a task.
 constexpr i64 kLeastTaskWork = 1 << 17;
-// No plain product asks for more. What it does not touch takes no memory.
+// No plain product asks for more.
 constexpr i64 kPlainScratchBytes = 2 << 20;
 
 // Lets a task call a kernel.
@@ -124,16 +124,10 @@ class ExpertMultiplier {
       : step_(step), context_(context), out_(step[0]), a_(step[2]), b_(step[3]), experts_(step[4]) {}
 
   bool operands_fit() const {
-    if (!has_rows_for(a_, experts_) || !has_rows_for(out_, experts_) || out_.shape[1] != experts_.shape[1])
-      return false;
-    if (step_.parameter_count < 5 || first_ < 0 || total_ < first_ || depth_ < 0 || !b_) return false;
-    if (is_packed_ ? b_.rank < 2 || b_.rank > 4 || !b_.is_dense() : b_.rank != 3 || b_.shape[2] != columns())
-      return false;
-    if (is_packed_ &&
-        (depth_ > 8 * b_.count() || width() < 1 || kColumnUnit % width() || !columns() || count() > b_.count()))
-      return false;
-    if (is_packed_ && b_.shape[0] != (count() * __int128(columns()) + width() - 1) / width()) return false;
-    return step_[1].rank == 1 && step_[1].fits_densely(DType::i64, Groups::words(choices(), count()) + choices() + 1);
+    const bool rows_fit = has_rows_for(a_, experts_) && has_rows_for(out_, experts_);
+    if (!rows_fit || out_.shape[1] != experts_.shape[1] || first_ < 0 || total_ < first_ || depth_ < 0) return false;
+    return weights_fit() && step_[1] &&
+           step_[1].fits_densely(DType::i64, Groups::words(choices(), count()) + choices() + 1);
   }
 
   void run() {
@@ -168,6 +162,14 @@ class ExpertMultiplier {
   Groups groups() const { return {step_[1], experts_, total_, first_, count()}; }
   // Where each band starts among the sorted choices, and then where the last one ends.
   i64* band_starts() const { return groups().order() + choices(); }
+
+  // As far as finding a piece of them goes. The plain product checks the rest.
+  bool weights_fit() const {
+    if (!is_packed_) return b_.rank == 3 && b_.shape[2] == columns();
+    if (b_.rank < 2 || b_.rank > 4 || !b_.is_dense() || depth_ > 8 * b_.count()) return false;
+    if (width() < 1 || kColumnUnit % width() || !columns() || total_ > b_.count()) return false;
+    return b_.shape[0] == (total_ * __int128(columns()) + width() - 1) / width();
+  }
 
   i64 cut_into_bands(i64 most_rows) const {
     const Groups sorted = groups();
