@@ -7,7 +7,7 @@ large product in the same format. Both ceilings drift, so they are measured in e
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any, NamedTuple
@@ -112,7 +112,8 @@ def _measure(model: RandomModel, format: Format, threads: int, turns: int, llama
     flags = ["--model", f"model={model.file('BF16' if format.precision else format.name)}", "--max-draft-tokens", "0"]
     flags += ["--kv-cache-bytes", str(CACHE_BYTES)]
     flags += ["--precision", format.precision] if format.precision else []
-    rates, ceilings, passages = defaultdict(list[float]), Ceilings(threads, format), Passages(SMOLLM2_135M.tokenizer)
+    rates: dict[str, list[float]] = defaultdict(list)
+    ceilings, passages = Ceilings(threads, format), Passages(SMOLLM2_135M.tokenizer)
     with opserve_server(threads, *flags) as ours:
         for settings in llama_cpp.settings_to_try(1) if llama_server else ():
             file = model.file(format.peers_file)
@@ -139,7 +140,7 @@ def _cells(rates: dict[str, list[float]], work: str, for_a_token: float, limit: 
 
 def of_each_model(
     is_chosen: Callable[[str], object], threads: int, turns: int, llama_server: str | None
-) -> Iterator[Sequence[str]]:
+) -> Iterator[list[str]]:
     for model in MODELS:
         for format in FORMATS:
             if is_chosen(name := f"{model.name}, {format.name}"):
