@@ -136,6 +136,11 @@ def test_it_generates_as_the_file_says(write):
     assert (text.chat_template, text.special_tokens) == (CHAT_TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
 
 
+def test_its_template_for_tools_is_read_too(write):
+    source = opserve.from_pretrained(write({"tokenizer.chat_template.tool_use": "for tools"})).text.chat_template
+    assert "for tools" in source and CHAT_TEMPLATE in source
+
+
 def test_a_file_is_known_by_its_first_bytes_too(write, llama):
     assert_same(write(name="sha256-0123"), llama)
 

@@ -39,7 +39,7 @@ _KNOWN = {
 }
 _STARTS = True, False, "gaussian", "eva", "orthogonal"  # the others change the base's weights too
 _VOCABULARIES = "tokenizer.json", "vocab.txt", "vocab.json", "spm.model"
-_OF_A_TOKENIZER = re.compile(r"tokenizer|vocab\.|merges\.|spm\.|added_tokens|special_tokens|chat_template")
+_OF_A_TOKENIZER = re.compile(r"tokenizer|vocab\.|merges\.|spm\.|added_tokens|special_tokens|chat_template|tool_use")
 _LORA = re.compile(r"(?P<layer>.+)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector)(\.weight)?")
 _NOT_OF_THE_TEXT_BODY = re.compile(r"vision|visual|audio|multi_modal|pooler\.|^(lm_head|score|(pre_)?classifier|cls)\.")
 

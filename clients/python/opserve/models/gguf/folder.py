@@ -37,7 +37,10 @@ class GgufFolder(Folder):
             "tokenizer.json": tokenizer.to_str(),
             "tokenizer_config.json": {
                 "tokenizer_class": "PreTrainedTokenizerFast",  # which leaves tokenizer.json as it is
-                "chat_template": metadata.optional("tokenizer.chat_template", str),
+                "chat_template": {
+                    "default": metadata.optional("tokenizer.chat_template", str),
+                    "tool_use": metadata.optional("tokenizer.chat_template.tool_use", str),
+                },
                 **vocabulary.special_tokens(),
             },
             "generation_config.json": {
