@@ -12,9 +12,10 @@ import peft  # noqa: E402
 import sentence_transformers  # noqa: E402
 import transformers  # noqa: E402
 
-from .decoders import save_decoder  # noqa: E402
+from . import decoders  # noqa: E402
 from .references import TEXTS, assert_matches, save_random  # noqa: E402
-from .test_families import assert_same_logits  # noqa: E402
+from .test_families import assert_same_logits, padded_batch  # noqa: E402
+from .test_mixtures import MIXTURES  # noqa: E402
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -69,10 +70,28 @@ def test_language_models(tmp_path, family, saved, options):
     ("name", "head"), [("phi-4-mini", "AutoModelForCausalLM"), ("gemma-3-4b", "AutoModelForImageTextToText")]
 )
 def test_fused_projections_and_a_vision_tower(tmp_path, name, head):
-    save_decoder(tmp_path, name)
+    decoders.save_decoder(tmp_path, name)
     reference = save_adapter(tmp_path, tmp_path, head, {"trust_remote_code": False}, {"safe_serialization": False})
     change(tmp_path, "adapter_config.json", base_model_name_or_path="/gone")  # it is in the same folder
     assert_same_logits(tmp_path, reference, "generate")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3-30b-a3b", {}),  # for which PEFT turns "all-linear" into `target_parameters`
+        ("qwen3-30b-a3b", {"target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj"]}),
+        ("gemma-4-26b-a4b", {"target_parameters": ["down_proj", "gate_up_proj"], "target_modules": ["q_proj"]}),
+    ],
+    ids=str,
+)
+def test_experts_that_are_stored_apart_or_stacked(tmp_path, monkeypatch, name, options):
+    monkeypatch.setattr(decoders, "MODELS", decoders.MODELS | MIXTURES)
+    decoders.save_decoder(base := tmp_path / "base", name)
+    reference = save_adapter(tmp_path / "adapter", base, **options)
+    models = assert_same_logits(tmp_path / "adapter", reference, "generate"), InProcess(opserve.from_pretrained(base))
+    adapted, plain = (sum(step["flops"] for step in x.bind(padded_batch()).explain()["steps"]) for x in models)
+    assert adapted == pytest.approx(plain, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -33,11 +33,12 @@ _KNOWN = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", _BASE, "revision"),
     *("lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"),
     *("r", "rank_pattern", "use_dora", "fan_in_fan_out", "bias", "modules_to_save", "ensure_weight_tying"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("inference_mode", "lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
     *("merge_weights", "unsloth_fixed"),
 }
 _STARTS = True, False, "gaussian", "eva", "orthogonal"  # the others change the base's weights too
+_STACKS = ".gate_up_proj", ".down_proj"  # of experts, in the order that transformers has them
 _VOCABULARIES = "tokenizer.json", "vocab.txt", "vocab.json", "spm.model"
 _OF_A_TOKENIZER = re.compile(r"tokenizer|vocab\.|merges\.|spm\.|added_tokens|special_tokens|chat_template|tool_use")
 _LORA = re.compile(r"(?P<layer>.+)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector)(\.weight)?")
@@ -175,20 +176,43 @@ def _weights(file: FolderCheckpoint, config: Settings) -> dict[str, Weight]:
     for key in sorted(file.names()):
         name, weight = re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save)\.", "", key), file[key]
         if lora := _LORA.fullmatch(name):
-            name = f"{lora['layer']}.weight.{lora['part']}"
-            if lora["part"].endswith("B") and weight.data.ndim == 2 and weight.data.size:
-                scale = _scale(config, lora["layer"], weight.shape[1])
+            layer, part = lora["layer"], lora["part"]
+            parameter = _parameter(config, layer, key.count(".base_layer."))
+            name = f"{parameter or f'{layer}.weight'}.{part}"
+            if parameter and parameter.endswith(_STACKS):
+                weight = _by_expert(weight, name, int(_for_target(config, "rank_pattern", "r", parameter)))
+            if part.endswith("B") and weight.data.ndim > 1 and weight.data.size:
+                alpha, rank = _for_target(config, "alpha_pattern", "lora_alpha", parameter or layer), weight.shape[-1]
+                scale = alpha / (math.sqrt(rank) if config.get("use_rslora", False) else rank)
                 weight = weight._replace(data=weight.data.astype(np.float32) * np.float32(scale))
         if ".original_module." not in name:
             weights[ADAPTER + name] = weight
     return weights
 
 
-def _scale(config: Settings, layer: str, rank: int) -> float:
-    alphas = config.section("alpha_pattern")
+def _parameter(config: Settings, layer: str, depth: int) -> str | None:
+    """The weight that is adapted by name, if any. A layer is wrapped once for each, and the first lies deepest."""
+    targets = tuple(f".{target}" for target in config.items("target_parameters", str))
+    weights = _STACKS if layer.endswith(".experts") else [".weight"]
+    names = [layer + own for own in weights if f".{layer}{own}".endswith(targets)]
+    return names[-1 - depth] if depth < len(names) else None
+
+
+def _by_expert(weight: Weight, name: str, rank: int) -> Weight:
+    """PEFT saves all experts' factors as two matrices: A goes expert by expert, and in B they take turns."""
+    is_a = name.endswith("A")
+    if weight.data.ndim != 2 or not weight.data.size or rank < 1 or weight.shape[0 if is_a else 1] % rank:
+        raise Invalid(f"the adapter's {name} is {list(weight.shape)}, which does not fit experts of rank {rank}")
+    rows, columns = weight.shape
+    stack = weight.data.reshape(-1, rank, columns) if is_a else weight.data.reshape(rows, rank, -1).transpose(2, 0, 1)
+    return weight._replace(data=np.ascontiguousarray(stack), shape=stack.shape)
+
+
+def _for_target(config: Settings, patterns: str, usual: str, target: str) -> float:
+    """A setting, which the first pattern that matches overrides."""
+    listed = config.section(patterns)
     try:
-        pattern = next((key for key in alphas.data if re.fullmatch(rf"(.*\.)?({key})", layer)), None)
+        pattern = next((key for key in listed.data if re.fullmatch(rf"(.*\.)?({key})", target)), None)
     except re.error as error:
-        raise Invalid(f"{alphas.where} has a key that is no regular expression: {error}") from None
-    alpha = config.number("lora_alpha", 8) if pattern is None else alphas.number(pattern)
-    return alpha / (math.sqrt(rank) if config.get("use_rslora", False) else rank)
+        raise Invalid(f"{listed.where} has a key that is no regular expression: {error}") from None
+    return config.number(usual, 8) if pattern is None else listed.number(pattern)

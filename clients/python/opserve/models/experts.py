@@ -33,7 +33,7 @@ def mixture(layers: Layers, x: Value, routing: Routing, activate: Activation, ga
         return g.expert_matmul(rows, _stack(layers, name, routing.experts), routing.chosen, transpose_b=True)
 
     rows = g.unsqueeze(x, axes=[2])
-    if layers.has(gate_up):
+    if layers.has(gate_up) or layers.has(f"{gate_up}.lora_A"):
         gate, up = g.split(product(rows, gate_up), axis=-1, num_outputs=2)
     else:
         gate, up = (product(rows, gate_up.replace("gate_up", part)) for part in ("gate", "up"))
@@ -58,5 +58,7 @@ def _stack(layers: Layers, name: str, count: int) -> Value:
             raise Invalid(f"{name} is {list(shape)}, but its router calls for a stack of {count} matrices")
         return layers.weight(name)
     layer, _, part = name.rpartition(".")
-    names = [f"{layer}.{index}.{part}.weight" for index in range(count)]
-    return layers.graph.reshape(layers.joined(names), [count, *layers.shape(names[0])])
+    parts = ["gate_proj", "up_proj"] if part == "gate_up_proj" else [part]
+    names = [f"{layer}.{index}.{own}.weight" for index in range(count) for own in parts]
+    shape = count, len(parts) * layers.rows(names[0]), *layers.shape(names[0])[1:]
+    return layers.adapted(layers.graph.reshape(layers.joined(names), list(shape)), name, shape)

@@ -54,7 +54,11 @@ class Layers:
     def weight(self, name: str, inputs_first: bool = False) -> Value:
         """A matrix is [outputs, inputs], unless it has its `inputs_first`."""
         weight = self._widened(self._constant(name), name)
-        return self._merged(weight, name, inputs_first) if self._is_adapted(name) else weight
+        return self._merged(weight, name, self.shape(name), inputs_first) if self._is_adapted(name) else weight
+
+    def adapted(self, weight: Value, name: str, shape: tuple[int, ...]) -> Value:
+        """A weight that was put together from stored ones, and that an adapter may know as one by this name."""
+        return self._merged(weight, name, shape) if self._is_adapted(name) else weight
 
     def joined(self, names: Sequence[str]) -> Value:
         """Weights of one shape and format, one below the other. They are widened as one, however many they are."""
@@ -121,13 +125,14 @@ class Layers:
     def _is_adapted(self, name: str) -> bool:
         return self.has(f"{name}.lora_A") or self.has(f"{name}.lora_embedding_A")
 
-    def _merged(self, weight: Value, name: str, inputs_first: bool) -> Value:
-        """With LoRA's product added. DoRA then gives each output's weights a length of its own."""
+    def _merged(self, weight: Value, name: str, shape: tuple[int, ...], inputs_first: bool = False) -> Value:
+        """With LoRA's product added, to a matrix or to each of a stack. DoRA then gives each output a length."""
         g, is_table = self.graph, self.has(f"{name}.lora_embedding_A")
         a, b = (f"{name}.lora_{'embedding_' * is_table}{part}" for part in "AB")
         is_turned, magnitudes = is_table or inputs_first, f"{name}.lora_magnitude_vector"
-        shape, rank = self.shape(name)[:: -1 if is_turned else 1], self.shape(a)[:1]
-        wanted = {a: rank + shape[1:], b: shape[:1] + rank} | ({magnitudes: shape[:1]} if self.has(magnitudes) else {})
+        shape, rank = shape[:: -1 if is_turned else 1], self.shape(a)[-2:-1]
+        wanted = {a: shape[:-2] + rank + shape[-1:], b: shape[:-1] + rank}
+        wanted |= {magnitudes: shape[:1]} if self.has(magnitudes) else {}
         for part, sizes in wanted.items():
             if self.shape(part) != sizes:
                 raise Invalid(f"the adapter's {part} is {list(self.shape(part))}, but its base calls for {list(sizes)}")
