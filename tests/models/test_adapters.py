@@ -115,6 +115,14 @@ def test_a_head_that_was_trained_with_the_adapter(tmp_path, family, head, task_t
     assert_same_logits(tmp_path / "adapter", reference, task)
 
 
+@pytest.mark.parametrize("family", ["gte", "nomic_bert"])
+def test_a_base_whose_layers_have_their_authors_names(tmp_path, family):
+    save_random(tmp_path / "base", family, head := "AutoModelForTokenClassification")
+    reference = save_adapter(tmp_path / "adapter", tmp_path / "base", head)
+    ours = assert_same_logits(tmp_path / "adapter", reference, "tag")
+    assert any("qkv" in name for name in ours.graph.constants)
+
+
 def test_new_tokens_come_with_the_adapters_tokenizer(tmp_path):
     model = save_random(tmp_path / "base", "llama", "AutoModelForCausalLM", tie_word_embeddings=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")

@@ -57,7 +57,7 @@ class Layers:
         return self._merged(weight, name, self.shape(name), inputs_first) if self._is_adapted(name) else weight
 
     def adapted(self, weight: Value, name: str, shape: tuple[int, ...]) -> Value:
-        """A weight that was put together from stored ones, and that an adapter may know as one by this name."""
+        """A weight that was joined or cut from stored ones, and that an adapter may know by this name."""
         return self._merged(weight, name, shape) if self._is_adapted(name) else weight
 
     def joined(self, names: Sequence[str]) -> Value:
@@ -93,10 +93,10 @@ class Layers:
             return self.linear(x, layer)
         return self.biased(x @ self.weight(f"{layer}.weight", inputs_first=True), layer)
 
-    def split_linear(self, x: Value, layer: str, parts: int | Sequence[int]) -> list[Value]:
+    def split_linear(self, x: Value, layer: str, parts: int | Sequence[int], apart: Sequence[str] = ()) -> list[Value]:
         """Several layers whose weights are stored as one: so many equal parts, or parts with these numbers of outputs.
 
-        Each is a product of its own, to fuse with what follows.
+        Each is a product of its own, to fuse with what follows. An adapter may know equal parts by the names `apart`.
         """
         g, name, bias = self.graph, f"{layer}.weight", self.bias(layer)
         split = partial(g.split, num_outputs=parts) if isinstance(parts, int) else partial(g.split, split=list(parts))
@@ -104,6 +104,10 @@ class Layers:
             weights = split(self.weight(name))
         else:  # cut as it is stored, so that blocks stay blocks
             weights = [self._widened(part, name) for part in split(self._constant(name))]
+        for at, own in enumerate(apart):
+            weights[at] = self.adapted(
+                weights[at], f"{own}.weight", (self.rows(name) // len(apart), *self.shape(name)[1:])
+            )
         products = [g.matmul(x, weight, transpose_b=True) for weight in weights]
         return products if bias is None else [a + b for a, b in zip(products, split(bias), strict=True)]
 

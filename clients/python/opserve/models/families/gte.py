@@ -64,13 +64,18 @@ class Gte(Bert, model_types=["gte", "new"]):
     def parts(self, x: Value, block: str, *names: str) -> list[Value]:
         """Projections of one input, which the authors may store as one."""
         joined = self.named(f"{block}.{'_'.join(names)}_proj")
+        apart = [f"{block}.{name}_proj" for name in names]
         if self.has(f"{joined}.weight"):
-            return self.split_linear(x, joined, len(names))
-        return [self.linear(x, self.named(f"{block}.{name}_proj")) for name in names]
+            return self.split_linear(x, joined, len(names), apart)
+        return [self.linear(x, self.named(layer)) for layer in apart]
 
     def named(self, layer: str) -> str:
-        """As this checkpoint has it."""
+        """As this checkpoint has it, or as an adapter does that was trained under transformers' names."""
         theirs = layer
         for ours, own in self.authors_names.items():
             theirs = theirs.replace(ours, own)
+        if self.has(f"{layer}.weight.lora_A"):
+            for part in "weight", "bias":
+                self.tie(f"{layer}.{part}", f"{theirs}.{part}")
+            return layer
         return theirs if self.has(f"{theirs}.weight") else layer
