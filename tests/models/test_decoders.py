@@ -96,6 +96,15 @@ def test_a_published_config_of_gemma_3_leaves_out_what_is_usual(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "key", "usual"), [("smollm3", "rope_theta", 2e6), ("phi-3-mini-4k", "rms_norm_eps", 1e-5)]
+)
+def test_a_null_is_the_familys_own_default(tmp_path, name, key, usual):
+    reference = save_decoder(tmp_path, name, **{key: usual})
+    change(as_published(tmp_path, name), "config.json", **{key: None})
+    assert_same_logits(tmp_path, reference, "generate")
+
+
+@pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
         ("gemma-3-1b", {"attn_logit_softcapping": 50}, '"attn_logit_softcapping": 50'),

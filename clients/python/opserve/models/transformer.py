@@ -62,7 +62,8 @@ class Transformer(Layers, ABC):
     def read_config(cls, config: Settings) -> Settings:
         """The text model's settings, with the defaults. It runs before any weights are downloaded."""
         whole = {key: config.data[key] for key in _OF_THE_WHOLE if key in config}
-        return Settings(cls.defaults | config.data | config.section("text_config").data | whole, config.where)
+        stated = config.data | config.section("text_config").data | whole
+        return Settings(stated | {key: x for key, x in cls.defaults.items() if stated.get(key) is None}, config.where)
 
     @classmethod
     def check_config(cls, config: Settings) -> None:

@@ -42,7 +42,7 @@ class Gemma4(Gemma3, model_types=["gemma4_text", "gemma4", "gemma4_unified_text"
     def read_config(cls, config: Settings) -> Settings:
         if config.required("model_type", str).startswith("gemma4_unified"):  # which has defaults of its own
             own = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144}
-            config = Settings(own | config.data, config.where)
+            config = Settings(own, config.where) | config
         config = super().read_config(config)
         usual = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
         return config if "rope_parameters" in config else config | Settings({"rope_parameters": usual}, config.where)

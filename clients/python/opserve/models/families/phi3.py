@@ -39,7 +39,8 @@ class Phi3(Llama, model_types=["phi3"], gguf=["phi3"]):
 
     @classmethod
     def from_gguf(cls, file: "GgufModel") -> dict[str, Any]:
-        return super().from_gguf(file) | {
+        config, trained = super().from_gguf(file), "original_max_position_embeddings"
+        return config | {
             "sliding_window": file.metadata.size("attention.sliding_window", 0, least=0) or None,
-            "original_max_position_embeddings": None,  # which leaves it to the scaling
+            trained: (config["rope_scaling"] or {}).get(trained),
         }
