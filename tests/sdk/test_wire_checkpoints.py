@@ -41,12 +41,17 @@ def stop_at(count, work, *args):
 def test_decoding_stops_before_most_of_a_body_is_read(media, name):
     body = FORMATS[media](LONG[name])
     stop_at(len(body) // PIECE, wire.decode, body, media)
-    tracemalloc.start()
-    try:
-        stop_at(2, wire.decode, body, media)
-        assert tracemalloc.get_traced_memory()[1] < 32 * PIECE
-    finally:
-        tracemalloc.stop()
+
+    def peak_bytes():
+        tracemalloc.start()
+        try:
+            stop_at(2, wire.decode, body, media)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # msgpack interns keys, so now and then Python's own table of such strings is made anew, which takes megabytes.
+    assert min(peak_bytes(), peak_bytes()) < 32 * PIECE
 
 
 def test_white_space_reaches_the_checkpoint():
