@@ -108,6 +108,7 @@ def attention_rows():
     yield case(op, **sequences | {"queries": Drawn(1, 6, 2)}, **weights, mask=padding[1:2])
     yield case(op, **sequences | {"keys": Drawn(3, 5, 0), "values": Drawn(3, 7, 0)}, **weights)
 
+    yield case("distance_bias", q=Drawn(4, 1, 3, 2), k=Drawn(4, 1, 3, 2), for_q=Drawn(1, 5, 2), for_k=Drawn(1, 5, 2))
     for length, count, depth in [(1, 1, 3), (19, 61, 17), (19, 7, 5), (0, 3, 2), (3, 3, 0), (150, 21, 2)]:
         tables = {name: Drawn(2, count, depth) for name in ("for_q", "for_k")}
         yield case("distance_bias", q=Drawn(2, 2, length, depth), k=Drawn(2, 2, length, depth), **tables)
