@@ -33,5 +33,5 @@ $(ARM)/python:
 $(ARM)/site/.installed: clients/python/pyproject.toml constraints.txt | $(ARM)/python $(BIN)/pip
 	$(INSTALL) --upgrade --target $(ARM)/site --python-version 3.11 --only-binary :all: \
 	  $(patsubst %,--platform manylinux%_aarch64,2014 _2_27 _2_28) \
-	  ./clients/python hypothesis nanobind prometheus-client pydantic pytest pytest-xdist
+	  ./clients/python hypothesis nanobind prometheus-client pydantic-settings pytest pytest-xdist
 	@touch $@

@@ -140,7 +140,8 @@ def test_no_precision_rounds_a_router(default_engine, precision, monkeypatch):
     g, graph = mixture()
     model = default_engine.compile(graph, precision=precision, sample=[g.feeds])
     plan = default_engine.bind(model, g.feeds).explain()
-    assert [step["precision"] for step in plan["steps"] if "matmul" in step["op"]] == ["float32", precision, "float32"]
+    runs_in = precision if precision != "int16" or default_engine._backend.has_int16 else "float32"
+    assert [step["precision"] for step in plan["steps"] if "matmul" in step["op"]] == ["float32", runs_in, "float32"]
 
 
 def test_a_matrix_beside_experts_stays_in_int4_if_it_loses_no_more_for_a_token(default_engine):
