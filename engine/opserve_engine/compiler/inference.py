@@ -8,7 +8,7 @@ from opserve.errors import Invalid
 from ..core.ir import Value
 from ..core.messages import path
 from ..core.origin import Origin
-from ..core.sizes import Atom, Dim, Size, Undecided, assuming
+from ..core.sizes import Atom, Dim, Size, Undecided, assuming, spelled
 from ..core.tensors import Array, Stored, Untyped
 from ..core.validation import validate
 from .data_sizes import DataDependentSize
@@ -48,6 +48,5 @@ class Inference:
             raise Invalid(f"the shape is known only in a call, since {error}") from None
 
     def type_of(self, name: str) -> tuple[str, Sequence[int | str]]:
-        """A size that is not a number is given as its name, or a formula of names."""
         value = self._tracer.value(name)
-        return value.dtype, [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
+        return value.dtype, spelled(value.shape)

@@ -206,6 +206,11 @@ def fixed(dim: Dim) -> int:
     return dim
 
 
+def spelled(shape: Iterable[Dim]) -> list[int | str]:
+    """For callers: a size that is not a number is its name, or a formula of names."""
+    return [dim if isinstance(dim, int) else str(dim) for dim in shape]
+
+
 def show(shape: Iterable[Dim]) -> str:
     return str(list(shape))
 

@@ -19,7 +19,7 @@ from ..compiler.variant import Fetches, Variant
 from ..core.cache import Cache
 from ..core.messages import path, quoted
 from ..core.origin import Origin
-from ..core.sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming
+from ..core.sizes import Atom, Dim, Shape, Size, Sizes, Undecided, assuming, spelled
 from ..core.tensors import Spec, Tensor, dtype_of
 from .blame import excesses, with_excess
 from .call import Binding, Call
@@ -70,8 +70,7 @@ class CompiledGraph:
             tracer = self.compiler.trace(None, self._declared(replaced), self._size_names, DataDependentSize.symbols)
             for name in self.outputs:
                 value = tracer.value(name)
-                shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
-                self.outputs[name] = {"dtype": value.dtype, "shape": shape}
+                self.outputs[name] = {"dtype": value.dtype, "shape": spelled(value.shape)}
             if mask := self.compiler.padding_mask:
                 shape_of_mask = tracer.value(mask).shape
                 by_position = {name for name, value in tracer.values.items() if value.shape[:2] == shape_of_mask}

@@ -20,12 +20,10 @@ from ..http.replies import Reply
 from ..http.request import Request
 from ..tasks import TextModel
 from ..tasks.generate import Arguments, Call, Content, Event, GenerationRequest, Reasoning, Text, Usage, generate
-from .codec import formats
+from .codec import LIGHT_TOKENS, formats
 
 Json = dict[str, Any]
 Block = Content | Reasoning | Call
-
-_LIGHT_TOKENS = 64  # with all their log-probabilities, about a millisecond to write
 
 
 class BlockWriter(ABC):
@@ -103,7 +101,7 @@ async def answer(
         text, media = _encoded(writer.reply), formats(request)[1]
         return Reply([text] if media == wire.JSON else wire.encode(from_json(text), media), media)
 
-    return write() if len(told) <= _LIGHT_TOKENS else await request.context.offload(write)
+    return write() if len(told) <= LIGHT_TOKENS else await request.context.offload(write)
 
 
 async def _generated(

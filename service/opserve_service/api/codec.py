@@ -15,6 +15,7 @@ LIGHT_VALUES = 16 << 10  # under a millisecond to write as JSON
 # Numbers written out as text or lists take about this many times the body's size while they become arrays.
 DECODING_FACTOR = 4
 JSON_BYTES_A_VALUE = 16
+LIGHT_TOKENS = 64  # with all their log-probabilities, about a millisecond to write
 _SHORT_BODY = 1 << 10
 
 

@@ -68,12 +68,21 @@ class Scheduler:
 
     async def plan(self, context: RequestContext, worker: Worker, bind: Binder) -> Call:
         """Looks the plan up or, if there is none, has a thread compile it."""
-        return _look_up(context, worker, bind) or await _compile(context, worker, bind)
+        start = perf_counter()
+        try:
+            if context.is_light:
+                try:
+                    return bind(worker.engine, True)
+                except NotQuick:
+                    pass
+            return await context.offload(bind, worker.engine, False)
+        finally:
+            context.timings.compile += perf_counter() - start
 
     async def run(self, context: RequestContext, bind: Binder, device: str | None, profile: bool = False) -> Result:
         worker = self.worker_for(device)
         context.timings.device = worker.engine.device
-        call = _look_up(context, worker, bind) or await _compile(context, worker, bind)
+        call = await self.plan(context, worker, bind)
         self._accept(worker, call)
         context.reservation.add(call.peak_bytes, call.flops)
         context.timings.batch = 1
@@ -146,7 +155,7 @@ class Scheduler:
     def _run_if_quick(self, context: RequestContext, worker: Worker, call: Call, profile: bool) -> Result | None:
         """Runs it on the event loop, if the hop to a thread and back would be much of its time and nobody minds."""
         start = perf_counter()
-        if (seconds_left := context.arrived + context.timeout - start) <= 0:
+        if (seconds_left := context.seconds_left) <= 0:
             raise context.why_stopped()
         rows = 0 if profile else batching.rows_of(call)
         quick = QUICK_SECONDS if self.budget.requests <= 1 else _QUICK_IF_BATCHABLE if rows else _QUICK_AMONG_OTHERS
@@ -154,7 +163,7 @@ class Scheduler:
         if worker.jobs or worker.engine.device != "cpu" or worker.run_times.best(call) >= quick:
             return None
         try:
-            result = call.run(Cancel(seconds_left if seconds_left < _LONGEST_ON_LOOP else _LONGEST_ON_LOOP), profile)
+            result = call.run(Cancel(min(seconds_left, _LONGEST_ON_LOOP)), profile)
         except Cancelled:
             if seconds_left < _LONGEST_ON_LOOP:
                 raise
@@ -169,21 +178,6 @@ class Scheduler:
                 worker.run_times.forget(call)
         context.timings.runs = ((1, rows),)
         return result
-
-
-def _look_up(context: RequestContext, worker: Worker, bind: Binder) -> Call | None:
-    start = perf_counter()
-    try:
-        return bind(worker.engine, True) if context.is_light else None
-    except NotQuick:
-        return None
-    finally:
-        context.timings.compile += perf_counter() - start
-
-
-async def _compile(context: RequestContext, worker: Worker, bind: Binder) -> Call:
-    with context.timings.preparing():
-        return await context.offload(bind, worker.engine, False)
 
 
 async def _result(context: RequestContext, job: CallJob) -> Result:

@@ -13,13 +13,12 @@ from ...http.replies import Reply
 from ...http.request import Request
 from ...tasks import TextModel, Vocabulary
 from ...tasks.generate import Chat, Event, Text, Usage, collect, generate
-from ..codec import formats
+from ..codec import LIGHT_TOKENS, formats
 from .generation_calls import GenerationCall
 
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come, as JSON has no infinity
-_LIGHT_TOKENS = 64  # with all their log-probabilities, about a millisecond to write
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -84,7 +83,7 @@ async def _whole(
     def write() -> Reply:
         return Reply(wire.encode(head | {"choices": list(map(choice, texts)), "usage": _usage(usage)}, media), media)
 
-    return write() if usage.completion_tokens <= _LIGHT_TOKENS else await request.context.offload(write)
+    return write() if usage.completion_tokens <= LIGHT_TOKENS else await request.context.offload(write)
 
 
 async def _chunks(

@@ -7,20 +7,12 @@ from pydantic import AfterValidator, Field, model_validator
 from ...tasks.generate import MAX_MESSAGES, MAX_PARTS, Call, Message
 from ..parts import at_most, by_type, json_text, or_text, text_of
 from .bodies import Open
+from .chat_calls import RefusalPart
 
 
 class InputText(Open):
     type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
     text: str
-
-
-class InputRefusal(Open):
-    type: Literal["refusal"]
-    refusal: str
-
-    @property
-    def text(self) -> str:
-        return self.refusal
 
 
 class InputJson(Open):
@@ -32,7 +24,7 @@ class InputJson(Open):
         return str(self.data)
 
 
-_Part = Annotated[InputText | InputRefusal | InputJson, by_type(InputText, InputRefusal, InputJson)]
+_Part = Annotated[InputText | RefusalPart | InputJson, by_type(InputText, RefusalPart, InputJson)]
 Parts = Annotated[list[_Part], or_text(_Part, "text", type="input_text")]
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict
 
 from ..schemas import Body
-from .reply_schemas import PromptTokensDetails, TokenLogprob
+from .reply_schemas import CompletionTokensDetails, PromptTokensDetails, TokenLogprob
 
 ItemStatus = Literal["completed", "incomplete"]
 
@@ -14,15 +14,11 @@ class InputTokensDetails(PromptTokensDetails):
     cache_write_tokens: Literal[0]
 
 
-class OutputTokensDetails(Body):
-    reasoning_tokens: int
-
-
 class ResponseUsage(Body):
     input_tokens: int
     input_tokens_details: InputTokensDetails
     output_tokens: int
-    output_tokens_details: OutputTokensDetails
+    output_tokens_details: CompletionTokensDetails
     total_tokens: int
 
 
