@@ -12,6 +12,8 @@ class TranscriptionRequest:
     """Into English."""
     prompt: str = ""
     temperature: float = 0.0
+    timestamps: bool = False
+    """Whether the reply shows times. If not, a recording that fits one window is one segment."""
     words: bool = False
     """Whether each word is to have its times."""
 
