@@ -118,6 +118,6 @@ def test_a_renderer_that_was_killed_or_frozen_is_replaced(monkeypatch, sandbox, 
     [idle] = sandbox._idle
     os.kill(idle._process.pid, sent)
     exchange = idle.exchange
-    monkeypatch.setattr(idle, "exchange", lambda question, seconds: exchange(question, 0.2))
+    monkeypatch.setattr(idle, "exchange", lambda question, file, seconds: exchange(question, file, 0.2))
     assert prompt(sandbox, library, TURNS, "cat " * 99_999) == [0, *as_text("cat " * 99_999), 1]
     assert idle._process.poll() == -signal.SIGKILL

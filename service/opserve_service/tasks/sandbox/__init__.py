@@ -1,4 +1,4 @@
-"""Runs what a model's author or a caller has written, where it can be held to a time and a size whatever it does."""
+"""Runs or reads what a model's author or a caller has written, held to a time and a size whatever it does."""
 
 from .pool import Refused, Sandbox
 
