@@ -151,7 +151,7 @@ class Settings(BaseSettings):
     max_flops: Amount = Limits().flops
     """The most arithmetic of one call."""
     max_seconds: Amount = 600
-    """The longest a call may take, queueing and planning included."""
+    """The longest a call may take, queueing and planning included. A recording has this for each of its minutes."""
     max_requests: Count = 512
     """Requests in flight in each process, past which the next gets 429."""
     memory_budget_bytes: Size = Field(default_factory=lambda: ByteSize(usable_memory() // 2))
@@ -172,6 +172,14 @@ class Settings(BaseSettings):
     """The most characters in all the texts of a request."""
     max_request_tokens: Count = 1 << 22
     """The most tokens that a request's texts may have the model read, in all their windows."""
+    max_images: Count = 256
+    """The most images in a request."""
+    max_image_pixels: Count = 1 << 27
+    """The most pixels of an image, as it comes and once it is resized."""
+    max_audio_hours: Amount = 12
+    """The longest recording to transcribe."""
+    max_audio_bytes: Size = ByteSize(8 * GiB)
+    """The largest upload of a recording, which goes to a temporary file."""
     kv_cache_bytes: Size | None = None
     """Memory for the KV caches of all models and processes. By default, a quarter of --memory-budget-bytes."""
     max_sequences: Count = 256

@@ -1,0 +1,77 @@
+"""A recording's length, from its packets. They are read many times as fast as they are decoded.
+
+A file is cut off if it holds less than it says. One that says nothing, as a browser's WebM, is read as far as it goes.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import av
+
+from .chains import links
+from .samples import as_floats
+from .track import Track, open_track
+
+_PACKETS_A_REPORT = 20_000
+_SLACK_SECONDS = 0.25
+# A program that writes a WAV to a pipe cannot go back to its header, so it puts a size near 2 or 4 GiB there.
+_UNKNOWN_WAV_SIZES = (range(0x7FFF0000, 0x80001000), range(0xFFFF0000, 1 << 32))
+
+
+def measure(file: BinaryIO, max_seconds: float) -> Iterator[dict[str, Any]]:
+    """Reports the length so far, now and then. Nobody asks for more once that is over `max_seconds`."""
+    if _is_cut_wav(file):
+        raise ValueError("it is cut off")
+    before = 0.0
+    for link in links(file):
+        with open_track(link) as track:
+            stated, seconds = _stated_seconds(track), 0.0
+            if stated > max_seconds:
+                yield {"seconds": stated, "is_whole": False}
+            for count, seconds in enumerate(_ends(track), 1):
+                if count % _PACKETS_A_REPORT == 0 or before + seconds > max_seconds:
+                    yield {"seconds": before + seconds, "is_whole": False}
+        if seconds < stated - _SLACK_SECONDS:
+            raise ValueError(f"it is cut off after {seconds:.1f} s of its {stated:.1f} s")
+        before += seconds
+    yield {"seconds": before, "is_whole": True}
+
+
+def _ends(track: Track) -> Iterator[float]:
+    """The time at which each packet ends."""
+    stream, start = track.stream, track.start
+    unit, can_hold_nans = float(stream.time_base or 0), stream.codec_context.name.startswith("pcm_f")
+    end = 0.0
+    for packet in track.container.demux(stream):
+        if start is not None and packet.pts is not None:
+            end = max(end, packet.pts * unit - start) if packet.duration else packet.pts * unit - start
+        end += (packet.duration or 0) * unit
+        if can_hold_nans and not packet.is_corrupt:
+            for frame in packet.decode():
+                as_floats(frame)
+        yield end
+
+
+def _stated_seconds(track: Track) -> float:
+    container, stream = track.container, track.stream
+    if track.is_length_guessed or track.start is None or container.format.name in ("wav", "ogg"):
+        return 0
+    if stream.duration and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    # The file's own length may be that of a video, which can outlast the sound.
+    return (container.duration or 0) / av.time_base - track.start if len(container.streams) == 1 else 0
+
+
+def _is_cut_wav(file: BinaryIO) -> bool:
+    """FFmpeg takes whatever samples there are, without a word."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    head, at = file.read(1 << 16), 12
+    while head.startswith(b"RIFF") and head[8:12] == b"WAVE" and at + 8 <= len(head):
+        name, stated = struct.unpack_from("<4sI", head, at)
+        if name == b"data":  # some writers count the header too
+            return stated > size and not any(stated in unknown for unknown in _UNKNOWN_WAV_SIZES)
+        at += 8 + stated + stated % 2
+    return False
