@@ -28,7 +28,7 @@ class Track(NamedTuple):
     @property
     def start(self) -> float | None:
         """When a player's clock starts. None for a broadcast's format, whose times may jump and so mean nothing."""
-        if self.container.format.flags & int(av.format.Flags.ts_discont.value):
+        if self.container.format.flags & av.format.Flags.ts_discont.value:  # type: ignore[operator]
             return None
         return (self.container.start_time or 0) / av.time_base
 
