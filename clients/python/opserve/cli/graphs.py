@@ -199,7 +199,10 @@ def graphs(as_json: AsJson = False, url: Url = None, api_key: ApiKey = None) -> 
 
 def _text_facts(text: Mapping[str, Any]) -> list[str]:
     origin = [f"from hf://{text['hub_id']}"] if text["hub_id"] else []
-    return [text["task"], f"up to {text['max_tokens']:,} tokens", *origin]
+    inputs = text.get("modalities") or ["text"]
+    takes = [f"takes {' and '.join(inputs)}"] if inputs != ["text"] else []
+    has_limit = "text" in inputs and text["task"] != "transcribe"
+    return [text["task"], *takes, *[f"up to {text['max_tokens']:,} tokens"] * has_limit, *origin]
 
 
 def _draft_facts(draft: Mapping[str, Any]) -> list[str]:
