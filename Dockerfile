@@ -20,7 +20,7 @@ COPY --from=compiler /dist/ /
 
 FROM installer AS cpu-packages
 COPY --from=wheel / /dist/
-RUN pip --python /opt/opserve/bin/python install /dist/*.whl
+RUN pip --python /opt/opserve/bin/python install "$(echo /dist/*.whl)[audio]"
 
 FROM cpu-packages AS cuda-packages
 RUN pip --python /opt/opserve/bin/python install "$(echo /dist/*.whl)[cuda]"

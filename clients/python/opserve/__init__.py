@@ -7,6 +7,7 @@ from ._generation import Completion, ToolCall
 from ._graph import Graph, Value
 from ._remote_graph import RemoteGraph
 from ._result import Result
+from ._speech import Transcript
 from .errors import (
     Busy,
     Deadline,
@@ -51,6 +52,7 @@ __all__ = [
     "TextConfig",
     "TooLarge",
     "ToolCall",
+    "Transcript",
     "Unauthorized",
     "Unavailable",
     "Unreachable",

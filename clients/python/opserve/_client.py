@@ -15,6 +15,7 @@ from ._op_calls import OpCall
 from ._remote_graph import RemoteGraph
 from ._remote_ops import RemoteOps
 from ._result import Result, owned
+from ._speech import Transcribing
 from ._transport import ApiRequest, Awaiting, Blocking, D, Endpoint, Flow, path, remote
 from .wire import Array
 
@@ -29,7 +30,7 @@ def _target(graph: AnyGraph) -> _calls.Target:
     return _calls.Registered(graph) if isinstance(graph, str) else graph
 
 
-class _Base(Encoding[D], Generating[D]):
+class _Base(Encoding[D], Generating[D], Transcribing[D]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self._driver.endpoint.url.copy_with(userinfo=b''))!r})"
 

@@ -40,7 +40,7 @@ class ApiRequest:
     document: Any = None
     timeout_ms: float | None = None  # Replaces the client's timeout, and goes to the server in the document.
     patient: bool = False  # No timeout at all.
-    upload: tuple[str, wire.Buffer] | None = None  # A media type and a body, in place of a document.
+    upload: tuple[str, int, Iterable[wire.Buffer]] | None = None  # A body's media type, size and pieces, for each try.
     on_sent: Callable[[int], Any] | None = None  # Told how much of the body the current attempt has sent.
     download: Callable[[int], Callable[[bytes], None]] | None = None  # From a good reply's size to its writer.
     streams: bool = False  # A good reply's body is left on its connection, as `Reply.body`.
@@ -69,18 +69,19 @@ class Attempt(httpx.SyncByteStream, httpx.AsyncByteStream):
     def __init__(self, request: ApiRequest, deadline: float) -> None:
         self.request = request
         self._deadline = deadline
-        self._chunks: list[wire.Buffer] = []
+        self._chunks: Iterable[wire.Buffer] = ()
+        size = 0
         self.headers: dict[str, str] = {}
         if request.upload:
-            self.headers["content-type"], body = request.upload
-            self._chunks = [body]
+            self.headers["content-type"], size, self._chunks = request.upload
         elif (document := request.document) is not None:
             if request.timeout_ms is not None:
                 document = document | {"timeout_ms": max(1, math.ceil((self.seconds_left() - GRACE) * 1000))}
             self.headers["content-type"] = wire.MSGPACK
-            self._chunks += wire.encode(document, wire.MSGPACK)
+            self._chunks = wire.encode(document, wire.MSGPACK)
+            size = sum(map(len, self._chunks))
         if request.method in ("POST", "PUT"):
-            self.headers["content-length"] = str(sum(map(len, self._chunks)))
+            self.headers["content-length"] = str(size)
 
     def seconds_left(self) -> float:
         left = self._deadline - time.monotonic()

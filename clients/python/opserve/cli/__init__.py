@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 
 from .. import __version__
 from ..errors import OpserveError
-from . import chat, explain, graphs, ops, store
+from . import chat, explain, graphs, ops, store, transcribe
 from .terminal import fail, say
 
 __all__ = ["app", "main"]
@@ -41,6 +41,7 @@ app = typer.Typer(
 for command in (
     graphs.push,
     chat.chat,
+    transcribe.transcribe,
     graphs.run,
     explain.explain,
     graphs.graphs,

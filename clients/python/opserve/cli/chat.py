@@ -12,10 +12,7 @@ import typer
 from .._client import Client
 from .._generation import ChatOptions, ToolCall
 from ..errors import Invalid, TooLarge
-from .terminal import ApiKey, Url, connect, say
-
-# A model's words must not steer the terminal.
-_NO_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
+from .terminal import NO_CONTROLS, ApiKey, Url, connect, say
 
 
 def chat(
@@ -105,12 +102,12 @@ def _answer(
         for piece in pieces:
             if piece.reasoning:
                 is_reasoning = True
-                typer.secho(piece.reasoning.translate(_NO_CONTROLS), nl=False, err=True, dim=True)
+                typer.secho(piece.reasoning.translate(NO_CONTROLS), nl=False, err=True, dim=True)
             if is_reasoning and (piece.text or piece.finish_reason):
                 is_reasoning = False
                 typer.echo("\n", err=True)
             text, message, calls = text + piece.text, piece.message, list(piece.tool_calls)
-            typer.echo(piece.text.translate(_NO_CONTROLS), nl=False)
+            typer.echo(piece.text.translate(NO_CONTROLS), nl=False)
     shown = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in calls]
-    typer.echo("\n".join([""] * bool(text) + shown).translate(_NO_CONTROLS))
+    typer.echo("\n".join([""] * bool(text) + shown).translate(NO_CONTROLS))
     return message or {"role": "assistant", "content": text}, calls

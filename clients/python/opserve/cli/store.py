@@ -83,7 +83,7 @@ def import_(file: Backup, url: Url = None, api_key: ApiKey = None) -> None:
     with file.open("rb") as backup, transfer_bar(None) as bar:
         mapped = memoryview(mmap.mmap(backup.fileno(), 0, access=mmap.ACCESS_READ))
         task = bar.add_task("Importing", total=len(mapped))
-        upload = "application/x-tar", mapped
+        upload = "application/x-tar", len(mapped), [mapped]
         outcome = _call(url, api_key, "POST", "import", upload=upload, on_sent=lambda n: bar.update(task, completed=n))
     _report(f"Added {outcome['tensors']} tensors and {outcome['versions']} graph versions", outcome)
 

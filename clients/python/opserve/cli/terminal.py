@@ -20,6 +20,9 @@ Version = Annotated[int | None, typer.Option(help="A version other than the curr
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's answer as JSON.")]
 
+# A model's words must not steer the terminal.
+NO_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
+
 
 def connect(url: str | None, api_key: str | None, **options: Any) -> Client:
     """With few retries: a person is waiting, and would rather hear that the server is down."""
