@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 # Only errors are shown.
 INSTALL := $(BIN)/pip install --quiet --quiet --disable-pip-version-check --constraint constraints.txt
-PROJECT := $(if $(WHEEL),$(WHEEL),--config-settings build-dir=build --editable .)
+PROJECT := $(if $(WHEEL),"$(WHEEL)[audio]",--config-settings build-dir=build --editable ".[audio]")
 
 # The tests start many servers, and each would otherwise compile all of its Python again.
 unexport PYTHONDONTWRITEBYTECODE
