@@ -1,7 +1,7 @@
-"""What a server needs, beside a model's graph, to serve it text."""
+"""What a server needs, beside a model's graph, to serve it text or images."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from .errors import Invalid
@@ -10,12 +10,25 @@ Task: TypeAlias = Literal["embed", "embed_sparse", "embed_tokens", "rerank", "cl
 Scores: TypeAlias = Literal["softmax", "sigmoid", "raw"]
 Joins: TypeAlias = Literal["mean", "max", "sum"]
 Side: TypeAlias = Literal["left", "right"]
+Filter: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]  # in Pillow's order
 TASKS: tuple[Task, ...] = get_args(Task)
 
 # In `attention_mask`: a token that is attended to, but left out of the embedding's pool.
 NOT_POOLED = 2
 # And a token that gets a vector, but that no token attends to.
 NOT_ATTENDED = 3
+
+PIXELS = "pixels"  # the input of a model that takes images: uint8 [batch, height, width, 3], in RGB
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    """How an image is resized, if at all, and then cropped."""
+
+    crop: list[int]  # a height and a width, taken from the middle. A smaller image gets a black border
+    patches: int  # which count as its tokens
+    size: list[int] = field(default_factory=list)  # a height and a width, or the length of the shorter side
+    filter: Filter = "bilinear"
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,7 @@ class TextConfig:
 
     task: Task
     # The text of a tokenizer.json that neither truncates nor pads. Any lower-casing is part of it.
+    # It is empty if the model takes only images.
     tokenizer: str = field(repr=False)
     max_tokens: int  # special tokens included; for `generate`, the context's length
     truncation_side: Side = "right"
@@ -40,6 +54,13 @@ class TextConfig:
     pools_prompt: bool = True  # if not, a prompt's tokens are given as NOT_POOLED
     normalizes: bool = False
     max_query_tokens: int | None = None  # if that is not `max_tokens`
+
+    # embed and classify
+    image: ImageConfig | None = None
+    # If it embeds both texts and images: from the cosine of two vectors to the logit that `scores` reads.
+    logit_scale: float = 1
+    logit_bias: float = 0
+    fills_up: bool = False  # each text to `max_tokens`, with the filler below
 
     # embed_sparse. A graph with the output `query_weights` gives a query just its own tokens, with those weights.
     joins: Joins = "mean"  # the vectors of a long text's windows
@@ -70,12 +91,24 @@ class TextConfig:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         """Checks the names of the fields. A server checks their values."""
-        known = [item.name for item in fields(cls)]
-        if unknown := [key for key in data if key not in known]:
-            raise Invalid(f"text has no field {unknown[0]!r}. It has {', '.join(known)}.", "text")
-        if missing := [key for key in ("task", "tokenizer", "max_tokens") if key not in data]:
-            raise Invalid(f'text needs the field "{missing[0]}"', "text")
-        return cls(**data)
+        _check_names(cls, data, "text")
+        if not isinstance(image := data.get("image"), Mapping):
+            return cls(**data)
+        _check_names(ImageConfig, image, "text.image")
+        return replace(cls(**data), image=ImageConfig(**image))
+
+    @property
+    def image_output(self) -> str:
+        """The name of the graph's output that serves an image."""
+        return "image_embedding" if self.tokenizer else output_of(self.task)
+
+
+def _check_names(kind: type[Any], data: Mapping[str, Any], where: str) -> None:
+    known = [item.name for item in fields(kind)]
+    if unknown := [key for key in data if key not in known]:
+        raise Invalid(f"{where} has no field {unknown[0]!r}. It has {', '.join(known)}.", where)
+    if missing := [x.name for x in fields(kind) if x.default is x.default_factory is MISSING and x.name not in data]:
+        raise Invalid(f'{where} needs the field "{missing[0]}"', where)
 
 
 def output_of(task: Task) -> str:

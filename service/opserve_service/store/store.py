@@ -190,7 +190,7 @@ class Store:
     ) -> Summary:
         """Takes a graph in its stored form. Nothing is kept of one that does not compile, or that `changes` refuses."""
         if "text" in graph:
-            options = text.with_text_defaults(options)
+            options = text.with_text_defaults(options, graph["text"])
 
         def put() -> Summary:
             with self.folder.staging() as staging:

@@ -11,6 +11,7 @@ from opserve_engine import Schema, validate
 from .model import Options
 
 _SUMMARY = "task", "max_tokens", "hub_id", "revision"
+_NO_TOKENIZER = {"ref": wire.ref_of(np.empty(0, np.uint8))}
 
 
 class _Field(Schema):
@@ -31,11 +32,14 @@ def to_sent(stored: dict[str, Any], tokenizer: wire.Array) -> dict[str, Any]:
 
 
 def summary(stored: dict[str, Any]) -> dict[str, Any]:
-    return {key: stored.get(key) for key in _SUMMARY}
+    modalities = ["image"] if stored["tokenizer"] == _NO_TOKENIZER else ["text", "image"]
+    return {key: stored.get(key) for key in _SUMMARY} | ({"modalities": modalities} if "image" in stored else {})
 
 
-def with_text_defaults(options: Options) -> Options:
-    """A text model is always batched, and skips its padding."""
+def with_text_defaults(options: Options, stored: dict[str, Any] | None = None) -> Options:
+    """A text model is always batched, and skips its padding if its rows can differ in length."""
+    if stored and (stored["tokenizer"] == _NO_TOKENIZER or stored.get("fills_up")):
+        return options.model_copy(update={"batch": True})
     return options.model_copy(update={"batch": True, "padding_mask": options.padding_mask or "attention_mask"})
 
 

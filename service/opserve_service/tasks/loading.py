@@ -1,5 +1,6 @@
 """Makes a text model of a version that the store has compiled, and checks that its parts fit together."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -7,13 +8,14 @@ from weakref import WeakValueDictionary
 import tokenizers
 
 from opserve.errors import Invalid
-from opserve.text import TextConfig, output_of
+from opserve.text import PIXELS, ImageConfig, TextConfig, output_of
 from opserve.wire import Array
 from opserve_engine import CompiledGraph
 
 from ..scheduler import Scheduler
 from ..settings import Settings
 from ..store import Model, blaming_draft
+from .images import ImageDecoder
 from .model import Decoding, TextModel
 from .sample import sample_calls
 from .templates import ChatTemplate, template_sandbox
@@ -28,11 +30,12 @@ class Loader:
     def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
         self._settings, self._scheduler = settings, scheduler
         self._sandbox = template_sandbox()
+        self._image_decoder = ImageDecoder(settings, scheduler.workers[0].engine.threads)
         # By ref. The versions of a model share their tokenizer, which can take hundreds of megabytes.
         self._tokenizers = WeakValueDictionary[str, Tokenizer]()
 
     def sample(self, config: TextConfig, tokenizer_ref: str) -> list[dict[str, Array]]:
-        return sample_calls(self._tokenizer(config, tokenizer_ref), config.max_tokens)
+        return sample_calls(config, self._checked_tokenizer(config, tokenizer_ref))
 
     def check_draft(self, config: TextConfig, tokenizer_ref: str, draft: TextConfig) -> None:
         if draft.tokenizer == config.tokenizer:
@@ -47,9 +50,15 @@ class Loader:
             raise Invalid(f"the draft has another tokenizer: {difference}", "draft.graph.text.tokenizer")
 
     def load(self, model: Model, config: TextConfig, tokenizer_ref: str, draft: TextConfig | None) -> TextModel:
-        tokenizer = self._tokenizer(config, tokenizer_ref)
+        tokenizer = self._checked_tokenizer(config, tokenizer_ref)
         _check_signature(config, model.signature)
-        text_model = partial(TextModel, tokenizer=tokenizer, scheduler=self._scheduler, settings=self._settings)
+        text_model = partial(
+            TextModel,
+            own_tokenizer=tokenizer,
+            scheduler=self._scheduler,
+            settings=self._settings,
+            image_decoder=self._image_decoder,
+        )
         if draft and model.draft:
             with blaming_draft():
                 _check_signature(draft, model.draft.signature)
@@ -57,9 +66,15 @@ class Loader:
         return text_model(
             **vars(model),
             text=config,
-            template=ChatTemplate(config, tokenizer, self._sandbox) if config.chat_template else None,
+            template=ChatTemplate(config, tokenizer, self._sandbox) if tokenizer and config.chat_template else None,
             decoding=Decoding(model, config, self._scheduler) if config.task == "generate" else None,
         )
+
+    def _checked_tokenizer(self, config: TextConfig, ref: str) -> Tokenizer | None:
+        """None for a model that takes only images."""
+        if config.image:
+            _check_image(config, config.image, self._settings.max_image_pixels)
+        return None if config.image and not config.tokenizer else self._tokenizer(config, ref)
 
     def _tokenizer(self, config: TextConfig, ref: str) -> Tokenizer:
         tokenizer = self._tokenizers[ref] = self._tokenizers.get(ref) or _read(config.tokenizer)
@@ -68,6 +83,7 @@ class Loader:
 
     def close(self) -> None:
         self._sandbox.close()
+        self._image_decoder.close()
 
 
 def _read(source: str) -> Tokenizer:
@@ -102,8 +118,34 @@ def _check_config(config: TextConfig, tokenizer: Tokenizer) -> None:
         raise Invalid(message, "graph.text.default_prompt_name")
 
 
+def _check_image(config: TextConfig, image: ImageConfig, most_pixels: int) -> None:
+    if config.task not in (tasks := ["embed"] if config.tokenizer else ["embed", "classify"]):
+        raise Invalid(f"with images, the task must be {' or '.join(tasks)}, but is {config.task}", "graph.text.task")
+    if len(image.size) > 2 or min(image.size, default=1) < 1:
+        rule = "size must be a height and a width, or the length of the shorter side"
+        raise Invalid(f"{rule}, but is {image.size[:9]}", "graph.text.image.size")
+    if len(image.crop) != 2 or min(image.crop) < 1 or math.prod(image.crop) > most_pixels:
+        rule = f"crop must be a height and a width, with at most {most_pixels:,} pixels (--max-image-pixels)"
+        raise Invalid(f"{rule}, but is {image.crop[:9]}", "graph.text.image.crop")
+    if image.patches < 1:
+        raise Invalid(f"patches must be 1 or more, but is {image.patches}", "graph.text.image.patches")
+
+
+def _check_pixels(config: TextConfig, image: ImageConfig, graph: CompiledGraph) -> None:
+    pixels = graph.inputs.get(PIXELS, {})
+    if pixels.get("dtype") != "uint8" or pixels["shape"][1:] != [*image.crop, 3]:
+        height, width = image.crop
+        raise Invalid(f'a model of images takes "{PIXELS}", as uint8 [batch, {height}, {width}, 3]', "graph.inputs")
+    if graph.outputs.get(config.image_output) != graph.outputs.get(output_of(config.task)):
+        rule = f'a model of texts and images needs the output "{config.image_output}", of the same shape as "embedding"'
+        raise Invalid(rule, "graph.outputs")
+
+
 def _check_signature(config: TextConfig, graph: CompiledGraph) -> None:
-    if not _NEEDED_INPUTS <= graph.inputs.keys() <= _KNOWN_INPUTS:
+    if config.image:
+        _check_pixels(config, config.image, graph)
+    for_text = graph.inputs.keys() - {PIXELS} if config.image else graph.inputs.keys()
+    if not (_NEEDED_INPUTS <= for_text <= _KNOWN_INPUTS if config.tokenizer else not for_text):
         rule = "a text model takes input_ids, attention_mask and perhaps token_type_ids"
         raise Invalid(f"{rule}, but this one takes {', '.join(graph.inputs)}", "graph.inputs")
     name = output_of(config.task)

@@ -15,6 +15,7 @@ from ..settings import Settings
 from ..store import Model
 from .chats import Chats
 from .grammars import Grammars
+from .images import ImageDecoder
 from .templates import ChatTemplate
 from .tokenizer import Tokenizer
 
@@ -24,12 +25,19 @@ log = logging.getLogger("opserve")
 @dataclass(frozen=True, eq=False)
 class TextModel(Model):
     text: TextConfig
-    tokenizer: Tokenizer
+    own_tokenizer: Tokenizer | None
     template: ChatTemplate | None
     decoding: "Decoding | None"
     """For the task `generate`."""
     scheduler: Scheduler
     settings: Settings
+    image_decoder: ImageDecoder
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.own_tokenizer is None:
+            raise Invalid(f'"{self.name}" takes images, not text', "input")
+        return self.own_tokenizer
 
     @property
     def max_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """Layers with weights, as nodes of a graph. A layer is named as in the checkpoint, and so are its constants."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -16,6 +17,7 @@ ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(["gelu", "gelu_python"], lambda x: x.graph.gelu(x)),
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], lambda x: x.graph.gelu(x, approximate="tanh")),
     **dict.fromkeys(["silu", "swish"], lambda x: x.graph.swish(x)),
+    "quick_gelu": lambda x: x * x.graph.sigmoid(x * 1.702),
     "relu": lambda x: x.graph.relu(x),
     "tanh": lambda x: x.graph.tanh(x),
     "sigmoid": lambda x: x.graph.sigmoid(x),
@@ -125,6 +127,13 @@ class Layers:
         """One whose gain is 1 + its weight."""
         gain = self.weight(f"{layer}.weight")
         return self.graph.rms_norm(x, gain if self._checkpoint.has_whole_gains else gain + 1, epsilon=epsilon)
+
+    def number(self, name: str, most: float = math.inf) -> float:
+        """A weight that is just one number, as it is stored."""
+        data = self._stored(name).data
+        if data.size != 1 or not -most < (number := float(data.item())) < most:
+            raise Invalid(f"the weight {name} must be one number, between {-most} and {most}")
+        return number
 
     def _is_adapted(self, name: str) -> bool:
         return self.has(f"{name}.lora_A") or self.has(f"{name}.lora_embedding_A")

@@ -15,10 +15,12 @@ from .families import families, family_of
 from .folder import Folder
 from .generation import GenerationSettings
 from .heads import HEADS, task_of
+from .image_loader import ImageLoader
 from .modules import Modules
 from .settings import Settings
 from .sources import locate
 from .tokenizer import TokenizerFiles
+from .towers import ImageTower
 from .transformer import Transformer
 
 # From a folder, the weights' directory in it, and any name that the config states for their file.
@@ -39,7 +41,7 @@ def from_pretrained(source: str | os.PathLike[str], *, task: Task | None = None)
 def read_model(source: str | os.PathLike[str], task: Task | None, open_checkpoint: OpenCheckpoint) -> Graph:
     folder, file = locate(source)
     try:
-        return _from_gguf(folder, file, task) if file else _Loader(folder, task).graph(open_checkpoint)
+        return _from_gguf(folder, file, task) if file else _from_folder(folder, task, open_checkpoint)
     except Invalid as error:
         if folder.presumed_absent:
             cause = "HF_HUB_OFFLINE is set, and the copy in the Hub's cache may be incomplete"
@@ -50,22 +52,41 @@ def read_model(source: str | os.PathLike[str], task: Task | None, open_checkpoin
 def _from_gguf(around: Folder, name: str, task: Task | None) -> Graph:
     from .gguf import GgufFolder  # slow to import
 
-    folder = GgufFolder(around, name, {x: family for family in families() for x in family.gguf})
-    return _Loader(folder, task).graph(lambda *_: folder.checkpoint)
+    known = {x: family for family in families() if issubclass(family, Transformer) for x in family.gguf}
+    folder = GgufFolder(around, name, known)
+    return _from_folder(folder, task, lambda *_: folder.checkpoint)
+
+
+def _from_folder(folder: Folder, task: Task | None, open_checkpoint: OpenCheckpoint) -> Graph:
+    """Reads the small files first, so that most refusals come before the weights are downloaded."""
+    modules = Modules(folder)
+    if join(modules.directory, ADAPTER_CONFIG) in folder:
+        folder = AdapterFolder(folder, modules.directory)
+        modules = Modules(folder)  # which may be the base's
+    name = join(modules.directory, "config.json")
+    config = Settings(folder.json(name), folder.title(name))
+    family = family_of(config)
+    loader: _Loader | ImageLoader
+    if issubclass(family, ImageTower):
+        loader = ImageLoader(folder, modules, family, config, task)
+    else:
+        assert issubclass(family, Transformer)
+        loader = _Loader(folder, modules, family, config, task)
+    stated = config.optional("transformers_weights", str)
+    if isinstance(folder, AdapterFolder):
+        checkpoint: Checkpoint = folder.over(open_checkpoint(folder.base, folder.base_directory, stated))
+    else:
+        checkpoint = open_checkpoint(folder, modules.directory, stated)
+    graph = loader.graph(checkpoint)
+    checkpoint.refuse_unread()
+    return graph
 
 
 class _Loader:
-    """Reads the small files first, so that most refusals come before the weights are downloaded."""
-
-    def __init__(self, folder: Folder, task: Task | None) -> None:
-        modules = Modules(folder)
-        if join(modules.directory, ADAPTER_CONFIG) in folder:
-            folder = AdapterFolder(folder, modules.directory)
-            modules = Modules(folder)  # which may be the base's
-        self._folder, self._modules = folder, modules
-        name = join(modules.directory, "config.json")
-        config = Settings(folder.json(name), folder.title(name))
-        self._family = family_of(config)
+    def __init__(
+        self, folder: Folder, modules: Modules, family: type[Transformer], config: Settings, task: Task | None
+    ) -> None:
+        self._folder, self._modules, self._family = folder, modules, family
         self._config = config = self._family.read_config(config)
         self._family.check_config(config)
         self._task = task or task_of(modules, config)
@@ -76,8 +97,8 @@ class _Loader:
         if self._task == "generate":
             self._generation = GenerationSettings(folder, modules.directory, config)
 
-    def graph(self, open_checkpoint: OpenCheckpoint) -> Graph:
-        graph, checkpoint = Graph(), self._checkpoint(open_checkpoint)
+    def graph(self, checkpoint: Checkpoint) -> Graph:
+        graph = Graph()
         model = self._family(graph, self._config, checkpoint)
         head = None
         if self._task in HEADS:
@@ -95,14 +116,7 @@ class _Loader:
             revision=self._folder.revision,
         )
         graph.text = (head.add if head else self._generator)(model, hidden, text)
-        checkpoint.refuse_unread()
         return graph
-
-    def _checkpoint(self, open_checkpoint: OpenCheckpoint) -> Checkpoint:
-        folder, stated = self._folder, self._config.optional("transformers_weights", str)
-        if isinstance(folder, AdapterFolder):
-            return folder.over(open_checkpoint(folder.base, folder.base_directory, stated))
-        return open_checkpoint(folder, self._modules.directory, stated)
 
     def _max_tokens(self, model: Transformer) -> int:
         if self._task == "generate":

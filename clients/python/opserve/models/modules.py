@@ -33,7 +33,11 @@ _TRANSFORMER_CONFIGS = [
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 _CONFIGS = {"Transformer": _TRANSFORMER_CONFIGS, "Router": ["router_config.json", "config.json"]}
-_RENAMED = {"MLMTransformer": "Transformer", "Asym": "Router", "IDF": "SparseStaticEmbedding"}
+_RENAMED = {
+    **dict.fromkeys(["MLMTransformer", "CLIPModel"], "Transformer"),
+    "Asym": "Router",
+    "IDF": "SparseStaticEmbedding",
+}
 _MODEL_TYPES = "SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder", "ColBERT"
 # By the module that follows a Transformer: what that may compute, and the types of model that may have the two.
 _TRANSFORMER_TASKS = {

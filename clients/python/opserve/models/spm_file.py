@@ -17,14 +17,14 @@ _ALGORITHM, _UNIGRAM, _CHARACTER_MAP = 3, 1, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by a field's wire type
 
 
-def read_unigram(data: bytes, splits_punctuation: bool, lower_case: bool) -> Tokenizer:
-    """As transformers converts it for DeBERTa, where a character with no piece is the unknown token."""
+def read_unigram(data: bytes, splits_punctuation: bool, lower_case: bool, spells_bytes: bool = False) -> Tokenizer:
+    """A character with no piece is the unknown token, as in DeBERTa, unless it `spells_bytes` and can."""
     model = _fields(data)
     if _fields(b"".join(model[_TRAINER]))[_ALGORITHM] not in ([], [_UNIGRAM]):
         raise unsupported("A SentencePiece model that is not a unigram model, with no tokenizer.json,")
     pieces = list(map(_fields, model[_PIECES]))
     vocabulary = [(x[_TEXT][0].decode(), struct.unpack("<f", x[_SCORE][0])[0] if x[_SCORE] else 0) for x in pieces]
-    tokenizer = Tokenizer(models.Unigram(vocabulary, [x[_KIND] for x in pieces].index([_UNKNOWN])))
+    tokenizer = Tokenizer(models.Unigram(vocabulary, [x[_KIND] for x in pieces].index([_UNKNOWN]), spells_bytes))
     maps = filter(None, _fields(b"".join(model[_NORMALIZER]))[_CHARACTER_MAP])
     spaces = normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")
     cases = [normalizers.Lowercase()] * lower_case

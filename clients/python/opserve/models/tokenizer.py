@@ -28,6 +28,8 @@ _SPECIAL_TOKENS = {
     "debertav2": _BERT,
     "gpt2": dict.fromkeys(["bos", "eos", "unk"], _END_OF_TEXT),
     "qwen2": dict.fromkeys(["eos", "unk", "pad"], _END_OF_TEXT),
+    "clip": dict.fromkeys(["eos", "unk", "pad"], _END_OF_TEXT) | {"bos": "<|startoftext|>"},
+    "siglip": {"eos": "</s>", "unk": "<unk>", "pad": "</s>"},
 }
 _WORD_PIECE = "bert", "distilbert", "mpnet"
 # Classes and model types whose tokenizer is of another's kind.
@@ -41,6 +43,8 @@ _ADD_THEIR_ENDS = "llama", "gemma", "gptneox", "cohere"  # the classes that heed
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_ASCII_PUNCTUATION = r"[!-/:-@\[-`{-~]"
 _TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 # The usual template would drop the calls of earlier turns.
@@ -72,9 +76,9 @@ class TokenizerFiles:
     def read(self, lower_case: bool) -> tuple[Tokenizer, Side]:
         """With the side on which a long text is cut."""
         try:
-            tokenizer = (
-                Tokenizer.from_str(self._text("tokenizer.json")) if self._has("tokenizer.json") else self._built()
-            )
+            # transformers reads only SigLIP's own file, whatever else is there.
+            is_whole = self._has("tokenizer.json") and not (self._kind == "siglip" and self._has("spiece.model"))
+            tokenizer = Tokenizer.from_str(self._text("tokenizer.json")) if is_whole else self._built()
             self._apply_config(tokenizer)
         except OpserveError:
             raise
@@ -116,7 +120,9 @@ class TokenizerFiles:
             tokenizer = self._word_piece()
         elif self._kind == "debertav2" and self._has("spm.model"):
             options = (self.config.get(key, False) for key in ("split_by_punct", "do_lower_case"))
-            tokenizer = read_unigram(self._folder.path(join(self._directory, "spm.model")).read_bytes(), *options)
+            tokenizer = read_unigram(self._bytes("spm.model"), *options)
+        elif self._kind == "siglip" and self._has("spiece.model"):
+            tokenizer = self._without_punctuation()
         elif self._kind in _SPECIAL_TOKENS and self._has("vocab.json"):
             tokenizer = self._byte_pairs()
         else:
@@ -130,7 +136,11 @@ class TokenizerFiles:
             token = self.special_tokens[f"{role}_token"]
             return token, tokenizer.get_vocab()[token]
 
-        if self._kind in ("roberta", "mpnet"):
+        if self._kind == "siglip":
+            tokenizer.post_processor = between([], [with_id("eos")])
+        elif self._kind == "clip":
+            tokenizer.post_processor = between([with_id("bos")], [with_id("eos")])
+        elif self._kind in ("roberta", "mpnet"):
             spaced = self.config.get("add_prefix_space", False)
             tokenizer.post_processor = processors.RobertaProcessing(with_id("sep"), with_id("cls"), True, spaced)
         elif self._kind in (*_WORD_PIECE, "debertav2"):
@@ -148,12 +158,25 @@ class TokenizerFiles:
         tokenizer.decoder = decoders.WordPiece()
         return tokenizer
 
+    def _without_punctuation(self) -> Tokenizer:
+        lower_case = self.config.get("do_lower_case", True)
+        tokenizer = read_unigram(self._bytes("spiece.model"), False, lower_case, spells_bytes=True)
+        dropped, joined = normalizers.Replace(Regex(_ASCII_PUNCTUATION), ""), normalizers.Replace(Regex(r"\s+"), " ")
+        tokenizer.normalizer = normalizers.Sequence([dropped, joined, tokenizer.normalizer])
+        return tokenizer
+
     def _byte_pairs(self) -> Tokenizer:
         lines = self._text("merges.txt").split("\n")
         merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
-        tokenizer = Tokenizer(models.BPE(self._settings("vocab.json").data, merges))
+        vocabulary = self._settings("vocab.json").data
+        tokenizer = Tokenizer(models.BPE(vocabulary, merges))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
+        if self._kind == "clip":
+            tokenizer.model = models.BPE(vocabulary, merges, end_of_word_suffix="</w>")
+            tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+            words = pre_tokenizers.Split(Regex(_CLIP_WORDS), "removed", invert=True)
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, tokenizer.pre_tokenizer])
         if self._kind == "qwen2":
             tokenizer.normalizer = normalizers.NFC()
             words = pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated")
@@ -230,6 +253,9 @@ class TokenizerFiles:
 
     def _text(self, name: str) -> str:
         return self._folder.text(join(self._directory, name))
+
+    def _bytes(self, name: str) -> bytes:
+        return self._folder.path(join(self._directory, name)).read_bytes()
 
     def _settings(self, name: str) -> Settings:
         return self._folder.settings(join(self._directory, name))

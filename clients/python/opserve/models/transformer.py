@@ -1,6 +1,6 @@
-"""What the families share: a model's inputs, its attention, and the heads that read its hidden states."""
+"""What the families of text models share: their inputs, attention, and the heads that read their hidden states."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,7 +11,7 @@ from .._graph import Graph, Value
 from ..errors import Invalid
 from . import pooling
 from .checkpoint import Checkpoint
-from .layers import Layers
+from .family import OF_THE_WHOLE, Family
 from .settings import Settings, unsupported
 
 if TYPE_CHECKING:
@@ -19,71 +19,33 @@ if TYPE_CHECKING:
 
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
 _HEAD = "lm_head"
-# Where a config has a `text_config`, these are the outer one's to say.
-_OF_THE_WHOLE = (
-    *("model_type", "architectures", "id2label", "num_labels", "problem_type"),
-    *("tie_word_embeddings", "eos_token_id", "pad_token_id"),
-)
+_OF_THE_WHOLE = *OF_THE_WHOLE, "tie_word_embeddings", "eos_token_id", "pad_token_id"
 
 
-class Transformer(Layers, ABC):
-    model_types: ClassVar[Sequence[str]]
-    gguf: ClassVar[Sequence[str]]
-    defaults: ClassVar[dict[str, Any]] = {}  # for what config.json leaves out
+class Transformer(Family):
     prefix: ClassVar[str]  # before the body's weights, in a checkpoint that has a head
     other_prefixes: ClassVar[Sequence[str]] = ()
-    causal: ClassVar[bool] = False
     rotates_in_part: ClassVar[bool] = False  # whether `partial_rotary_factor` applies
-    replaces_own_code: ClassVar[bool] = False  # whether it computes what the code in published folders does
-    # What config.json calls these, where families differ.
-    width_key: ClassVar[str] = "hidden_size"
-    heads_key: ClassVar[str] = "num_attention_heads"
-    depth_key: ClassVar[str] = "num_hidden_layers"
     positions_key: ClassVar[str] = "max_position_embeddings"
     token_embeddings: str = "embeddings.word_embeddings"
 
-    def __init_subclass__(cls, model_types: Sequence[str] = (), gguf: Sequence[str] = ()) -> None:
-        """Its `model_type`s in config.json, and its architectures in GGUF files. Neither is inherited."""
-        cls.model_types, cls.gguf = model_types, gguf
-
     def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
         beside_a_tower = f"{self.prefix}language_model.", f"language_model.{self.prefix}", "language_model."
-        super().__init__(graph, checkpoint, [self.prefix, *self.other_prefixes, *beside_a_tower])
-        self.config = config = config | self._under_own_names(config)
-        self.heads, self.depth = config.size(self.heads_key), config.size(self.depth_key)
+        config |= self._under_own_names(config)
+        super().__init__(graph, config, checkpoint, [self.prefix, *self.other_prefixes, *beside_a_tower])
         self.ids, self.mask = self.input("input_ids"), self.input("attention_mask")
 
     @classmethod
-    def fits(cls, config: Settings) -> bool:
-        """For a subclass that declares its base's model type, and serves only some of those models."""
-        return True
-
-    @classmethod
     def read_config(cls, config: Settings) -> Settings:
-        """The text model's settings, with the defaults. It runs before any weights are downloaded."""
+        """The text model's settings."""
         whole = {key: config.data[key] for key in _OF_THE_WHOLE if key in config}
         stated = config.data | config.section("text_config").data | whole
-        return Settings(stated | {key: x for key, x in cls.defaults.items() if stated.get(key) is None}, config.where)
-
-    @classmethod
-    def check_config(cls, config: Settings) -> None:
-        if not cls.replaces_own_code and any(name.startswith("AutoModel") for name in config.section("auto_map").data):
-            raise unsupported(f'A model with code of its own ("auto_map" in {config.where})')
-        if "quantization_config" in config:
-            raise unsupported("A quantized checkpoint", "Use the unquantized model, with a precision.")
-        config.expect(add_cross_attention=False, pruned_heads=None, per_layer_config=None, is_causal=cls.causal)
-        config.expect(**{"use_bidirectional_attention" if cls.causal else "is_decoder": False})
+        return cls.with_defaults(Settings(stated, config.where))
 
     @classmethod
     def from_gguf(cls, file: "GgufModel") -> dict[str, Any]:
         """The config.json that the file was made from. It also sets right what the converter did to the tensors."""
         return {"model_type": cls.model_types[0], **file.sizes()}
-
-    @cached_property
-    def head_size(self) -> int:
-        if (width := self.config.size(self.width_key)) % self.heads:
-            raise Invalid(f'"{self.width_key}" in {self.config.where} must be a multiple of its {self.heads} heads')
-        return width // self.heads
 
     @property
     def vocabulary(self) -> int:
@@ -109,20 +71,6 @@ class Transformer(Layers, ABC):
         """[..., vocabulary], or only those of `tokens`."""
         raise unsupported(f"Generating text with an encoder ({self.config.required('model_type', str)})")
 
-    @cached_property
-    def labels(self) -> list[str]:
-        names = self.config.section("id2label")
-        if not names.data:
-            return [f"LABEL_{index}" for index in range(self.config.size("num_labels", 2))]
-        if len(names.data) > 1 and names.data.keys() != set(map(str, range(len(names.data)))):
-            raise Invalid(f"{names.where} must number its labels from 0 to {len(names.data) - 1}")
-        return [str(names.data.get(str(index), f"LABEL_{index}")) for index in range(len(names.data))]
-
-    def classifier(self, x: Value, layer: str, biased: bool = True) -> Value:
-        if (count := self.rows(f"{layer}.weight")) != len(self.labels):
-            raise Invalid(f"the checkpoint's {layer} has {count} labels, but config.json has {len(self.labels)}")
-        return self.linear(x, layer) if biased else self.product(x, layer)
-
     def input(self, name: str) -> Value:
         return self.graph.input(name, "int64", ["batch", "length"])
 
@@ -134,20 +82,10 @@ class Transformer(Layers, ABC):
         self.check_width(self.token_embeddings, 1, self.config.size(self.width_key), self.width_key)
         return self.embedding(self.ids, self.token_embeddings)
 
-    def check_width(self, layer: str, axis: int, width: int, key: str) -> None:
-        if (shape := self.shape(f"{layer}.weight"))[axis : axis + 1] != (width,):
-            raise Invalid(f'{layer}.weight is {list(shape)}, but "{key}" in {self.config.where} calls for {width}')
-
     def position_embeddings(self, layer: str = "embeddings.position_embeddings") -> Value:
         if (rows := self.rows(f"{layer}.weight")) < (stated := self.config.size(self.positions_key)):
             raise Invalid(f'{layer}.weight has {rows} rows, but "{self.positions_key}" in config.json is {stated}')
         return self.embedding(self.positions, layer)
-
-    def split_heads(self, x: Value, heads: int | None = None, size: int | None = None) -> Value:
-        return self.graph.reshape(x, [0, 0, heads or self.heads, size or self.head_size])
-
-    def join_heads(self, x: Value, heads: int | None = None, size: int | None = None) -> Value:
-        return self.graph.reshape(x, [0, 0, (heads or self.heads) * (size or self.head_size)])
 
     def attend(
         self,

@@ -1,4 +1,4 @@
-"""The routes that run an encoder on texts, or only tokenize them."""
+"""The routes that run an encoder on texts or images, or only tokenize them."""
 
 import base64
 from collections.abc import Callable, Sequence
@@ -35,19 +35,19 @@ _VALUES_AN_ENTRY = 32  # An object of a reply takes about the time and memory of
 
 @routes.add("POST", "/v1/embeddings", Role.INFER, body=schemas.EmbedBody, reply=schemas.Embeddings)
 async def embed(service: Service, request: Request) -> Reply:
-    """A vector for each text, or one for each of its tokens, in the input's order. This is OpenAI's route."""
+    """A vector for each text or image, or one for each of a text's tokens, in order. This is OpenAI's route."""
     body = await read_body(request, schemas.EmbedBody)
-    texts = await _read(request, inputs.texts, body.input)
+    items = await _read(request, inputs.texts_and_images, body.input)
     model = await find_text_model(service, request, body.model, "embed", "embed_sparse", "embed_tokens")
     options = body.model_dump(include={"prompt_name", "dimensions", "truncate", "device"})
-    vectors = await encode.embed(request.context, model, texts, **options)
+    vectors = await encode.embed(request.context, model, items, **options)
 
     def entry(index: int) -> dict[str, Any]:
         spelled = _embedding(request, vectors[index], body.encoding_format == "base64")
         return {"object": "embedding", "index": index, "embedding": spelled}
 
     values = sum(vector.nbytes for vector in vectors) // 4
-    return await _reply(request, model, range(len(texts)), entry, values, object="list")
+    return await _reply(request, model, range(len(items)), entry, values, object="list")
 
 
 def _embedding(request: Request, vector: Array, is_packed: bool) -> Any:
@@ -84,19 +84,36 @@ async def rerank(service: Service, request: Request) -> Reply:
 
 @routes.add("POST", "/v1/classify", Role.INFER, body=schemas.ClassifyBody, reply=schemas.Classification)
 async def classify(service: Service, request: Request) -> Reply:
-    """The labels of each text or pair of texts or, from a `tag` model, the entities in each text."""
+    """The labels of each text, pair of texts or image or, from a `tag` model, the entities in each text."""
     body = await read_body(request, schemas.ClassifyBody)
-    texts, seconds = await _read(request, inputs.texts_and_pairs, body.input)
-    model = await find_text_model(service, request, body.model, "classify", "tag")
+    items, seconds = await _read(request, inputs.with_pairs, body.input)
+    model, field = await _find_classifier(service, request, body), "labels"
     context, options = request.context, body.model_dump(include={"truncate", "device"})
     if model.text.task == "classify":
-        field, found = "labels", await encode.classify(context, model, texts, seconds, top_k=body.top_k, **options)
+        found = await encode.classify(context, model, items, seconds, top_k=body.top_k, **options)
     elif any(second is not None for second in seconds):
-        raise Invalid(f'"{model.name}" tags the words of one text, so it takes no text_pair', "input")
+        does = "tags the words of" if model.text.task == "tag" else "matches labels with"
+        raise Invalid(f'"{model.name}" {does} one text, so it takes no text_pair', "input")
+    elif model.text.task == "tag":
+        field, found = "entities", await encode.tag(context, model, items, **options)
     else:
-        field, found = "entities", await encode.tag(context, model, texts, **options)
+        labels = await _read(request, inputs.labels_and_sentences, body.candidate_labels, body.hypothesis_template)
+        found = await encode.match_labels(context, model, items, *labels, top_k=body.top_k, **options)
     values = _VALUES_AN_ENTRY * sum(map(len, found))
-    return await _reply(request, model, range(len(texts)), lambda index: {"index": index, field: found[index]}, values)
+    return await _reply(request, model, range(len(items)), lambda index: {"index": index, field: found[index]}, values)
+
+
+async def _find_classifier(service: Service, request: Request, body: schemas.ClassifyBody) -> TextModel:
+    """One with labels of its own or, if the body gives some, one that embeds both images and texts."""
+    if body.candidate_labels is None:
+        if "hypothesis_template" in body.model_fields_set:
+            raise Invalid("hypothesis_template needs candidate_labels", "hypothesis_template")
+        return await find_text_model(service, request, body.model, "classify", "tag")
+    model = await find_text_model(service, request, body.model, "embed")
+    if not (model.text.image and model.own_tokenizer):
+        rule = "candidate_labels need a model that embeds both images and texts, such as CLIP or SigLIP"
+        raise Invalid(f'{rule}, which "{model.name}" does not', "candidate_labels")
+    return model
 
 
 @routes.add("POST", "/v1/tokenize", Role.INFER, body=schemas.TokenizeBody, reply=schemas.Tokenization)

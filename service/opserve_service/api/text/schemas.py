@@ -16,6 +16,15 @@ class TextPair(Body):
     text_pair: str | None = None
 
 
+class Text(Body):
+    text: str
+
+
+class Image(Body):
+    image: str
+    """A file, as "data:image/png;base64,...". In msgpack it may also be the file's bytes."""
+
+
 class Document(BaseModel):
     text: str
 
@@ -28,7 +37,7 @@ class EncoderBody(OpenAIBody):
 
 
 class EmbedBody(EncoderBody):
-    input: Texts
+    input: Annotated[Any, described_as(str | Image | list[str | Text | Image])]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
     """Keeps the first so many values, and normalises them again if the model normalises. Of a sparse vector, it keeps
@@ -53,9 +62,13 @@ class RerankBody(EncoderBody):
 
 
 class ClassifyBody(EncoderBody):
-    input: Annotated[Any, described_as(str | list[str | TextPair])]
+    input: Annotated[Any, described_as(str | Image | list[str | TextPair | Image])]
     top_k: int | None = Field(None, ge=1)
-    """How many labels each text gets. By default, all."""
+    """How many labels each input gets. By default, all."""
+    candidate_labels: Annotated[Any, described_as(list[str])] = None
+    """The labels to score, for a model such as CLIP, which embeds images and texts into one space."""
+    hypothesis_template: str = "This is a photo of {}."
+    """The sentence that each candidate label is read in, in place of the braces."""
 
 
 class TokenizeBody(OpenAIBody, ChatFields):

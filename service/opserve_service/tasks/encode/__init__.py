@@ -1,6 +1,6 @@
 """The tasks of encoders: each reads its texts into rows of tokens, runs those in batches, and joins the results."""
 
 from .embedding import embed
-from .tasks import classify, rerank, tag, tokenize
+from .tasks import classify, match_labels, rerank, tag, tokenize
 
-__all__ = ["classify", "embed", "rerank", "tag", "tokenize"]
+__all__ = ["classify", "embed", "match_labels", "rerank", "tag", "tokenize"]

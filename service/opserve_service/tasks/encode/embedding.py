@@ -1,4 +1,4 @@
-"""Embeds texts, as one dense vector, one sparse vector or a vector for each token, and reranks by the last kind."""
+"""Embeds as one dense vector, one sparse vector or a vector for each token, and reranks by the last kind."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,10 +11,12 @@ from opserve.text import Joins
 from opserve.wire import Array
 
 from ...scheduler import RequestContext
+from ..images import Image
 from ..model import TextModel
 from . import sparse
+from .batches import run_images
 from .reading import Reader, Window
-from .running import read, run_windows
+from .running import read, run_windows, sort_inputs
 
 _LEAST_NORM = 1e-12
 _USUAL_PROMPTS = {"query": "", "document": ""}  # which sentence-transformers gives to every model
@@ -24,26 +26,49 @@ _QUERY_TOKENS_A_STEP, _DOCUMENT_TOKENS_A_STEP = 64, 1024  # a few milliseconds
 async def embed(
     context: RequestContext,
     model: TextModel,
-    texts: Sequence[str],
+    inputs: Sequence[str | Image],
     *,
     prompt_name: str | None = None,
     dimensions: int | None = None,
     truncate: bool | None = None,
     device: str | None = None,
 ) -> list[Array]:
-    """For each text a vector, a `sparse` one, or a matrix with a row for each token."""
+    """For each a vector, a `sparse` one, or a matrix with a row for each token."""
     config, width = model.text, model.signature.outputs["embedding"]["shape"][-1]
     if (kept := dimensions or width) > width:
         raise Invalid(f"dimensions must be at most the model's {width}, but is {kept}", "dimensions")
     name = config.default_prompt_name if prompt_name is None else prompt_name
-    reader, is_query = Reader(model, "input", truncate), name == "query"
-    windows = await read(context, reader, reader.to_embed(texts, _prompt(model, name), is_query))
+    places, texts, images = sort_inputs(model, inputs)
+    found: list[Array] = []
+    if texts:
+        reader = Reader(model, "input", truncate, places=places)
+        found = await embed_texts(context, model, reader, texts, name, kept, device)
+    if not images:
+        return found
+    of_texts, of_images = iter(found), iter(await run_images(context, model, images, device))
+    return [
+        next(of_texts) if isinstance(x, str) else _mean(config.normalizes, kept, [], [next(of_images)]) for x in inputs
+    ]
+
+
+async def embed_texts(
+    context: RequestContext,
+    model: TextModel,
+    reader: Reader,
+    texts: Sequence[str],
+    prompt_name: str | None,
+    kept: int,
+    device: str | None,
+) -> list[Array]:
+    """Each vector keeps so many values."""
+    config, is_query = model.text, prompt_name == "query"
+    windows = await read(context, reader, reader.to_embed(texts, _prompt(model, prompt_name), is_query))
     run = partial(run_windows, context, model, windows, device)
     if config.task == "embed":
         return await run(partial(_mean, config.normalizes, kept))
     if config.task == "embed_tokens":
         return await run(partial(_token_vectors, model, is_query, kept), reader.tokens)
-    most = min(kept, config.max_values or width)
+    most = min(kept, config.max_values or kept)
     if is_query and "query_weights" in model.signature.outputs:
         return await run(partial(_weighed_tokens, most), reader.tokens // 16, output="query_weights")
     return await run(partial(_sparse, config.joins, most), reader.tokens // 4, keep=sparse.of_dense)
@@ -93,7 +118,7 @@ def _mean(normalizes: bool, kept: int, windows: list[Window], vectors: list[Arra
     vector = vectors[0][:kept].astype(np.float32, copy=False)
     if len(vectors) > 1:
         vector = np.average(np.array(vectors, np.float32), axis=0, weights=_shares(windows))[:kept].astype(np.float32)
-    return _normalized(vector) if normalizes and (kept < len(vectors[0]) or len(vectors) > 1) else vector
+    return normalized(vector) if normalizes and (kept < len(vectors[0]) or len(vectors) > 1) else vector
 
 
 def _sparse(how: Joins, most: int, windows: list[Window], vectors: list[Array]) -> Array:
@@ -112,10 +137,10 @@ def _token_vectors(model: TextModel, is_query: bool, kept: int, windows: list[Wi
     ids = (window.row[0] for window in windows)
     vectors = np.concatenate([x[: len(own)][~np.isin(own, skipped)] for own, x in zip(ids, outputs, strict=True)])
     vectors = vectors.astype(np.float32, copy=False)
-    return _normalized(vectors[:, :kept]) if kept < vectors.shape[1] else vectors
+    return normalized(vectors[:, :kept]) if kept < vectors.shape[1] else vectors
 
 
-def _normalized(x: Array) -> Array:
+def normalized(x: Array) -> Array:
     return np.asarray(x / np.maximum(np.sqrt(np.square(x).sum(-1, keepdims=True)), _LEAST_NORM))
 
 

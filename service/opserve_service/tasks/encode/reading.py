@@ -33,9 +33,14 @@ class Window(NamedTuple):
 class Reader:
     """One request's. Each method gives the windows of each text, of which a text that fits or is cut has one."""
 
-    def __init__(self, model: TextModel, field: str, truncate: bool | None, tokens: int = 0) -> None:
-        """`truncate` cuts a long text if it is true, and refuses it if it is false. `tokens` were read before."""
-        self._model, self._field, self._tokenizer = model, field, model.tokenizer
+    def __init__(
+        self, model: TextModel, field: str, truncate: bool | None, tokens: int = 0, places: Sequence[int] = ()
+    ) -> None:
+        """`truncate` cuts a long text if it is true, and refuses it if it is false. `tokens` were read before.
+
+        `places` are the texts' indices in their field, if it has images among them.
+        """
+        self._model, self._field, self._places, self._tokenizer = model, field, places, model.tokenizer
         self._truncate = True if truncate is None and model.settings.truncate else truncate
         self._limit, self._keeps_end = model.text.max_tokens, model.text.truncation_side == "left"
         self.tokens = tokens
@@ -68,18 +73,18 @@ class Reader:
             return self._windows(index, lambda part: frame.fill(np.concatenate([ids[:shared], part])), ids[shared:])
 
         found = yield from self._each([prompt + text for text in texts] if prompt else texts, windows)
-        if is_query and config.min_query_tokens:
-            return [list(map(self._filled_up, each)) for each in found]
+        if least := self._limit if config.fills_up else is_query and config.min_query_tokens:
+            return [[self._filled_up(window, least) for window in each] for each in found]
         if prompt and not config.pools_prompt:
             length = self._prompt_length(asked)
             for window in (window for windows in found for window in windows):
                 window.row[1, :length] = NOT_POOLED
         return found
 
-    def _filled_up(self, window: Window) -> Window:
+    def _filled_up(self, window: Window, length: int) -> Window:
         config = self._model.text
         filler = np.array([[config.filler_id], [1 if config.attends_filler else NOT_ATTENDED], [0]], np.int32)
-        fillers = filler.repeat(max(0, config.min_query_tokens - window.row.shape[1]), axis=1)
+        fillers = filler.repeat(max(0, length - window.row.shape[1]), axis=1)
         return Window(np.hstack([window.row, self._counted(fillers)]), window.tokens)
 
     def to_classify(self, firsts: Sequence[str], seconds: Sequence[str | None]) -> Steps[list[list[Window]]]:
@@ -203,7 +208,7 @@ class Reader:
         return count <= self._limit or bool(self._truncate)
 
     def _place(self, index: int) -> str:
-        return "query" if self._field == "query" else f"{self._field}[{index}]"
+        return "query" if self._field == "query" else f"{self._field}[{self._places[index] if self._places else index}]"
 
     def _check_query(self, count: int) -> None:
         if 2 * count > self._limit:

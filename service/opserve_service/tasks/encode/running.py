@@ -1,23 +1,39 @@
 """The steps that the encoders' tasks share: read the texts, run their windows, and join each text's results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import TypeAlias, TypeVar
 
 from opserve.context import checked
+from opserve.errors import Invalid
 from opserve.wire import Array
 
 from ...scheduler import RequestContext, Steps
+from ..images import Image
 from ..model import TextModel
 from .batches import run_rows
 from .reading import Reader, Window
 
+S = TypeVar("S")
 T = TypeVar("T")
 Join: TypeAlias = Callable[[list[Window], list[Array]], T]
 """From a text's windows and their outputs to its result. It is called for the texts in their order."""
 
 _LIGHT_OBJECTS = 512  # under a millisecond to make
 _BYTES_AN_OBJECT = 512
+
+
+def sort_inputs(model: TextModel, inputs: Sequence[str | Image]) -> tuple[list[int], list[str], list[Image]]:
+    """The places of the texts, the texts and the images. The model must take each kind that is there."""
+    places = [index for index, item in enumerate(inputs) if isinstance(item, str)]
+    images = [item for item in inputs if isinstance(item, Image)]
+    if images and not model.text.image:
+        raise Invalid(f'{images[0].where} is an image, but "{model.name}" takes only text', images[0].where)
+    if places and not model.own_tokenizer:
+        where, form = f"input[{places[0]}]", '{"image": "data:image/png;base64,..."}'
+        advice = f"Send {form}, or give the SDK a pathlib.Path or a Pillow image"
+        raise Invalid(f'{where} is a text, but "{model.name}" takes only images. {advice}', where)
+    return places, [item for item in inputs if isinstance(item, str)], images
 
 
 async def read(context: RequestContext, reader: Reader, reading: Steps[T]) -> T:
@@ -46,10 +62,21 @@ async def run_windows(
     rows = [window.row for each in windows for window in each]
     outputs = iter(await run_rows(context, model, rows, device, output, keep))
 
-    def join_all() -> list[T]:
-        return [join(each, list(islice(outputs, len(each)))) for each in checked(windows)]
+    def joined(own: list[Window]) -> T:
+        return join(own, list(islice(outputs, len(own))))
 
-    if objects + len(rows) <= _LIGHT_OBJECTS and not is_slow:
-        return join_all()
+    return await for_each(context, windows, joined, objects, is_slow or objects + len(rows) > _LIGHT_OBJECTS)
+
+
+async def for_each(
+    context: RequestContext, items: Sequence[S], make: Callable[[S], T], objects: int, is_slow: bool = False
+) -> list[T]:
+    """What is made of each, on a thread unless that is quick. `objects` are as `run_windows` takes them."""
+
+    def make_all() -> list[T]:
+        return list(map(make, checked(items)))
+
+    if objects <= _LIGHT_OBJECTS and not is_slow:
+        return make_all()
     context.reserve(_BYTES_AN_OBJECT * objects)
-    return await context.offload(join_all)
+    return await context.offload(make_all)

@@ -1,5 +1,6 @@
 """From a model's logits to scores, labels and entities."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,9 @@ def best_first(logits: Array, count: int | None) -> list[int]:
     return list(np.argsort(-logits, kind="stable")[:count].tolist())
 
 
-def labels_of(logits: Array, config: TextConfig, top_k: int | None) -> list[dict[str, Any]]:
-    scores = scores_of(logits, config.scores).tolist()
-    return [{"label": config.labels[index], "score": scores[index]} for index in best_first(logits, top_k)]
+def labels_of(logits: Array, labels: Sequence[str], kind: Scores, top_k: int | None) -> list[dict[str, Any]]:
+    scores = scores_of(logits, kind).tolist()
+    return [{"label": labels[index], "score": scores[index]} for index in best_first(logits, top_k)]
 
 
 def entities_of(logits: Array, config: TextConfig, text: str, offsets: Array) -> list[dict[str, Any]]:

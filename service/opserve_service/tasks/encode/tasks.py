@@ -1,6 +1,7 @@
-"""Reranks, classifies, tags and tokenizes texts. `truncate` is as the `Reader` takes it."""
+"""Reranks, classifies, tags and tokenizes texts, and classifies images. `truncate` is as the `Reader` takes it."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,13 +11,17 @@ from opserve.errors import Invalid, TooLarge
 from opserve.wire import Array
 
 from ...scheduler import RequestContext
+from ..images import Image
 from ..model import TextModel
-from .embedding import match_tokens
+from .batches import run_images
+from .embedding import embed, embed_texts, match_tokens, normalized
 from .reading import Reader, Window
-from .running import read, run_windows
+from .running import for_each, read, run_windows, sort_inputs
 from .scores import entities_of, labels_of
 
 _MOST_CHARS_TOKENIZED = 1 << 22
+_BYTES_A_DIRECTION_VALUE = 16  # in float64, twice
+_LIGHT_COSINES = 128
 
 
 async def rerank(
@@ -47,31 +52,61 @@ async def rerank(
 async def classify(
     context: RequestContext,
     model: TextModel,
-    texts: Sequence[str],
+    inputs: Sequence[str | Image],
     text_pairs: Sequence[str | None],
     *,
     top_k: int | None = None,
     truncate: bool | None = None,
     device: str | None = None,
 ) -> list[list[dict[str, Any]]]:
-    """The labels of each text or pair, the best first."""
-    reader, config = Reader(model, "input", truncate), model.text
+    """The labels of each text, pair or image, the best first."""
+    config, (_, texts, images) = model.text, sort_inputs(model, inputs)
+    labelled = partial(labels_of, labels=config.labels, kind=config.scores, top_k=top_k)
+    count = len(inputs) * len(config.labels[:top_k])
+    if config.image:
+        return await for_each(context, await run_images(context, model, images, device), labelled, count + len(images))
+    reader = Reader(model, "input", truncate)
     windows = await read(context, reader, reader.to_classify(texts, text_pairs))
-    labels = len(texts) * len(config.labels[:top_k])
-    return await run_windows(
-        context, model, windows, device, lambda _, logits: labels_of(logits[0], config, top_k), labels
-    )
+    return await run_windows(context, model, windows, device, lambda _, logits: labelled(logits[0]), count)
+
+
+async def match_labels(
+    context: RequestContext,
+    model: TextModel,
+    inputs: Sequence[str | Image],
+    labels: Sequence[str],
+    sentences: Sequence[str],
+    *,
+    top_k: int | None = None,
+    truncate: bool | None = None,
+    device: str | None = None,
+) -> list[list[dict[str, Any]]]:
+    """For each input, the caller's labels, by how near its vector lies to that of each one's sentence."""
+    config, vectors = model.text, await embed(context, model, inputs, truncate=truncate, device=device)
+    reader = Reader(model, "candidate_labels", truncate, context.timings.input_tokens)
+    width = model.signature.outputs["embedding"]["shape"][-1]
+    meanings = await embed_texts(context, model, reader, sentences, config.default_prompt_name, width, device)
+    directions = cache(lambda: normalized(np.array(meanings, np.float64)))
+
+    def labelled(vector: Array) -> list[dict[str, Any]]:
+        cosines = np.einsum("ld,d->l", directions(), normalized(vector.astype(np.float64)))
+        return labels_of(config.logit_scale * cosines + config.logit_bias, labels, config.scores, top_k)
+
+    context.reserve(_BYTES_A_DIRECTION_VALUE * width * len(labels))
+    count = len(inputs) * len(labels[:top_k])
+    return await for_each(context, vectors, labelled, count, len(inputs) * len(labels) > _LIGHT_COSINES)
 
 
 async def tag(
     context: RequestContext,
     model: TextModel,
-    texts: Sequence[str],
+    inputs: Sequence[str | Image],
     *,
     truncate: bool | None = None,
     device: str | None = None,
 ) -> list[list[dict[str, Any]]]:
     """The entities of each text. Where windows overlap, a token is judged in the one whose edge is further from it."""
+    _, texts, _ = sort_inputs(model, inputs)
     reader, before = Reader(model, "input", truncate), len(model.tokenizer.single.around[0])
     windows, offsets = await read(context, reader, reader.to_tag(texts))
     places = zip(texts, offsets, strict=True)

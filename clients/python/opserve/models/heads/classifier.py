@@ -68,11 +68,10 @@ class Classifier(Head):
         return [yes, no]
 
     def _scores(self, text: TextConfig, label_count: int) -> Scores:
-        activation = self.modules.score_activation(self.config)
-        problem = self.config.choice("problem_type", _PROBLEMS, "single_label_classification")
-        if text.task == "classify" and problem == "regression":
+        activation, scores = self.modules.score_activation(self.config), scores_of(self.config, label_count)
+        if text.task == "classify" and scores == "raw":
             return "raw"
-        return "sigmoid" if label_count == 1 or problem.startswith("multi") or activation == "Sigmoid" else "softmax"
+        return "sigmoid" if label_count == 1 or scores == "sigmoid" or activation == "Sigmoid" else "softmax"
 
 
 class Reranker(Classifier):
@@ -84,6 +83,14 @@ class Reranker(Classifier):
         if modules.kind == "CrossEncoder" and modules.default_prompt:
             return replace(text, prompts=modules.prompts, default_prompt_name=modules.default_prompt_name)
         return text
+
+
+def scores_of(config: Settings, label_count: int) -> Scores:
+    """As transformers' pipelines choose."""
+    problem = config.choice("problem_type", _PROBLEMS, "single_label_classification")
+    if problem == "regression":
+        return "raw"
+    return "sigmoid" if label_count == 1 or problem.startswith("multi") else "softmax"
 
 
 def _answered(model: Transformer, hidden: Value, answers: list[int]) -> Value:

@@ -1,4 +1,4 @@
-"""The client's methods for text encoders. A `model` is a graph's name, `name:3` for a version, or its Hub id."""
+"""The client's methods for encoders. A `model` is a graph's name, `name:3` for a version, or its Hub id."""
 
 import base64
 from collections.abc import Iterable, Mapping
@@ -6,11 +6,12 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
-from . import wire
-from ._op_calls import Options
-from ._transport import ApiRequest, D, Driven, Flow, path, remote
-from .text import encodable
-from .wire import Array
+from .. import wire
+from .._op_calls import Options
+from .._transport import ApiRequest, D, Driven, Flow, path, remote
+from ..text import encodable
+from ..wire import Array
+from .images import Image, is_image, with_images_read
 
 Pair: TypeAlias = tuple[str, str] | Mapping[str, str]
 
@@ -37,22 +38,23 @@ class Encoding(Driven[D]):
     def embed(
         self,
         model: str,
-        texts: str | Iterable[str],
+        texts: str | Image | Iterable[str | Image],
         *,
         dimensions: int | None = None,
         prompt_name: str | None = None,
         **options: Unpack[TextOptions],
     ) -> Flow[Any]:
-        """A float32 array with a row for each text. A sparse model gives a list of `SparseVector`s instead, and one
-        with a vector for each token a list of arrays. One string gives one result."""
+        """A float32 array with a row for each text or image. A sparse model gives a list of `SparseVector`s instead,
+        and one with a vector for each token a list of arrays. One string or image gives one result."""
         fields = {"dimensions": dimensions, "prompt_name": prompt_name, "encoding_format": "base64", **options}
-        data = (yield from self._post_text("embeddings", model=model, input=_listed(texts), **fields))["data"]
+        items = yield from with_images_read(_listed(texts))
+        data = (yield from self._post_text("embeddings", model=model, input=items, **fields))["data"]
         if data and not isinstance(data[0]["embedding"], str):
             found = [_from_tensors(entry["embedding"]) for entry in data]
-            return found[0] if isinstance(texts, str) else found
+            return found[0] if _is_one(texts) else found
         values = bytearray().join(base64.b64decode(entry["embedding"]) for entry in data)
         vectors = np.frombuffer(values, "<f4")
-        return vectors if isinstance(texts, str) else vectors.reshape(len(data), -1 if data else 0)
+        return vectors if _is_one(texts) else vectors.reshape(len(data), -1 if data else 0)
 
     @remote
     def rerank(
@@ -76,16 +78,26 @@ class Encoding(Driven[D]):
 
     @remote
     def classify(
-        self, model: str, texts: str | Iterable[str | Pair], *, top_k: int | None = None, **options: Unpack[TextOptions]
+        self,
+        model: str,
+        texts: str | Image | Iterable[str | Pair | Image],
+        *,
+        top_k: int | None = None,
+        candidate_labels: Iterable[str] | None = None,
+        hypothesis_template: str | None = None,
+        **options: Unpack[TextOptions],
     ) -> Flow[list[Any]]:
-        """For each text or pair, a list of its labels, best first, or of its entities. One string gives one list."""
+        """For each text, pair or image, a list of its labels, best first, or of its entities. One string or image
+        gives one list."""
         items = [
             dict(zip(("text", "text_pair"), item, strict=True)) if isinstance(item, tuple | list) else item
-            for item in _listed(texts)
+            for item in (yield from with_images_read(_listed(texts)))
         ]
-        data = (yield from self._post_text("classify", model=model, input=items, top_k=top_k, **options))["data"]
+        labels = None if candidate_labels is None else _listed(candidate_labels)
+        fields = {"top_k": top_k, "candidate_labels": labels, "hypothesis_template": hypothesis_template, **options}
+        data = (yield from self._post_text("classify", model=model, input=items, **fields))["data"]
         found = [entry.get("labels", entry.get("entities")) for entry in data]
-        return found[0] if isinstance(texts, str) else found
+        return found[0] if _is_one(texts) else found
 
     @remote
     def tokenize(self, model: str, texts: str | Iterable[str], *, add_special_tokens: bool = True) -> Flow[list[Any]]:
@@ -106,5 +118,9 @@ def _from_tensors(embedding: dict[str, Any]) -> SparseVector | Array:
     return array(embedding)
 
 
-def _listed(texts: Iterable[Any]) -> list[Any]:
-    return [texts] if isinstance(texts, str) else list(texts)
+def _is_one(given: object) -> bool:
+    return isinstance(given, str) or is_image(given)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if _is_one(given) else list(given)

@@ -1,0 +1,5 @@
+"""From a caller's file to the pixels that a model reads. Pillow does that in a sandbox, whatever the file holds."""
+
+from .decoder import Image, ImageDecoder
+
+__all__ = ["Image", "ImageDecoder"]
