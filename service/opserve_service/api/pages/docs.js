@@ -114,6 +114,12 @@ function urlOf(path, parameters) {
   return `.${path}?${query}`.replace(/\?$/, "");
 }
 
+const FORM_TYPE = "multipart/form-data";
+
+const formInputs = (schema, typed) =>
+  Object.entries(resolved(schema).properties).map(([name, {format}]) =>
+    element("input", {name, ...(format === "binary" ? {type: "file", required: true} : typed)}));
+
 function trial({method, path, operation}) {
   const typed = {autocomplete: "off", autocapitalize: "none", spellcheck: false};
   const parameters = operation.parameters.map((each) => ({
@@ -125,17 +131,20 @@ function trial({method, path, operation}) {
   const json = example && element("textarea", {...typed, value: example, rows: 10});
   const fileType = Object.keys(content).find((type) => !content[type].schema);
   const file = fileType && element("input", {type: "file", required: !json});
+  const parts = content[FORM_TYPE] ? formInputs(content[FORM_TYPE].schema, typed) : [];
   const output = element("pre", {hidden: true, tabIndex: 0, role: "region", ariaLabel: "Reply"});
 
   async function call(signal, status) {
-    const [type, body] = file?.files.length ? [fileType, file.files[0]] : [JSON_TYPE, json?.value];
-    const headers = {accept: JSON_TYPE, ...(body && {"content-type": type})};
+    const [type, given] = file?.files.length ? [fileType, file.files[0]] : [JSON_TYPE, json?.value];
+    const body = parts.length ? new FormData(parts[0].form) : given; // the browser gives a form its type
+    const headers = {accept: JSON_TYPE, ...(given && {"content-type": type})};
     Object.assign(output, {hidden: true, textContent: ""});
     await showReply(await request(urlOf(path, parameters), {method, headers, body, signal}), status, output);
   }
 
   const fields = [
     parameters.map((each) => element("label", {}, `${each.name} `, element("small", {}, `in the ${each.in}`), each.input)),
+    parts.map((input) => element("label", {}, input.name, input)),
     json && element("label", {}, "Body ", element("small", {}, JSON_TYPE), json),
     file && element("label", {}, json ? "Or a file " : "File ", element("small", {}, fileType), file),
   ];
@@ -146,7 +155,7 @@ function trial({method, path, operation}) {
 
 function showContent(title, content = {}) {
   const types = Object.keys(content);
-  const schema = content[JSON_TYPE]?.schema;
+  const schema = (content[JSON_TYPE] ?? content[FORM_TYPE])?.schema;
   if (!types.length) return [];
   return [element("h3", {}, `${title} `, element("small", {}, types.join(", "))), schema && showSchema(schema)];
 }

@@ -22,7 +22,8 @@ async function answered(reply) {
 }
 
 async function post(url, body, signal) {
-  return answered(await request(url, {method: "POST", headers: {"content-type": JSON_TYPE}, body, signal}));
+  const headers = body instanceof FormData ? {} : {"content-type": JSON_TYPE};
+  return answered(await request(url, {method: "POST", headers, body, signal}));
 }
 
 // The models and their load
@@ -51,7 +52,7 @@ function showModel(model) {
     "In memory": memory_bytes === null ? "not loaded" : size(memory_bytes),
     ...(load && {Requests: counted(model, "requests")}),
     ...(load && task && {"Tokens read": counted(model, "input_tokens")}),
-    ...(load && task === "generate" && {"Tokens written": counted(model, "output_tokens")}),
+    ...(load && ["generate", "transcribe"].includes(task) && {"Tokens written": counted(model, "output_tokens")}),
   };
   const title = [element("b", {}, name), " ", element("small", {}, `${task ?? "graph"} · version ${version}`)];
   return element("li", {}, title, element("dl", {}, facts(known)));
@@ -77,8 +78,9 @@ function show({version, devices, load, models}) {
 
 function showTrial() {
   const model = readings.at(-1).models.find(({name}) => name === byId("chosen").value);
-  const id = `${model.name} ${model.task}`;
-  if (!trials.has(id)) trials.set(id, element("div", {}, (TRIALS[model.task?.split("_")[0]] ?? graphTrial)(model)));
+  const id = `${model.name} ${model.task} ${Object.keys(model.inputs)}`;
+  const trial = model.task && model.inputs.pixels ? imageTrial : TRIALS[model.task?.split("_")[0]] ?? graphTrial;
+  if (!trials.has(id)) trials.set(id, element("div", {}, trial(model)));
   if (!trials.get(id).isConnected) byId("trial").replaceChildren(trials.get(id));
 }
 
@@ -184,16 +186,57 @@ function chatTrial({name}) {
   return [log, callForm(fields, "Send", call, element("button", {type: "button", onclick: startAgain}, "New chat"))];
 }
 
+// Trying speech
+
+function clock(seconds) {
+  const [hours, ...rest] = [seconds / 3600, (seconds / 60) % 60, seconds % 60].map(Math.floor);
+  return (hours ? `${hours}:` : "") + rest.map((part) => String(part).padStart(2, "0")).join(":");
+}
+
+function speechTrial({name}) {
+  const file = element("input", {type: "file", name: "file", accept: "audio/*,video/*", required: true});
+  const language = element("input", {name: "language", autocomplete: "off", placeholder: "Detected"});
+  const translates = element("input", {type: "checkbox"});
+  const output = element("div", {role: "region", ariaLabel: "Result"});
+
+  async function call(signal, status) {
+    const [form, started, shown] = [new FormData(file.form), performance.now(), table(["Time", "Text"], [])];
+    Object.entries({model: name, response_format: "verbose_json", stream: true}).forEach((field) => form.set(...field));
+    output.replaceChildren();
+    const reply = await post(`v1/audio/${translates.checked ? "translations" : "transcriptions"}`, form, signal);
+    output.append(shown);
+    status.textContent = "Writing…";
+    for await (const event of events(reply)) {
+      if (event.type === "transcript.text.delta") {
+        shown.tBodies[0].append(...(event.segments ?? []).map(({start, text}) => row("td", [clock(start), text.trim()])));
+        continue;
+      }
+      if (!event.text) output.replaceChildren("No speech was found.");
+      const took = `${count(event.duration)} s in ${count((performance.now() - started) / 1000)} s`;
+      status.textContent = event.text ? `${event.language} · ${took}` : took;
+    }
+  }
+
+  const fields = [
+    element("label", {}, "Audio or video file", file),
+    element("label", {}, "Language ", element("small", {}, "such as en or German"), language),
+    element("label", {}, translates, "Translate it into English"),
+  ];
+  return [callForm(fields, "Transcribe", call), output];
+}
+
 // Trying the other tasks
 
+const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
+
 function table(heads, rows) {
-  const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
   return element("table", {}, element("thead", {}, row("th", heads)), element("tbody", {}, rows.map((cells) => row("td", cells))));
 }
 
-/** `examples` has a text for each box, by its label. `run` is given a way to post, and what the boxes then hold. */
+/** `examples` has a box or its text, by its label. `run` is given a way to post, and what the boxes then hold. */
 function boxTrial(examples, run, className = "") {
   const boxes = Object.values(examples).map((value) => {
+    if (value instanceof Element) return value;
     return element("textarea", {className, value, required: true, rows: Math.min(value.split("\n").length + 1, 10)});
   });
   const output = element("div", {role: "region", ariaLabel: "Result"});
@@ -201,7 +244,7 @@ function boxTrial(examples, run, className = "") {
   async function call(signal, status) {
     const started = performance.now();
     output.replaceChildren();
-    output.append(await run((url, body) => post(url, body, signal), ...boxes.map(({value}) => value)));
+    output.append(await run((url, body) => post(url, body, signal), ...boxes.map(({files, value}) => (files ? [...files] : value))));
     status.textContent = `${count(performance.now() - started)} ms`;
   }
 
@@ -221,12 +264,34 @@ const entries = (vector) => new Map(vector.indices?.map((index, at) => [index, v
 const dot = (a, b) => [...a].reduce((sum, [index, value]) => sum + value * (b.get(index) ?? 0), 0);
 const cosine = (a, b) => dot(a, b) / Math.sqrt(dot(a, a) * dot(b, b) || 1);
 
-function showEmbeddings({data}, {input}) {
+function showEmbeddings({data}, {input}, kind = "Text") {
   const texts = data.map(({embedding}) => (Array.isArray(embedding[0]) ? embedding : [embedding]).map(entries));
   // With a vector for each token, each of the first text's takes its best match.
   const likeness = (text) => texts[0].reduce((sum, a) => sum + Math.max(...text.map((b) => cosine(a, b))), 0) / texts[0].length;
   const shape = (text) => (text.length > 1 ? `${text.length} × ` : "") + text[0].size;
-  return table(["Text", "Values", "Similarity to the first"], texts.map((text, at) => [input[at], shape(text), score(likeness(text))]));
+  return table([kind, "Values", "Similarity to the first"], texts.map((text, at) => [input[at], shape(text), score(likeness(text))]));
+}
+
+const showLabels = ({data: [{labels}]}) => table(["Label", "Score"], labels.map((each) => [each.label, score(each.score)]));
+
+const asImage = (file) => new Promise((resolve, reject) => {
+  const reader = Object.assign(new FileReader(), {onload: () => resolve({image: reader.result}), onerror: () => reject(reader.error)});
+  reader.readAsDataURL(file);
+});
+
+/** A model that also reads text, as CLIP does, scores labels of the reader's own. */
+function imageTrial({name, task, inputs}) {
+  const compares = task !== "classify" && !inputs.input_ids;
+  const boxes = {
+    [compares ? "Images, to compare with the first" : "Image"]: element("input", {type: "file", accept: "image/*", required: true, multiple: compares}),
+    ...(inputs.input_ids && {"Labels, one on each line": "cat\ndog\ncar\nlandscape"}),
+  };
+  return boxTrial(boxes, async (send, files, labels) => {
+    const input = await Promise.all(files.map(asImage));
+    const body = {model: name, input, ...(!compares && {top_k: 10, candidate_labels: labels && lines(labels)})};
+    const reply = await (await send(compares ? "v1/embeddings" : "v1/classify", JSON.stringify(body))).json();
+    return compares ? showEmbeddings(reply, {input: files.map((file) => file.name)}, "Image") : showLabels(reply);
+  });
 }
 
 function graphTrial({name, inputs}) {
@@ -245,6 +310,7 @@ function graphTrial({name, inputs}) {
 // By the first word of a task, so that embed_sparse is tried as embed is.
 const TRIALS = {
   generate: chatTrial,
+  transcribe: speechTrial,
   embed: textTrial(
     "v1/embeddings",
     {"Texts, one on each line": "A cat sleeps on the sofa.\nThe kitten naps on a couch.\nInterest rates rose in May."},
@@ -261,7 +327,7 @@ const TRIALS = {
     "v1/classify",
     {Text: "I did not expect to enjoy this film so much."},
     (input) => ({input, top_k: 10}),
-    ({data: [{labels}]}) => table(["Label", "Score"], labels.map((each) => [each.label, score(each.score)])),
+    showLabels,
   ),
   tag: textTrial(
     "v1/classify",
