@@ -1,7 +1,6 @@
 """The first process. It holds the port, so connections wait rather than fail while a serving process is replaced."""
 
 import logging
-import math
 import multiprocessing
 import signal
 import socket
@@ -14,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from opserve.errors import Invalid
 
 from ..http.auth import Keys
+from ..scheduler.watchdog import AwakeClock
 from ..settings import Settings
 from ..telemetry.logs import Log
 from ..telemetry.metrics import MetricTable
@@ -39,8 +39,8 @@ class _Slot:
     failed_starts: int = 0
     """Its processes that ended before any of them was ready."""
     heartbeat: int = 0
-    silent_polls: int = 0
-    """Polls since the heartbeat last changed. Unlike the clock, they stand still while the whole server is paused."""
+    last_heard: float = 0.0
+    """When the heartbeat last changed, by the `AwakeClock`."""
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -74,6 +74,7 @@ class Supervisor:
         self._roster = Roster(settings.processes)
         self._slots = [_Slot() for _ in range(settings.processes)]
         self._signals: list[int] = []
+        self._clock = AwakeClock()
 
     def run(self) -> int:
         """Serve until a signal comes, then drain. Returns the exit code."""
@@ -142,10 +143,14 @@ class Supervisor:
 
     def _is_stuck(self, index: int, slot: _Slot) -> bool:
         """Whether its event loop has stood still for too long. One that has yet to start has no heartbeat."""
-        heartbeat = int(self._roster.heartbeats[index])
-        slot.silent_polls = slot.silent_polls + 1 if 0 < heartbeat == slot.heartbeat else 0
-        slot.heartbeat = heartbeat
-        return slot.silent_polls == math.ceil(max(1, self._settings.stuck_seconds) / _POLL_SECONDS)
+        heartbeat, now = int(self._roster.heartbeats[index]), self._clock()
+        is_stuck = now - slot.last_heard > max(1, self._settings.stuck_seconds)
+        if heartbeat == 0 or heartbeat != slot.heartbeat:
+            slot.heartbeat, slot.last_heard = heartbeat, now
+            return False
+        if is_stuck:
+            slot.last_heard = now  # it may take a while to die
+        return is_stuck
 
     def _drain(self) -> bool:
         """Returns whether every process finished by itself. Ctrl-C, on top of the first signal, ends them at once."""
