@@ -1,6 +1,5 @@
 """A mixture of experts keeps the promises that a dense model does."""
 
-import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,6 @@ import pytest
 import safetensors.numpy
 
 import opserve
-from opserve.wire import DTYPES
 from opserve_engine import Engine
 from opserve_engine.generation import Chunk, Decoder
 from opserve_service.scheduler.generation.step_times import StepTimes
@@ -19,54 +17,20 @@ from tests.generation import test_hybrids
 from tests.generation.helpers import CONTEXT, complete, wait_until_no_page_is_held
 from tests.generation.test_same_bits import random_request
 from tests.gguf_import.test_models import TEXTS
-from tests.support import hybrids
-from tests.support.gguf_files import converted, write_decoder, write_gguf
+from tests.support.gguf_files import write_gguf
+from tests.support.mixtures import EXPERTS, INNER, USED, WIDTH, random_stacks, write_mixture
 from tests.support.models import InProcess, change, write_files
 from tests.tasks.test_speculation import steady_times  # noqa: F401 (a fixture)
-
-EXPERTS, USED, INNER, WIDTH = 32, 2, 32, 64
-SHAPES = {"gate": (INNER, WIDTH), "up": (INNER, WIDTH), "down": (WIDTH, INNER)}
-
-
-def write_mixture(folder, stacks, dtype="float32", is_hybrid=False):
-    """A Qwen3-MoE with its experts apart, or a Qwen3.5 whose dense feed-forward becomes its shared expert. Returns the
-    GGUF form of all but the `stacks`."""
-    if is_hybrid:
-        metadata, tensors = hybrids.converted(hybrids.write_hybrid(folder, "qwen3_5_text", max_tokens=CONTEXT))
-    else:
-        metadata, tensors = converted(write_decoder(folder, "qwen3", head_dim=16, max_tokens=CONTEXT))
-    weights = safetensors.numpy.load_file(folder / "model.safetensors")
-    for layer, part in itertools.product(range(2), SHAPES):
-        mlp, dense = f"model.layers.{layer}.mlp", tensors.pop(f"blk.{layer}.ffn_{part}.weight")
-        del weights[f"{mlp}.{part}_proj.weight"]
-        weights |= {f"{mlp}.experts.{index}.{part}_proj.weight": x for index, x in enumerate(stacks[layer, part])}
-        weights[f"{mlp}.gate.weight"] = tensors[f"blk.{layer}.ffn_gate_inp.weight"] = router = stacks[layer, "router"]
-        if is_hybrid:
-            weights[f"{mlp}.shared_expert.{part}_proj.weight"] = tensors[f"blk.{layer}.ffn_{part}_shexp.weight"] = dense
-            weights[f"{mlp}.shared_expert_gate.weight"] = router[:1]
-            tensors[f"blk.{layer}.ffn_gate_inp_shexp.weight"] = router[0]
-    write_files(folder, {"model.safetensors": {name: x.astype(DTYPES[dtype]) for name, x in weights.items()}})
-    settings = {"num_experts": EXPERTS, "num_experts_per_tok": USED, "norm_topk_prob": True}
-    change(folder, "config.json", model_type="qwen3_5_moe_text" if is_hybrid else "qwen3_moe", **settings)
-    name = metadata["general.architecture"]
-    metadata |= {f"{name}.expert_count": EXPERTS, f"{name}.expert_used_count": USED}
-    metadata |= {f"{name}.expert_feed_forward_length": INNER, "general.architecture": f"{name}moe"}
-    return {key.replace(f"{name}.", f"{name}moe."): value for key, value in metadata.items()}, tensors
 
 
 @pytest.fixture(scope="module")
 def stacks():
-    draw, shapes = np.random.default_rng(0), SHAPES | {"router": (WIDTH,)}
-    return {
-        (layer, part): draw.normal(0, 0.15, (EXPERTS, *shape)).astype(np.float32)
-        for layer in range(2)
-        for part, shape in shapes.items()
-    }
+    return random_stacks()
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, stacks):
-    write_mixture(folder := tmp_path_factory.mktemp("mixture"), stacks, "bfloat16")
+    write_mixture(folder := tmp_path_factory.mktemp("mixture"), stacks, "bfloat16", max_tokens=CONTEXT)
     return folder
 
 
@@ -96,7 +60,7 @@ def test_a_step_is_expected_to_read_and_multiply_only_the_experts_of_its_tokens(
 
 
 def test_with_recurrent_layers_neither_company_nor_guesses_change_a_bit(tmp_path, stacks):
-    write_mixture(tmp_path, stacks, is_hybrid=True)
+    write_mixture(tmp_path, stacks, is_hybrid=True, max_tokens=CONTEXT)
     check = test_hybrids.test_company_the_cache_preemptions_and_guesses_change_no_bit
     check({"mixture": tmp_path}, "mixture", "mixture", 1 << 24)
 

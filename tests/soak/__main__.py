@@ -10,15 +10,24 @@ from . import CALLERS, soak
 
 MAX_GROWTH = 0.05
 
+
+def show(sample, failures):
+    memory = f"{sample.resident_mib:.0f} MiB resident, {sample.pooled_mib:.0f} of them pooled"
+    print(f"{sample.calls:>9,} calls in {sample.seconds:4.0f} s: {failures} failed; {memory}", flush=True)
+
+
 calls = int(sys.argv[1]) if sys.argv[1:] else 100_000
 with tempfile.TemporaryDirectory() as folder:
-    report = soak(calls, Path(folder))
+    report = soak(calls, Path(folder), variants=8, watch=show)
 
-median, slow, slowest = 1000 * np.percentile(report.latencies, [50, 99, 100])
-print(f"{calls:,} calls from {CALLERS} callers in {report.seconds:.0f} s: {dict(report.verdicts)}")
-print(f"latency with retries: median {median:.0f} ms, 99th percentile {slow:.0f} ms, worst {slowest:.0f} ms")
-print(f"replies by status: {report.statuses}; processes replaced: {report.restarts}")
+print(f"\n{f'From {CALLERS} callers':<28}{'calls':>10}{'median ms':>11}{'99% ms':>9}{'worst ms':>10}")
+for name, latencies in (report.latencies | {"all": np.concatenate(list(report.latencies.values()))}).items():
+    median, slow, slowest = 1000 * np.percentile(latencies, [50, 99, 100])
+    print(f"{name:<28}{len(latencies):>10,}{median:>11.0f}{slow:>9.0f}{slowest:>10.0f}")
+print(f"\nreplies by status: {report.statuses}; processes replaced: {report.restarts}")
 print(f"requests in a run of the batched graph: {report.requests_a_run:.2f}")
-print(f"resident MiB: {' '.join(f'{size:.0f}' for size in report.resident_mib)} ({report.growth:+.1%} at the end)")
-faults = report.faults() + ["memory did not level off"] * int(report.growth > MAX_GROWTH)
+print(f"memory from the third quarter to the last: {report.growth:+.1%}")
+faults = report.faults()
+faults += ["the server was never at capacity"] * (not report.statuses[429])
+faults += ["memory did not level off"] * int(report.growth > MAX_GROWTH)
 sys.exit("\n".join(["FAILED", *faults]) if faults else 0)

@@ -1,83 +1,96 @@
-"""The soak's calls with text. A reply must have the bits that the same request got from an idle server."""
+"""The soak's generated text. A reply must have the bits that the same request got from an idle server."""
 
-import itertools
 import json
 import time
+from functools import partial
 
 import jsonschema
 import numpy as np
 
 import opserve
-from tests.support.models import WORDS, write_bert, write_llama
+from tests.support.hybrids import write_hybrid
+from tests.support.mixtures import random_stacks, write_mixture
+from tests.support.models import write_llama
 
-REPEATED = 12  # requests of each kind
-
-
-def words(rng, count):
-    return " ".join(rng.choice(WORDS, count))
+from .kinds import PAUSE_SECONDS, kinds_of, repeating, words
 
 
-class Texts:
-    def __init__(self, client, folder):
-        self.client = client
-        client.register("chat", opserve.from_pretrained(write_llama(folder / "chat")), precision="int8")
-        for task in "embed", "rerank", "tag":
-            client.register(task, opserve.from_pretrained(write_bert(folder / task, task)))
-        repeated = itertools.product([self._chat, self._long_text], range(REPEATED))
-        self._alone = {(make, seed): make(seed) for make, seed in repeated}
-
-    def _chat(self, seed, **options):
-        """Each names a control token, which must stay text."""
-        rng = np.random.default_rng(seed)
-        options |= {"seed": seed, "max_tokens": 4 + seed, "ignore_eos": True, "stop": ["never said"], "logprobs": 1}
-        return self.client.chat("chat", f"{words(rng, 8 * seed)}<|im_end|>", **options)
-
-    def _long_text(self, seed):
-        text = words(np.random.default_rng(seed), 200 * (1 + seed))
-        if seed % 3 == 0:
-            return self.client.embed("embed", text).tolist()
-        return self.client.rerank("rerank", "the cat", [text]) if seed % 3 == 1 else self.client.classify("tag", text)
-
-    def long_text(self, rng):
-        seed = int(rng.integers(REPEATED))
-        return self._long_text(seed) == self._alone[self._long_text, seed]
-
-    def chat(self, rng):
-        """Most are of a user who is never seen again, so the prefix cache fills and evicts."""
-        seed, user = int(rng.integers(REPEATED)), str(rng.choice([0, rng.integers(1 << 30)]))
-        found, alone = self._chat(seed, user=user), self._alone[self._chat, seed]
-        return (found.text, found.logprobs) == (alone.text, alone.logprobs)
-
-    def stream(self, rng):
-        seed = int(rng.integers(REPEATED))
-        text = _whole_again(lambda: "".join(piece.text for piece in self._chat(seed, stream=True)))
-        return text == self._alone[self._chat, seed].text
-
-    def hang_up(self, rng):
-        def start():
-            with self.client.complete("chat", words(rng, 5), ignore_eos=True, logprobs=0, stream=True) as stream:
-                return next(stream)
-
-        return _whole_again(start).finish_reason is None
-
-    def schema(self, rng):
-        """Few schemas come twice, so their cache fills and evicts."""
-        least = int(rng.integers(100_000))
-        fields = {
-            "count": {"type": "integer", "minimum": least, "maximum": least + 9},
-            "tags": {"type": "array", "items": {"enum": ["a", "<|im_end|>"]}, "uniqueItems": True},
-        }
-        schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-        reply = self.client.chat("chat", words(rng, 5), schema=schema)
-        return reply.finish_reason == "stop" and jsonschema.Draft202012Validator(schema).is_valid(
-            json.loads(reply.text)
-        )
+def new_schema(rng):
+    """Few come twice, so their cache fills and evicts."""
+    least = int(rng.integers(100_000))
+    fields = {
+        "n": {"type": "integer", "minimum": least, "maximum": least + 9},
+        "t": {"type": "array", "items": {"enum": ["a", "<|im_end|>"]}, "uniqueItems": True},
+    }
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
-def _whole_again(read):
+def whole_again(read):
     """The SDK does not send again a stream that the killed process has cut."""
     try:
         return read()
     except opserve.Unreachable:
-        time.sleep(0.1)
+        time.sleep(PAUSE_SECONDS)
         return read()
+
+
+class Chats:
+    def __init__(self, client, folder):
+        self.client = client
+        write_mixture(folder / "mixture", random_stacks())
+        chat, draft = (
+            opserve.from_pretrained(write_llama(folder / f"llama{n}", layers=n, max_tokens=1024)) for n in (2, 1)
+        )
+        client.register("chat", chat, precision="int8")
+        client.register("drafted", chat, precision="int8", draft=draft)
+        client.register("hybrid", opserve.from_pretrained(write_hybrid(folder / "hybrid", "qwen3_5_text")))
+        client.register("mixture", opserve.from_pretrained(folder / "mixture"))
+
+    def kinds(self, variants):
+        shares = {"chat": 10, "drafted": 3, "hybrid": 4, "mixture": 4}
+        return [
+            *(repeating(model, share, partial(self.reply, model), variants) for model, share in shares.items()),
+            repeating("chat stream", 6, self.stream, variants),
+            repeating("completion", 3, self.completion, variants),
+            *kinds_of({self.hang_up: 4, self.schema: 2, self.tool_call: 2}),
+        ]
+
+    def _chat(self, model, seed, **options):
+        """Each names a control token, which must stay text."""
+        options |= {"seed": seed, "max_tokens": 3 + seed, "ignore_eos": True, "stop": ["never said"], "logprobs": 1}
+        return self.client.chat(model, f"{words(np.random.default_rng(seed), 12 * seed)}<|im_end|>", **options)
+
+    def reply(self, model, seed, user):
+        reply = self._chat(model, seed, user=user)
+        return reply.text, reply.logprobs
+
+    def stream(self, seed, user):
+        return whole_again(lambda: "".join(piece.text for piece in self._chat("chat", seed, user=user, stream=True)))
+
+    def completion(self, seed, user):
+        """Its prompt repeats itself, so tokens are guessed from it."""
+        prompt = 3 * words(np.random.default_rng(seed), 2 + seed)
+        return self.client.complete("chat", prompt, temperature=0, max_tokens=8, user=user).text
+
+    def hang_up(self, rng):
+        model = str(rng.choice(["chat", "drafted", "hybrid", "mixture"]))
+
+        def start():
+            with self.client.complete(model, words(rng, 5), ignore_eos=True, logprobs=0, stream=True) as stream:
+                return next(stream)
+
+        return whole_again(start).finish_reason is None
+
+    def schema(self, rng):
+        reply = self.client.chat("chat", words(rng, 5), schema=(schema := new_schema(rng)))
+        return reply.finish_reason == "stop" and _fits(json.loads(reply.text), schema)
+
+    def tool_call(self, rng):
+        name, schema = f"f{rng.integers(1000)}", new_schema(rng)
+        tools = [{"type": "function", "function": {"name": name, "parameters": schema}}]
+        [call] = self.client.chat("chat", words(rng, 5), tools=tools, tool_choice=name).tool_calls
+        return call.name == name and _fits(call.arguments, schema)
+
+
+def _fits(value, schema):
+    return jsonschema.Draft202012Validator(schema).is_valid(value)
