@@ -48,7 +48,7 @@ def _norm(draw: Draw) -> Pairs:
 
 
 def _rotary_embedding(draw: Draw) -> Pairs:
-    operands = [draw(1, 5, 2, _DEPTH // 2).float() for _ in range(4)]  # the op widens halves first
+    operands = [draw(1, 5, 2, _DEPTH // 2) for _ in range(4)]
     x, y, cos, sin = map(_exact, operands)
     yield rotate(*operands), torch.cat([cos * x - sin * y, sin * x + cos * y], 3)
 
@@ -104,15 +104,15 @@ def _in_two_steps(run: Callable[..., None], like: Tensor, inputs: list[Tensor]) 
 
 
 def _causal_conv(draw: Draw) -> Pairs:
-    x, taps = draw(PAGE_TOKENS + 2, _DEPTH).float(), draw(5, _DEPTH).float()  # the op widens halves first
+    x, taps = draw(PAGE_TOKENS + 2, _DEPTH), draw(5, _DEPTH)
     sums = functional.conv1d(_exact(x).T, _exact(taps[:4]).T[:, None], _exact(taps[4]), padding=3, groups=_DEPTH)
     for found in _in_two_steps(lambda out, own, paging: recurrent.convolve(out, own[0], taps, True, paging), x, [x]):
         yield found, functional.silu(sums.T[: len(x)])
 
 
 def _delta_rule(draw: Draw) -> Pairs:
-    q, k, v = (draw(PAGE_TOKENS + 2, 1, _STATE_DEPTH).float() / _STATE_DEPTH**0.5 for _ in range(3))
-    decay, beta = (draw(len(q), 1).float().sigmoid() for _ in range(2))
+    q, k, v = (draw(PAGE_TOKENS + 2, 1, _STATE_DEPTH) / _STATE_DEPTH**0.5 for _ in range(3))
+    decay, beta = (draw(len(q), 1).sigmoid() for _ in range(2))
     inputs, rows = [q, k, v, -decay, beta, beta], []
     state = torch.zeros(_STATE_DEPTH, _STATE_DEPTH, dtype=torch.float64)
     for query, key, value, logarithm, rate in zip(*(_exact(x)[:, 0] for x in inputs[:5]), strict=True):
@@ -133,6 +133,9 @@ def _replay(device: Device, draw: Draw) -> Pairs:
     yield replay()[0], functional.gelu(_exact(x) @ _exact(w))
 
 
+_GIVEN_NO_HALVES = _rotary_embedding, _causal_conv, _delta_rule  # their ops widen halves first
+
+
 @cache
 def check(device: Device) -> None:
     """Raises an error that names the first kernel to fail."""
@@ -150,7 +153,8 @@ def check(device: Device) -> None:
     }
     with device.selected(), device.computing(), torch.enable_grad():
         for name, pairs in checks.items():
-            for dtype, tolerance in TOLERANCES.items():
+            for dtype in [torch.float32] if pairs in _GIVEN_NO_HALVES else TOLERANCES:
+                tolerance = TOLERANCES[dtype]
                 kernel = f"the kernel for {name} in {str(dtype).removeprefix('torch.')}"
                 try:
                     errors = [_error(*pair) for pair in pairs(_drawing(device, dtype))]
