@@ -11,6 +11,12 @@ def test_a_message_whose_limit_exceeds_the_cache_ends_where_that_is_full(cramped
     assert (reply["stop_reason"], sum(map(reply["usage"].get, counts))) == ("model_context_window_exceeded", HELD)
 
 
+def test_a_prompt_that_exceeds_the_cache_is_too_long_in_anthropics_words(cramped):
+    body = {"model": "llama", "messages": [{"role": "user", "content": " cat" * HELD}]}
+    reply = cramped.http.post("/v1/messages", json=body)
+    assert (reply.status_code, reply.json()["error"]["message"][:19]) == (413, "prompt is too long:")
+
+
 def test_questions_that_do_not_fit_the_cache_together_get_the_same_answers(cramped, served):
     choices = [{"value": value} for value in ("a cat", "a dog", "the sun")]
     questions = [{"type": "choice", "instructions": f"{number}?", "choices": choices} for number in range(20)]

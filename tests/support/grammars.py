@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from opserve_service.tasks.grammars import Grammars
+from opserve_service.tasks.grammars import Grammars, schema_text
 from opserve_service.tasks.vocabulary import Vocabulary
 from tests.support.models import byte_pairs
 
@@ -20,6 +20,9 @@ class Writer:
         closing = b'"', b"]", b"}", b",", b"@", b":", b"0", b""
         self._closing = np.array([spelling in closing for spelling in self.spellings])
 
+    def compile(self, schema):
+        return self.grammars.compile(schema_text(schema))
+
     def allowed(self, constraint):
         bits = np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little").astype(bool)
         assert not bits[len(self.spellings) :].any()
@@ -27,7 +30,7 @@ class Writer:
 
     def write(self, schema, choose, max_tokens):
         """The finished text, or None. `choose` gets the text so far, and the tokens that are allowed."""
-        constraint, text = self.grammars.compile(schema).start(), b""
+        constraint, text = self.compile(schema).start(), b""
         for _ in range(max_tokens):
             if (token := choose(text, self.allowed(constraint))) is None:
                 return None

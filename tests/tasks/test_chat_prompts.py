@@ -5,7 +5,8 @@ from contextlib import closing
 import pytest
 
 from opserve.errors import Invalid
-from opserve_service.tasks.generate import Call, Chat, Message, Tool
+from opserve_service.tasks.chats.formats import GEMMA, HERMES, XML
+from opserve_service.tasks.generate import Call, Chat, Message, Tool, ToolChoice
 from opserve_service.tasks.templates import template_sandbox
 from tests.support.chats import CALLS, Speaker, called, template, tokenizer_with
 from tests.support.models import CHAT_TEMPLATE, byte_pairs
@@ -41,7 +42,7 @@ def test_a_template_that_knows_nothing_of_tools_gets_them_in_hermes_form(sandbox
     shown = "\n".join(f"The tool find returned:\nin {city}" for city in ("paris", "rome"))
     assert results[0] == "user" and results[1].startswith(shown + "\n\nUsing this, answer")
     assert called(model.reply(Chat([USER], tools=TOOLS), model.saying(HERMES_CAT))) == [("find", {"q": "cat"})]
-    assert turns(model, Chat([USER], tools=TOOLS, tool_choice="none")) == [("user", "where")]
+    assert turns(model, Chat([USER], tools=TOOLS, tool_choice=ToolChoice("none"))) == [("user", "where")]
 
 
 def test_results_are_between_tags_only_for_a_model_that_knows_of_calls(sandbox):
@@ -135,8 +136,8 @@ def test_a_checkpoints_response_template_comes_first(sandbox):
     assert (reply.reasoning, called(reply)) == ("so", [("find", {"q": "cat"})])
     tags = {"open_pattern": r"<tool_call>\s*<function=(?P<name>\w+)>", "content": "xml-inline"}
     gemma = {"open_pattern": r"<\|tool_call>call:(?P<name>\w+)", "content": "json"}
-    names = [stating(tool_calls=field).chats.style.format.name for field in (tags, gemma, {"open": [7]}, None)]
-    assert names == ["XML", "Gemma", "Hermes", "Hermes"]
+    forms = [stating(tool_calls=field).chats.style.format for field in (tags, gemma, {"open": [7]}, None)]
+    assert forms == [XML, GEMMA, HERMES, HERMES]
 
 
 def test_a_template_gets_arguments_and_content_as_it_wants_them(sandbox):

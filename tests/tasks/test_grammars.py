@@ -32,7 +32,7 @@ def assert_only_valid(writer, schema, count=8):
     judge = jsonschema.validators.validator_for(schema)(schema)
     for text in writer.walks(schema, count):
         judge.validate(json.loads(text))
-        writer.grammars.compile(schema).check(text)
+        writer.compile(schema).check(text)
 
 
 def closed(properties, **keywords):
@@ -148,7 +148,7 @@ def test_a_range_of_numbers_is_kept_to_its_very_ends(writer, bounds, data):
     near = [int(value) if value == int(value) else value for value in near]
     valid = [value for value in near if judge.is_valid(value if type(value) is int else Fraction(repr(value)))]
     try:
-        writer.grammars.compile(schema)
+        writer.compile(schema)
     except Invalid as error:
         assert "no JSON value" in error.message and not valid
         return
@@ -185,7 +185,7 @@ def test_pydantic_reads_what_is_written_to_its_schemas(writer, kind):
     adapter = pydantic.TypeAdapter(kind)
     for text in writer.walks(adapter.json_schema()):
         adapter.validate_json(text)
-        writer.grammars.compile(adapter.json_schema()).check(text)
+        writer.compile(adapter.json_schema()).check(text)
 
 
 @pytest.mark.parametrize(
@@ -223,9 +223,9 @@ def test_formats(writer, name, examples):
     schema = {"type": "string", "format": name}
     assert [example for example in examples if not writer.can_write(schema, example)] == []
     for text in writer.walks(schema, 30):
-        writer.grammars.compile(schema).check(text)
+        writer.compile(schema).check(text)
     with pytest.raises(Invalid, match="format"):
-        writer.grammars.compile(schema).check('"? ?"')
+        writer.compile(schema).check('"? ?"')
 
 
 SAFE = INTEGER | {"minimum": -9007199254740991, "maximum": 9007199254740991}
@@ -287,9 +287,9 @@ def test_an_object_of_a_thousand_optional_properties(writer):
 )
 def test_what_no_grammar_enforces_is_left_to_the_check(writer, schema, valid, invalid, rule):
     assert writer.can_write(schema, valid) and writer.can_write(schema, invalid)
-    writer.grammars.compile(schema).check(json.dumps(valid))
+    writer.compile(schema).check(json.dumps(valid))
     with pytest.raises(Invalid, match=rule) as caught:
-        writer.grammars.compile(schema).check(json.dumps(invalid))
+        writer.compile(schema).check(json.dumps(invalid))
     assert caught.value.where == "response_format"
 
 
@@ -310,5 +310,5 @@ def test_what_no_grammar_enforces_is_left_to_the_check(writer, schema, valid, in
 )
 def test_a_bad_schema_is_refused_with_its_cause(writer, schema, cause):
     with pytest.raises(Invalid, match=cause) as caught:
-        writer.grammars.compile(schema)
+        writer.compile(schema)
     assert caught.value.where == "response_format"

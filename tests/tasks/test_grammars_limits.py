@@ -38,12 +38,12 @@ class Budget(Context):
 def test_a_slow_schema_is_stopped_with_its_request(writer):
     slow = {"prefixItems": [{"type": "integer", "multipleOf": 100_001 + 2 * index} for index in range(1000)]}
     with Budget(checks=1), pytest.raises(Cancelled):
-        writer.grammars.compile(slow)
+        writer.compile(slow)
     assert writer.walks({"const": "next"}, 1) == ['"next"']
 
 
 def test_a_pattern_that_backtracks_without_end_fails_its_check(writer):
-    grammar = writer.grammars.compile({"type": "string", "pattern": r"^(a|aa|\1)+(?=b)\1$"})
+    grammar = writer.compile({"type": "string", "pattern": r"^(a|aa|\1)+(?=b)\1$"})
     with pytest.raises(Invalid, match="schema"):
         grammar.check(json.dumps("a" * 200))
 
@@ -57,7 +57,7 @@ def test_a_long_constant_is_written_whole(writer):
 
 def test_each_choice_reserves_its_memory_and_more_as_it_grows(writer):
     schema = {"type": "string", "minLength": 3000, "maxLength": 3000}
-    grammar = writer.grammars.compile(schema)
+    grammar = writer.compile(schema)
     with Budget(16 << 20), pytest.raises(TooLarge):
         for _ in range(128):
             grammar.start()
@@ -73,11 +73,11 @@ def test_a_pattern_that_is_too_costly_to_follow_is_dropped_alone(writer):
     text = "".join(np.random.default_rng(0).choice(list("az "), 3000)) + "z" * 201
     assert writer.can_write(schema, [text, "123"]) and not writer.can_write(schema, [text, "12"])
     with pytest.raises(Invalid, match="#/prefixItems/0/pattern"):
-        writer.grammars.compile(schema).check(json.dumps([text, "123"]))
+        writer.compile(schema).check(json.dumps([text, "123"]))
 
 
 def test_a_schema_is_compiled_once(writer):
-    assert writer.grammars.compile({"enum": [1, 2]}) is writer.grammars.compile({"enum": [1, 2]})
+    assert writer.compile({"enum": [1, 2]}) is writer.compile({"enum": [1, 2]})
     assert writer.walks({"enum": [True]}, 1) + writer.walks({"enum": [1]}, 1) == ["true", "1"]
 
 
@@ -87,7 +87,7 @@ def test_a_reference_is_never_fetched(writer, tmp_path):
         address = f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"
         for reference in file.as_uri(), address:
             with pytest.raises(Invalid, match=r"schema\.json"):
-                writer.grammars.compile({"$ref": reference})
+                writer.compile({"$ref": reference})
         assert writer.walks({"$schema": address, "$id": address, "enum": [2]}, 1) == ["2"]
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -96,7 +96,7 @@ def test_a_reference_is_never_fetched(writer, tmp_path):
 
 def test_a_choice_reserves_nothing_once_its_request_has_ended(writer):
     with Budget() as budget:
-        constraint = writer.grammars.compile({"const": 1}).start()
+        constraint = writer.compile({"const": 1}).start()
     budget.checks, reserved = 0, budget.nbytes
     with pytest.raises(Cancelled):
         constraint.accept(writer.spellings.index(b"1"))

@@ -71,7 +71,7 @@ def test_any_text_is_written_in_ordinary_tokens(make):
 
 def test_a_special_token_is_allowed_only_to_end_a_complete_text():
     writer = Writer()
-    constraint, special = writer.grammars.compile({"type": "integer", "minimum": 10}).start(), []
+    constraint, special = writer.compile({"type": "integer", "minimum": 10}).start(), []
     for _ in range(3):
         special.append(np.flatnonzero(writer.allowed(constraint)[: len(SPECIAL)]).tolist())
         assert not constraint.accept(writer.spellings.index(b"1"))

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from opserve_service.tasks.generate import Call, Chat, Content, Message, Reasoning, Tool
+from opserve_service.tasks.generate import Call, Chat, Content, Message, Reasoning, Tool, ToolChoice
 from opserve_service.tasks.templates import template_sandbox
 from tests.support.chats import END, Speaker, called, template
 
@@ -81,7 +81,9 @@ def test_a_schema_or_a_required_call_binds_after_it(sandbox, markers, opening):
     for seed, said in enumerate([thought + "Well", thought.rstrip() + "x", thought.partition("\n</")[0]]):
         reply = model.reply(Chat(ASKED), model.saying(said, model.at_random(seed)), schema=schema)
         assert reply.reasoning.startswith("Not {JSON}") and json.loads(reply.text) in schema["enum"]
-        reply = model.reply(Chat(ASKED, tools=PING, tool_choice="required"), model.saying(said, model.at_random(seed)))
+        reply = model.reply(
+            Chat(ASKED, tools=PING, tool_choice=ToolChoice("required")), model.saying(said, model.at_random(seed))
+        )
         assert reply.reasoning.startswith("Not {JSON}") and (reply.text, called(reply)[0]) == ("", ("ping", {}))
 
 

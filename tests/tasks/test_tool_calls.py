@@ -12,7 +12,18 @@ from hypothesis import strategies as st
 from opserve.errors import Invalid, TooLarge
 from opserve_service.tasks.chats import Phase, Plan, ReplyReader
 from opserve_service.tasks.chats.formats import FORMATS, THINKINGS
-from opserve_service.tasks.generate import MAX_TOOLS, Arguments, Call, Chat, Content, Message, Reasoning, Tool, joined
+from opserve_service.tasks.generate import (
+    MAX_TOOLS,
+    Arguments,
+    Call,
+    Chat,
+    Content,
+    Message,
+    Reasoning,
+    Tool,
+    ToolChoice,
+    joined,
+)
 from opserve_service.tasks.templates import template_sandbox
 from tests.support.chats import CALLS, MARKERS, Speaker, called, template
 
@@ -53,7 +64,7 @@ TOOLS = [
     Tool("either", parameters=EITHER),
     Tool("free", parameters={"type": "object", "additionalProperties": {"type": ["integer", "string"]}}),
 ]
-AUTO, REQUIRED = Chat(ASKED, tools=TOOLS), Chat(ASKED, tools=TOOLS, tool_choice="required")
+AUTO, REQUIRED = Chat(ASKED, tools=TOOLS), Chat(ASKED, tools=TOOLS, tool_choice=ToolChoice("required"))
 FOUND = {
     "query": ' it\'s "5" \\n\n\n<東京> ',
     "limit": 20,
@@ -82,7 +93,7 @@ def turn(speaker, *calls, **fields):
 @EVERY_WAY
 def test_what_the_template_writes_is_read_back(speaker, calls, markers):
     model = speaker(calls, markers)
-    assert model.chats.style.format.name == calls.partition(",")[0]
+    assert model.chats.style.writes_calls
     wanted = [("find", FOUND), ("find.all", {}), ("find", {"either": 12, "query": "12"})]
     wanted, content = (wanted[:1], "") if calls == "bare JSON" else (wanted, "Let me <look>.")
     reply = model.reply(AUTO, model.saying(turn(model, *wanted, content=content, reasoning="So.\n\nHm")))
@@ -95,7 +106,7 @@ def test_what_the_template_writes_is_read_back(speaker, calls, markers):
 def test_a_model_that_babbles_still_makes_valid_calls(speaker, calls, markers):
     model, schemas, whole = speaker(calls, markers), {tool.name: tool.parameters or having() for tool in TOOLS}, set()
     for seed, tool in enumerate([*schemas, *schemas, None]):
-        chat = Chat(ASKED, tools=TOOLS, tool_choice="required", allowed_tools=tool and [tool], reasoning_effort="none")
+        chat = Chat(ASKED, tools=TOOLS, tool_choice=ToolChoice("required", tool and [tool]), reasoning_effort="none")
         reply = model.reply(chat, model.at_random(seed))
         assert not reply.text and reply.finish != "stop"
         for call in model.choice.calls:
@@ -108,7 +119,7 @@ def test_a_model_that_babbles_still_makes_valid_calls(speaker, calls, markers):
 
 @EVERY_WAY
 def test_under_auto_the_grammar_binds_from_the_marker(speaker, calls, markers):
-    model, chat = speaker(calls, markers), Chat(ASKED, tools=TOOLS[3:4], parallel_calls=False)
+    model, chat = speaker(calls, markers), Chat(ASKED, tools=TOOLS[3:4], tool_choice=ToolChoice(is_once=True))
     form = model.chats.style.format
     wrong = form.marker + "x" if form.marker else turn(model, ("either", {"wrong": 1}))
     [(name, arguments)] = called(model.reply(chat, model.saying(wrong, then=model.at_random(0)), max_tokens=None))
@@ -130,7 +141,9 @@ def test_a_call_that_is_cut_is_never_whole(speaker, calls):
 def test_without_parallel_calls_the_first_is_the_last(speaker, calls):
     model = speaker(calls)
     twice = model.saying(turn(model, *[("find.all", {})] * 2), then=model.at_random(0))
-    assert called(model.reply(Chat(ASKED, tools=TOOLS, parallel_calls=False), twice)) == [("find.all", {})]
+    assert called(model.reply(Chat(ASKED, tools=TOOLS, tool_choice=ToolChoice(is_once=True)), twice)) == [
+        ("find.all", {})
+    ]
 
 
 def test_text_after_a_call_ends_the_reply(speaker):
@@ -166,7 +179,7 @@ def test_a_marker_that_is_a_token_cannot_be_spelled_or_forged(speaker):
 def test_with_the_choice_none_no_call_can_begin(speaker, markers):
     model = speaker("Hermes", markers)
     choose = model.saying("a" + turn(model, ("find.all", {})), then=lambda _: 3)
-    reply = model.reply(Chat(ASKED, tools=TOOLS, tool_choice="none"), choose)
+    reply = model.reply(Chat(ASKED, tools=TOOLS, tool_choice=ToolChoice("none")), choose)
     assert reply.text.startswith("a") and not reply.calls and reply.finish == "stop"
     assert markers == "special" or reply.text == "a<tool_call"
 
@@ -209,8 +222,8 @@ def test_what_no_grammar_can_enforce_is_refused_at_the_end(speaker):
         ({"tools": [Tool("a", parameters={"type": "nope"})]}, Invalid, 'tool "a", the schema cannot be used'),
         ({"tools": [Tool("a", parameters=STRING)]}, Invalid, "no arguments are valid"),
         ({"tools": [Tool("a", parameters=having("xy", x=STRING, y=False))]}, Invalid, "no arguments are valid"),
-        ({"tools": TOOLS, "allowed_tools": ["other"]}, Invalid, "none of the tools"),
-        ({"tool_choice": "required"}, Invalid, "no tool to call"),
+        ({"tools": TOOLS, "tool_choice": ToolChoice.named("other")}, Invalid, "none of the tools"),
+        ({"tool_choice": ToolChoice("required")}, Invalid, "no tool to call"),
     ],
 )
 def test_bad_tools_are_refused_with_the_cause(speaker, fields, error, cause):

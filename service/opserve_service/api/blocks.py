@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
 
 from pydantic_core import from_json, to_json
 
@@ -19,10 +18,9 @@ from ..http.events import EventStream
 from ..http.replies import Reply
 from ..http.request import Request
 from ..tasks import TextModel
-from ..tasks.generate import Arguments, Call, Content, Event, GenerationRequest, Reasoning, Text, Usage, generate
+from ..tasks.generate import Arguments, Call, Content, Event, GenerationRequest, Json, Reasoning, Text, Usage, generate
 from .codec import LIGHT_TOKENS, formats
 
-Json = dict[str, Any]
 Block = Content | Reasoning | Call
 
 

@@ -6,6 +6,8 @@ from pydantic import BaseModel, Field
 
 from opserve.errors import OpserveError
 
+from ...tasks.generate import PastTheWindow
+
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -32,7 +34,7 @@ class AnthropicError(BaseModel):
 def error_form(error: OpserveError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     # Anthropic's clients know by these words that they should shorten the conversation.
-    message = f"prompt is too long: {error}" if "exceeds the context window" in error.message else str(error)
+    message = f"prompt is too long: {error}" if isinstance(error, PastTheWindow) else str(error)
     detail: dict[str, Any] = {"type": kind, "message": message, "param": error.where, "code": error.code}
     if error.where == "thread":  # their tool runner asks for one by default, and at this code goes on without
         detail["details"] = {"error_code": "thread_unsupported_request"}

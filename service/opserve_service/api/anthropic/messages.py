@@ -12,7 +12,7 @@ from ...http.replies import Reply
 from ...http.request import Request
 from ...http.routing import Routes
 from ...service import Service
-from ...tasks.generate import MAX_TOOLS, Chat, Tool, chat_tokens
+from ...tasks.generate import MAX_TOOLS, Chat, Tool, ToolChoice, chat_tokens
 from ..blocks import answer
 from ..codec import encode
 from ..openai.bodies import Lenient, Open, read_body
@@ -46,12 +46,18 @@ class AnyToolChoice(Open):
     type: Literal["auto", "any", "none"]
     disable_parallel_tool_use: bool = False
 
+    def as_choice(self) -> ToolChoice:
+        return ToolChoice("required" if self.type == "any" else self.type, is_once=self.disable_parallel_tool_use)
+
 
 class OneToolChoice(Open):
     """The tool is called exactly once."""
 
     type: Literal["tool"]
     name: str
+
+    def as_choice(self) -> ToolChoice:
+        return ToolChoice.named(self.name)
 
 
 class Thinking(Lenient):
@@ -73,7 +79,6 @@ class OutputConfig(EffortConfig):
     format: OutputFormat | None = None
 
 
-_MODES: dict[str, Literal["none", "auto", "required"]] = {"none": "none", "auto": "auto"}
 _KEEP_THINKING = {"type": "clear_thinking_20251015", "keep": "all"}
 
 
@@ -128,16 +133,13 @@ class MessagesCall(SampledCall):
                 messages += turn.as_messages()
         if not messages:
             raise Invalid("messages should hold more than an empty system message", "messages")
-        choice = self.tool_choice
         if self.thinking:
             effort = "none" if self.thinking.type == "disabled" else effort or "auto"
         return Chat(
             messages,
             self.chat_template_kwargs,
             [tool.as_tool() for tool in self.tools],
-            tool_choice=_MODES.get(choice.type, "required"),
-            allowed_tools=[choice.name] if isinstance(choice, OneToolChoice) else None,
-            parallel_calls=not (isinstance(choice, OneToolChoice) or choice.disable_parallel_tool_use),
+            self.tool_choice.as_choice(),
             reasoning_effort=effort,
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             continues=messages[-1].role == "assistant" and not messages[-1].calls,

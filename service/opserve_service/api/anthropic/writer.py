@@ -9,9 +9,9 @@ from pydantic_core import from_json
 from opserve_engine.generation import Sample
 
 from ...tasks import TextModel
-from ...tasks.generate import Call, Content, GenerationRequest, Reasoning, Text, Usage
+from ...tasks.generate import Call, Content, GenerationRequest, Json, Reasoning, Text, Usage
 from ...telemetry.record import Timings
-from ..blocks import Block, BlockWriter, Json
+from ..blocks import Block, BlockWriter
 from .content import signature
 
 

@@ -14,12 +14,12 @@ from ...http.request import Request
 from ...http.routing import Routes
 from ...service import Service
 from ...tasks import Vocabulary
-from ...tasks.generate import Arguments, Call, Text, joined
+from ...tasks.generate import Arguments, Call, Json, Text, joined
 from .bodies import read_body
 from .chat_calls import ChatFields, Messages
 from .errors import error_form
 from .generation_calls import GenerationCall, TopCount
-from .generation_replies import Form, Json, answer, finite
+from .generation_replies import Form, answer, finite
 from .models import find_text_model
 from .reply_schemas import ChatCompletion
 

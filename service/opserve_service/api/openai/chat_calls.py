@@ -1,10 +1,11 @@
 """A chat as OpenAI's clients write it: its messages, its tools, and what is asked of the reply."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ...tasks.generate import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Call, Chat, Message, Tool
+from ...tasks.generate import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Call, Chat, Message, Tool, ToolChoice
 from ..parts import at_most, by_type, json_text, or_text, text_of
 from .bodies import Lenient, Open
 
@@ -96,6 +97,9 @@ class FunctionTool(Open):
     type: Literal["function"] = "function"
     function: Function
 
+    def as_choice(self) -> ToolChoice:
+        return ToolChoice.named(self.function.name)
+
 
 Tools = Annotated[list[Annotated[FunctionTool, by_type(FunctionTool, default="function")]], Field(max_length=MAX_TOOLS)]
 
@@ -109,21 +113,33 @@ class AllowedChoice(Open):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
+    def as_choice(self) -> ToolChoice:
+        return ToolChoice(self.allowed_tools.mode, [tool.function.name for tool in self.allowed_tools.tools])
+
 
 class Mode(Open):
     type: Literal["none", "auto", "required"]
 
+    def as_choice(self) -> ToolChoice:
+        return ToolChoice(self.type)
 
-def as_choice(value: object) -> object:
-    return {"type": value} if isinstance(value, str) else value
+
+def or_mode(others: Any) -> BeforeValidator:
+    """Lets a text stand for a `Mode`, among the other forms of a `tool_choice`."""
+    return BeforeValidator(
+        lambda value: {"type": value} if isinstance(value, str) else value,
+        json_schema_input_type=Literal["none", "auto", "required"] | others,
+    )
 
 
-ToolChoice = Annotated[
+def limited(choice: ToolChoice, parallel_tool_calls: bool) -> ToolChoice:
+    return choice if parallel_tool_calls else replace(choice, is_once=True)
+
+
+_Choice = Annotated[
     Mode | FunctionTool | AllowedChoice,
     by_type(Mode, FunctionTool, AllowedChoice),
-    BeforeValidator(
-        as_choice, json_schema_input_type=Literal["none", "auto", "required"] | FunctionTool | AllowedChoice
-    ),
+    or_mode(FunctionTool | AllowedChoice),
 ]
 Messages = Annotated[
     list[ChatMessage],
@@ -136,7 +152,7 @@ class ChatFields(Lenient):
     """Those that make a chat's prompt."""
 
     tools: Tools = []  # noqa: RUF012
-    tool_choice: ToolChoice = Mode(type="auto")
+    tool_choice: _Choice = Mode(type="auto")
     """A named function is called exactly once."""
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -149,21 +165,11 @@ class ChatFields(Lenient):
     """Go on with the last message, which is an assistant's."""
 
     def as_chat(self, messages: list[ChatMessage]) -> Chat:
-        choice, allowed = self.tool_choice, None
-        mode: Literal["none", "auto", "required"]
-        if isinstance(choice, FunctionTool):
-            mode, allowed = "required", [choice]
-        elif isinstance(choice, AllowedChoice):
-            mode, allowed = choice.allowed_tools.mode, choice.allowed_tools.tools
-        else:
-            mode = choice.type
         return Chat(
             [message.as_message() for message in messages],
             self.model_dump(include={"verbosity"}, exclude_none=True) | self.chat_template_kwargs,
             [Tool(tool.function.name, tool.function.description, tool.function.parameters) for tool in self.tools],
-            tool_choice=mode,
-            allowed_tools=None if allowed is None else [tool.function.name for tool in allowed],
-            parallel_calls=self.parallel_tool_calls and not isinstance(choice, FunctionTool),
+            limited(self.tool_choice.as_choice(), self.parallel_tool_calls),
             reasoning_effort=self.reasoning_effort,
             continues=self.continue_final_message,
         )

@@ -16,11 +16,11 @@ from ...http.request import Request
 from ...http.routing import Routes
 from ...service import Service
 from ...tasks import Vocabulary
-from ...tasks.generate import Text
+from ...tasks.generate import Json, Text
 from .bodies import read_body
 from .errors import error_form
 from .generation_calls import MAX_CHOICES, GenerationCall, TopCount, listed
-from .generation_replies import Form, Json, answer, finite
+from .generation_replies import Form, answer, finite
 from .models import find_text_model
 from .reply_schemas import Completion
 

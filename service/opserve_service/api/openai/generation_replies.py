@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opserve import wire
 
@@ -12,11 +12,9 @@ from ...http.events import EventStream, event
 from ...http.replies import Reply
 from ...http.request import Request
 from ...tasks import TextModel, Vocabulary
-from ...tasks.generate import Chat, Event, Text, Usage, collect, generate
+from ...tasks.generate import Chat, Event, Json, Text, Usage, collect, generate
 from ..codec import LIGHT_TOKENS, formats
 from .generation_calls import GenerationCall
-
-Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come, as JSON has no infinity
 _DONE = b"data: [DONE]\n\n"

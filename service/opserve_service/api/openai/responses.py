@@ -1,9 +1,8 @@
 """OpenAI's responses, with no state."""
 
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from ...http.auth import Role
 from ...http.events import EventStream
@@ -11,11 +10,11 @@ from ...http.replies import Reply
 from ...http.request import Request
 from ...http.routing import Routes
 from ...service import Service
-from ...tasks.generate import MAX_TOOLS, Chat, Message, Tool
-from ..blocks import Json, answer
+from ...tasks.generate import MAX_TOOLS, Chat, Json, Message, Tool, ToolChoice
+from ..blocks import answer
 from ..parts import Callers, at_most, by_type
 from .bodies import Lenient, Open, read_body
-from .chat_calls import Effort, Mode, TemplateVariables, Verbosity, as_choice
+from .chat_calls import Effort, Mode, TemplateVariables, Verbosity, limited, or_mode
 from .errors import error_form
 from .generation_calls import JsonSchema, SampledCall, TokenLimit, TopCount
 from .models import find_text_model
@@ -58,11 +57,17 @@ class NamedFunction(Open):
     name: str
     namespace: str | None = None
 
+    def as_choice(self) -> ToolChoice:
+        return ToolChoice.named(qualified(self.namespace, self.name))
+
 
 class AllowedFunctions(Open):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[Annotated[NamedFunction, by_type(NamedFunction)]] = Field(max_length=MAX_TOOLS)
+
+    def as_choice(self) -> ToolChoice:
+        return ToolChoice(self.mode, [qualified(tool.namespace, tool.name) for tool in self.tools])
 
 
 class PlainFormat(Lenient):
@@ -104,13 +109,10 @@ class CacheOptions(Lenient):
     """Compute the prompt for the cache, and write nothing."""
 
 
-_ToolChoice = Annotated[
+_Choice = Annotated[
     Mode | NamedFunction | AllowedFunctions,
     by_type(Mode, NamedFunction, AllowedFunctions),
-    BeforeValidator(
-        as_choice,
-        json_schema_input_type=Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions,
-    ),
+    or_mode(NamedFunction | AllowedFunctions),
 ]
 
 
@@ -147,7 +149,7 @@ class ResponseCall(SampledCall):
         Field(max_length=MAX_TOOLS),
         at_most(MAX_TOOLS, "functions in namespaces", "tools", "tools"),
     ] = []  # noqa: RUF012
-    tool_choice: _ToolChoice = Mode(type="auto")
+    tool_choice: _Choice = Mode(type="auto")
     """A named function is called exactly once."""
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -170,16 +172,8 @@ class ResponseCall(SampledCall):
             messages.insert(0, Message("system", self.instructions))
         tools = [_as_tool(*member) for tool in self.tools for member in tool.members]
         variables = self.text.model_dump(include={"verbosity"}, exclude_none=True) | self.chat_template_kwargs
-        chat = Chat(
-            messages, variables, tools, parallel_calls=self.parallel_tool_calls, reasoning_effort=self.reasoning.effort
-        )
-        if isinstance(choice := self.tool_choice, Mode):
-            return replace(chat, tool_choice=choice.type)
-        if isinstance(choice, NamedFunction):
-            named = [qualified(choice.namespace, choice.name)]
-            return replace(chat, tool_choice="required", allowed_tools=named, parallel_calls=False)
-        allowed = [qualified(tool.namespace, tool.name) for tool in choice.tools]
-        return replace(chat, tool_choice=choice.mode, allowed_tools=allowed)
+        choice = limited(self.tool_choice.as_choice(), self.parallel_tool_calls)
+        return Chat(messages, variables, tools, choice, self.reasoning.effort)
 
     def repeated(self) -> Json:
         """The settings that a response repeats."""

@@ -9,8 +9,8 @@ from typing import Any
 from opserve_engine.generation import Sample
 
 from ...tasks import TextModel
-from ...tasks.generate import Call, Content, Reasoning, Text, Usage
-from ..blocks import Block, BlockWriter, Json
+from ...tasks.generate import Call, Content, Json, Reasoning, Text, Usage
+from ..blocks import Block, BlockWriter
 from .chat import token_logprobs
 
 

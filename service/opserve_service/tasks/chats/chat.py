@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, Self, TypeAlias
+
+from ..grammars import schema_text
+
+Json: TypeAlias = dict[str, Any]
 
 MAX_MESSAGES, MAX_PARTS, MAX_TOOLS = 10_000, 50_000, 512
 NAME = r"[a-zA-Z0-9_.:/-]{1,128}"
 """A tool's. No format has any of these characters right after a name."""
+NO_ARGUMENTS: Json = {"type": "object", "properties": {}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +61,25 @@ class Message:
 class Tool:
     name: str
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: Json | None = None
     """The JSON schema of its arguments, if it takes any."""
+
+    @cached_property
+    def schema(self) -> str:
+        return schema_text(self.parameters or NO_ARGUMENTS)
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    allowed: Sequence[str] | None = None
+    """The names of the only tools that may be called now. The prompt shows all, and so stays in the cache."""
+    is_once: bool = False
+    """The reply ends with its first call."""
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        return cls("required", [name], is_once=True)
 
 
 @dataclass(frozen=True)
@@ -65,10 +88,7 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)
     """More for the template."""
     tools: Sequence[Tool] = ()
-    tool_choice: Literal["none", "auto", "required"] = "auto"
-    allowed_tools: Sequence[str] | None = None
-    """The names of the only tools that may be called now. The prompt shows all, and so stays in the cache."""
-    parallel_calls: bool = True
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
     reasoning_effort: str | None = None
     """It is off with "none" and on with "auto". Any other effort turns it on too, and is shown to the template."""
     reasoning_budget: int | None = None

@@ -13,19 +13,18 @@ from opserve.text import TextConfig
 from opserve.wire import Array
 
 from ...scheduler import Steps
-from ..grammars import Grammar, Grammars, schema_text
+from ..grammars import Grammar, Grammars
 from ..templates import ChatTemplate, Rendering
-from .chat import MAX_TOOLS, NAME, Chat
+from .chat import MAX_TOOLS, NAME, Chat, Json
 from .formats import respelled
 from .guide import Rules
 from .messages import RESULT, for_template
 from .reader import Phase, Plan, triggers
-from .style import Json, Style, find_style
+from .style import Style, find_style
 
 _MAX_TOOL_CHARS = 1 << 20
 _MAX_TRANSLATING_SECONDS = 10
 _HANGING_SECONDS = 2  # once a probe has failed so slowly, no more with tools are tried
-_NO_ARGUMENTS: Json = {"type": "object", "properties": {}}
 # No string of a grammar has these, and none is a space.
 _SYMBOLS = [*map(chr, range(0x03, 0x09)), *map(chr, range(0x0E, 0x1C))]
 
@@ -114,13 +113,16 @@ class Chats:
 
     def rules(self, chat: Chat, start: Phase, schema: Grammar | None, grammars: Grammars) -> Steps[Rules]:
         form, thinking = self._format, self._thinking
-        several, tools = chat.parallel_calls and bool(form and form.separator is not None), dict[str, Grammar]()
+        several, tools = (
+            not chat.tool_choice.is_once and bool(form and form.separator is not None),
+            dict[str, Grammar](),
+        )
         if form:
             syntax, seconds = form.syntax(several), 0.0
             for index in _callable(chat):
                 tool, where = chat.tools[index], f"tools[{index}]"
                 try:
-                    grammar = grammars.compile(tool.parameters or _NO_ARGUMENTS, syntax, where)
+                    grammar = grammars.compile(tool.schema, syntax, where)
                 except Invalid as error:
                     raise Invalid(f'for the tool "{tool.name}", {error.message}', where) from None
                 if (seconds := seconds + grammar.seconds) > _MAX_TRANSLATING_SECONDS:
@@ -128,7 +130,7 @@ class Chats:
                     raise Invalid(f"the tools' schemas take over {limit} to translate, which is the limit", "tools")
                 tools[tool.name] = grammar
                 yield
-        needs_call, is_off = chat.tool_choice == "required", chat.reasoning_effort == "none"
+        needs_call, is_off = chat.tool_choice.mode == "required", chat.reasoning_effort == "none"
         schema = None if needs_call else schema
         if start is Phase.CONTENT and (needs_call or schema):
             start = Phase.ANSWER
@@ -153,8 +155,9 @@ def _switches(effort: str | None) -> Json:
 
 
 def _callable(chat: Chat) -> Iterator[int]:
-    allowed = {tool.name for tool in chat.tools} if chat.allowed_tools is None else set(chat.allowed_tools)
-    return (index for index, tool in enumerate(chat.tools) if tool.name in allowed and chat.tool_choice != "none")
+    choice = chat.tool_choice
+    allowed = {tool.name for tool in chat.tools} if choice.allowed is None else set(choice.allowed)
+    return (index for index, tool in enumerate(chat.tools) if tool.name in allowed and choice.mode != "none")
 
 
 def _check_tools(chat: Chat) -> None:
@@ -169,11 +172,15 @@ def _check_tools(chat: Chat) -> None:
         if tool.name in names:
             raise Invalid(f'two tools are named "{tool.name}"', where)
         names.add(tool.name)
-        if (chars := chars + len(tool.description) + len(schema_text(tool.parameters or {}, where))) > _MAX_TOOL_CHARS:
+        try:
+            chars += len(tool.description) + len(tool.schema)
+        except Invalid as error:
+            raise Invalid(f'for the tool "{tool.name}", {error.message}', where) from None
+        if chars > _MAX_TOOL_CHARS:
             message = f"the tools' descriptions and schemas have over {_MAX_TOOL_CHARS:,} characters, the limit"
             raise TooLarge(message, "tools")
-    for name in chat.allowed_tools or ():
+    for name in chat.tool_choice.allowed or ():
         if name not in names:
             raise Invalid(f"tool_choice names {json.dumps(name[:140])}, which is none of the tools", "tool_choice")
-    if chat.tool_choice == "required" and next(_callable(chat), None) is None:
+    if chat.tool_choice.mode == "required" and next(_callable(chat), None) is None:
         raise Invalid("tool_choice requires a call, but there is no tool to call", "tool_choice")

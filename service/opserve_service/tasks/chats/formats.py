@@ -19,7 +19,6 @@ ID = "{id}"
 class Format:
     """A call is its head, name, middle, arguments and tail. Calls stand between the opening and the closing."""
 
-    name: str
     marker: str
     """What begins the calls. Without one, a reply is a call if it begins as one does."""
     head: str
@@ -35,6 +34,8 @@ class Format:
     """Before the middle and before the tail. A model may leave them out."""
     other_head: str = ""
     """One that models write too, where there is no marker to hold them to the template's."""
+    needs_short_ids: bool = False
+    """Whether its templates refuse a call's id unless that is nine letters and digits."""
 
     @property
     def lead(self) -> str:
@@ -74,12 +75,9 @@ _TAGS = Members("", "\n<parameter=", ">\n", "\n</parameter>", "", "\n</function>
 _KEYWORDS = Members("(", colon="=", close=")", has_bare_names=True)
 _TIGHT = Members(colon=":", comma=",", has_bare_names=True)
 
-HERMES = Format("Hermes", "<tool_call>", "<tool_call>\n" + _NAMED, _WITH_ARGUMENTS, "}\n</tool_call>", "\n")
-XML = Format(
-    "XML", "<tool_call>", "<tool_call>\n<function=", ">", "\n</tool_call>", "\n", notation=Notation(outer=_TAGS)
-)
+HERMES = Format("<tool_call>", "<tool_call>\n" + _NAMED, _WITH_ARGUMENTS, "}\n</tool_call>", "\n")
+XML = Format("<tool_call>", "<tool_call>\n<function=", ">", "\n</tool_call>", "\n", notation=Notation(outer=_TAGS))
 GEMMA = Format(
-    "Gemma",
     "<|tool_call>",
     "<|tool_call>call:",
     "",
@@ -87,11 +85,11 @@ GEMMA = Format(
     "",
     notation=Notation((Quotes('<|"|>', '<|"|>', "raw"),), (*_WORDS, "None"), _TIGHT, _TIGHT),
 )
-BARE_JSON = Format("bare JSON", "", _NAMED, '", "parameters": ', "}", None, other_head='{"type": "function", "name": "')
-MISTRAL = Format("Mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", "[ARGS]", "", "")
-MISTRAL_LIST = Format("Mistral", "[TOOL_CALLS]", _NAMED, _WITH_ARGUMENTS, "}", ", ", "[TOOL_CALLS][", "]")
+BARE_JSON = Format("", _NAMED, '", "parameters": ', "}", None, other_head='{"type": "function", "name": "')
+MISTRAL = Format("[TOOL_CALLS]", "[TOOL_CALLS]", "[ARGS]", "", "", needs_short_ids=True)
+MISTRAL_LIST = Format("[TOOL_CALLS]", _NAMED, _WITH_ARGUMENTS, "}", ", ", "[TOOL_CALLS][", "]", needs_short_ids=True)
+GRANITE_3 = replace(MISTRAL_LIST, marker="<|tool_call|>", opening="<|tool_call|>[", needs_short_ids=False)
 PYTHON = Format(
-    "Python",
     "<|tool_call_start|>",
     "",
     "",
@@ -115,7 +113,7 @@ FORMATS = (
 FAMILIES = {
     PYTHON.marker: PYTHON,
     GEMMA.marker: GEMMA,
-    "<|tool_call|>": replace(MISTRAL_LIST, name="Granite 3", marker="<|tool_call|>", opening="<|tool_call|>["),
+    "<|tool_call|>": GRANITE_3,
     MISTRAL.middle: MISTRAL,
     MISTRAL.marker: MISTRAL_LIST,
     "<function=": XML,

@@ -11,9 +11,9 @@ from operator import itemgetter
 
 from opserve.context import checked
 
-from .chat import Call, Chat, Message, Tool
-from .formats import MISTRAL, Format
-from .style import Json, Style
+from .chat import NO_ARGUMENTS, Call, Chat, Json, Message, Tool
+from .formats import Format
+from .style import Style
 
 _LISTING = "You have these tools, each with the JSON schema of its arguments:\n<tools>\n{}\n</tools>"
 _INSTRUCTION = (
@@ -29,7 +29,7 @@ RESULT = "<tool_response>\n", "\n</tool_response>"
 def for_template(chat: Chat, style: Style, form: Format | None, around_result: tuple[str, str]) -> Json:
     """Its `messages`, and any `tools`. `form` and `around_result` are how calls and results are put into content."""
     messages = list(_turns(chat.messages))
-    tools = [_as_json(tool) for tool in chat.tools] if style.shows_tools or chat.tool_choice != "none" else []
+    tools = [_as_json(tool) for tool in chat.tools] if style.shows_tools or chat.tool_choice.mode != "none" else []
     notes = []
     if tools and not style.shows_tools:
         notes.append(_LISTING.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)))
@@ -49,7 +49,7 @@ def for_template(chat: Chat, style: Style, form: Format | None, around_result: t
 
 
 def _as_json(tool: Tool) -> Json:
-    parameters = {"type": "object", "properties": {}} if tool.parameters is None else tool.parameters
+    parameters = NO_ARGUMENTS if tool.parameters is None else tool.parameters
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
@@ -145,7 +145,7 @@ def _call(number: str, name: str, arguments: Json, style: Style) -> Json:
 
 
 def _shown_id(given: str, form: Format | None) -> str:
-    if form and form.name == MISTRAL.name and not re.fullmatch("[a-zA-Z0-9]{9}", given):
+    if form and form.needs_short_ids and not re.fullmatch("[a-zA-Z0-9]{9}", given):
         return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
     return given
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from .arguments import ArgumentsReader, overlap
 from .chat import NAME, Arguments, Call, Content, Piece, Reasoning
-from .formats import MISTRAL, Format, Thinking
+from .formats import Format, Thinking
 
 _NAME_SO_FAR = re.compile(f"({NAME})?").fullmatch
 _MOST_SPACES_BETWEEN_CALLS = 8
@@ -236,6 +236,6 @@ _STEPS: dict[Phase, Callable[[ReplyReader], bool]] = {
 
 
 def _new_id(form: Format) -> str:
-    if form.name == MISTRAL.name:
+    if form.needs_short_ids:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
     return f"call_{secrets.token_hex(12)}"

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ..grammars.translation.notations import Members
+from .chat import Json
 from .formats import FAMILIES, FORMATS, HERMES, ID, THINKINGS, XML, Format, Thinking, between
 
-Json: TypeAlias = dict[str, Any]
 Render: TypeAlias = Callable[[list[Json], list[Json] | None], str]
 """From messages and tools to a prompt, which is empty if the template refuses them."""
 

@@ -8,14 +8,16 @@ from ..chats.chat import (
     Call,
     Chat,
     Content,
+    Json,
     Message,
     Piece,
     Reasoning,
     Tool,
+    ToolChoice,
 )
 from .events import Event, Finish, Text, Usage, collect, joined
 from .generate import generate
-from .prompts import chat_tokens, read_prompt
+from .prompts import PastTheWindow, chat_tokens, read_prompt
 from .request import GenerationRequest, scope_digest
 
 __all__ = [
@@ -29,11 +31,14 @@ __all__ = [
     "Event",
     "Finish",
     "GenerationRequest",
+    "Json",
     "Message",
+    "PastTheWindow",
     "Piece",
     "Reasoning",
     "Text",
     "Tool",
+    "ToolChoice",
     "Usage",
     "chat_tokens",
     "collect",

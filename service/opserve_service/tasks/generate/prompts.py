@@ -18,6 +18,10 @@ _ALWAYS_RENDERED_CHARS = 1 << 20
 _TOKENS_COUNTED_PAST_THE_END = 1 << 16  # so that a refusal can usually say how long the prompt is
 
 
+class PastTheWindow(Invalid):
+    """The caller should shorten the conversation. LangChain knows that by the words "exceeds the context window"."""
+
+
 class Prompt(NamedTuple):
     tokens: list[int]
     start: Phase
@@ -89,6 +93,5 @@ async def _rendered(
         return await context.offload_steps(render())
 
 
-def _overflow(found: str, window: int, where: str) -> Invalid:
-    """LangChain knows this error by the words "exceeds the context window"."""
-    return Invalid(f"{found}, which with a reply exceeds the context window of {window} tokens", where)
+def _overflow(found: str, window: int, where: str) -> PastTheWindow:
+    return PastTheWindow(f"{found}, which with a reply exceeds the context window of {window} tokens", where)

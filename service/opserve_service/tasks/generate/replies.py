@@ -8,7 +8,7 @@ from ...scheduler import Steps
 from ...scheduler.generation.sequences import Constraint
 from ..chats import Chats, Guide, Phase, Plan, Rules
 from ..chats.chat import Call, Chat
-from ..grammars import Grammar
+from ..grammars import Grammar, schema_text
 from ..model import TextModel
 from .choices import Choice
 from .detokenizer import Alphabet, Detokenizer
@@ -23,7 +23,7 @@ class Replies:
         self._decoding, self._chats, self._logits = model.decoding, chats, logits
         self._schema: Grammar | None = None
         if request.schema is not None:
-            self._schema = model.decoding.grammars(logits, chats).compile(request.schema)
+            self._schema = model.decoding.grammars(logits, chats).compile(schema_text(request.schema))
         vocabulary = model.tokenizer.vocabulary
         self._stops = StopStrings(request.stop, () if self._schema else model.text.stop, vocabulary.special)
         self._alphabet = Alphabet(vocabulary, self._stops.symbols, {})

@@ -11,6 +11,7 @@ from opserve_engine.generation import Sampler, Sampling
 from ...scheduler.generation import UNREAD_TOKENS, Sequence
 from ...scheduler.generation.sequences import Constraint
 from ..model import TextModel
+from .prompts import PastTheWindow
 from .request import GenerationRequest
 
 _MODELS_OWN = {field.name for field in fields(Sampling)} - {"logit_bias", "seed", "logprobs"}
@@ -18,6 +19,10 @@ _MODELS_OWN = {field.name for field in fields(Sampling)} - {"logit_bias", "seed"
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 # What Python takes for a token of a sequence, for one that waits to be sent, and for a log-probability with it.
 _BYTES_A_TOKEN, _BYTES_AN_UNSENT_TOKEN, _BYTES_A_LOGPROB = 128, 192, 640
+
+
+class _PastTheCache(TooLarge, PastTheWindow):
+    """The server's memory, and not the model, makes the window so short."""
 
 
 def sequences_for(
@@ -57,5 +62,5 @@ def _max_tokens(model: TextModel, request: GenerationRequest, prompt_length: int
     length = min(model.text.max_tokens, prompt_length + (asked if asked and request.max_tokens_must_fit else 1))
     if length > model.max_tokens:
         held = f"the KV cache holds {model.max_tokens} of this model's; see --kv-cache-bytes"
-        raise TooLarge(f"the prompt and the reply need {length} tokens, which exceeds the context window: {held}")
+        raise _PastTheCache(f"the prompt and the reply need {length} tokens, which exceeds the context window: {held}")
     return min(model.max_tokens - prompt_length, asked or model.text.max_new_tokens or model.max_tokens)

@@ -76,8 +76,8 @@ class Grammars:
         self.compiled = Cache[list[Matchers]](_CACHE_BYTES // 2)
         self._cache = Cache[Grammar](_CACHE_BYTES)
 
-    def compile(self, schema: dict[str, Any], call: CallSyntax | None = None, where: str = WHERE) -> Grammar:
-        text = schema_text(schema, where)
+    def compile(self, text: str, call: CallSyntax | None = None, where: str = WHERE) -> Grammar:
+        """Takes what `schema_text` gives."""
         if (grammar := self._cache.get((text, call))) is None:
             try:
                 grammar = Grammar(self, text, call)
@@ -87,7 +87,7 @@ class Grammars:
         return grammar
 
 
-def schema_text(schema: dict[str, Any], where: str) -> str:
+def schema_text(schema: dict[str, Any], where: str = WHERE) -> str:
     values: list[Any] = [schema]
     for value in values:  # which grows meanwhile
         if isinstance(value, dict | list) and len(values) + len(value) <= _MAX_VALUES:
