@@ -55,3 +55,10 @@ def encoded(samples, container, codec, rate=RATE, *, live=False, video=0, retime
                     packet.pts = packet.dts = round(retime(packet.pts * packet.time_base) / packet.time_base)
                 output.mux(packet)
     return file.getvalue()
+
+
+def babble(seconds, seed=0):
+    """Bursts of tones with pauses between them, which pass for speech."""
+    random, count = np.random.default_rng(seed), round(seconds * RATE)
+    syllables = (tone(0.3, hertz=random.uniform(150, 3000)) * (random.random() < 0.7) for _ in range(count // 4800 + 1))
+    return np.concatenate(list(syllables))[:count]

@@ -29,6 +29,11 @@ KINDS = {
     "video": ("mp4", "aac", 48_000, {"video": 5}),
     "mkv video": ("matroska", "flac", 8_000, {"video": 5}),
     "aiff": ("aiff", "pcm_s16be", 11_025, {}),
+    "rf64": ("wav", "pcm_s16le", 16_000, {"options": {"rf64": "always"}}),
+    "w64": ("w64", "pcm_s16le", 16_000, {}),
+    "caf": ("caf", "pcm_s16le", 16_000, {}),
+    "avi": ("avi", "pcm_s16le", 16_000, {}),
+    # These state no length.
     "chrome": ("webm", "libopus", 48_000, {"live": True}),
     "safari": ("mp4", "aac", 48_000, {"live": True, "options": {"movflags": "empty_moov", "frag_duration": "500000"}}),
     "piped flac": ("flac", "flac", 16_000, {"live": True}),
@@ -145,7 +150,7 @@ def test_an_mp3_whose_length_ffmpeg_guesses_wrongly_is_whole(decode):
     assert len(decode(thin + thick)) / RATE == pytest.approx(6, abs=0.3)
 
 
-@pytest.mark.parametrize("kind", ["wav", "mp3", "m4a", "flac", "opus", "vorbis", "webm", "video"])
+@pytest.mark.parametrize("kind", list(KINDS)[: list(KINDS).index("chrome")])
 def test_a_cut_file_is_refused_before_any_of_it_is_read(opened, kind):
     container, codec, rate, options = KINDS[kind]
     data = encoded([tone(3, rate)] * 2, container, codec, rate, **options)

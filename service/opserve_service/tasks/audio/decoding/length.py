@@ -4,7 +4,6 @@ A file is cut off if it holds less than it says. One that says nothing, as a bro
 """
 
 import os
-import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -12,17 +11,17 @@ import av
 
 from .chains import links
 from .samples import as_floats
+from .sizes import least_size
 from .track import Track, open_track
 
 _PACKETS_A_REPORT = 20_000
 _SLACK_SECONDS = 0.25
-# A program that writes a WAV to a pipe cannot go back to its header, so it puts a size near 2 or 4 GiB there.
-_UNKNOWN_WAV_SIZES = (range(0x7FFF0000, 0x80001000), range(0xFFFF0000, 1 << 32))
+_HEAD_BYTES = 1 << 16
 
 
 def measure(file: BinaryIO, max_seconds: float) -> Iterator[dict[str, Any]]:
     """Reports the length so far, now and then. Nobody asks for more once that is over `max_seconds`."""
-    if _is_cut_wav(file):
+    if least_size(os.pread(file.fileno(), _HEAD_BYTES, 0)) > file.seek(0, os.SEEK_END):
         raise ValueError("it is cut off")
     before = 0.0
     for link in links(file):
@@ -62,16 +61,3 @@ def _stated_seconds(track: Track) -> float:
         return float(stream.duration * stream.time_base)
     # The file's own length may be that of a video, which can outlast the sound.
     return (container.duration or 0) / av.time_base - track.start if len(container.streams) == 1 else 0
-
-
-def _is_cut_wav(file: BinaryIO) -> bool:
-    """FFmpeg takes whatever samples there are, without a word."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    head, at = file.read(1 << 16), 12
-    while head.startswith(b"RIFF") and head[8:12] == b"WAVE" and at + 8 <= len(head):
-        name, stated = struct.unpack_from("<4sI", head, at)
-        if name == b"data":  # some writers count the header too
-            return stated > size and not any(stated in unknown for unknown in _UNKNOWN_WAV_SIZES)
-        at += 8 + stated + stated % 2
-    return False
