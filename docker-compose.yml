@@ -19,6 +19,7 @@ x-server: &server
     OPSERVE_DRAFT:
     OPSERVE_PRECISION:
     HF_TOKEN:
+    TMPDIR: /data # for uploaded recordings, as /tmp is memory here
   volumes: ["store:/data"]
   stop_grace_period: 40s # past the drain's 30
 

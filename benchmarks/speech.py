@@ -57,7 +57,8 @@ class Workload:
         ]
 
     def error_rate(self, heard: Sequence[str]) -> float:
-        return sum(map(wrong_words, self.texts, heard)) / len(_words(" ".join(self.texts)))
+        wrong: int = sum(map(wrong_words, self.texts, heard))
+        return wrong / len(_words(" ".join(self.texts)))
 
 
 WORKLOADS = [
