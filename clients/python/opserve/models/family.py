@@ -75,7 +75,7 @@ class Family(Layers, ABC):
     def classifier(self, x: Value, layer: str, biased: bool = True) -> Value:
         if (count := self.rows(f"{layer}.weight")) != len(self.labels):
             raise Invalid(f"the checkpoint's {layer} has {count} labels, but config.json has {len(self.labels)}")
-        return self.linear(x, layer) if biased else self.product(x, layer)
+        return self.linear(x, layer, count) if biased else self.product(x, layer, count)
 
     def check_width(self, layer: str, axis: int, width: int, key: str) -> None:
         if (shape := self.shape(f"{layer}.weight"))[axis : axis + 1] != (width,):

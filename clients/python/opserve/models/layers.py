@@ -29,6 +29,13 @@ def activation(config: Settings, key: str, default: str) -> Activation:
     return ACTIVATIONS[config.choice(key, ACTIVATIONS, default)]
 
 
+def _check_shape(name: str, stored: Sequence[int], wanted: Sequence[int]) -> None:
+    have, want = ([size for size in shape if size != 1] for shape in (stored, wanted))
+    if len(have) != len(want) or any(other not in (size, -1) for size, other in zip(have, want, strict=True)):
+        sizes = ", ".join("more than 1" if size == -1 else str(size) for size in wanted)
+        raise Invalid(f"the weight {name} is {list(stored)}, but the model calls for [{sizes}]")
+
+
 class Layers:
     """Activations are float32. Weights keep the checkpoint's format, which the engine widens as it reads them.
 
@@ -53,10 +60,16 @@ class Layers:
     def rows(self, name: str) -> int:
         return len(self._stored(name).data)
 
-    def weight(self, name: str, inputs_first: bool = False) -> Value:
-        """A matrix is [outputs, inputs], unless it has its `inputs_first`."""
-        weight = self._widened(self._constant(name), name)
-        return self._merged(weight, name, self.shape(name), inputs_first) if self._is_adapted(name) else weight
+    def weight(self, name: str, shape: Sequence[int] | None = None, *, inputs_first: bool = False) -> Value:
+        """A matrix is [outputs, inputs], unless it has its `inputs_first`.
+
+        An axis of 1 would be repeated to fit whatever it meets, so a weight that may have one needs its `shape`, in
+        which -1 is any other size. Files differ in whether they store such axes, and the result has those of `shape`.
+        """
+        weight, stored = self._widened(self._constant(name, shape), name), self.shape(name)
+        weight = self._merged(weight, name, stored, inputs_first) if self._is_adapted(name) else weight
+        is_as_stored = shape is None or [size == 1 for size in shape] == [size == 1 for size in stored]
+        return weight if is_as_stored else self.graph.reshape(weight, list(shape or ()))
 
     def adapted(self, weight: Value, name: str, shape: tuple[int, ...]) -> Value:
         """A weight that was joined or cut from stored ones, and that an adapter may know by this name."""
@@ -71,23 +84,26 @@ class Layers:
             return self.graph.concat([self.weight(name) for name in names], axis=0)
         return self._widened(self.graph.concat([self._constant(name) for name in names], axis=0), names[0])
 
-    def bias(self, layer: str) -> Value | None:
-        return self.weight(f"{layer}.bias") if self.takes_bias(layer) and self.has(f"{layer}.bias") else None
+    def bias(self, layer: str, outputs: int = -1) -> Value | None:
+        has_one = self.takes_bias(layer) and self.has(f"{layer}.bias")
+        return self.weight(f"{layer}.bias", [outputs]) if has_one else None
 
     def takes_bias(self, layer: str) -> bool:
         """transformers passes over a stored bias that the config leaves no place for."""
         return True
 
-    def embedding(self, ids: Value | wire.Array, layer: str) -> Value:
+    def embedding(self, ids: Value | wire.Array, layer: str, rows: int = -1) -> Value:
+        """Give its number of `rows` if that may be 1."""
         if self._is_adapted(name := f"{layer}.weight"):
-            return self.graph.gather(self.weight(name), ids)
-        return self._widened(self.graph.gather(self._constant(name), ids), name)
+            return self.graph.gather(self.weight(name, (rows, -1)), ids)
+        return self._widened(self.graph.gather(self._constant(name, (rows, -1)), ids), name)
 
-    def linear(self, x: Value, layer: str) -> Value:
-        return self.biased(self.product(x, layer), layer)
+    def linear(self, x: Value, layer: str, outputs: int = -1) -> Value:
+        """Give its number of `outputs` if that may be 1."""
+        return self.biased(self.product(x, layer, outputs), layer, outputs)
 
-    def product(self, x: Value, layer: str) -> Value:
-        return self.graph.matmul(x, self.weight(f"{layer}.weight"), transpose_b=True)
+    def product(self, x: Value, layer: str, outputs: int = -1) -> Value:
+        return self.graph.matmul(x, self.weight(f"{layer}.weight", (outputs, -1)), transpose_b=True)
 
     def inputs_first_linear(self, x: Value, layer: str) -> Value:
         """One whose weight transformers stores as [inputs, outputs]."""
@@ -113,8 +129,8 @@ class Layers:
         products = [g.matmul(x, weight, transpose_b=True) for weight in weights]
         return products if bias is None else [a + b for a, b in zip(products, split(bias), strict=True)]
 
-    def biased(self, x: Value, layer: str) -> Value:
-        bias = self.bias(layer)
+    def biased(self, x: Value, layer: str, outputs: int = -1) -> Value:
+        bias = self.bias(layer, outputs)
         return x if bias is None else x + bias
 
     def layer_norm(self, x: Value, layer: str, epsilon: float) -> Value:
@@ -149,14 +165,15 @@ class Layers:
         for part, sizes in wanted.items():
             if self.shape(part) != sizes:
                 raise Invalid(f"the adapter's {part} is {list(self.shape(part))}, but its base calls for {list(sizes)}")
-        merged = (weight.T if is_turned else weight) + self.weight(b) @ self.weight(a)
+        merged = (weight.T if is_turned else weight) + self.weight(b, wanted[b]) @ self.weight(a, wanted[a])
         if self.has(magnitudes):
-            merged *= self.weight(magnitudes)[:, None] / g.reduce_l2(merged, axes=[1], keepdims=True)
+            merged *= self.weight(magnitudes, shape[:1])[:, None] / g.reduce_l2(merged, axes=[1], keepdims=True)
         return merged.T if is_turned else merged
 
-    def _constant(self, name: str) -> Value:
-        own = self._namespace + self._required_name(name)
-        return self.graph[own] if own in self.graph else self.graph.constant(own, self._stored(name).data)
+    def _constant(self, name: str, shape: Sequence[int] | None = None) -> Value:
+        own, stored = self._namespace + self._required_name(name), self._stored(name)
+        _check_shape(own, stored.shape, [-1] * max(1, len(stored.shape)) if shape is None else shape)
+        return self.graph[own] if own in self.graph else self.graph.constant(own, stored.data)
 
     def _widened(self, value: Value, weight: str) -> Value:
         data, _, block_format = self._stored(weight)

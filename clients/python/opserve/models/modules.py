@@ -239,9 +239,10 @@ def _torch_class(config: Settings, key: str, default: str, choices: Collection[s
 def _dense(x: Value, module: Module) -> Value:
     config, layers = module.config, module.layers(x.graph)
     act = ACTIVATIONS[_TORCH_ACTIVATIONS[_torch_class(config, "activation_function", "Tanh", _TORCH_ACTIVATIONS)]]
-    out = act(layers.linear(x, "linear"))
+    outputs = config.size("out_features", layers.rows("linear.weight"))
+    out = act(layers.linear(x, "linear", outputs))
     if config.get("use_residual", False):
-        out += layers.linear(x, "residual") if layers.has("residual.weight") else x
+        out += layers.linear(x, "residual", outputs) if layers.has("residual.weight") else x
     return out
 
 

@@ -145,12 +145,13 @@ class ImageTower(Tower):
         x = g.reshape(x.transpose(0, 1, 3, 2, 4), [0, self.patch_count, high * wide * 3])
         scale, offset = (np.tile(each, high * wide) for each in (processor.scale, processor.offset))
         x = g.cast(x, "float32") * g.constant("pixel_scale", scale) + g.constant("pixel_offset", offset)
-        filters = g.reshape(self.weight(f"{self.patch_layer}.weight").transpose(0, 2, 3, 1), [self.width, -1])
+        filters = self.weight(f"{self.patch_layer}.weight", [self.width, 3, -1, -1])
+        filters = g.reshape(filters.transpose(0, 2, 3, 1), [self.width, -1])
         return self.biased(g.matmul(x, filters, transpose_b=True), self.patch_layer)
 
     def for_each_image(self, name: str) -> Value:
         """A learned token, as [batch, 1, width]."""
-        return self.graph.expand(self.graph.reshape(self.weight(name), [1, 1, -1]), ["batch", 1, self.width])
+        return self.graph.expand(self.weight(name, [1, 1, self.width]), ["batch", 1, self.width])
 
     def after_token(self, name: str) -> Value:
         patches = self.patches()
@@ -161,7 +162,7 @@ class ImageTower(Tower):
         if (shape := self.shape(name))[-2:] != (extra + self.patch_count, self.width):
             size = f"{self._processor.height} by {self._processor.width} pixels"
             raise Invalid(f"{name} is {list(shape)}, but the image processor's {size} are {self.patch_count} patches")
-        return self.weight(name)
+        return self.weight(name, shape[-2:])
 
 
 def sizes(width: int, heads: int, epsilon: float, act: str) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from ..transformer import Transformer
 if TYPE_CHECKING:
     from ..gguf import GgufModel
 
+_TYPES = "embeddings.token_type_embeddings"
+
 
 class Bert(Transformer, model_types=["bert"], gguf=["bert"]):
     prefix = "bert."
@@ -28,7 +30,11 @@ class Bert(Transformer, model_types=["bert"], gguf=["bert"]):
         return self.embedded_tokens() + self.token_types() + self.position_embeddings()
 
     def token_types(self) -> Value:
-        return self.embedding(self.input("token_type_ids"), "embeddings.token_type_embeddings")
+        return self.embedding(self.input("token_type_ids"), _TYPES, self.rows(f"{_TYPES}.weight"))
+
+    def first_token_type(self) -> Value:
+        """For a model that gives every token the same."""
+        return self.weight(name := f"{_TYPES}.weight", (self.rows(name), -1))[0]
 
     def attention_block(self, x: Value, block: str) -> Value:
         attended = self.attend(*(self.linear(x, f"{block}.self.{part}") for part in ("query", "key", "value")))

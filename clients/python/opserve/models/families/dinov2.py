@@ -14,10 +14,11 @@ class Dinov2(Vit, model_types=["dinov2"]):
     norms, dense = ("norm1", "norm2"), ("mlp.fc1", "mlp.fc2")
 
     def position_embeddings(self, name: str) -> Value:
-        g, table, shape = self.graph, self.weight(name), self.shape(name)
+        g, shape = self.graph, self.shape(name)
         side = isqrt(shape[1] - 1) if len(shape) == 3 and shape[1] else 0
         if not side or shape != (1, 1 + side * side, self.width):
             raise Invalid(f"{name} is {list(shape)}, which is not one token and a square of patches")
+        table = self.weight(name, shape)
         if self.grid == (side, side):
             return table
         square = g.reshape(table[:, 1:], [side, side, self.width])

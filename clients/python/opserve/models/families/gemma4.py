@@ -91,7 +91,7 @@ class Gemma4(Gemma3, model_types=["gemma4_text", "gemma4", "gemma4_unified_text"
                 added = self.product(gated, f"{layer}.per_layer_projection")
                 x += self.norm(added, f"{layer}.post_per_layer_input_norm")
             if self.has(f"{layer}.layer_scalar"):
-                x *= self.weight(f"{layer}.layer_scalar")
+                x *= self.weight(f"{layer}.layer_scalar", [1])
         return self.norm(x, self.final_norm)
 
     def _layers_embeddings(self, x: Value) -> Value | None:

@@ -48,7 +48,7 @@ class Gte(Bert, model_types=["gte", "new"]):
     def hidden_states(self) -> Value:
         act, x = activation(self.config, "hidden_act", "gelu"), self.embedded_tokens()
         if types := self.config.size("type_vocab_size", least=0):
-            x += self.token_types() if types > 1 else self.weight("embeddings.token_type_embeddings.weight")[0]
+            x += self.token_types() if types > 1 else self.first_token_type()
         x, rotate = self.norm(x, self.named("embeddings.LayerNorm")), self.rope.at(self.positions[None])
         for index in range(self.depth):
             layer = f"layers.{index}"

@@ -55,7 +55,7 @@ class Lfm2(Llama, model_types=["lfm2"], gguf=["lfm2"]):
         g, width = self.graph, self.config.size("hidden_size")
         self.check_width(f"{layer}.in_proj", 0, 3 * width, "hidden_size")
         before, after, values = g.split(self.linear(x, f"{layer}.in_proj"), num_outputs=3, axis=2)
-        filters = g.reshape(self.weight(f"{layer}.conv.weight"), [width, self.config.size("conv_L_cache", 3)])
+        filters = self.weight(f"{layer}.conv.weight", [width, self.config.size("conv_L_cache", 3)])
         convolved = g.causal_conv(before * values, filters, self.bias(f"{layer}.conv"), self.mask)
         return self.linear(after * convolved, f"{layer}.out_proj")
 

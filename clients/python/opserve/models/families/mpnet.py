@@ -28,7 +28,7 @@ class MpNet(Roberta, model_types=["mpnet"]):
         """[heads, length, length], for every row and layer."""
         g = self.graph
         self.config.size("relative_attention_num_buckets", _BUCKETS, least=_BUCKETS)
-        by_distance = g.gather(self.weight("encoder.relative_attention_bias.weight"), _buckets()).T
+        by_distance = g.gather(self.weight("encoder.relative_attention_bias.weight", [-1, self.heads]), _buckets()).T
         places = g.range("length")
         return g.gather(by_distance, g.clip(places - places[:, None], -_FARTHEST, _FARTHEST) + _FARTHEST, axis=1)
 

@@ -74,12 +74,14 @@ class Qwen35(Qwen3, model_types=["qwen3_5_text", "qwen3_5"], gguf=["qwen35"]):
         beta, step = self.rates(x, layer, heads)
 
         self.config.choice("hidden_act", ["silu", "swish"], "silu")
-        filters = g.reshape(self.weight(f"{layer}.conv1d.weight"), [sum(widths), size("linear_conv_kernel_dim")])
+        filters = self.weight(f"{layer}.conv1d.weight", [sum(widths), size("linear_conv_kernel_dim")])
         q, k, v = g.split(g.causal_conv(mixed, filters, mask=self.mask, activation="swish"), split=widths, axis=2)
         q, k = (self.split_heads(y, key_heads, depth) for y in (q, k))
         if self.config.get("value_heads_take_turns", False) and heads > key_heads:
             q, k = (g.concat([y] * (heads // key_heads), axis=2) for y in (q, k))
-        decay = g.softplus(step + self.weight(f"{layer}.dt_bias")) * -g.exp(self.weight(f"{layer}.A_log"))
+        decay = g.softplus(step + self.weight(f"{layer}.dt_bias", [heads])) * -g.exp(
+            self.weight(f"{layer}.A_log", [heads])
+        )
         v = self.split_heads(v, heads, value_depth)
         out = g.gated_delta_rule(q, k, v, decay, g.sigmoid(beta), mask=self.mask, normalize=True)
         normed = self.join_heads(self.rms_norm(out, f"{layer}.norm", self.epsilon), heads, value_depth)
@@ -89,17 +91,14 @@ class Qwen35(Qwen3, model_types=["qwen3_5_text", "qwen3_5"], gguf=["qwen35"]):
         """Some GGUF files hold two of a layer's matrices as one."""
         if self.has(f"{(both := f'{layer}.in_proj_' + '+'.join(widths))}.weight"):
             return self.split_linear(x, both, list(widths.values()))
-        for part, width in widths.items():
-            self.check_width(f"{layer}.in_proj_{part}", 0, width, "linear_num_value_heads")
-        return [self.product(x, f"{layer}.in_proj_{part}") for part in widths]
+        return [self.product(x, f"{layer}.in_proj_{part}", width) for part, width in widths.items()]
 
     def rates(self, x: Value, layer: str, heads: int) -> list[Value]:
         """Each head's rates of learning and of forgetting. Their matrices are too narrow to be fast by themselves."""
         names = [f"{layer}.in_proj_{part}.weight" for part in "ba"]
         if not all(self.has(name) and not self._stored(name).block_format for name in names):
             return self.projected(x, layer, {"b": heads, "a": heads})
-        self.check_width(f"{layer}.in_proj_b", 0, heads, "linear_num_value_heads")
-        both = self.graph.concat([self.weight(name) for name in names], axis=0)
+        both = self.graph.concat([self.weight(name, [heads, -1]) for name in names], axis=0)
         return self.graph.split(self.graph.matmul(x, both, transpose_b=True), num_outputs=2, axis=2)
 
     def window(self, layer: int) -> None:

@@ -14,7 +14,7 @@ class Qwen35Moe(Qwen35, model_types=["qwen3_5_moe_text", "qwen3_5_moe"], gguf=["
     def feed_forward(self, x: Value, index: int) -> Value:
         g, layer = self.graph, f"layers.{index}.mlp"
         shared = self.gated(x, *(f"{layer}.shared_expert.{part}_proj" for part in ("gate", "up", "down")))
-        share = g.sigmoid(x @ g.reshape(self.weight(f"{layer}.shared_expert_gate.weight"), [-1, 1]))
+        share = g.sigmoid(x @ self.weight(f"{layer}.shared_expert_gate.weight", [-1, 1]))
         routing = route(self, x, f"{layer}.gate", self.config.size("num_experts_per_tok", 8))
         chosen = mixture(self, x, routing, self.activate, f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj")
         return share * shared + chosen

@@ -23,7 +23,7 @@ class Roberta(Bert, model_types=["roberta", "xlm-roberta", "camembert"]):
         return self.graph.cum_sum(counted, 1) * counted + self.pad_id
 
     def token_types(self) -> Value:
-        return self.weight("embeddings.token_type_embeddings.weight")[0]
+        return self.first_token_type()
 
     def sequence_logits(self, hidden: Value) -> Value:
         return self.classifier(self.graph.tanh(self.linear(hidden[:, 0], "classifier.dense")), "classifier.out_proj")
