@@ -88,7 +88,10 @@ def launch_paged(dtype, depth, kind):
     )
     cache = torch.empty(8, 16 * 4 * 2 * depth, dtype=torch.float32 if is_decode else torch.float16)
     chunks, pages = torch.empty(1, 4, dtype=torch.int64), torch.empty(256, dtype=torch.int64)
-    paged_attention.attend(q, q.to(dtype), k, k, cache, chunks, pages, softcap=0 if is_decode else 30)
+    source = 1500 if kind == "source" else 0
+    paged_attention.append(k, k, cache, chunks, pages, source)
+    softcap = 0 if is_decode else 30
+    paged_attention.attend(q, q.to(dtype), cache, chunks, pages, k.shape[1], softcap=softcap, source=source)
 
 
 def launch_recurrent(dtype, depth, kind):

@@ -12,6 +12,7 @@ from opserve_engine.backends.cuda import paged_attention
 from opserve_engine.backends.cuda.memory import Memory
 from opserve_engine.generation import Chunk, Decoder
 from tests.engine.test_decoder import FLOAT32_ERROR, MODELS, PROMISED, VOCABULARY, Model, assert_promise_kept, text
+from tests.engine.test_sources import check_two_sequences
 from tests.support.models import write_llama
 
 from .watch import watching
@@ -165,3 +166,9 @@ def test_a_llama_matches_the_cpu(engine, cpu, tmp_path, dtype):
         cache = decoder.cache(2)
         found.append([decoder.step(cache, [x]) for x in (Chunk(text(17), 0, [1, 0]), Chunk([7], 17, [1, 0]))])
     np.testing.assert_allclose(*found, atol=1e-4)
+
+
+@pytest.mark.parametrize("keys", [5, 70])
+def test_each_sequence_attends_to_its_own_source(engine, monkeypatch, keys):
+    monkeypatch.setattr(paged_attention, "SHORTEST_PART", 32)
+    check_two_sequences(engine, keys, heads=2, key_heads=1)

@@ -129,6 +129,7 @@ COMPILED = [
     "paged:bfloat16:128:decode",
     "paged:float32:64:prefill",
     "paged:float32:512:prefill",
+    "paged:float32:64:source",
     "recurrent:float32:128:paged",
     "recurrent:float64:128:whole",
 ]

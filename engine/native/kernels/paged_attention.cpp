@@ -1,4 +1,5 @@
-// Causal attention for generation: appends each token's key and value to a paged cache, and attends over the cache.
+// Attention for generation: appends each token's key and value to a paged cache, and attends over the cache. It is
+// causal, or else over a source, whose keys and values were all written by one earlier step.
 //
 // A query's result has the same bits whatever shares its step. The softmax is taken over partitions at fixed positions,
 // which are then combined in order: by the task that computes them all, or afterwards where threads shared them out.
@@ -35,24 +36,27 @@ class PagedAttention {
         v_(step[5]),
         chunks_(step[6]),
         pages_(step[7]),
-        key_heads_(k_.shape[1]),
-        group_(q_.shape[1] / key_heads_),
-        depth_(q_.shape[2]),
-        value_depth_(v_.shape[2]),
+        tokens_((q_ ? q_ : k_).shape[0]),
+        key_heads_(step.integer(5)),
+        group_(q_ ? q_.shape[1] / key_heads_ : 0),
+        depth_((q_ ? q_ : k_).shape[2]),
+        value_depth_((v_ ? v_ : out_).shape[2]),
         width_(round_up(value_depth_, kFloats)),
         scale_(step.real(1) * kLog2E),
         softcap_(step.real(2) * kLog2E),
-        left_(step.integer(3)) {}
+        left_(step.integer(3)),
+        source_(step.integer(4)) {}
 
   void run() {
-    const i64 head_bytes = kPageTokens * (depth_ + value_depth_) * sizeof(T);
-    if (cache_.shape[1] != key_heads_ * head_bytes) return context_.malformed();
+    const i64 pages = source_ ? ceil_div(source_, kPageTokens) : 1;
+    if (cache_.shape[1] != key_heads_ * pages * head_bytes()) return context_.malformed();
     if (!check_chunks()) return;
-    append();
-    attend();
+    if (k_) append();
+    if (q_) attend();
   }
 
  private:
+  INLINE i64 head_bytes() const { return kPageTokens * (depth_ + value_depth_) * sizeof(T); }
   INLINE i64 chunk_count() const { return chunks_.shape[0]; }
   INLINE Chunk chunk_at(i64 index) const { return read(chunks_.as<Chunk>() + index); }
 
@@ -61,24 +65,33 @@ class PagedAttention {
     i64 tokens = 0;
     for (i64 index = 0; index < chunk_count(); ++index) {
       const Chunk chunk = chunk_at(index);
-      const bool fits = chunk.token == tokens && chunk.count > 0 && chunk.count <= q_.shape[0] - tokens &&
-                        chunk.table >= 0 && chunk.table < pages_.shape[0] && chunk.position >= 0 &&
-                        chunk.position <= (pages_.shape[0] - chunk.table) * kPageTokens - chunk.count;
+      if (chunk.table < 0 || chunk.table >= pages_.shape[0]) return context_.malformed(), false;
+      const i64 room = source_ && k_ ? source_ : (pages_.shape[0] - chunk.table) * kPageTokens;
+      const bool fits = chunk.token == tokens && chunk.count > 0 && chunk.count <= tokens_ - tokens &&
+                        chunk.position >= 0 && chunk.position <= room - chunk.count;
       if (!fits) return context_.malformed(), false;
+      if (source_ && !check_page(chunk.table)) return false;
       tokens += chunk.count;
     }
-    if (tokens != q_.shape[0]) return context_.malformed(), false;
-    for (i64 at = 0; at < pages_.shape[0]; ++at) {
-      const i64 page = read(pages_.as<i64>() + at);
-      if (page >= 0 && page < cache_.shape[0]) continue;
-      return context_.refuse("page %lld is not in a cache of %lld pages", page, cache_.shape[0]), false;
+    if (tokens != tokens_) return context_.malformed(), false;
+    for (i64 at = 0; !source_ && at < pages_.shape[0]; ++at) {
+      if (!check_page(at)) return false;
     }
     return true;
   }
 
+  INLINE bool check_page(i64 at) const {
+    const i64 page = read(pages_.as<i64>() + at);
+    if (page >= 0 && page < cache_.shape[0]) return true;
+    return context_.refuse("page %lld is not in a cache of %lld pages", page, cache_.shape[0]), false;
+  }
+
+  // A source takes one page of the cache, in which each head has as many parts as it would otherwise have pages.
   INLINE HeadPages<T> pages_of(const Chunk& chunk, i64 head) const {
     char* data = cache_.data + head * (cache_.shape[1] / key_heads_);
-    return {data, cache_.strides[0], pages_.as<i64>() + chunk.table, depth_, value_depth_};
+    const i64* table = pages_.as<i64>() + chunk.table;
+    if (source_) return {data + read(table) * cache_.strides[0], head_bytes(), nullptr, depth_, value_depth_};
+    return {data, cache_.strides[0], table, depth_, value_depth_};
   }
 
   INLINE static const float* features(const Operand& x, i64 token, i64 head) {
@@ -115,7 +128,7 @@ class PagedAttention {
   }
 
   void append() const {
-    const i64 tokens = q_.shape[0], tasks = lesser<i64>(tokens, greater<i64>(context_.threads(), tokens / kPageTokens));
+    const i64 tokens = tokens_, tasks = lesser<i64>(tokens, greater<i64>(context_.threads(), tokens / kPageTokens));
     context_.parallel(tasks, 0, [&](i64 task, char*) {
       const i64 begin = task * tokens / tasks, end = (task + 1) * tokens / tasks;
       auto each_head = [&](const auto& body) INLINED {
@@ -143,6 +156,7 @@ class PagedAttention {
   // The heads that share a key head are rows of one tile: a chunk's row r is head r % group of its token r / group.
   // These are the keys that any of some rows sees.
   INLINE Span keys_of(const Chunk& chunk, Span rows) const {
+    if (source_) return {0, source_};
     const i64 begin = left_ < 0 ? 0 : greater<i64>(0, chunk.position + rows.begin / group_ - left_);
     return {begin, chunk.position + (rows.end - 1) / group_ + 1};
   }
@@ -312,22 +326,26 @@ class PagedAttention {
 
   Context& context_;
   const Operand &out_, &cache_, &shared_, &q_, &k_, &v_, &chunks_, &pages_;
-  const i64 key_heads_, group_, depth_, value_depth_, width_;
+  const i64 tokens_, key_heads_, group_, depth_, value_depth_, width_;
   const float scale_, softcap_;
-  const i64 left_;
+  const i64 left_, source_;
 };
 
 bool operands_fit(const Step& step) {
   const Operand &out = step[0], &cache = step[1], &shared = step[2], &q = step[3], &k = step[4], &v = step[5];
   const Operand &chunks = step[6], &pages = step[7];
-  for (const Operand* x : {&q, &k, &v}) {
-    if (x->rank != 3 || x->dtype != DType::f32 || x->count() == 0 || (x->strides[2] != 1 && x->shape[2] > 1))
+  const i64 source = step.integer(4), key_heads = step.integer(5);
+  if (source < 0 || key_heads < 1 || !k != !v || (source ? !q == !k : !q || !k)) return false;
+  for (const Operand* x : {&q, &k, &v, q ? &out : &v}) {
+    if (*x && (x->rank != 3 || x->dtype != DType::f32 || x->count() == 0 || (x->strides[2] != 1 && x->shape[2] > 1)))
       return false;
   }
-  const i64 tokens = q.shape[0], heads = q.shape[1], key_heads = k.shape[1];
-  return out && out.fits_densely(DType::f32, tokens, heads, v.shape[2]) && heads % key_heads == 0 &&
-         k.fits(DType::f32, tokens, key_heads, q.shape[2]) && v.fits(DType::f32, tokens, key_heads, v.shape[2]) &&
-         cache.rank == 2 && cache.dtype == DType::u8 && cache.strides[1] == 1 && shared.rank == 1 &&
+  const i64 tokens = (q ? q : k).shape[0], depth = (q ? q : k).shape[2], value_depth = (v ? v : out).shape[2];
+  if (q && !(out && out.fits_densely(DType::f32, tokens, q.shape[1], value_depth) && q.shape[1] % key_heads == 0))
+    return false;
+  if (k && !(k.fits(DType::f32, tokens, key_heads, depth) && v.fits(DType::f32, tokens, key_heads, value_depth)))
+    return false;
+  return cache.rank == 2 && cache.dtype == DType::u8 && cache.strides[1] == 1 && shared.rank == 1 &&
          shared.fits_densely(DType::u8, shared.shape[0]) && chunks.rank == 2 &&
          chunks.fits_densely(DType::i64, chunks.shape[0], 4) && pages.rank == 1 &&
          pages.fits_densely(DType::i64, pages.shape[0]);
@@ -336,7 +354,8 @@ bool operands_fit(const Step& step) {
 }  // namespace
 
 // out [T, H, Dv], cache [pages, this layer's bytes], shared [bytes] <- q [T, H, D], k [T, Hk, D], v [T, Hk, Dv],
-// chunks [C, 4], pages [P]; whether the cache holds float16, scale, softcap, left
+// chunks [C, 4], pages [P]; whether the cache holds float16, scale, softcap, left, the source's keys or 0, Hk
+// A step over a source is given either k and v, which it writes, or q.
 // `shared` is scratch memory for all threads: 16 bytes for each chunk and 128 more, and the rest as it is of use.
 void paged_attention(const Step& step, Context& context) {
   if (step[0].rank == 3 && step[0].shape[0] == 0) return;  // no token of the step wants this layer's result

@@ -33,10 +33,12 @@ template <class T>
 struct HeadPages {
   char* data;
   i64 page_bytes;
-  const i64* table;
+  const i64* table;  // or none, if its pages follow one another
   i64 depth, value_depth;
 
-  INLINE T* values(i64 page) const { return reinterpret_cast<T*>(data + read(table + page) * page_bytes); }
+  INLINE T* values(i64 page) const {
+    return reinterpret_cast<T*>(data + (table ? read(table + page) : page) * page_bytes);
+  }
   INLINE T* keys(i64 page) const { return values(page) + kPageTokens * value_depth; }
 };
 

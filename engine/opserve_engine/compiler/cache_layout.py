@@ -12,12 +12,13 @@ PAGE_TOKENS = 16
 # A row of CHUNKS has a chunk's first token in the step, its count of tokens, its first position, and where its block
 # table starts in PAGES. Each kind of layer has a CACHE and PAGES of its own.
 CACHE, CHUNKS, PAGES = "kv cache", "chunks", "block tables"
-# In a recurrent kind's block table: a page that is passed over.
+# In the block table of a kind that goes on from one page: a page that is passed over.
 NOT_KEPT = -1
 
 # A page has its tokens' keys and values, or the recurrent states after its last token, or the notes on its tokens with
-# which recurrent layers go on from the states before it.
-Keeps: TypeAlias = Literal["keys", "states", "notes"]
+# which recurrent layers go on from the states before it. Or it has all the keys and values of the sequence's source,
+# which an encoder writes once; that page is the first of its block table.
+Keeps: TypeAlias = Literal["keys", "states", "notes", "source"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class LayerKind:
 
     @property
     def is_recurrent(self) -> bool:
+        return self.keeps in ("states", "notes")
+
+    @property
+    def is_one_page(self) -> bool:
         """Whether a sequence goes on from one page alone, however long it is."""
         return self.keeps != "keys"
 
@@ -42,8 +47,8 @@ class LayerKind:
         return 0 if self.window is None else max(0, position - self.window) // PAGE_TOKENS
 
     def is_read_at(self, position: int) -> bool:
-        """Whether anything before `position` is in its first page."""
-        return 0 <= self.first_page(position) * PAGE_TOKENS < position
+        """Whether anything from before `position` is in its first page."""
+        return self.keeps == "source" or 0 <= self.first_page(position) * PAGE_TOKENS < position
 
 
 class Need(NamedTuple):

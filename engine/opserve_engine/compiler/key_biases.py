@@ -28,7 +28,7 @@ _SUMS = ELEMENTWISE["add"], ELEMENTWISE["sub"]
 def with_biased_keys(results: Sequence[Value], precision: str, folder: ConstantFolder) -> set[Origin]:
     """Where they come from, which outlasts any rewriting."""
     nodes = schedule(results)
-    attentions = [node for node in nodes if node.primitive.name in _ATTENTIONS]
+    attentions = [node for node in nodes if node.primitive.name in _ATTENTIONS and node.inputs[1]]
     constants = constant_results(nodes)[0] if attentions else {}
     return {
         node.origin

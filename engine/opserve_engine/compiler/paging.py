@@ -1,7 +1,8 @@
 """Turns a decoder's graph into one step of generation: new tokens of many sequences, packed, over a paged KV cache."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opserve.errors import Invalid
 
@@ -16,6 +17,7 @@ from ..ops.layout import swap, view_as
 from ..ops.quantization import DEQUANTIZE_BLOCKS
 from ..ops.recurrent import CAUSAL_CONV, DELTA_RULE, RECURRENT, token_inputs
 from .cache_layout import CHUNKS, PAGE_TOKENS, PAGES, CacheLayout, LayerKind, Need, Place
+from .channels_last import keep_channels_last
 from .data_sizes import DataDependentSize
 from .graph import Graph
 from .key_biases import with_biased_keys
@@ -31,6 +33,8 @@ IDS, MASK, POSITIONS, HIDDEN, LOGITS = "input_ids", "attention_mask", "position_
 # A graph may name these too. A sequence of more tokens than the constant SHORT_CONTEXT is LONG, and may be computed
 # differently from its first token on, as with LongRoPE. A step is fed LONG for each token.
 SHORT_CONTEXT, LONG = "short_context", "is_long"
+# An encoder-decoder has this input too: a sequence's source, of fixed sizes, which tokens read only by attending to it.
+SOURCE = "input_features"
 # What a step is fed besides ids, positions and caches. SAMPLED has the tokens whose logits are wanted, and
 # SAMPLED_CHUNKS is CHUNKS for those tokens alone.
 SAMPLED, SAMPLED_CHUNKS = "sampled tokens", "sampled chunks"
@@ -41,7 +45,10 @@ LENGTHS = {name: Atom(name) for name in (IDS, CHUNKS, PAGES, SAMPLED, SAMPLED_CH
 # Writes k and v to the cache, which is state, and then each token attends to its sequence up to itself, or to the last
 # `left` tokens before it. Its keys and values have `nbytes` of each page, from `offset` on, for numbers of `held_as`.
 # Its work depends on the chunks' positions, which binding does not see. It reads no page that lies before its window.
+# With a `source` of more than 0 it is given no k and v, and every token attends to so many that WRITE_SOURCE has left.
 PAGED_ATTENTION = Primitive("paged_attention")
+# (no q, k, v, cache, chunks, pages) -> []. With the same attrs, it writes the keys and values of one whole source.
+WRITE_SOURCE = Primitive("write_source", flops=lambda node: node.inputs[1].count + node.inputs[2].count)
 # As their plain forms, with tokens on axis 0 and no first state. Five more inputs come last: the caches of states and
 # of notes, the chunks, and those caches' block tables. `places` has the node's (offset, nbytes) in a page of each. A
 # chunk reads the two pages that it goes on from, and writes those that are listed for its own tokens.
@@ -49,33 +56,74 @@ PAGED_CONV = Primitive(CAUSAL_CONV.name, flops=CAUSAL_CONV.flops)
 PAGED_DELTA_RULE = Primitive(DELTA_RULE.name, flops=DELTA_RULE.flops)
 
 
+class Reach(NamedTuple):
+    """Of one layer's attention."""
+
+    pair_flops: int  # for one query and key
+    left: int  # how far back it looks, or -1
+    source: int  # how many keys it has, if they are the source's
+
+    def flops(self, start: int, end: int) -> int:
+        mean_keys = (start + end + 1) // 2
+        keys = self.source or (mean_keys if self.left < 0 else min(mean_keys, self.left + 1))
+        return self.pair_flops * (end - start) * keys
+
+
 @dataclass(frozen=True)
 class StepGraph:
     logits: Value  # [sampled tokens, vocabulary]
     kinds: tuple[LayerKind, ...]
-    # For each layer's attention: its operations for one query and key, and how far back it looks, or -1.
-    layers: list[tuple[int, int]]
+    layers: list[Reach]
     short_context: int | None
+    source: Value | None  # the input, for a batch of 1
+    encoded: list[Value]  # computing these fills a source's page
 
 
 def step_graph(compiler: Compiler) -> StepGraph:
     """Raises `Invalid` unless the graph's tokens meet only in attention and in recurrent ops."""
     try:
-        logits, hidden, sampled, inputs = _trace(compiler)
+        source = _source(compiler.graph)
+        logits, hidden, sampled, inputs = _trace(compiler, source)
         nodes = schedule([hidden])
-        attentions = [node for node in nodes if node.primitive is ATTENTION]
-        recurrences = [node for node in nodes if node.primitive in RECURRENT]
+        encoder = _of_source_alone(nodes, source, inputs.values())
+        attentions = [node for node in nodes if node.primitive is ATTENTION and node.out not in encoder]
+        recurrences = [node for node in nodes if node.primitive in RECURRENT and node.out not in encoder]
         if not attentions and not recurrences:
             raise Unproved("it has no attention")
-        paged = _Pager(attentions, recurrences, inputs[MASK], compiler)
+        paged = _Pager(attentions, recurrences, inputs[MASK], encoder, compiler)
         logits, hidden, sampled = rewrite([logits, hidden, sampled], paged.attention, paged.recurrence)
+        if source and any(source in node.inputs for node in schedule([logits])):
+            raise Unproved(f"its tokens read {quoted(SOURCE)} other than by attending to it")
         _prove_tokens_independent(logits, hidden, sampled, inputs)
     except (Unproved, Undecided) as reason:
         raise Invalid(f"the graph cannot generate: {str(reason) or 'it needs real sizes'}") from None
     results = rewrite([logits], replaced=_sampled_early(sampled))
-    [logits] = simplify(compiler.folder.fold(simplify(results), small_only=True))
-    layers = [(_pair_flops(node), node.attrs["left"]) for node in attentions]
-    return StepGraph(logits, paged.layout.kinds, layers, _short_context(compiler))
+    logits, *encoded = simplify(compiler.folder.fold(simplify([*results, *paged.writes]), small_only=True))
+    layers = [Reach(_pair_flops(node), node.attrs["left"], paged.source_keys(node)) for node in attentions]
+    encoded = simplify(keep_channels_last(encoded))
+    return StepGraph(logits, paged.layout.kinds, layers, _short_context(compiler), source if encoded else None, encoded)
+
+
+def _source(graph: Graph) -> Value | None:
+    if (spec := graph.inputs.get(SOURCE)) is None:
+        return None
+    sizes = [size for size in spec.shape[1:] if isinstance(size, int)]
+    if len(sizes) != len(spec.shape) - 1:
+        raise Unproved(f"{quoted(SOURCE)} must have fixed sizes after its batch")
+    return Value(spec.dtype, (1, *sizes), name=SOURCE)
+
+
+def _of_source_alone(nodes: Sequence[Node], source: Value | None, by_token: Iterable[Value]) -> set[Value]:
+    """The encoder's values."""
+
+    def made_from(roots: Iterable[Value]) -> set[Value]:
+        found = set(roots)
+        for node in nodes:
+            if not found.isdisjoint(node.inputs):
+                found.update(node.outputs)
+        return found
+
+    return made_from([source]) - made_from(by_token) if source else set()
 
 
 def _short_context(compiler: Compiler) -> int | None:
@@ -87,8 +135,8 @@ def _short_context(compiler: Compiler) -> int | None:
 
 
 def caches_of(node: Node) -> Sequence[Value]:
-    """The inputs that a node writes to."""
-    if node.primitive is PAGED_ATTENTION:
+    """The inputs that outlive a run."""
+    if node.primitive in (PAGED_ATTENTION, WRITE_SOURCE):
         return node.inputs[3:4]
     return node.inputs[-5:-3] if node.primitive in (PAGED_CONV, PAGED_DELTA_RULE) else ()
 
@@ -97,7 +145,7 @@ def _length(name: str) -> Size:
     return Size.of(Atom(name))
 
 
-def _trace(compiler: Compiler) -> tuple[Value, Value, Value, dict[str, Value]]:
+def _trace(compiler: Compiler, source: Value | None) -> tuple[Value, Value, Value, dict[str, Value]]:
     """The logits, the hidden states and those of them that are sampled, and the inputs: all with tokens on axis 0."""
     graph, tokens = compiler.graph, _length(IDS)
     names = set(graph.names())
@@ -109,7 +157,8 @@ def _trace(compiler: Compiler) -> tuple[Value, Value, Value, dict[str, Value]]:
     if SHORT_CONTEXT in compiler.constants:
         inputs[LONG] = Value("bool", (tokens,), name=LONG)
     sizes: dict[str, Dim] = dict(zip(map(str, graph.inputs[IDS].shape), (1, tokens), strict=True))
-    tracer = Tracer({name: view_as(x, (1, tokens)) for name, x in inputs.items()}, sizes, compiler.constants, _no_data)
+    fed = {name: view_as(x, (1, tokens)) for name, x in inputs.items()} | ({SOURCE: source} if source else {})
+    tracer = Tracer(fed, sizes, compiler.constants, _no_data)
 
     _run_for(HIDDEN, graph, tracer)
     if tracer.values[HIDDEN].shape[:2] != (1, tokens):
@@ -164,9 +213,10 @@ def _windows(attentions: Sequence[Node], compiler: Compiler) -> dict[int, int | 
     return dict.fromkeys(lefts, None if -1 in lefts else max(lefts, default=0))
 
 
-def _page_bytes(attention: Node, held_as: str) -> int:
+def _attention_need(attention: Node, held_as: str, window: int | None, source_keys: int) -> Need:
     _, k, v = attention.inputs[:3]
-    return fixed(PAGE_TOKENS * k.shape[1] * (k.shape[3] + v.shape[3])) * DTYPES[held_as].itemsize
+    nbytes = fixed(PAGE_TOKENS * k.shape[1] * (k.shape[3] + v.shape[3])) * DTYPES[held_as].itemsize
+    return Need("source", -(-source_keys // PAGE_TOKENS) * nbytes) if source_keys else Need("keys", nbytes, window)
 
 
 def _recurrence_needs(node: Node) -> list[Need]:
@@ -194,44 +244,70 @@ class _Pager:
     """The rules that replace each node in which tokens meet. They must see the nodes in the order given here."""
 
     def __init__(
-        self, attentions: Sequence[Node], recurrences: Sequence[Node], mask: Value, compiler: Compiler
+        self,
+        attentions: Sequence[Node],
+        recurrences: Sequence[Node],
+        mask: Value,
+        encoder: Container[Value],
+        compiler: Compiler,
     ) -> None:
-        self._mask, self.layout = mask, CacheLayout()
-        held_as, windows = _cache_dtypes(attentions, compiler), _windows(attentions, compiler)
+        self._mask, self._encoder, self.layout = mask, encoder, CacheLayout()
+        self._writes: dict[Place, Value] = {}
+        held_as = _cache_dtypes(attentions, compiler)
+        windows = _windows([node for node in attentions if not self.source_keys(node)], compiler)
         shared: dict[Hashable, tuple[str, Place]] = {}  # layers that attend to the same keys keep them once
         attention_places = []
         for node in attentions:
-            window, dtype = windows[node.attrs["left"]], held_as[node.origin]
+            window, dtype = windows.get(node.attrs["left"]), held_as[node.origin]
             if (key := (*map(_contents, node.inputs[1:3]), window)) not in shared:
-                shared[key] = dtype, self.layout.add(Need("keys", _page_bytes(node, dtype), window))
+                shared[key] = dtype, self.layout.add(_attention_need(node, dtype, window, self.source_keys(node)))
             attention_places.append(shared[key])
         self._attention_places = iter(attention_places)
         self._recurrence_places = iter([list(map(self.layout.add, _recurrence_needs(node))) for node in recurrences])
         self._chunks = _chunks(CHUNKS)
 
+    @property
+    def writes(self) -> list[Value]:
+        """Of the source's keys and values, once the rules have run."""
+        return list(self._writes.values())
+
+    def source_keys(self, attention: Node) -> int:
+        """0 unless it attends to the source."""
+        k, v = attention.inputs[1:3]
+        return fixed(k.shape[2]) if k in self._encoder and v in self._encoder else 0
+
     def attention(self, node: Node, uses: Uses) -> Value | None:
-        if node.primitive is not ATTENTION or not (found := next(self._attention_places, None)):
+        if node.primitive is not ATTENTION or node.out in self._encoder:
+            return None
+        if not (found := next(self._attention_places, None)):
             return None
         (q, k, v, mask, key_mask, *others), attrs, (held_as, place) = node.inputs, node.attrs, found
-        if mask or any(others) or (key_mask and not self._is_mask(key_mask)) or attrs["right"] != 0:
+        if source := self.source_keys(node):
+            if any(write.node and write.node.attrs["source"] != source for write in self.writes):
+                raise Unproved(f"{node.origin} must attend to as many keys of {quoted(SOURCE)} as the other layers")
+            if mask or key_mask or any(others) or (attrs["left"], attrs["right"]) != (-1, -1):
+                raise Unproved(f"{node.origin} must attend to all of {quoted(SOURCE)}, with no bias")
+        elif mask or any(others) or (key_mask and not self._is_mask(key_mask)) or attrs["right"] != 0:
             raise Unproved(f"{node.origin} must be causal, with no mask but {quoted(MASK)} and no bias")
-        if any(x.dtype == "float64" or x.shape[::2] != (1, _length(IDS)) for x in (q, k, v)):
+        lengths = (q, _length(IDS)), (k, source or _length(IDS)), (v, source or _length(IDS))
+        if any(x.dtype == "float64" or x.shape[::2] != (1, length) for x, length in lengths):
             raise Unproved(f"{node.origin} must attend among the tokens, in float32 or less")
-        by_token = [view_as(swap(x, 1, 2), (x.shape[2], x.shape[1], x.shape[3])) for x in (q, k, v)]
+        q, k, v = (view_as(swap(x, 1, 2), (x.shape[2], x.shape[1], x.shape[3])) for x in (q, k, v))
         cache, pages = self.layout.feeds[place.kind]
-        out = PAGED_ATTENTION(
-            [*by_token, cache, self._chunks, pages],
-            q.dtype,
-            (*by_token[0].shape[:2], v.shape[3]),
-            **{name: attrs[name] for name in ("scale", "softcap", "left")},
-            offset=place.offset,
-            nbytes=place.nbytes,
-            held_as=held_as,
-        )
+        paging = [cache, self._chunks, pages]
+        attrs = {name: attrs[name] for name in ("scale", "softcap", "left")}
+        attrs |= {"offset": place.offset, "nbytes": place.nbytes, "held_as": held_as}
+        attrs |= {"source": source, "key_heads": k.shape[1]}
+        if source:
+            self._writes[place] = WRITE_SOURCE([None, k, v, *paging], "float32", (0,), **attrs)
+        given = [q, None, None] if source else [q, k, v]
+        out = PAGED_ATTENTION([*given, *paging], q.dtype, (*q.shape[:2], v.shape[2]), **attrs)
         return swap(view_as(out, (1, *out.shape)), 1, 2)
 
     def recurrence(self, node: Node, uses: Uses) -> Value | None:
-        if node.primitive not in RECURRENT or not (places := next(self._recurrence_places, None)):
+        if node.primitive not in RECURRENT or node.out in self._encoder:
+            return None
+        if not (places := next(self._recurrence_places, None)):
             return None
         is_conv = node.primitive is CAUSAL_CONV
         if node.out.dtype != "float32" or node.out.shape[:2] != (1, _length(IDS)) or 0 in node.out.shape:

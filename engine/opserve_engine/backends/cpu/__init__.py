@@ -15,7 +15,7 @@ from ...core.limits import Limits
 from ...core.messages import quoted
 from ...core.sizes import Dim, Sizes
 from ..fusions import fuse_rotations
-from . import distances, recurrent  # noqa: F401 (they register their lowerings)
+from . import distances, paged_attention, recurrent  # noqa: F401 (they register their lowerings)
 from .blocks import multiply_blocks
 from .dtypes import round_in_place, widen
 from .experts import as_plain_products, group_by_expert

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from ..._native import BLOCK_FORMATS, MAP_FUNCTIONS, REDUCTIONS
 from ...compiler.packing import SEGMENTED_ATTENTION
-from ...compiler.paging import PAGED_ATTENTION
 from ...core.ir import Node, Value
-from ...core.sizes import Dim, Shape, fixed, larger, product, smaller
+from ...core.sizes import Dim, Shape, larger, product, smaller
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
 from ...ops.elementwise import ELEMENTWISE
 from ...ops.indexing import GATHER, IOTA, SCATTER_ADD
@@ -32,8 +31,6 @@ from .views import View
 PARTS = 16
 # Past this much memory, attention makes do with as few as 4 parts.
 PARTS_BYTES = 64 << 20
-# Where threads that share out one sequence's keys leave their results: enough for 32 heads of 128 over 32,000 keys.
-SPLIT_ATTENTION_BYTES = 3 << 20
 
 
 def _around(shape: Shape, first: int, last: int | None = None) -> Shape:
@@ -287,19 +284,3 @@ def _rotary(steps: Steps, node: Node) -> None:
     shape = (*node.out.shape[:-1], node.inputs[0].shape[-1])
     inputs = [steps.with_adjacent_columns(steps.view(x)).broadcast(shape) for x in node.inputs]
     steps.call("rotary", [steps.allocate(node.out)], inputs)
-
-
-@lowers(PAGED_ATTENTION)
-def _paged_attention(steps: Steps, node: Node) -> None:
-    (q, k, v, cache, chunks, pages), attrs = node.inputs, node.attrs
-    own = steps.view(cache).sliced((cache.shape[0], attrs["nbytes"]), (0, attrs["offset"]), (1, 1))
-    own.buffer.is_state = True
-    shared = steps.scratch("uint8", (16 * chunks.shape[0] + SPLIT_ATTENTION_BYTES,))
-    inputs = [
-        *(steps.with_adjacent_columns(steps.view(x)) for x in (q, k, v)),
-        steps.dense(chunks),
-        steps.dense(pages),
-    ]
-    scale = fixed(q.shape[2]) ** -0.5 if attrs["scale"] is None else float(attrs["scale"])
-    parameters = attrs["held_as"] == "float16", scale, float(attrs["softcap"]), attrs["left"]
-    steps.call("paged_attention", [steps.allocate(node.out), own, shared], inputs, *parameters)

@@ -86,8 +86,15 @@ def _paged_attention(draw: Draw) -> Pairs:
     for start, end, pages in (0, 40, table[:3]), (40, 41, table):
         out, chunks = torch.zeros_like(q[start:end]), torch.tensor([[0, end - start, start, 0]], device=q.device)
         step_q, step_k, step_v = (x[start:end].float() for x in (q, k, v))
-        paged_attention.attend(out, step_q, step_k, step_v, held, chunks, pages)
+        paged_attention.append(step_k, step_v, held, chunks, pages)
+        paged_attention.attend(out, step_q, held, chunks, pages, key_heads=1)
         yield out, right[start:end]
+    # As a source, the same keys give each query what they gave the last.
+    out, whole = torch.zeros_like(q[-1:]), torch.tensor([[0, len(k), 0, 0]], device=q.device)
+    held, page = held.view(2, -1), table.new_ones(1)
+    paged_attention.append(k.float(), v.float(), held, whole, page, source=len(k))
+    paged_attention.attend(out, q[-1:].float(), held, whole.clamp(max=1), page, key_heads=1, source=len(k))
+    yield out, right[-1:]
 
 
 def _in_two_steps(run: Callable[..., None], like: Tensor, inputs: list[Tensor]) -> Iterator[Tensor]:

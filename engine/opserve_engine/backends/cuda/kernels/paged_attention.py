@@ -1,11 +1,12 @@
-"""Causal attention over a paged KV cache, for generation.
+"""Attention over a paged KV cache, for generation. It is causal, or over all the keys of a source.
 
 A program takes one key head of a few consecutive tokens of one chunk. The rows of its tile are all the query heads that
 share that key head, so the cache is read once for them. Chunks and block tables are data that each program looks up,
 and the grid depends only on how many tokens and chunks there are: so one CUDA graph serves a sequence as it grows.
 
 A tensor of the step is passed as (pointer, token stride, head stride), and the cache as (pointer, page stride). A page
-holds, for each key head, its tokens' keys and then their values.
+holds, for each key head, its tokens' keys and then their values. A source's page holds as many such parts for
+each head as its keys fill.
 """
 
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class PagedForm:
     padded_depth: int
     padded_value_depth: int
     has_softcap: bool
+    source: int  # its count of keys, or 0
 
 
 @triton.jit
@@ -55,8 +57,13 @@ def _tile_of(chunks, chunk_count, FORM: tl.constexpr):
 @triton.jit
 def _in_cache(cache, table, positions, kept, FORM: tl.constexpr):
     """Where this program's key head has the key, and the value, of each position."""
-    pages = tl.load(table + positions // FORM.page, kept, 0)
-    head = cache[0] + pages * cache[1] + tl.program_id(1) * (FORM.page * (FORM.depth + FORM.value_depth))
+    if FORM.source > 0:
+        pages = tl.load(table)
+        part = tl.program_id(1) * ((FORM.source + FORM.page - 1) // FORM.page) + positions // FORM.page
+    else:
+        pages = tl.load(table + positions // FORM.page, kept, 0)
+        part = tl.program_id(1)
+    head = cache[0] + pages * cache[1] + part * (FORM.page * (FORM.depth + FORM.value_depth))
     slots = positions % FORM.page
     return head + slots * FORM.depth, head + (FORM.page * FORM.depth + slots * FORM.value_depth)
 
@@ -104,10 +111,12 @@ def paged_attention(
     real, i = index < count, (position + index)[:, None]
     query_rows = _load(q[0] + (token + index) * q[1] + head * q[2], real, FORM.depth, FORM.padded_depth)
 
-    first = tl.maximum(position - left, 0)
-    share = tl.cdiv(tl.cdiv(position + count - first, parts), FORM.block) * FORM.block
+    first, last = tl.maximum(position - left, 0), position + count
+    if FORM.source > 0:  # each token sees what the source's last would
+        i, last = i * 0 + (FORM.source - 1), last * 0 + FORM.source
+    share = tl.cdiv(tl.cdiv(last - first, parts), FORM.block) * FORM.block
     begin = first + tl.program_id(2) * share
-    end = tl.minimum(begin + share, position + count)
+    end = tl.minimum(begin + share, last)
     peak = tl.full([FORM.rows], HIDDEN, tl.float32)
     total = tl.full([FORM.rows], 0, tl.float32)
     sums = tl.full([FORM.rows, FORM.padded_value_depth], 0, tl.float32)
