@@ -22,13 +22,15 @@ _MOST_PASSERS = 16  # looked at in one step, as each takes a walk through the pr
 class ContinuousBatcher:
     """Only one thread at a time may use it, but any may read its counts."""
 
-    def __init__(self, cache_bytes: int, max_running: int, prefill_tokens: int) -> None:
-        """A step takes `prefill_tokens` of the prompts, or half as many while any stream waits for it."""
+    def __init__(self, cache_bytes: int, max_running: int, prefill_tokens: int, max_sources: int) -> None:
+        """A step takes `prefill_tokens` of the prompts, or half as many while any stream waits for it. Of each
+        encoder-decoder, `max_sources` sequences may run."""
         self.allocator = PageAllocator(cache_bytes)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._max_running, self.prefill_tokens = max_running, prefill_tokens
+        self._max_sources = max_sources
         self._arrivals, self._clock = itertools.count(), 0.0
         self._is_shortest_first = False
 
@@ -50,7 +52,10 @@ class ContinuousBatcher:
         self.waiting = [sequence for sequence in self.waiting if sequence not in ended]
 
     def next_step(self) -> list[tuple[Sequence, int]]:
-        """Sequences of one model, each with the count of its tokens to compute. Models get equal time."""
+        """Sequences of one model, each with the count of its tokens to compute. Models get equal time.
+
+        A count of 0 stands for encoding the sequence's source. That comes first, so that more share the later steps.
+        """
         self._make_room()
         self._admit()
         if not self.running:
@@ -58,6 +63,8 @@ class ContinuousBatcher:
         model = min((sequence.generation.model for sequence in self.running), key=attrgetter("clock"))
         self._clock = model.clock = max(self._clock, model.clock)  # a model saves up no time while it is idle
         members = [sequence for sequence in self.running if sequence.generation.model is model]
+        if unencoded := next((sequence for sequence in members if sequence.table.lacks_source), None):
+            return [(unencoded, 0)]
         step = [(sequence, 1) for sequence in members if sequence.pending == 1]
         if len(step) < len(members):
             has_streams = any(sequence.pending == 1 for sequence in self.running)
@@ -107,13 +114,16 @@ class ContinuousBatcher:
         """The smallest party goes first, and takes places from any that has more than its share."""
         queues: dict[Generation, deque[Sequence]] = {}
         for sequence in self.waiting:
-            if not sequence.generation.is_behind:
+            if not sequence.generation.is_behind and self._has_place(sequence):
                 queues.setdefault(sequence.generation, deque()).append(sequence)
         if not queues:
             return
         shares = Shares(self.running)
         while queues:
             sequence = min((queue[0] for queue in queues.values()), key=shares.rank)
+            if not self._has_place(sequence):
+                del queues[sequence.generation]
+                continue
             if not self._make_way(sequence, shares):
                 self._admit_past(sequence, [queue[0] for queue in queues.values()], shares)
                 return
@@ -121,6 +131,13 @@ class ContinuousBatcher:
             queues[sequence.generation].popleft()
             if not queues[sequence.generation]:
                 del queues[sequence.generation]
+
+    def _has_place(self, sequence: Sequence) -> bool:
+        """A source takes much memory, and each that is encoded holds up the sequences that run."""
+        if sequence.source is None:
+            return True
+        model = sequence.generation.model
+        return sum(other.generation.model is model for other in self.running) < self._max_sources
 
     def _make_way(self, sequence: Sequence, shares: Shares) -> bool:
         """Whether it now fits."""
@@ -146,7 +163,8 @@ class ContinuousBatcher:
             return
         for sequence in sorted(later, key=shares.rank)[:_MOST_PASSERS]:
             is_fair = shares.lead(sequence.generation, blocked.generation) < 1
-            if is_fair and len(self.running) < self._max_running and self._lacking_bytes(sequence) <= 0:
+            has_place = len(self.running) < self._max_running and self._has_place(sequence)
+            if is_fair and has_place and self._lacking_bytes(sequence) <= 0:
                 self._start(sequence, shares)
 
     def _lacking_bytes(self, sequence: Sequence) -> int:

@@ -34,7 +34,7 @@ class _Run:
 
 @dataclass(slots=True)
 class _Stops:
-    """The few pages that a sequence holds of a recurrent pool, by index: where it is, and where it may be next."""
+    """The few pages that a sequence holds of another pool, by index: where it is, and where it may be next."""
 
     pool: Pool
     pages: dict[int, Page] = field(default_factory=dict)
@@ -55,10 +55,11 @@ class BlockTable:
     def __init__(self, allocator: PageAllocator, model: PagedModel, owner: Hashable, tokens: list[int]) -> None:
         """`tokens` is the sequence's own list, which grows."""
         self._allocator, self._model, self._owner, self._tokens = allocator, model, owner, tokens
-        self._runs = [_Run(pool) for pool in model.pools if not pool.kind.is_recurrent]
+        self._runs = [_Run(pool) for pool in model.pools if not pool.kind.is_one_page]
         self._windows = [run for run in self._runs if run.pool.kind.window is not None]
-        self._recurrent = [_Stops(pool) for pool in model.pools if pool.kind.is_recurrent]
-        self._states = [stops for stops in self._recurrent if stops.pool.kind.keeps == "states"]
+        self._stops = [_Stops(pool) for pool in model.pools if pool.kind.is_one_page]
+        self._states = [stops for stops in self._stops if stops.pool.kind.keeps == "states"]
+        self._source = next((stops for stops in self._stops if stops.pool.kind.keeps == "source"), None)
         self._prefixes: list[Prefix] = []
         self._reach = 0  # every kind of keys has a place for the tokens up to here
         # The pages after which later prompts are likely to go another way.
@@ -67,6 +68,8 @@ class BlockTable:
         """As a `Chunk` takes them."""
         self.filled = 0
         """How many of the tokens have been computed."""
+        self.lacks_source = self._source is not None
+        """Whether its `source_page` must be written before any token is computed."""
         self.is_long = self._is_past_short_context()
         """Long sequences have other keys and values than short ones, so one that becomes long starts again."""
 
@@ -75,6 +78,11 @@ class BlockTable:
         """Whether it must be cleared before it goes on."""
         return not self.is_long and self._is_past_short_context()
 
+    @property
+    def source_page(self) -> int:
+        assert self._source
+        return self._source.pages[0].number
+
     def most_guesses(self, wanted: int) -> int:
         """None may make a short sequence long."""
         limit = self._model.decoder.short_context
@@ -82,13 +90,13 @@ class BlockTable:
 
     @property
     def held_bytes(self) -> int:
-        held: list[_Run | _Stops] = [*self._runs, *self._recurrent]
+        held: list[_Run | _Stops] = [*self._runs, *self._stops]
         return sum(len(each.pages) * each.pool.page_bytes for each in held)
 
     def missing_bytes(self, guesses: int = 0) -> int:
         """The room that `extend` takes."""
         length, missing = len(self._tokens), 0
-        for stops in self._recurrent:
+        for stops in self._stops:
             missing += len(stops.lacking(length, guesses)) * stops.pool.page_bytes
         for run in self._runs if length + guesses > self._reach else ():
             missing += max(0, self._end(run, run.first, guesses) - run.end) * run.pool.page_bytes
@@ -100,7 +108,7 @@ class BlockTable:
 
     def extend(self, guesses: int = 0) -> None:
         """Takes pages for all the tokens, and so many guessed ones. It may need more after each `advance`."""
-        for stops in self._recurrent:
+        for stops in self._stops:
             for index in stops.lacking(len(self._tokens), guesses):
                 self._stop(stops, index, self._allocator.allocate(self._model, stops.pool))
         if len(self._tokens) + guesses > self._reach:
@@ -113,7 +121,7 @@ class BlockTable:
         """The next tokens of an extended table. Only the last of all gives logits, and guesses may follow only that."""
         start, end = self.filled, self.filled + count
         is_last = end == len(self._tokens)
-        for stops in () if is_last else self._recurrent:
+        for stops in () if is_last else self._stops:
             for index in stops.lacking(end, 0):  # it takes the page that was meant for the end of the tokens
                 self._stop(stops, index, self._take(stops, max(stops.pages)))
         for stops in self._states if count > 1 else ():
@@ -125,7 +133,7 @@ class BlockTable:
 
     def cut_back(self) -> None:
         """Gives up the pages that only rejected guesses have. What those left in the last page is written over."""
-        for stops in self._recurrent:
+        for stops in self._stops:
             for index in [index for index in stops.pages if index > stops.pool.kind.first_page(len(self._tokens))]:
                 self._allocator.release(self._take(stops, index))
         if self._reach - len(self._tokens) >= self._model.page_tokens:
@@ -136,7 +144,7 @@ class BlockTable:
         size, (cached, alike) = self._model.page_tokens, self._cached()
         if alike > cached:
             self._forks.add(alike - 1)
-        must_extend = (self._windows or self._recurrent) and self.numbers
+        must_extend = (self._windows or self._stops) and self.numbers
         if cached * size <= self.filled or (must_extend and self._bytes_to_skip(cached) > self._allocator.room):
             return
         before, self.filled = self.filled // size, cached * size
@@ -156,7 +164,8 @@ class BlockTable:
         """Notes that more tokens are in the pages, offers those now full to others, and frees those left behind."""
         size, before = self._model.page_tokens, self.filled
         self.filled += count
-        for index in range(before // size, self.filled // size):
+        # What follows from a source is of no use to another sequence.
+        for index in () if self._source else range(before // size, self.filled // size):
             for run in self._runs:
                 if other := self._offer(run.pages[index - run.first], index):
                     self._put(run, index, other)
@@ -166,19 +175,19 @@ class BlockTable:
                     if other := self._offer(page, index):
                         other.is_fleeting &= page.is_fleeting
                         self._stop(stops, index, other)
-        if self._windows or self._recurrent:
+        if self._windows or self._stops:
             self._slide()
 
     def clear(self) -> None:
         """Its latest state stays in the prefix cache, for the next turn or for going on after a preemption."""
-        for stops in self._recurrent:
+        for stops in self._stops:
             for index in list(stops.pages):
                 page = self._take(stops, index)
                 page.is_fleeting = False
                 self._allocator.release(page)
         self._keep(0)
         self.numbers.clear()
-        self.filled = 0
+        self.filled, self.lacks_source = 0, self._source is not None
         for run in self._windows:
             run.first = 0
         if self.is_outgrown:
@@ -216,7 +225,7 @@ class BlockTable:
                 for index in range(run.first, run.first + behind):
                     self._number(run.pool, index, _BEHIND)
                 run.first += behind
-        for stops in self._recurrent:
+        for stops in self._stops:
             for index in sorted(index for index in stops.pages if index < stops.pool.kind.first_page(self.filled)):
                 self._allocator.release(self._take(stops, index))
 
@@ -266,7 +275,7 @@ class BlockTable:
             new = max(first, run.end)
             shared = sum(pool.prefixes[prefix].holders > 0 for prefix in self._prefixes[new:cached])
             total += max(0, self._end(run, first) - new - shared) * pool.page_bytes
-        for stops in self._recurrent:
+        for stops in self._stops:
             needed = set(stops.lacking(len(self._tokens), 0))
             if cached and stops in self._states:
                 needed.add(cached - 1)

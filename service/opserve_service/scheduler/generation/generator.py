@@ -28,6 +28,8 @@ from .speculation import DraftModel, Speculator
 
 # Tokens of prompts in one step: enough for products to reach their full speed.
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 256, 2048
+# Sequences of an encoder-decoder: enough that a step reads more of their sources than of the weights.
+_CPU_SOURCES, _GPU_SOURCES = 8, 64
 
 Step = list[tuple[Sequence, int]]
 
@@ -48,8 +50,8 @@ class Generator:
     def __init__(self, settings: Settings, worker: Worker, watchdog: Watchdog) -> None:
         engine = worker.engine
         cache_bytes = min(settings.process_kv_cache, engine.max_cache_bytes or settings.process_kv_cache)
-        prefill_tokens = _CPU_PREFILL_TOKENS if engine.device == "cpu" else _GPU_PREFILL_TOKENS
-        self.batcher = ContinuousBatcher(cache_bytes, settings.max_sequences, prefill_tokens)
+        sizes = (_CPU_PREFILL_TOKENS, _CPU_SOURCES) if engine.device == "cpu" else (_GPU_PREFILL_TOKENS, _GPU_SOURCES)
+        self.batcher = ContinuousBatcher(cache_bytes, settings.max_sequences, *sizes)
         self.worker, self._watchdog = worker, watchdog
         self._generations: set[Generation] = set()
         # On a GPU, a token's logits depend on the rest of its step, so guesses would change them.
@@ -109,8 +111,8 @@ class Generator:
             generation.error = None  # its traceback holds this frame
             timings = context.timings
             timings.device, timings.batch = self.worker.engine.device, generation.largest_batch or None
-            timings.compute = generation.compute_seconds
-            timings.queue = max(0, perf_counter() - queued - timings.compute)  # between its steps too
+            timings.compute += generation.compute_seconds
+            timings.queue += max(0, perf_counter() - queued - generation.compute_seconds)  # between its steps too
 
     def stop(self, *sequences: Sequence) -> None:
         """Their pages are freed before the next step."""
@@ -165,9 +167,9 @@ class Generator:
         start, changed = perf_counter(), set[Generation]()
         try:
             speculator = self._speculators.get(step[0][0].generation.model)  # none once its requests have ended
-            if speculator and all(sequence.pending == 1 for sequence, _ in step):
+            if speculator and all(sequence.pending == count == 1 for sequence, count in step):
                 speculator.guess(self._step[0], not self.batcher.waiting, cancel)
-            cost = self._compute(step, cancel, changed)
+            cost = self._compute(step, cancel, changed) if step[0][1] else self._encode(step[0][0], cancel)
             if job := self._job:
                 job.cost = max(1, cost)
         except Exception as error:
@@ -190,6 +192,15 @@ class Generator:
         self.batcher.drop_ended()
         for model in gone:
             self.batcher.allocator.forget(model)
+
+    def _encode(self, sequence: Sequence, cancel: Cancel) -> int:
+        """Returns the cost."""
+        model, table = sequence.generation.model, sequence.table
+        assert sequence.source is not None
+        call = model.decoder.encode(self.batcher.allocator.cache_of(model), sequence.source, table.source_page)
+        call.run(cancel)
+        table.lacks_source = False
+        return call.flops
 
     def _compute(self, step: Step, cancel: Cancel, changed: set[Generation]) -> int:
         """Adds the generations whose readers should be woken, and returns the cost. It is split if it is too large."""

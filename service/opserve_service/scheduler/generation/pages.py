@@ -57,7 +57,8 @@ class PagedModel:
             Pool(kind, index, times * kind.page_bytes, self._most_held(kind, chunk_tokens))
             for index, kind in enumerate(kinds)
         ]
-        self.page_bytes = sum(pool.page_bytes for pool in self.pools)
+        self.page_bytes = sum(pool.page_bytes for pool in self.pools if pool.kind.keeps != "source")
+        """What a sequence takes to grow by a page."""
         self.max_tokens = bisect_right(range(1, _UNBOUNDED), budget, key=self._bytes_for) * self.page_tokens
         """Of a sequence that has the budget to itself."""
         self.cache: KVCache | None = None
@@ -73,6 +74,8 @@ class PagedModel:
         return -(-tokens // self.page_tokens)
 
     def _most_held(self, kind: LayerKind, chunk_tokens: int) -> int:
+        if kind.keeps == "source":
+            return 1
         if kind.is_recurrent:
             return 2  # that which a step goes on from, and that which it leaves
         return _UNBOUNDED if kind.window is None else self.pages_for(kind.window + chunk_tokens) + 1

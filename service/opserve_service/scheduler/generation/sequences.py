@@ -49,6 +49,8 @@ class Sequence:
     table: BlockTable
     draft_table: BlockTable | None = None
     guesser: Guesser | None = None
+    source: NDArray[Any] | None = None
+    """What an encoder-decoder's encoder reads."""
     drafted = 0
     """How many of the guesser's guesses the draft model has computed the keys and values of."""
     arrival = 0
