@@ -6,7 +6,9 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from .errors import Invalid
 
-Task: TypeAlias = Literal["embed", "embed_sparse", "embed_tokens", "rerank", "classify", "tag", "generate"]
+Task: TypeAlias = Literal[
+    "embed", "embed_sparse", "embed_tokens", "rerank", "classify", "tag", "generate", "transcribe"
+]
 Scores: TypeAlias = Literal["softmax", "sigmoid", "raw"]
 Joins: TypeAlias = Literal["mean", "max", "sum"]
 Side: TypeAlias = Literal["left", "right"]
@@ -17,6 +19,9 @@ TASKS: tuple[Task, ...] = get_args(Task)
 NOT_POOLED = 2
 # And a token that gets a vector, but that no token attends to.
 NOT_ATTENDED = 3
+
+FEATURES = "input_features"  # the input of a model that transcribes: a log-mel spectrogram, [batch, bins, 3000]
+ALIGNMENT = "alignment"  # a value of its graph: where some heads attend, [batch, heads, length, 1500]
 
 PIXELS = "pixels"  # the input of a model that takes images: uint8 [batch, height, width, 3], in RGB
 
@@ -84,6 +89,11 @@ class TextConfig:
     stop: list[str] = field(default_factory=list)
     max_new_tokens: int | None = None
     response_template: dict[str, Any] | None = None  # how the checkpoint says that its replies are to be read
+
+    # transcribe, which also reads `sampling`
+    languages: list[str] = field(default_factory=list)  # the codes of its tokens, or none if it knows only English
+    language: str | None = None  # that which a fine-tune is made for
+    aligns: bool = False  # whether its graph has the value ALIGNMENT
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import tokenizers
 
 from opserve.errors import Invalid
-from opserve.text import PIXELS, ImageConfig, TextConfig, output_of
+from opserve.text import FEATURES, PIXELS, ImageConfig, TextConfig, output_of
 from opserve.wire import Array
 from opserve_engine import CompiledGraph
 
@@ -35,6 +35,9 @@ class Loader:
         self._tokenizers = WeakValueDictionary[str, Tokenizer]()
 
     def sample(self, config: TextConfig, tokenizer_ref: str) -> list[dict[str, Array]]:
+        if config.task == "transcribe":
+            reason = "int4 measures a model's activations on text, and this one takes speech"
+            raise Invalid(f"{reason}; use int8, which measures nothing", "options.precision")
         return sample_calls(config, self._checked_tokenizer(config, tokenizer_ref))
 
     def check_draft(self, config: TextConfig, tokenizer_ref: str, draft: TextConfig) -> None:
@@ -67,7 +70,7 @@ class Loader:
             **vars(model),
             text=config,
             template=ChatTemplate(config, tokenizer, self._sandbox) if tokenizer and config.chat_template else None,
-            decoding=Decoding(model, config, self._scheduler) if config.task == "generate" else None,
+            decoding=Decoding(model, config, self._scheduler) if config.task in ("generate", "transcribe") else None,
         )
 
     def _checked_tokenizer(self, config: TextConfig, ref: str) -> Tokenizer | None:
@@ -144,14 +147,21 @@ def _check_pixels(config: TextConfig, image: ImageConfig, graph: CompiledGraph) 
 def _check_signature(config: TextConfig, graph: CompiledGraph) -> None:
     if config.image:
         _check_pixels(config, config.image, graph)
-    for_text = graph.inputs.keys() - {PIXELS} if config.image else graph.inputs.keys()
+    for_text = graph.inputs.keys() - {config.image and PIXELS, config.task == "transcribe" and FEATURES}
     if not (_NEEDED_INPUTS <= for_text <= _KNOWN_INPUTS if config.tokenizer else not for_text):
         rule = "a text model takes input_ids, attention_mask and perhaps token_type_ids"
         raise Invalid(f"{rule}, but this one takes {', '.join(graph.inputs)}", "graph.inputs")
+    if config.task == "transcribe":
+        match graph.inputs.get(FEATURES):
+            case {"dtype": "float32", "shape": [str(), int(bins), 3000]} if 0 < bins <= 128:
+                pass
+            case _:
+                rule = f'a model that transcribes takes "{FEATURES}", as float32 [batch, at most 128 bins, 3000]'
+                raise Invalid(rule, "graph.inputs")
     name = output_of(config.task)
     if name not in graph.outputs:
         raise Invalid(f'a model for the task {config.task} needs the output "{name}"', "graph.outputs")
-    shape, rank = graph.outputs[name]["shape"], 3 if config.task in ("embed_tokens", "tag", "generate") else 2
+    shape, rank = graph.outputs[name]["shape"], 2 + (config.task in ("embed_tokens", "tag", "generate", "transcribe"))
     if shape is None or len(shape) != rank:
         raise Invalid(f'for the task {config.task}, "{name}" must have {rank} axes, but is {shape}', "graph.outputs")
     by_token = graph.outputs.get("query_weights")

@@ -28,7 +28,7 @@ class TextModel(Model):
     own_tokenizer: Tokenizer | None
     template: ChatTemplate | None
     decoding: "Decoding | None"
-    """For the task `generate`."""
+    """For the tasks `generate` and `transcribe`."""
     scheduler: Scheduler
     settings: Settings
     image_decoder: ImageDecoder

@@ -31,7 +31,7 @@ class GenerationSettings:
         else:
             folder.require_absent(name)
             settings = Settings(dict(x for x in config.data.items() if x not in _LIBRARY_DEFAULTS), config.where)
-        self._settings, is_greedy = settings, not settings.get("do_sample", True)
+        self.stated, is_greedy = settings, not settings.get("do_sample", True)
         settings.expect(**_OTHER_SEARCHES | ({} if is_greedy else _OTHER_SAMPLERS))
         self._numbers = _numbers(settings) | ({"temperature": 0.0} if is_greedy else {})
         self.max_new_tokens = settings.size("max_new_tokens") if "max_new_tokens" in settings else None
@@ -41,13 +41,13 @@ class GenerationSettings:
 
     def end_tokens(self, vocabulary: int, tokenizers_end: int | None) -> list[int]:
         """A fine-tune often changes the tokenizer's end token, and keeps the settings of its base."""
-        ends = _tokens(self._settings, "eos_token_id", vocabulary) or _tokens(self._config, "eos_token_id", vocabulary)
+        ends = _tokens(self.stated, "eos_token_id", vocabulary) or _tokens(self._config, "eos_token_id", vocabulary)
         if tokenizers_end is not None and tokenizers_end < vocabulary and tokenizers_end not in ends:
             ends.append(tokenizers_end)
         return ends
 
     def sampling(self, vocabulary: int, end_tokens: list[int]) -> dict[str, Any]:
-        settings = self._settings
+        settings = self.stated
         bans: dict[str, Any] = {
             **{key: _tokens(settings, key, vocabulary) for key in ("suppress_tokens", "begin_suppress_tokens")},
             **{key: settings.size(key, 0, least=0) for key in ("no_repeat_ngram_size", "min_new_tokens", "min_length")},

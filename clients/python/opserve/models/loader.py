@@ -12,6 +12,7 @@ from .adapters import CONFIG as ADAPTER_CONFIG
 from .adapters import AdapterFolder
 from .checkpoint import Checkpoint, FolderCheckpoint
 from .families import families, family_of
+from .families.whisper import Whisper
 from .folder import Folder
 from .generation import GenerationSettings
 from .heads import HEADS, task_of
@@ -90,6 +91,8 @@ class _Loader:
         self._config = config = self._family.read_config(config)
         self._family.check_config(config)
         self._task = task or task_of(modules, config)
+        if (self._task == "transcribe") != (family is Whisper):
+            raise Invalid(f"a {config.required('model_type', str)} model cannot have the task {self._task}")
         if self._task.startswith("embed") and not modules.are_listed:
             folder.require_absent("modules.json")
         self._files = TokenizerFiles(folder, modules.directory, config)

@@ -27,6 +27,7 @@ _SPECIAL_TOKENS = {
     "roberta": _ROBERTA,
     "debertav2": _BERT,
     "gpt2": dict.fromkeys(["bos", "eos", "unk"], _END_OF_TEXT),
+    "whisper": dict.fromkeys(["bos", "eos", "unk"], _END_OF_TEXT),
     "qwen2": dict.fromkeys(["eos", "unk", "pad"], _END_OF_TEXT),
     "clip": dict.fromkeys(["eos", "unk", "pad"], _END_OF_TEXT) | {"bos": "<|startoftext|>"},
     "siglip": {"eos": "</s>", "unk": "<unk>", "pad": "</s>"},

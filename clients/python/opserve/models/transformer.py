@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from .gguf import GgufModel  # slow to import
 
 FULL, SLIDING = LAYER_TYPES = "full_attention", "sliding_attention"
-_HEAD = "lm_head"
 _OF_THE_WHOLE = *OF_THE_WHOLE, "tie_word_embeddings", "eos_token_id", "pad_token_id"
 
 
@@ -128,12 +127,13 @@ class Decoder(Transformer):
     """The engine derives its decode step from the values `position_ids` and `last_hidden_state`."""
 
     causal = True
+    head: ClassVar[str] = "lm_head"
     tied_by_default: ClassVar[bool] = False
 
     def __init__(self, graph: Graph, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(graph, config, checkpoint)
         if config.get("tie_word_embeddings", self.tied_by_default):
-            self.tie(f"{_HEAD}.weight", f"{self.token_embeddings}.weight")
+            self.tie(f"{self.head}.weight", f"{self.token_embeddings}.weight")
 
     @cached_property
     def positions(self) -> Value:
@@ -142,10 +142,10 @@ class Decoder(Transformer):
         return self.graph.name("position_ids", self.graph.cum_sum(real, 1, exclusive=True))
 
     def next_token_logits(self, hidden: Value, tokens: Sequence[int] | None = None) -> Value:
-        self.check_width(_HEAD, 0, self.vocabulary, "vocab_size")
+        self.check_width(self.head, 0, self.vocabulary, "vocab_size")
         if tokens is None:
-            return self.adjusted(self.product(hidden, _HEAD))
-        rows = self.embedding(np.array(tokens, np.int64), _HEAD)
+            return self.adjusted(self.product(hidden, self.head))
+        rows = self.embedding(np.array(tokens, np.int64), self.head)
         return self.adjusted(self.graph.matmul(hidden, rows, transpose_b=True))
 
     def adjusted(self, logits: Value) -> Value:

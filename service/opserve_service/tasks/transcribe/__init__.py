@@ -1,5 +1,6 @@
 """Speech to text, with Whisper."""
 
 from .events import Finished, Segment, TranscriptionRequest, Word
+from .transcribe import transcribe
 
-__all__ = ["Finished", "Segment", "TranscriptionRequest", "Word"]
+__all__ = ["Finished", "Segment", "TranscriptionRequest", "Word", "transcribe"]

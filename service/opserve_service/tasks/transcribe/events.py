@@ -1,5 +1,6 @@
 """What a transcription is asked for, and what it gives. Times are seconds from the start of the recording."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ class TranscriptionRequest:
     """Whether the reply shows times. If not, a recording that fits one window is one segment."""
     words: bool = False
     """Whether each word is to have its times."""
+    caller: Hashable = None
+    """Callers get equal shares of the generator."""
 
 
 class Word(NamedTuple):

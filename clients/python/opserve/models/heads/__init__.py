@@ -8,6 +8,7 @@ from .embedder import Embedder
 from .head import Head, architecture
 from .sparse import SparseEmbedder
 from .tokens import TokenEmbedder
+from .transcriber import Transcriber
 
 HEADS: dict[Task, type[Head]] = {
     "embed": Embedder,
@@ -16,9 +17,12 @@ HEADS: dict[Task, type[Head]] = {
     "rerank": Reranker,
     "classify": Classifier,
     "tag": Tagger,
+    "transcribe": Transcriber,
 }
 # By how the name of config.json's architecture ends.
 _TASKS: dict[str, Task] = {
+    "WhisperForConditionalGeneration": "transcribe",
+    "WhisperModel": "transcribe",
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "tag",
     "ForCausalLM": "generate",

@@ -1,0 +1,201 @@
+"""The task itself: decode a recording's windows a few at a time, listen again where one fails, and join their texts."""
+
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from dataclasses import fields, replace
+from itertools import pairwise
+from time import perf_counter
+
+import numpy as np
+
+from opserve.errors import Invalid, TooLarge
+from opserve.text import ALIGNMENT, FEATURES
+from opserve_engine import Call, Engine
+from opserve_engine.generation import Sampling
+
+from ...scheduler import RequestContext
+from ...scheduler.generation import Generation
+from ..audio import RATE, Recording, language_code
+from ..model import TextModel
+from .alignment import align
+from .events import Finished, Segment, TranscriptionRequest, Word
+from .phrases import Transcript, splice
+from .sequence import Instructions, WindowSequence
+from .tokens import SpeechTokens
+from .windows import SECOND, Cutter, Window
+
+# Windows that are decoded together share each step's weights. There are fewer at first, so that text comes early.
+_FIRST_WINDOWS, _MOST_WINDOWS = 2, 8
+_BYTES_A_WINDOW = 8 << 20  # its samples and spectrogram, and those of its parts
+_RETRIES = 2
+_SHORTEST_HALVED = 6 * SECOND
+# Whisper's own signs of a text that was made up for silence, and of one that loops.
+_NO_SPEECH, _UNSURE_LOGPROB, _LOOPING_RATIO = 0.6, -1.0, 2.4
+_MODELS_OWN = {field.name for field in fields(Sampling)} - {"suppress_tokens", "begin_suppress_tokens"}
+
+
+async def transcribe(
+    model: TextModel, recording: Recording, request: TranscriptionRequest, context: RequestContext
+) -> AsyncGenerator[Segment | Finished, None]:
+    """A bad request raises before the first event. Closing it stops the work."""
+    listener = _Listener(model, request, context, await _instructions(model, request, context))
+    cutter, count = Cutter(int(model.signature.inputs[FEATURES]["shape"][1])), _FIRST_WINDOWS
+    context.reserve(_BYTES_A_WINDOW * min(_MOST_WINDOWS, 1 + int(recording.seconds) // 20))
+    transcripts: list[Transcript] = []
+    while not cutter.is_done:
+        if not context.has_own_deadline:  # the server's limit is on each round, as a recording may be hours long
+            context.timeout = perf_counter() - context.arrived + model.settings.max_seconds
+        windows: list[Window] = []
+        with context.timings.preparing():
+            while len(windows) < count and not cutter.is_done:
+                windows += filter(None, [await context.offload(cutter.add, await recording.read(cutter.wanted))])
+        is_clip = cutter.is_done and cutter.samples_read <= 30 * RATE
+        transcripts += await listener.hear(windows, request.timestamps or not is_clip)
+        for first, second in pairwise(transcripts):
+            splice(first, second)
+        # The last one waits if the next window will overlap it.
+        whole = len(transcripts) - bool(transcripts and not cutter.is_done and transcripts[-1].end > cutter.position)
+        for transcript in transcripts[:whole]:
+            for segment in _segments(transcript, request):
+                yield segment
+        transcripts, count = transcripts[whole:], min(2 * count, _MOST_WINDOWS)
+    language, timings = listener.instructions.language or "en", context.timings
+    yield Finished(language, cutter.samples_read / RATE, timings.input_tokens, timings.output_tokens)
+
+
+async def _instructions(model: TextModel, request: TranscriptionRequest, context: RequestContext) -> Instructions:
+    assert model.decoding
+    config = model.text
+    speech = SpeechTokens(config, model.tokenizer, model.decoding.least_busy()[1].decoder.vocabulary)
+    if model.max_tokens < config.max_tokens:
+        raise TooLarge("the KV cache cannot hold one window of this model's; see --kv-cache-bytes")
+    language = request.language or (config.language and language_code(config.language))
+    if language and language not in (known := list(speech.languages) or ["en"]):
+        raise Invalid(f"the model does not know the language {language[:40]!r}; it has {', '.join(known)}", "language")
+    if request.translate and not speech.languages:
+        raise Invalid("the model knows only English, so it cannot translate", "model")
+    if request.words and not config.aligns:
+        message = "the model cannot time words, as its generation_config.json has no alignment_heads"
+        raise Invalid(message, "timestamp_granularities")
+    prompt = [speech.start]
+    if text := request.prompt.strip():
+        most = config.max_tokens // 2 - 1
+        # Whisper's control tokens all look like <|this|>, and a zero-width space keeps such a name from being one.
+        steps = model.tokenizer.encode([" " + text.replace("<|", "<\u200b|")], most, from_end=True)
+        [ids] = await context.offload_steps(steps)
+        prompt = [speech.previous, *ids[ids < speech.end][-most:].tolist(), *prompt]
+    own = {name: value for name, value in config.sampling.items() if name in _MODELS_OWN}
+    sampling = replace(Sampling(**own), temperature=request.temperature, logprobs=0)
+    return Instructions(
+        speech, prompt, sampling, config.max_tokens, request.translate, language or None, bool(language)
+    )
+
+
+class _Listener:
+    def __init__(
+        self, model: TextModel, request: TranscriptionRequest, context: RequestContext, instructions: Instructions
+    ) -> None:
+        self._model, self._request, self._context, self.instructions = model, request, context, instructions
+
+    async def hear(self, windows: list[Window], has_times: bool, retries: int = _RETRIES) -> list[Transcript]:
+        """In their order, with those of any parts that were heard again."""
+        transcripts = await self._decode(windows, has_times)
+        if not self.instructions.language:
+            transcripts = await self._in_one_language(transcripts, has_times)
+        kept, again = [], []
+        for transcript in transcripts:
+            window = transcript.window
+            if retries and window.length >= _SHORTEST_HALVED and _loops(transcript):
+                end, following = window.cut(window.start + window.length // 3, window.end - window.length // 3)
+                again += [window.part(window.start, end), window.part(following, window.end)]
+                continue
+            kept.append(transcript)
+            if retries and (rest := _unheard(transcript)):
+                again.append(rest)
+        for transcript in kept if self._request.words else ():
+            await self._time_words(transcript)
+        kept += await self.hear(again, has_times, retries - 1) if again else []
+        return sorted(kept, key=lambda transcript: transcript.window.start)
+
+    async def _decode(self, windows: list[Window], has_times: bool) -> list[Transcript]:
+        """Of those that have speech."""
+        context, speech, decoding = self._context, self.instructions.tokens, self._model.decoding
+        assert decoding
+        generator, paged = decoding.least_busy()
+
+        def prepare() -> list[WindowSequence]:
+            return [WindowSequence(window, self.instructions, has_times) for window in windows if len(window.sounds)]
+
+        sequences = await context.offload(prepare)
+        generation = Generation(paged, self._request.caller, None, list(sequences), is_watched=False)
+        async with aclosing(generator.run(context, generation)) as output:
+            async for tokens in output:
+                context.timings.output_tokens += len(tokens)
+        context.timings.input_tokens += len(self.instructions.prompt) * len(sequences)
+        transcripts = (Transcript(sequence, speech) for sequence in sequences)
+        return [each for each in transcripts if _has_speech(each)]
+
+    async def _in_one_language(self, transcripts: list[Transcript], has_times: bool) -> list[Transcript]:
+        """Each has taken the language that it sounded like. They now vote on the recording's."""
+        votes = Counter[str]()
+        for sequence in (transcript.sequence for transcript in transcripts):
+            votes.update({code: chance * len(sequence.window.sounds) for code, chance in sequence.chances.items()})
+        if not votes:
+            return transcripts
+        self.instructions.language = max(votes, key=votes.__getitem__)
+        chosen = self.instructions.language_for
+        right = [each for each in transcripts if each.sequence.language == chosen(each.sequence.chances)]
+        wrong = [each.window for each in transcripts if each not in right]
+        return right + await self._decode(wrong, has_times) if wrong else right
+
+    async def _time_words(self, transcript: Transcript) -> None:
+        sequence, speech, model = transcript.sequence, self.instructions.tokens, self._model
+        context, calls = self._context, list[Call]()
+        opening = [speech.start, *(token for token in sequence.opening if token != speech.no_timestamps)]
+        ids = np.array([[*opening, speech.no_timestamps, *(x for word in transcript.words for x in word.tokens)]])
+        inputs = {FEATURES: transcript.window.features[None], "input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+        def bind(engine: Engine, quick: bool) -> Call:
+            calls.append(engine.bind(model.compiled[engine.device], inputs, outputs=[ALIGNMENT], quick=quick))
+            return calls[0]
+
+        scores = (await model.scheduler.run(context, bind, None))[ALIGNMENT][0, :, len(opening) :]
+        await context.offload(align, transcript.words, transcript.window, scores)
+        context.release(calls[0].peak_bytes, calls[0].flops)
+
+
+def _has_speech(transcript: Transcript) -> bool:
+    return transcript.sequence.no_speech < _NO_SPEECH or transcript.avg_logprob > _UNSURE_LOGPROB
+
+
+def _loops(transcript: Transcript) -> bool:
+    """Without times, only the limit of tokens ends a loop."""
+    return transcript.is_cut_off or (transcript.sequence.has_times and transcript.compression_ratio > _LOOPING_RATIO)
+
+
+def _unheard(transcript: Transcript) -> Window | None:
+    """Whisper may stop before the speech does. It is then believed only up to there."""
+    window, last = transcript.window, int(transcript.words[-1].end) if transcript.words else 0
+    if last < window.start + SECOND or len(window.sounds_within(last, window.end)) < SECOND:
+        return None
+    transcript.end, following = window.cut(last - SECOND // 2, last + SECOND // 2)
+    return window.part(window.onset(following), window.end)
+
+
+def _segments(transcript: Transcript, request: TranscriptionRequest) -> Iterator[Segment]:
+    for words in transcript.phrases():
+        timed = (Word(word.text.strip(), word.start / SECOND, word.end / SECOND) for word in words)
+        yield Segment(
+            seek=transcript.window.start,
+            start=words[0].start / SECOND,
+            end=words[-1].end / SECOND,
+            text="".join(word.text for word in words),
+            tokens=[token for word in words for token in word.tokens],
+            logprobs=[logprob for word in words for logprob in word.logprobs],
+            temperature=request.temperature,
+            avg_logprob=transcript.avg_logprob,
+            compression_ratio=transcript.compression_ratio,
+            no_speech_prob=transcript.sequence.no_speech,
+            words=list(timed) if request.words else [],
+        )
