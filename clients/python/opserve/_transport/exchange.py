@@ -207,6 +207,8 @@ def exchange(request: ApiRequest, endpoint: Endpoint, timeout: float | None, ret
             yield attempt
             return attempt.reply(endpoint)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as fault:
+            if time.monotonic() >= deadline:
+                raise Deadline(f"cannot connect to {endpoint} within {limit:g} s") from None
             error = Unreachable(f"cannot connect to {endpoint}: {str(fault) or 'timed out'}")
             if any(type(cause) in (ssl.SSLError, ssl.SSLCertVerificationError) for cause in _causes(fault)):
                 raise error from fault
