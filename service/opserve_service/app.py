@@ -9,6 +9,7 @@ from .api import ROUTES, openapi
 from .api.errors import as_api_error
 from .api.names import field_names
 from .http.gateway import Gateway
+from .http.hosted import HostedExchange
 from .service import Service
 from .settings import Settings
 
@@ -21,15 +22,11 @@ class App(FastAPI):
     def __init__(self, service: Service) -> None:
         super().__init__(openapi_url=None, redirect_slashes=False, lifespan=lambda _: service.running())
         self.service = service
-        self.router.default = self._gateway = Gateway(service, ROUTES, as_api_error, field_names(ROUTES))
+        self.gateway = Gateway(service, ROUTES, as_api_error, field_names(ROUTES))
+        self.router.default = self._answer
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Until a host adds routes or middleware, FastAPI's stack has nothing to do, and a small call is spared it.
-        if scope["type"] == "http" and not (self.user_middleware or self.router.routes):
-            scope["app"] = self
-            await self._gateway(scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.gateway.answer(HostedExchange(scope, receive, send))
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:

@@ -19,6 +19,7 @@ from opserve_engine import usable_cpus
 from .app import App
 from .hosting.ray_settings import ClusterSettings
 from .http.auth import Keys
+from .http.hosted import HostedExchange
 from .http.replies import error_reply, send_reply
 from .service import Service
 from .settings import is_loopback
@@ -78,7 +79,7 @@ class _BehindProxy:
 
         if scope["type"] == "http" and self._local_only and not is_loopback(scope["client"][0]):
             refusal = Forbidden("a server with no key answers only on loopback; set api_key, key_file or no_auth")
-            await send_reply(error_reply(refusal), [], send, direct=None, gone=lambda: False)
+            await send_reply(error_reply(refusal), b"", HostedExchange(scope, receive, send), gone=lambda: False)
         else:
             await self._app(scope, receive, send_without_id)
 

@@ -22,6 +22,7 @@ from opserve_service.app import create_app
 
 app = create_app()
 app.get("/own")(lambda: {"own": True})
+app.mount("/mounted", app)
 uvicorn.Server(uvicorn.Config(app, http="h11")).run([socket.socket(fileno=int(sys.argv[1]))])
 """
 
@@ -69,3 +70,9 @@ def test_streams_work(hosted, tmp_path):
     with opserve.Client(str(hosted.http.base_url), api_key="key") as client:
         push_llama(client, tmp_path)
     check_streams(hosted)
+
+
+def test_a_host_may_mount_the_app_under_a_path(hosted):
+    reply = hosted.http.post("/mounted/v1/ops/add", json=ADD, headers={"x-request-id": "mine"})
+    assert reply.json() == hosted.http.post("/v1/ops/add", json=ADD).json()
+    assert reply.headers["x-request-id"] == "mine" and reply.headers["server-timing"].startswith("queue;dur=")

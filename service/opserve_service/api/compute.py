@@ -70,7 +70,8 @@ async def run_op(service: Service, request: Request) -> Reply:
     def bind(engine: Engine, quick: bool) -> Call:
         return engine.bind_op(op, body.inputs, body.attrs, quick=quick)
 
-    return await _reply(request, await service.scheduler.run(request.context, bind, body.device, body.profile))
+    result = await service.scheduler.run(request.context, bind, body.device, body.profile)
+    return await encode(request, _document(result))
 
 
 @routes.add("POST", "/v1/run", Role.COMPUTE, body=GraphCall, reply=CallReply)
@@ -80,7 +81,8 @@ async def run_graph(service: Service, request: Request) -> Reply:
     if isinstance(body.graph, str):
         raise Invalid("graph must be an object; to run a registered one, post to /v1/graphs/{name}/run", "graph")
     bind = _binder(body.graph, body)
-    return await _reply(request, await service.scheduler.run(request.context, bind, body.device, body.profile))
+    result = await service.scheduler.run(request.context, bind, body.device, body.profile)
+    return await encode(request, _document(result))
 
 
 @routes.add("POST", "/v1/graphs/{name}/run", Role.INFER, body=ModelCall, reply=CallReply)
@@ -91,7 +93,7 @@ async def run_registered_graph(service: Service, request: Request) -> Reply:
     use_model(request, model, body.outputs)
     profile = body.profile and request.allows(Role.COMPUTE)  # it would show the graph's ops and nodes
     result = await service.scheduler.run(request.context, _binder(model, body), body.device, profile)
-    return await _reply(request, result, version=model.version)
+    return await encode(request, _document(result, model.version))
 
 
 @routes.add("POST", "/v1/explain", Role.COMPUTE, body=ExplainCall, reply=Explanation)
@@ -119,29 +121,32 @@ async def _read(
 ) -> B:
     """The checked body, with its tensors in the engine's forms."""
     document, context, reader = await decode(request, required=True), request.context, TensorReader(request, specs)
-
-    def read() -> B:
-        body = validate(schema, document)
-        context.limit_time(body.timeout_ms)
-        read_tensors(body, reader)
-        return body
-
-    body = read() if context.is_light else await context.offload(read)
+    if context.is_light:
+        body = _check(document, schema, read_tensors, reader)
+    else:
+        body = await context.offload(_check, document, schema, read_tensors, reader)
     if reader.refs:
         await context.offload(reader.load_refs, service.store, threads=service.store.threads)
     request.record.shapes = shapes_of(body.inputs)
     return body
 
 
+def _check(document: Any, schema: type[B], read_tensors: Callable[[B, TensorReader], None], reader: TensorReader) -> B:
+    body = validate(schema, document)
+    reader.request.context.limit_time(body.timeout_ms)
+    read_tensors(body, reader)
+    return body
+
+
 def _read_op_tensors(body: OpCall, reader: TensorReader) -> None:
-    body.inputs = reader.by_name(body.inputs, "inputs", _list_inputs(reader.request.record.op))
+    reader.by_name(body.inputs, "inputs", _list_inputs(reader.request.record.op))
 
 
 def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
-    body.inputs = reader.by_name(body.inputs, "inputs")
+    reader.by_name(body.inputs, "inputs")
     if body.constants is not None:
         reader.request.require(Role.COMPUTE, "replacing constants", "constants")
-        body.constants = reader.by_name(body.constants, "constants")
+        reader.by_name(body.constants, "constants")
     if body.grad is not None:
         reader.request.require(Role.COMPUTE, "a gradient", "grad")
         if isinstance(body.grad, dict) and body.grad.get("seed") is not None:
@@ -151,17 +156,19 @@ def _read_graph_tensors(body: GraphOptions, reader: TensorReader) -> None:
             raise Invalid("graph must be an object with inputs, nodes and outputs", "graph")
         body.graph = without_text(body.graph)
         if "constants" in body.graph:
-            body.graph = body.graph | {"constants": reader.by_name(body.graph["constants"], "graph.constants")}
+            reader.by_name(body.graph["constants"], "graph.constants")
 
 
 def _binder(graph: Model | dict[str, Any], body: GraphOptions) -> Binder:
     return graph_binder(graph, body.inputs, outputs=body.outputs, constants=body.constants, grad=body.grad)
 
 
-async def _reply(request: Request, result: Result, **more: Any) -> Reply:
-    document = {"outputs": result.outputs, **more}
+def _document(result: Result, version: int | None = None) -> dict[str, Any]:
+    document: dict[str, Any] = {"outputs": result.outputs}
+    if version is not None:
+        document["version"] = version
     if result.grads is not None:
         document["grads"] = result.grads
     if result.profile is not None:
         document["profile"] = result.profile
-    return await encode(request, document)
+    return document

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -24,24 +25,28 @@ from .schemas import Error, OpCall
 
 Schema = dict[str, Any]
 
-routes = Routes[Service]("Server")
-
 _DIALECT_ERRORS: dict[ErrorForm, type[BaseModel]] = {
     openai_errors.error_form: openai_errors.OpenAIError,
     anthropic_errors.error_form: anthropic_errors.AnthropicError,
 }
 
 
-@routes.add("GET", "/openapi.json", Role.INFER, raw=[wire.JSON])
-async def openapi_document(service: Service, request: Request) -> Reply:
-    """This document."""
-    return json_reply(await request.context.offload(request.scope["app"].openapi))
+def with_document(others: Sequence[Route[Service]]) -> list[Route[Service]]:
+    """These routes, and the two that describe them all."""
+    routes = Routes[Service]("Server")
+    described = cache(lambda: document([*others, *routes]))
 
+    @routes.add("GET", "/openapi.json", Role.INFER, raw=[wire.JSON])
+    async def openapi_document(service: Service, request: Request) -> Reply:
+        """This document."""
+        return json_reply(await request.context.offload(described))
 
-@routes.add("GET", "/docs", Role.ANYONE, raw=["text/html"])
-async def openapi_page(service: Service, request: Request) -> Reply:
-    """This document as a page, which asks for a key if the server needs one."""
-    return page("docs")
+    @routes.add("GET", "/docs", Role.ANYONE, raw=["text/html"])
+    async def openapi_page(service: Service, request: Request) -> Reply:
+        """This document as a page, which asks for a key if the server needs one."""
+        return page("docs")
+
+    return [*others, *routes]
 
 
 def document(table: Sequence[Route[Service]]) -> Schema:

@@ -30,12 +30,12 @@ class TensorReader:
         self.refs: list[tuple[Any, Any, str]] = []
         """The list or dict that holds each ref, its place there, and its path in the request."""
 
-    def by_name(self, values: Any, where: str, lists: Container[str] = ()) -> dict[str, Any]:
-        tensors = wire.tensors(values, where, lists=lists, specs=self._specs)
-        for name, tensor in tensors.items():
+    def by_name(self, tensors: Any, where: str, lists: Container[str] = ()) -> None:
+        """Reads an object of tensors, each in its place."""
+        for name, tensor in wire.tensors(tensors, where, lists=lists, specs=self._specs).items():
+            tensors[name] = tensor
             if type(tensor) is not np.ndarray or tensor.ndim > self._max_rank:
                 self._convert(tensors, name, f"{where}.{name}")
-        return tensors
 
     def in_place(self, fields: dict[str, Any], name: str, where: str) -> None:
         fields[name] = wire.tensor(fields[name], where, specs=self._specs)

@@ -16,14 +16,14 @@ from uvicorn.server import ServerState
 
 from ..app import App
 from ..http.connection import Connection
-from ..http.exchange import keep_date
+from ..http.direct import keep_date
 
 
 class _Protocol(Connection):
     """A connection that uvicorn can find, wait for and close."""
 
     def __init__(self, app: App, server_state: ServerState, **_: Any) -> None:
-        super().__init__(app, app.service.settings)
+        super().__init__(app.gateway.answer, app.service.settings)
         self._state = server_state
         if server_state.lame_duck:
             self.close_after_reply()

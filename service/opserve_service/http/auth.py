@@ -105,17 +105,18 @@ class Keys:
     def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
         if not self._required:
             return _KEYLESS
-        for fault in self._refresh() if self._file else ():
-            log.error(fault)
+        if self._file:
+            for fault in self._refresh():
+                log.error(fault)
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         # Anthropic's client sends both when its environment also holds a key for another server.
-        keys = [key for key in (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key")) if key]
-        if not keys:
-            raise Unauthorized('this server needs an API key, sent as "Authorization: Bearer <key>" or "X-API-Key"')
+        keys = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key")
         for key in keys:
-            if caller := self._callers.get(_digest(key.strip())):
+            if key and (caller := self._callers.get(_digest(key.strip()))):
                 return caller
-        raise Unauthorized("the API key is not one of this server's")
+        if any(keys):
+            raise Unauthorized("the API key is not one of this server's")
+        raise Unauthorized('this server needs an API key, sent as "Authorization: Bearer <key>" or "X-API-Key"')
 
 
 @lru_cache(maxsize=64)

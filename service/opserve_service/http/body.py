@@ -4,14 +4,13 @@ import asyncio
 import zlib
 from collections.abc import AsyncIterator
 
-from starlette.types import Receive
-
 from opserve.errors import TooLarge, Unreadable
 from opserve.wire import BufferPool
 
 from ..scheduler import HungUp
 from ..scheduler.admission import Reservation
 from ..settings import Settings
+from .direct import DirectExchange
 from .exchange import Exchange
 
 # An upload that brings less than this in `stall_seconds` has stalled: a byte now and then holds no memory for ever.
@@ -25,15 +24,15 @@ def check_size(size: int, settings: Settings) -> None:
 
 
 class BodyReader:
-    __slots__ = ("_direct", "_receive", "_reservation", "_settings")
+    __slots__ = ("_exchange", "_reservation", "_settings")
 
-    def __init__(self, receive: Receive, direct: Exchange | None, reservation: Reservation, settings: Settings) -> None:
-        self._receive = receive
-        self._direct = direct
+    def __init__(self, exchange: Exchange, reservation: Reservation, settings: Settings) -> None:
+        self._exchange = exchange
         self._reservation = reservation
         self._settings = settings
 
-    async def read(self, headers: dict[bytes, bytes], pool: BufferPool) -> memoryview:
+    async def read(self, pool: BufferPool) -> memoryview:
+        headers = self._exchange.headers
         encoding = headers.get(b"content-encoding", b"identity").lower()
         length = headers.get(b"content-length")
         size = None if length is None else int(length[-20:])  # the parser has checked that it fits 64 bits
@@ -41,15 +40,15 @@ class BodyReader:
             check_size(size, self._settings)
         if encoding != b"identity":
             return await self._gather(_inflate(self.chunks(), encoding))
-        if size is None or self._direct is None:
+        if size is None or not isinstance(self._exchange, DirectExchange):
             return await self._gather(self.chunks())
         self._reservation.admit(size)
-        return await self._fill(self._direct, pool.take(size))
+        return await self._fill(self._exchange, pool.take(size))
 
     def _stalled(self) -> Unreadable:
         return Unreadable(f"the body stopped arriving for {self._settings.stall_seconds:g} s")
 
-    async def _fill(self, direct: Exchange, buffer: memoryview) -> memoryview:
+    async def _fill(self, direct: DirectExchange, buffer: memoryview) -> memoryview:
         missing = direct.read_into(buffer)
         while missing:
             before, missing = missing, await direct.missing(self._settings.stall_seconds)
@@ -69,12 +68,6 @@ class BodyReader:
             body += chunk
         return memoryview(body)
 
-    async def _message(self) -> tuple[bytes, bool]:
-        message = await self._receive()
-        if message["type"] == "http.disconnect":
-            raise HungUp
-        return message.get("body", b""), message.get("more_body", False)
-
     async def chunks(self) -> AsyncIterator[bytes]:
         clock = asyncio.get_running_loop().time
         more, waited, arrived = True, 0.0, 0
@@ -82,9 +75,12 @@ class BodyReader:
             start = clock()
             try:
                 async with asyncio.timeout(self._settings.stall_seconds - waited):
-                    chunk, more = await self._message()
+                    received = await self._exchange.receive()
             except TimeoutError:
                 raise self._stalled() from None
+            if received is None:
+                raise HungUp
+            chunk, more = received
             waited, arrived = waited + clock() - start, arrived + len(chunk)
             if arrived >= _PROGRESS_BYTES:
                 waited, arrived = 0, 0

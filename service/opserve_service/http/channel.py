@@ -1,7 +1,12 @@
 """A socket's flow of bytes: reading that can be paused, and writing that waits for its reader."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import cast
+
+from .exchange import Part
+
+_SMALL = 64 << 10  # joining this much costs less than writing it in parts
 
 
 class Channel(asyncio.BufferedProtocol):
@@ -25,8 +30,12 @@ class Channel(asyncio.BufferedProtocol):
             self._reading = wanted
             self.transport.resume_reading() if wanted else self.transport.pause_reading()
 
-    def write(self, *parts: bytes | memoryview) -> None:
-        if not self.transport.is_closing():
+    def write(self, parts: Sequence[Part]) -> None:
+        if self.transport.is_closing():
+            return
+        if sum(map(len, parts)) <= _SMALL:
+            self.transport.write(b"".join(parts))
+        else:
             self.transport.writelines(filter(None, parts))
 
     def pause_writing(self) -> None:

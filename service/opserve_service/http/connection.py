@@ -1,49 +1,41 @@
-"""An HTTP/1.1 connection: it deals out bytes to its requests, runs the app on each in turn, and closes when idle."""
+"""An HTTP/1.1 connection: it deals out bytes to its requests, has each answered in turn, and closes when idle."""
 
 import asyncio
 import secrets
-
-from starlette.types import ASGIApp, Scope
+from collections.abc import Awaitable, Callable
 
 from opserve import wire
 from opserve.errors import Unreadable
 
 from ..settings import Settings
 from .channel import Channel
-from .exchange import DIRECT_IO, Exchange, reply_head
+from .direct import DirectExchange, reply_head
+from .exchange import Exchange
 from .parsing import Parser
+from .replies import content_fields
 
-# What is not read straight into the app's buffer lands here, and is parsed before any other connection is read.
+# What is not read straight into a handler's buffer lands here, and is parsed before any other connection is read.
 _INBOX = memoryview(bytearray(256 << 10))
 # The start of a body comes with its head and is copied, so that read is short.
 _SMALL = 16 << 10
 _HEAD_INBOX = _INBOX[:_SMALL]
-_ASGI = {"version": "3.0", "spec_version": "2.3"}
 # At shutdown, a request that is already on its way gets this long to arrive.
 _PARTING_SECONDS = 0.25
 
 
 class Connection(Channel):
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, answer: Callable[[Exchange], Awaitable[None]], settings: Settings) -> None:
         super().__init__(settings.stall_seconds)
-        self._app, self._settings = app, settings
+        self._answer, self._settings = answer, settings
         self._parser = Parser()
         self._pipelined = b""
-        self._exchange: Exchange | None = None
+        self._exchange: DirectExchange | None = None
         self._keep_alive = True
         self._idle_since: float | None = self.loop.time()
-        self._begun: asyncio.Future[tuple[Scope, Exchange] | None] = self.loop.create_future()
+        self._begun: asyncio.Future[DirectExchange | None] = self.loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.scope: Scope = {
-            "type": "http",
-            "asgi": _ASGI,
-            "scheme": "https" if self._settings.tls_cert else "http",
-            "server": transport.get_extra_info("sockname")[:2],
-            "client": (transport.get_extra_info("peername") or ())[:2] or None,
-            "root_path": "",
-        }
         self._close_if_idle(self._settings.keep_alive_seconds)
         self.task = self.loop.create_task(self._serve())
 
@@ -53,7 +45,7 @@ class Connection(Channel):
         if not self._begun.done():
             self._begun.set_result(None)
         if self._exchange is not None:
-            Exchange.unstarted.discard(self._exchange)
+            DirectExchange.unstarted.discard(self._exchange)
             self._exchange.wake()
             self._exchange = None
 
@@ -93,34 +85,36 @@ class Connection(Channel):
 
     def _receive(self, data: bytes) -> None:
         """Deals out bytes to the request that they belong to."""
-        at = 0
-        while at < len(data) and not self.transport.is_closing():
+        at, size = 0, len(data)
+        while at < size:
             exchange = self._exchange
-            if exchange is not None and not exchange.more_body:
-                self._pipelined = (self._pipelined + data[at:]).lstrip(b"\r\n")
-                self.read(not self._pipelined)  # a pipelined request waits for its turn
-                return
-            if exchange is not None and exchange.unread:
-                piece = data[at : at + exchange.unread]
-                at, exchange.unread = at + len(piece), exchange.unread - len(piece)
-                exchange.add(piece)
-                if not exchange.unread:
-                    self.end_request()
-            else:
+            if exchange is None or (unread := exchange.unread) is None:
+                if self.transport.is_closing():
+                    return
                 try:
                     at = self._parser.feed(data, at, self)
                 except Unreadable as error:
                     self._refuse(error)
+            elif unread:
+                piece = data[at : at + unread]
+                at, exchange.unread = at + len(piece), unread - len(piece)
+                exchange.add(piece)
+                if not exchange.unread:
+                    self.end_request()
+            else:
+                self._pipelined = (self._pipelined + data[at:]).lstrip(b"\r\n")
+                self.read(not self._pipelined)  # a pipelined request waits for its turn
+                return
         exchange = self._exchange
-        if exchange is not None and exchange.more_body and sum(map(len, exchange.chunks)) > _SMALL // 2:
+        if exchange is not None and exchange.unread != 0 and sum(map(len, exchange.chunks)) > _SMALL // 2:
             self.read(False)
 
-    def begin_request(self, scope: Scope, length: int | None, keep_alive: bool, awaits_continue: bool) -> None:
-        self._exchange = exchange = Exchange(self, scope, length, keep_alive and self._keep_alive, awaits_continue)
+    def begin_request(self) -> DirectExchange:
+        self._exchange = exchange = DirectExchange(self)
         self._idle_since = None
-        scope["extensions"] = {DIRECT_IO: exchange}
-        Exchange.unstarted.add(exchange)
-        self._begun.set_result((scope, exchange))
+        exchange.unstarted.add(exchange)
+        self._begun.set_result(exchange)
+        return exchange
 
     def add_chunk(self, chunk: bytes) -> None:
         if self._exchange is not None:
@@ -128,39 +122,35 @@ class Connection(Channel):
 
     def end_request(self) -> None:
         if (exchange := self._exchange) is not None:
-            exchange.more_body = False
-            exchange.wake()
+            exchange.unread = 0
+            if exchange.change:
+                exchange.wake()
             if self._idle_since is not None:  # the reply went first
                 self._next(exchange)
 
     async def _serve(self) -> None:
         """One task for all of the connection's requests, which costs less than one for each."""
-        while await self._answer():
+        while exchange := await self._begun:
+            self._begun = self.loop.create_future()
+            exchange.unstarted.discard(exchange)
+            exchange.keep_alive &= self._keep_alive
+            try:
+                await self._answer(exchange)
+            finally:
+                self._idle_since = self.loop.time()
+                if not exchange.replied:
+                    self.transport.abort()
+            if self.lost or not exchange.replied:
+                return
+            if exchange.unread == 0 or exchange.abandoned:
+                self._next(exchange)
+            else:  # Refused early. Most clients read no reply until they have sent it all, so discard the rest.
+                exchange.chunks.clear()
+                self.read(True)
             if self._begun.done():  # pipelined requests must not keep the other connections waiting
                 await asyncio.sleep(0)
 
-    async def _answer(self) -> bool:
-        """Waits for a request and answers it. Whether another may follow."""
-        if not (begun := await self._begun):
-            return False
-        (scope, exchange), self._begun = begun, self.loop.create_future()
-        Exchange.unstarted.discard(exchange)
-        try:
-            await self._app(scope, exchange.receive, exchange.send)
-        finally:
-            self._idle_since = self.loop.time()
-            if not exchange.replied:
-                self.transport.abort()
-        if self.lost or not exchange.replied:
-            return False
-        if exchange.abandoned or not exchange.more_body:
-            self._next(exchange)
-        else:  # Refused early. Most clients read no reply until they have sent it all, so discard the rest.
-            exchange.chunks.clear()
-            self.read(True)
-        return True
-
-    def _next(self, exchange: Exchange) -> None:
+    def _next(self, exchange: DirectExchange) -> None:
         if not exchange.keep_alive:
             self.transport.close()
         elif not self.lost:
@@ -173,7 +163,6 @@ class Connection(Channel):
     def _refuse(self, error: Unreadable) -> None:
         if self._exchange is None or not self._exchange.replied:
             body = b"".join(wire.encode(error.to_json(), wire.JSON))
-            headers = [(b"content-type", wire.JSON.encode()), (b"content-length", b"%d" % len(body))]
-            headers.append((b"x-request-id", secrets.token_hex(8).encode()))
-            self.write(reply_head(error.status, headers, keep_alive=False) + body)
+            fields = f"x-request-id: {secrets.token_hex(8)}\r\n".encode() + content_fields(wire.JSON, len(body))
+            self.write([*reply_head(error.status, fields, keep_alive=False), body])
         self.transport.close()

@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import orjson
-from starlette.types import Send
 
 from opserve.errors import Unavailable
 
 from ..scheduler import HungUp
-from .replies import Headers
+from .exchange import Exchange
+from .replies import as_fields
 
 EVENT_STREAM = "text/event-stream"
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-]
+_FIELDS = as_fields(
+    [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+    ]
+)
 
 
 def event(document: Any) -> bytes:
@@ -39,27 +41,23 @@ class EventStream:
         """Waits for the first events, so that whatever fails before them is an ordinary error with its own status."""
         return cls(await anext(events), events, failure)
 
-    async def send(self, headers: Headers, send: Send, describe: Callable[[Exception], Any]) -> bool:
+    async def send(self, fields: bytes, exchange: Exchange, describe: Callable[[Exception], Any]) -> bool:
         """Whether it ended well. The next events are asked for only once the caller has taken the last."""
-
-        async def write(events: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": events, "more_body": more})
-
         async with aclosing(self.rest):
-            await send({"type": "http.response.start", "status": 200, "headers": headers + _HEADERS})
-            await write(self.first)
+            await exchange.begin(200, fields + _FIELDS, has_length=False)
+            await exchange.send(self.first)
             while True:
                 try:
                     events = await anext(self.rest, b"")
                 except HungUp:
                     raise
                 except Exception as error:
-                    await write(self.failure(describe(error)), more=False)
+                    await exchange.send(self.failure(describe(error)), is_last=True)
                     return False
                 except asyncio.CancelledError:  # some clients would take a stream that is just cut for a whole one
                     stopped = Unavailable("the server stopped before the reply's end")
-                    await write(self.failure(describe(stopped)), more=False)
+                    await exchange.send(self.failure(describe(stopped)), is_last=True)
                     raise
-                await write(events, more=bool(events))
+                await exchange.send(events, is_last=not events)
                 if not events:
                     return True

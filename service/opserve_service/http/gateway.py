@@ -1,6 +1,6 @@
 """What every request goes through: site rules, key, route, handler, errors, metrics and the log line.
 
-It is plain ASGI, because middleware and dependency injection would each cost more than a small op does.
+It uses no framework, because middleware and dependency injection would each cost more than a small op does.
 """
 
 import asyncio
@@ -10,8 +10,6 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
-from starlette.types import Receive, Scope, Send
-
 from opserve.errors import NotFound, OpserveError
 
 from ..scheduler import HungUp
@@ -19,7 +17,8 @@ from ..telemetry.record import HUNG_UP
 from ..telemetry.redaction import request_fields
 from .auth import PREFLIGHT, Role, preflight_reply
 from .events import EventStream
-from .replies import Reply, WrongMethod, error_reply, send_reply
+from .exchange import Exchange
+from .replies import Reply, WrongMethod, as_fields, error_reply, send_reply
 from .request import Request, RequestIds, Server
 from .routing import Route, Router
 
@@ -46,9 +45,9 @@ class Gateway(Generic[S]):
         self._field_names = field_names
         self._ids = RequestIds()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(self, exchange: Exchange) -> None:
         server = self._server
-        request = Request(server, self._ids, scope, receive)
+        request = Request(server, self._ids, exchange)
         record, context, is_probe = request.record, request.context, False
         try:
             reply: Reply | EventStream | None = None
@@ -64,39 +63,39 @@ class Gateway(Generic[S]):
             except Exception as error:
                 reply = error_reply(self._failed(error, request), request.error_form)
             if isinstance(reply, EventStream):
-                await self._stream(reply, request, send)
+                await self._stream(reply, request)
                 return
             if reply:
                 record.status = reply.status
             server.metrics.count_request(record, perf_counter() - context.arrived)
             if reply:
-                await send_reply(reply, request.reply_headers(), send, request.direct, context.has_hung_up)
+                await send_reply(reply, record.reply_fields() + request.cors_fields, exchange, context.has_hung_up)
         finally:
             request.close()
             if record.status != 200 or not (record.op or record.graph):
                 self._log_redacted(request, is_probe)
             elif server.log.level <= logging.INFO:  # the op or graph has accepted every name, as one of its own
-                server.log.write_lazily("info", "request", record.log_fields, perf_counter() - context.arrived)
+                server.log.write("info", "request", record.log_fields(perf_counter() - context.arrived))
 
     def _log_redacted(self, request: Request, is_probe: bool) -> None:
         record, log = request.record, self._server.log
         name, level = _INFO if record.status < 400 else _ERROR if record.status == 500 else _WARNING
         if level >= log.level and (record.failure or not is_probe):
             seconds = perf_counter() - request.context.arrived
-            log.write_lazily(name, "request", request_fields, record, seconds, self._field_names, request.input_names)
+            log.write(name, "request", request_fields(record, seconds, self._field_names, request.input_names))
 
     def _authorise(self, request: Request) -> Route[S] | None:
         """None for a browser's preflight."""
-        scope, headers, sites = request.scope, request.headers, self._server.sites
-        path, method = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
+        exchange, headers, sites = request.exchange, request.headers, self._server.sites
+        path, method = exchange.path.removeprefix(exchange.root), exchange.method
         by_method = self._router.match(path)
         route, request.params = by_method.get(method) or (None, {})
         host = headers.get(b"host", b"")
         if route is not None:
             request.record.route, request.error_form = route.path, route.error_form
         if b"origin" in headers:
-            request.cors_headers = sites.check_origin(headers[b"origin"], host)
-            if request.cors_headers and method == "OPTIONS" and PREFLIGHT in headers:
+            request.cors_fields = as_fields(sites.check_origin(headers[b"origin"], host))
+            if request.cors_fields and method == "OPTIONS" and PREFLIGHT in headers:
                 return None
         if route is not None and route.role is _ANYONE:  # a probe calls the server by an address that nobody listed
             return route
@@ -112,7 +111,7 @@ class Gateway(Generic[S]):
             raise WrongMethod(method, sorted(by_method))
         raise NotFound(f"there is no route {path[:200]!r}; /docs lists them")
 
-    async def _stream(self, stream: EventStream, request: Request, send: Send) -> None:
+    async def _stream(self, stream: EventStream, request: Request) -> None:
         """A stream is counted when it ends, under the status that a whole reply would have had."""
         record, context = request.record, request.context
 
@@ -125,7 +124,7 @@ class Gateway(Generic[S]):
             # Another host would wait for ever for a caller who reads nothing.
             with suppress(HungUp, OSError):
                 async with asyncio.timeout(context.seconds_left + request.settings.stall_seconds):
-                    if await stream.send(request.reply_headers(), send, describe):
+                    if await stream.send(record.reply_fields() + request.cors_fields, request.exchange, describe):
                         record.status = 200
         except asyncio.CancelledError:
             if self._server.state == "ready":  # so this is how the host, such as Ray, reports a hang-up

@@ -5,22 +5,20 @@ from typing import Protocol
 from urllib.parse import unquote
 
 import zttp
-from starlette.types import Scope
 
 from opserve.errors import Unreadable
+
+from .direct import DirectExchange
 
 _TLS_HANDSHAKE = 0x16
 _NO_METHOD = bytes([*b"\r\n", _TLS_HANDSHAKE])
 _BLANK_LINE = b"\r\n\r\n"
-_ABSOLUTE_URL = re.compile(rb"https?://([^/@]+)(/.*)?", re.IGNORECASE).fullmatch
+_ABSOLUTE_URL = re.compile(r"https?://([^/@]+)(/.*)?", re.IGNORECASE).fullmatch
 
 
 class Receiver(Protocol):
-    scope: Scope
-    """What all its requests have in common."""
-
-    def begin_request(self, scope: Scope, length: int | None, keep_alive: bool, awaits_continue: bool) -> None:
-        """`length` is None for a chunked body. Any other body is the receiver's to read."""
+    def begin_request(self) -> DirectExchange:
+        """One for the parser to fill in. Unless it is chunked, its body is then the receiver's to read."""
 
     def add_chunk(self, chunk: bytes) -> None: ...
 
@@ -52,7 +50,7 @@ class Parser:
                 event = self._zttp.next_event()
         except zttp.RemoteProtocolError as error:
             raise Unreadable(f"the request is not valid HTTP/1.1: {error}") from None
-        if type(event) is zttp.Request and self._begin(event, receiver) is not None:
+        if type(event) is zttp.Request and self._read_head(event, receiver.begin_request()) is not None:
             self._zttp, self._tail = zttp.Connection(zttp.SERVER), b""
         elif type(event) is zttp.EndOfMessage:
             self._zttp, self._tail = zttp.Connection(zttp.SERVER), b""
@@ -61,22 +59,18 @@ class Parser:
             self._tail = (tail + data[max(at, end - 3) : end])[-3:]
         return end
 
-    def _begin(self, head: zttp.Request, receiver: Receiver) -> int | None:
+    def _read_head(self, head: zttp.Request, exchange: DirectExchange) -> int | None:
         """Returns the length of its body, unless that is chunked."""
         fields: zttp.HeaderBlock = head.headers  # type: ignore[assignment]  # only HTTP/2 gives a list
-        path, headers = head.path, fields.to_list(lowercase_names=True)
-        if path[:1] != b"/" and (url := _ABSOLUTE_URL(path)):  # as sent to a proxy, and then the URL's host counts
-            path, headers = url[2] or b"/", [*(field for field in headers if field[0] != b"host"), (b"host", url[1])]
-        scope = {
-            **receiver.scope,
-            "http_version": head.http_version.decode(),
-            "method": head.method.decode(),
-            "path": unquote(path.decode("latin-1")) if b"%" in path else path.decode("latin-1"),
-            "raw_path": path,
-            "query_string": head.query,
-            "headers": headers,
-        }
-        digits = fields.get(b"content-length")  # zttp has checked that it fits 64 bits
-        length = int(digits[-20:]) if digits else 0 if head.end_stream else None
-        receiver.begin_request(scope, length, not self._zttp.should_close(), head.expect_continue)
+        exchange.headers = headers = dict(fields.to_list(lowercase_names=True))
+        path = head.path.decode("latin-1")
+        if path[:1] != "/" and (url := _ABSOLUTE_URL(path)):  # as sent to a proxy, and then the URL's host counts
+            path, headers[b"host"] = url[2] or "/", url[1].encode("latin-1")
+        exchange.method, exchange.query = head.method.decode(), head.query
+        exchange.path = unquote(path) if "%" in path else path
+        exchange.is_http11 = is_http11 = head.http_version == b"1.1"
+        exchange.keep_alive = is_http11 and not self._zttp.should_close()
+        exchange.awaits_continue = is_http11 and head.expect_continue
+        digits = headers.get(b"content-length")  # zttp has checked that it fits 64 bits
+        exchange.unread = length = int(digits[-20:]) if digits else 0 if head.end_stream else None
         return length

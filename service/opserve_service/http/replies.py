@@ -1,22 +1,18 @@
 """Replies, and how they are written: a head, then each part from the memory that it already lies in."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
-
-from starlette.types import Send
 
 from opserve import errors, wire
 
-from .exchange import Exchange
+from .exchange import Exchange, Part
 
-Part = bytes | memoryview
-Headers = list[tuple[bytes, bytes]]
+Headers = Sequence[tuple[bytes, bytes]]
 ErrorForm = Callable[[errors.OpserveError], dict[str, Any]]
 """Gives an error's JSON."""
 
-_SMALL = 64 << 10  # joining this much costs less than another write
 _SLICE = 4 << 20  # TLS and other ASGI hosts copy what they are given, so they get no more at a time
 
 
@@ -26,7 +22,7 @@ class Reply:
     """An iterator needs a content-length among the headers."""
     content_type: str
     status: int = 200
-    headers: Headers = field(default_factory=list)
+    headers: Headers = ()
 
 
 class WrongMethod(errors.OpserveError):
@@ -42,43 +38,43 @@ def json_reply(document: Any, status: int = 200) -> Reply:
 
 
 def error_reply(error: errors.OpserveError, form: ErrorForm = errors.OpserveError.to_json) -> Reply:
-    reply = json_reply(form(error), error.status)
+    headers = []
     if error.retry_after is not None:
-        reply.headers.append((b"retry-after", b"%d" % error.retry_after))
+        headers.append((b"retry-after", b"%d" % error.retry_after))
     if isinstance(error, errors.Unauthorized):
-        reply.headers.append((b"www-authenticate", b"Bearer"))
+        headers.append((b"www-authenticate", b"Bearer"))
     if isinstance(error, WrongMethod):
-        reply.headers.append((b"allow", error.allowed.encode()))
-    return reply
+        headers.append((b"allow", error.allowed.encode()))
+    return Reply(wire.encode(form(error), wire.JSON), wire.JSON, error.status, headers)
 
 
-async def send_reply(
-    reply: Reply, headers: Headers, send: Send, direct: Exchange | None, gone: Callable[[], bool]
-) -> None:
-    parts = reply.parts
-    headers += [*reply.headers, (b"content-type", reply.content_type.encode())]
-    if isinstance(parts, (list, tuple)):
-        size = sum(map(len, parts))
-        if not (reply.headers and any(name == b"content-length" for name, _ in reply.headers)):
-            headers.append((b"content-length", b"%d" % size))
-        if direct and size <= _SLICE:
-            await direct.reply(reply.status, headers, parts if size > _SMALL else [b"".join(parts)])
-            return
-    await _send_in_slices(reply, headers, send, direct is not None, gone)
+def as_fields(headers: Headers) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])
 
 
-async def _send_in_slices(
-    reply: Reply, headers: Headers, send: Send, takes_views: bool, gone: Callable[[], bool]
-) -> None:
+def content_fields(content_type: str, size: int) -> bytes:
+    return f"content-type: {content_type}\r\ncontent-length: {size}\r\n".encode()
+
+
+def send_reply(reply: Reply, fields: bytes, exchange: Exchange, gone: Callable[[], bool]) -> Awaitable[None]:
+    if reply.headers:
+        fields += as_fields(reply.headers)
+    if isinstance(parts := reply.parts, (list, tuple)):
+        fields += content_fields(reply.content_type, size := sum(map(len, parts)))
+        if size <= _SLICE:
+            return exchange.reply(reply.status, fields, parts)
+    else:
+        fields += as_fields([(b"content-type", reply.content_type.encode())])
+    return _send_in_slices(reply, fields, exchange, gone)
+
+
+async def _send_in_slices(reply: Reply, fields: bytes, exchange: Exchange, gone: Callable[[], bool]) -> None:
     async def send_part(part: Part) -> None:
         view = memoryview(part)
         for offset in range(0, len(view), _SLICE):
-            piece = view[offset : offset + _SLICE]
-            await send(
-                {"type": "http.response.body", "body": piece if takes_views else bytes(piece), "more_body": True}
-            )
+            await exchange.send(view[offset : offset + _SLICE])
 
-    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    await exchange.begin(reply.status, fields, has_length=True)
     if isinstance(reply.parts, Sequence):
         for part in reply.parts:
             await send_part(part)
@@ -88,4 +84,4 @@ async def _send_in_slices(
                 if gone():
                     return
                 await send_part(part)
-    await send({"type": "http.response.body", "body": b""})
+    await exchange.send(b"", is_last=True)

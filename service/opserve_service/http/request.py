@@ -3,12 +3,9 @@
 import itertools
 import re
 import secrets
-from collections.abc import AsyncIterator, Container, Sequence
-from functools import partial
+from collections.abc import AsyncIterator, Container
 from typing import Protocol
 from urllib.parse import parse_qsl
-
-from starlette.types import Receive, Scope
 
 from opserve.errors import Forbidden, OpserveError
 from opserve.wire import BufferPool
@@ -20,8 +17,8 @@ from ..telemetry.metrics import Metrics
 from ..telemetry.record import Record
 from .auth import Caller, Keys, Role, Sites
 from .body import BodyReader, check_size
-from .exchange import DIRECT_IO, Exchange
-from .replies import ErrorForm, Headers
+from .exchange import Exchange
+from .replies import ErrorForm
 
 _SANE_ID = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
 
@@ -53,30 +50,25 @@ class Request:
     """That of its route, once that is known."""
     input_names: Container[str] = ()
     """Those of the registered graph that it calls, which the log may hold."""
-    cors_headers: Sequence[tuple[bytes, bytes]] = ()
 
-    def __init__(self, server: Server, ids: RequestIds, scope: Scope, receive: Receive) -> None:
-        self.scope = scope
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.context = server.scheduler.new_context(partial(_until_hang_up, receive))
-        name = ids.choose(self.headers.get(b"x-request-id"))
-        self.record = Record(name, scope["method"][:20], scope["path"][:200], self.context.timings)
-        self.direct: Exchange | None = (scope.get("extensions") or {}).get(DIRECT_IO)
+    def __init__(self, server: Server, ids: RequestIds, exchange: Exchange) -> None:
+        self.exchange = exchange
+        self.headers = headers = exchange.headers
+        self.context = context = server.scheduler.new_context(exchange.until_hang_up)
+        name = ids.choose(headers.get(b"x-request-id"))
+        self.record = Record(name, exchange.method[:20], exchange.path[:200], context.timings)
+        self.cors_fields = b""
         self.caller: Caller | None = None
         self._body: memoryview | None = None
         self.settings = server.settings
-        self._buffers, self._receive = server.buffers, receive
+        self._buffers = server.buffers
 
     def header(self, name: str) -> str:
         return self.headers.get(name.encode(), b"").decode("latin-1")
 
-    def reply_headers(self) -> Headers:
-        """Those that any reply to it has."""
-        return [*self.record.headers(), *self.cors_headers]
-
     @property
     def query(self) -> dict[str, str]:
-        return dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+        return dict(parse_qsl(self.exchange.query.decode("latin-1"), keep_blank_values=True))
 
     def allows(self, role: Role) -> bool:
         return self.caller is not None and role in self.caller.grants
@@ -93,12 +85,12 @@ class Request:
         """The whole body, inflated. Its memory is reused only once every view of it is gone."""
         if self._body is not None:
             return self._body
-        if self.direct and not self.direct.more_body and b"content-encoding" not in self.headers:
-            body = memoryview(self.direct.take())  # it came with the head
-            check_size(len(body), self.settings)
-            self.context.reservation.admit(len(body))
+        if b"content-encoding" not in self.headers and (whole := self.exchange.whole_body()) is not None:
+            check_size(len(whole), self.settings)
+            self.context.reservation.admit(len(whole))
+            body = memoryview(whole)
         else:
-            body = await self._reader().read(self.headers, self._buffers)
+            body = await self._reader().read(self._buffers)
         self._body = body
         return body
 
@@ -107,14 +99,8 @@ class Request:
         return self._reader().chunks()
 
     def _reader(self) -> BodyReader:
-        return BodyReader(self._receive, self.direct, self.context.reservation, self.settings)
+        return BodyReader(self.exchange, self.context.reservation, self.settings)
 
     def close(self) -> None:
         self.context.close()
         self._body = None
-
-
-async def _until_hang_up(receive: Receive) -> None:
-    """It discards whatever is left of the body, so a handler reads that before it waits for anything."""
-    while (await receive())["type"] != "http.disconnect":
-        pass

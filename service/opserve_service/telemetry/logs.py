@@ -6,8 +6,6 @@ import re
 import select
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -16,7 +14,7 @@ import orjson
 
 from .redaction import traceback_of
 
-_BACKLOG_LINES = 20_000
+_BACKLOG_BYTES = 8 << 20
 _FLUSH_SECONDS = 0.05
 _LONGEST_WRITE = 1 << 17
 _PATIENCE_SECONDS = 0.5  # of any thread but the log's own, with a reader that takes nothing
@@ -31,8 +29,7 @@ class Log(logging.Handler):
     def __init__(self, level: str) -> None:
         super().__init__(level.upper())
         self._pid = os.getpid()
-        self._entries: deque[tuple[float, str, str, Callable[..., dict[str, Any]], tuple[Any, ...]]] = deque()
-        self._lines: deque[bytes] = deque()
+        self._backlog = bytearray()  # text: objects that waited here would keep every request on fresh, cold memory
         self._dropped = 0
         self._buffered = False
         self._writing = threading.Lock()
@@ -42,14 +39,11 @@ class Log(logging.Handler):
             logger.setLevel(least)
 
     def write(self, level: str, message: str, fields: dict[str, Any]) -> None:
-        self.write_lazily(level, message, dict, fields)
-
-    def write_lazily(self, level: str, message: str, fields: Callable[..., dict[str, Any]], *args: Any) -> None:
-        """`fields(*args)` is called as the line goes out: many lines together cost a fraction of one by one."""
-        if len(self._entries) + len(self._lines) >= _BACKLOG_LINES:
+        if len(self._backlog) >= _BACKLOG_BYTES:
             self._dropped += 1
             return
-        self._entries.append((time.time(), level, message, fields, args))
+        entry = {"time": datetime.now(UTC), "level": level, "pid": self._pid, "message": message, **fields}
+        self._backlog += orjson.dumps(entry, str, orjson.OPT_APPEND_NEWLINE)
         if not self._buffered:
             self._write_out()
 
@@ -84,15 +78,11 @@ class Log(logging.Handler):
         if not self._writing.acquire(timeout=_PATIENCE_SECONDS):
             return
         try:
-            while self._entries:
-                seconds, level, message, fields, args = self._entries.popleft()
-                time_written = datetime.fromtimestamp(seconds, UTC)
-                entry = {"time": time_written, "level": level, "pid": self._pid, "message": message, **fields(*args)}
-                self._lines.append(orjson.dumps(entry, str, orjson.OPT_APPEND_NEWLINE))
-            while self._lines and select.select([], [2], [], patience)[1]:
-                text = bytearray(self._lines.popleft())
-                while self._lines and len(text) + len(self._lines[0]) <= longest:
-                    text += self._lines.popleft()
+            backlog = self._backlog
+            while backlog and select.select([], [2], [], patience)[1]:
+                end = backlog.rfind(b"\n", 0, longest) + 1 or backlog.index(b"\n") + 1
+                text = backlog[:end]
+                del backlog[:end]
                 with suppress(OSError):
                     while text:
                         text = text[os.write(2, text) :]

@@ -6,9 +6,9 @@ A replacement takes over the dead process's rows, so counters never go back.
 
 import mmap
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, cast
 
@@ -150,6 +150,17 @@ def _samples(name: str, family: Family, series: dict[tuple[str, ...], Any]) -> I
         yield Sample(f"{name}_sum", labels, cells[-1])
 
 
+@dataclass(slots=True)
+class _Tally:
+    """The requests of one subject and status since the last flush."""
+
+    counter: Any
+    seconds: list[float] = field(default_factory=list)
+    stages: list[float] = field(default_factory=list)
+    """Each call's seconds of queue, compile and compute."""
+    runs: list[tuple[int, int]] = field(default_factory=list)
+
+
 class Metrics:
     """One process's rows. Only its event loop writes them."""
 
@@ -159,7 +170,7 @@ class Metrics:
         self._cells: dict[tuple[str, tuple[str, ...]], Any] = {
             (key[0], key[1:]): cells.data for key, cells in table.used(process)
         }
-        self._unflushed: defaultdict[Subject, list[tuple[float, Timings]]] = defaultdict(list)
+        self._unflushed: dict[tuple[Subject, int], _Tally] = {}
 
     def cells(self, name: str, labels: tuple[str, ...] = ()) -> Any:
         """A series as a view of floats. A counter or a gauge is its first."""
@@ -176,8 +187,13 @@ class Metrics:
     def count_request(self, record: Record, seconds: float) -> None:
         """Only the counter moves at once. Histograms wait for `flush`: filling them in bulk costs a fraction."""
         subject = record.route, record.op, record.graph, record.version
-        self.cells("requests_total", (*subject, str(record.status)))[0] += 1
-        self._unflushed[subject].append((seconds, timings := record.timings))
+        if (tally := self._unflushed.get(key := (subject, record.status))) is None:
+            tally = self._unflushed[key] = _Tally(self.cells("requests_total", (*subject, str(record.status))))
+        tally.counter[0] += 1
+        tally.seconds.append(seconds)
+        if (timings := record.timings).batch:
+            tally.stages += timings.queue, timings.compile, timings.compute
+            tally.runs += timings.runs
         if timings.input_tokens:
             self._count_tokens(subject, timings)
 
@@ -191,17 +207,15 @@ class Metrics:
             timings.token_gaps = ()
 
     def flush(self) -> None:
-        unflushed, self._unflushed = self._unflushed, defaultdict(list)
-        for subject, requests in unflushed.items():
-            calls = [timings for _, timings in requests if timings.batch]
-            runs = [run for call in calls for run in call.runs]
+        unflushed, self._unflushed = self._unflushed, {}
+        for (subject, _), tally in unflushed.items():
             observed: dict[str, Sequence[float]] = {
-                "request_seconds": [seconds for seconds, _ in requests],
-                "queue_seconds": [call.queue for call in calls],
-                "compile_seconds": [call.compile for call in calls],
-                "compute_seconds": [call.compute for call in calls if call.compute],
-                "batch_requests": [members for members, _ in runs],
-                "batch_rows": [rows for _, rows in runs if rows],
+                "request_seconds": tally.seconds,
+                "queue_seconds": tally.stages[::3],
+                "compile_seconds": tally.stages[1::3],
+                "compute_seconds": list(filter(None, tally.stages[2::3])),
+                "batch_requests": [members for members, _ in tally.runs],
+                "batch_rows": [rows for _, rows in tally.runs if rows],
             }
             for name, values in observed.items():
                 if values:

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 HUNG_UP = 499
+_TIMED_FIELDS = b"x-request-id: %b\r\nserver-timing: queue;dur=%.3f, compile;dur=%.3f, compute;dur=%.3f\r\n"
 
 
 @dataclass(slots=True)
@@ -42,8 +43,6 @@ class Timings:
 
 @dataclass(slots=True)
 class Record:
-    """It waits in the log's backlog, so it holds nothing large."""
-
     id: str
     method: str
     path: str
@@ -57,12 +56,12 @@ class Record:
     status: int = HUNG_UP
     failure: dict[str, Any] | None = None
 
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        headers, timings = [(b"x-request-id", self.id.encode())], self.timings
-        if timings.compile:
-            milliseconds = timings.queue * 1e3, timings.compile * 1e3, timings.compute * 1e3
-            headers.append((b"server-timing", b"queue;dur=%.3f, compile;dur=%.3f, compute;dur=%.3f" % milliseconds))
-        return headers
+    def reply_fields(self) -> bytes:
+        """The header lines that any reply to it has."""
+        timings = self.timings
+        if not timings.compile:
+            return b"x-request-id: %b\r\n" % self.id.encode()
+        return _TIMED_FIELDS % (self.id.encode(), timings.queue * 1e3, timings.compile * 1e3, timings.compute * 1e3)
 
     def log_fields(self, seconds: float) -> dict[str, Any]:
         timings = self.timings
@@ -79,7 +78,8 @@ class Record:
         if timings.device is not None:
             fields["device"], fields["shapes"], fields["batch"] = timings.device, self.shapes, timings.batch
         if timings.compile:
-            fields["queue_ms"], fields["compile_ms"] = _ms(timings.queue), _ms(timings.compile)
+            fields["queue_ms"] = _ms(timings.queue)
+            fields["compile_ms"] = _ms(timings.compile)
             fields["compute_ms"] = _ms(timings.compute)
         if timings.input_tokens:
             fields["input_tokens"] = timings.input_tokens
