@@ -14,6 +14,7 @@ from tests.support import Server
 from tests.support.hub import Hub
 from tests.support.manual import PAGES, PAGES_WITH_CODE, ROOT, Reader, blocks, commands, name_of, words_of
 from tests.support.models import write_bert, write_llama
+from tests.support.whisper import write_whisper
 
 SERVER_FLAGS = {"serve": set(map(flag, Settings.model_fields)), "cluster": set(map(flag, ClusterSettings.model_fields))}
 DOCKERS_FLAGS = {"--build-context", "--profile", "--target"}
@@ -41,6 +42,7 @@ def hub(tmp_path_factory):
     write_bert(root / "all-MiniLM-L6-v2", width=384, layers=1)
     write_bert(root / "ms-marco-MiniLM-L6-v2", "rerank")
     write_llama(root / "SmolLM2-135M-Instruct", max_tokens=1024, generation={"max_new_tokens": 64})
+    write_whisper(root / "whisper-base")
     with Hub(root) as running:
         yield running
 

@@ -12,6 +12,7 @@ import numpy as np
 from typer.testing import CliRunner
 
 from opserve.cli import app
+from tests.support.recordings import babble, wav
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -65,6 +66,7 @@ class Reader:
         for name in "NO_PROXY", "no_proxy":
             monkeypatch.setenv(name, "127.0.0.1")
         write_onnx_encoder(folder / "model.onnx")
+        (folder / "note.wav").write_bytes(wav(babble(3)))
 
     def follow(self, page):
         for language, code in blocks(page):

@@ -19,6 +19,7 @@ from ..http.routing import Route, Routes
 from ..service import Service
 from .anthropic import errors as anthropic_errors
 from .compute import OPS
+from .form import FORM
 from .openai import errors as openai_errors
 from .pages import page
 from .schemas import Error, OpCall
@@ -104,7 +105,10 @@ def _operation(route: Route[Service], schemas: dict[Any, Schema]) -> Schema:
             "default": {"description": "An error.", "content": _content(error, packed=False)},
         },
     }
-    if not reads and (route.body or route.raw):
+    if FORM in route.raw:
+        operation["requestBody"] = {"required": True, "content": {FORM: {"schema": schemas[route.body]}}}
+        operation["responses"]["200"]["content"].pop(wire.MSGPACK)
+    elif not reads and (route.body or route.raw):
         operation["requestBody"] = {"content": _content(schemas.get(route.body), route.raw, packed)}
     if route.role is not Role.ANYONE:
         operation["security"] = [{"key": []}, {}]

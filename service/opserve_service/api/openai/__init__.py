@@ -1,5 +1,5 @@
-"""OpenAI's dialect: its bodies and errors, which the other text routes share, its models, and generating."""
+"""OpenAI's dialect: its bodies and errors, which the other text routes share, its models, generating and speech."""
 
-from . import chat, completions, decisions, models, responses
+from . import audio, chat, completions, decisions, models, responses
 
-routes = [*models.routes, *completions.routes, *chat.routes, *responses.routes, *decisions.routes]
+routes = [*models.routes, *completions.routes, *chat.routes, *responses.routes, *decisions.routes, *audio.routes]

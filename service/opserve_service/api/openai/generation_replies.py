@@ -17,7 +17,7 @@ from ..codec import LIGHT_TOKENS, formats
 from .generation_calls import GenerationCall
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come, as JSON has no infinity
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 class Form(NamedTuple):
@@ -98,7 +98,7 @@ async def _chunks(
         async for some in events:
             for each in some:
                 if isinstance(each, Usage):
-                    unsent += [event(head | {"choices": [], "usage": _usage(each)}), _DONE] if has_usage else [_DONE]
+                    unsent += [event(head | {"choices": [], "usage": _usage(each)}), DONE] if has_usage else [DONE]
                 elif each.pieces or each.finish or has_logprobs:
                     unsent.append(event(head | {"choices": [choice(each)]}))
             if unsent:

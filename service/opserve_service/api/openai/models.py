@@ -27,6 +27,7 @@ _ROUTES = {
     "classify": "/v1/classify",
     "tag": "/v1/classify",
     "generate": "/v1/completions",
+    "transcribe": "/v1/audio/transcriptions",
 }
 
 

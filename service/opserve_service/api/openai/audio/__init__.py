@@ -1,0 +1,5 @@
+"""OpenAI's transcriptions and translations."""
+
+from .handlers import routes
+
+__all__ = ["routes"]
