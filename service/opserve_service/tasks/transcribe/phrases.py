@@ -17,6 +17,10 @@ from .windows import SECOND, Window
 _STARTS_WORD = re.compile(r"\s|[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]").match
 _NOT_LETTERS = re.compile(r"\W+")
 _REPEATED = re.compile(r"(.+?)\1{2,}", re.DOTALL)
+# Whisper's own signs of a text that was made up for silence, and of one that loops.
+_NO_SPEECH, _UNSURE_LOGPROB, _LOOPING_RATIO = 0.6, -1.0, 2.4
+# They miss the "Thank you." that it is sure of. But in clicks, tones and noise it hears no language clearly.
+_CLEAR_LANGUAGE, _NONSENSE_LOGPROB = 0.7, -1.8
 _TIMING_ERROR = 3 * SECOND // 2  # of a word whose time is only estimated from its place in a phrase
 
 
@@ -44,6 +48,20 @@ class Transcript:
         self.end = self.window.end
         """Up to where it is to be believed."""
 
+    @property
+    def is_doubtful(self) -> bool:
+        return self.avg_logprob < _UNSURE_LOGPROB or max(self.sequence.chances.values(), default=1) < _CLEAR_LANGUAGE
+
+    @property
+    def is_made_up(self) -> bool:
+        return (self.sequence.no_speech > _NO_SPEECH and self.is_doubtful) or self.avg_logprob < _NONSENSE_LOGPROB
+
+    @property
+    def loops(self) -> bool:
+        """Without times, only the limit of tokens ends a loop."""
+        repeats = self.compression_ratio > _LOOPING_RATIO and self.end_of_first_lap is not None
+        return self.is_cut_off or (self.sequence.has_times and repeats)
+
     @cached_property
     def compression_ratio(self) -> float:
         text = b"".join(map(self._speech.spelling, self.sequence.said))
@@ -52,7 +70,7 @@ class Transcript:
     @cached_property
     def words(self) -> list[TimedWord]:
         speech, window, sequence = self._speech, self.window, self.sequence
-        said = sequence.said[: self._end_of_first_lap()] if self.is_cut_off else sequence.said
+        said = sequence.said[: self.end_of_first_lap] if self.is_cut_off else sequence.said
         words: list[TimedWord] = []
         start, phrase = window.start, list[tuple[int, float]]()
         for token, logprob in zip(said, sequence.logprobs, strict=False):
@@ -67,12 +85,13 @@ class Transcript:
     def phrases(self) -> list[list[TimedWord]]:
         return [list(words) for _, words in groupby(self.words, lambda word: word.phrase)]
 
-    def _end_of_first_lap(self) -> int:
-        """Of a text that goes round in a loop until it is cut off."""
+    @cached_property
+    def end_of_first_lap(self) -> int | None:
+        """Among the tokens, if most of the text is the same words again and again."""
         places = [at for at, token in enumerate(self.sequence.said) if token < self._speech.end]
         laps = _REPEATED.finditer("".join(chr(self.sequence.said[at]) for at in places))
         longest = max(laps, key=lambda lap: len(lap[0]), default=None)
-        return places[longest.end(1)] if longest else len(self.sequence.said)
+        return places[longest.end(1)] if longest and 2 * len(longest[0]) > len(places) else None
 
     def _split(self, phrase: list[tuple[int, float]], number: int) -> list[TimedWord]:
         """A word ends only after a whole character."""

@@ -30,8 +30,6 @@ _FIRST_WINDOWS, _MOST_WINDOWS = 2, 8
 _BYTES_A_WINDOW = 8 << 20  # its samples and spectrogram, and those of its parts
 _RETRIES = 2
 _SHORTEST_HALVED = 6 * SECOND
-# Whisper's own signs of a text that was made up for silence, and of one that loops.
-_NO_SPEECH, _UNSURE_LOGPROB, _LOOPING_RATIO = 0.6, -1.0, 2.4
 _MODELS_OWN = {field.name for field in fields(Sampling)} - {"suppress_tokens", "begin_suppress_tokens"}
 
 
@@ -97,22 +95,20 @@ class _Listener:
         self, model: TextModel, request: TranscriptionRequest, context: RequestContext, instructions: Instructions
     ) -> None:
         self._model, self._request, self._context, self.instructions = model, request, context, instructions
+        self._votes = Counter[str]()
 
     async def hear(self, windows: list[Window], has_times: bool, retries: int = _RETRIES) -> list[Transcript]:
         """In their order, with those of any parts that were heard again."""
-        transcripts = await self._decode(windows, has_times)
-        if not self.instructions.language:
-            transcripts = await self._in_one_language(transcripts, has_times)
+        transcripts = await self._in_one_language(await self._decode(windows, has_times), has_times)
         kept, again = [], []
         for transcript in transcripts:
             window = transcript.window
-            if retries and window.length >= _SHORTEST_HALVED and _loops(transcript):
+            if retries and window.length >= _SHORTEST_HALVED and transcript.loops:
                 end, following = window.cut(window.start + window.length // 3, window.end - window.length // 3)
                 again += [window.part(window.start, end), window.part(following, window.end)]
-                continue
-            kept.append(transcript)
-            if retries and (rest := _unheard(transcript)):
-                again.append(rest)
+            elif not (transcript.is_cut_off and transcript.is_doubtful):
+                kept.append(transcript)
+                again += [rest] if retries and (rest := _unheard(transcript)) else []
         for transcript in kept if self._request.words else ():
             await self._time_words(transcript)
         kept += await self.hear(again, has_times, retries - 1) if again else []
@@ -134,16 +130,15 @@ class _Listener:
                 context.timings.output_tokens += len(tokens)
         context.timings.input_tokens += len(self.instructions.prompt) * len(sequences)
         transcripts = (Transcript(sequence, speech) for sequence in sequences)
-        return [each for each in transcripts if _has_speech(each)]
+        return [each for each in transcripts if not each.is_made_up]
 
     async def _in_one_language(self, transcripts: list[Transcript], has_times: bool) -> list[Transcript]:
-        """Each has taken the language that it sounded like. They now vote on the recording's."""
-        votes = Counter[str]()
-        for sequence in (transcript.sequence for transcript in transcripts):
-            votes.update({code: chance * len(sequence.window.sounds) for code, chance in sequence.chances.items()})
-        if not votes:
+        """Their words vote on the recording's language, and those that have taken a wrong one are decoded again."""
+        for each in (each for each in transcripts if not each.is_cut_off):
+            self._votes.update({code: chance * len(each.words) for code, chance in each.sequence.chances.items()})
+        if self.instructions.is_language_given or not self._votes:
             return transcripts
-        self.instructions.language = max(votes, key=votes.__getitem__)
+        [(self.instructions.language, _)] = self._votes.most_common(1)
         chosen = self.instructions.language_for
         right = [each for each in transcripts if each.sequence.language == chosen(each.sequence.chances)]
         wrong = [each.window for each in transcripts if each not in right]
@@ -163,15 +158,6 @@ class _Listener:
         scores = (await model.scheduler.run(context, bind, None))[ALIGNMENT][0, :, len(opening) :]
         await context.offload(align, transcript.words, transcript.window, scores)
         context.release(calls[0].peak_bytes, calls[0].flops)
-
-
-def _has_speech(transcript: Transcript) -> bool:
-    return transcript.sequence.no_speech < _NO_SPEECH or transcript.avg_logprob > _UNSURE_LOGPROB
-
-
-def _loops(transcript: Transcript) -> bool:
-    """Without times, only the limit of tokens ends a loop."""
-    return transcript.is_cut_off or (transcript.sequence.has_times and transcript.compression_ratio > _LOOPING_RATIO)
 
 
 def _unheard(transcript: Transcript) -> Window | None:
