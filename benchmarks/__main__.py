@@ -24,6 +24,7 @@ from . import (
     libraries,
     memory,
     model,
+    speech,
     text,
     vision_and_speech,
 )
@@ -39,6 +40,7 @@ TABLES = [
     "integers",
     "text",
     "onnx",
+    "speech",
     "generation",
     "agents",
     "accuracy",
@@ -134,6 +136,10 @@ def main() -> None:
         print_listing("Text under load", text.LOAD_COLUMNS, text.under_load(threads, precisions))
     if "onnx" in args.tables:
         timed("Vision and speech", vision_and_speech.WORKLOADS, vision_and_speech.LIBRARIES, few_rounds)
+    if "speech" in args.tables:
+        print_listing(
+            "Speech in int8, in seconds", speech.COLUMNS, speech.of_each_model(is_chosen, threads, few_rounds)
+        )
     files = gguf_files_of(args) if {"generation", "accuracy", "gguf"} & set(args.tables) else {}
     figures = [each for each in generation.FIGURES if is_chosen(each.name)]
     generating = generation.Generation(args.model, threads, args.chats or -(-args.rounds // 5), args.llama_server)

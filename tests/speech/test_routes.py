@@ -14,7 +14,6 @@ import httpx
 import numpy as np
 import openai
 import pytest
-from tests.support.whisper import write_whisper
 from typer.testing import CliRunner
 
 import opserve
@@ -22,6 +21,7 @@ from opserve.cli import app
 from tests.speech.scripted import COMMAND
 from tests.support import Server, wait_until
 from tests.support.recordings import encoded, tone, wav
+from tests.support.whisper import write_whisper
 
 ROUTE = "/v1/audio/transcriptions"
 NOTE = wav(tone(2.5))

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import fields, replace
 from itertools import pairwise
-from time import perf_counter
 
 import numpy as np
 
@@ -42,8 +41,6 @@ async def transcribe(
     context.reserve(_BYTES_A_WINDOW * min(_MOST_WINDOWS, 1 + int(recording.seconds) // 20))
     transcripts: list[Transcript] = []
     while not cutter.is_done:
-        if not context.has_own_deadline:  # the server's limit is on each round, as a recording may be hours long
-            context.timeout = perf_counter() - context.arrived + model.settings.max_seconds
         windows: list[Window] = []
         with context.timings.preparing():
             while len(windows) < count and not cutter.is_done:
