@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from opserve.errors import Invalid, NotFound, Unavailable
 from opserve.text import Task
@@ -43,6 +43,7 @@ class ModelCard(BaseModel):
     max_tokens: int
     hub_id: str | None
     revision: str | None
+    modalities: list[str] | None = Field(None, description='Of a model that takes images: "image", and any "text".')
     type: Literal["model"]
     display_name: str
     created_at: str
@@ -69,6 +70,8 @@ async def find_text_model(service: Service, request: Request, asked: str | None,
     if not isinstance(model, TextModel):
         raise Invalid(f'graph "{model.name}" has no tokenizer; push it from a model\'s folder or from hf://', "model")
     if tasks and (task := model.text.task) not in tasks:
+        if "classify" in tasks and model.text.image and model.own_tokenizer:
+            raise Invalid(f'"{model.name}" has no labels of its own, so it needs candidate_labels', "candidate_labels")
         raise Invalid(f'"{model.name}" has the task {task}, not {" or ".join(tasks)}; use {_ROUTES[task]}', "model")
     return model
 

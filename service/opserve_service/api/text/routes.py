@@ -9,6 +9,7 @@ import numpy as np
 from opserve import wire
 from opserve.context import checked, checkpoint
 from opserve.errors import Invalid
+from opserve.text import Task
 from opserve.wire import Array
 
 from ...http.auth import Role
@@ -109,7 +110,8 @@ async def _find_classifier(service: Service, request: Request, body: schemas.Cla
         if "hypothesis_template" in body.model_fields_set:
             raise Invalid("hypothesis_template needs candidate_labels", "hypothesis_template")
         return await find_text_model(service, request, body.model, "classify", "tag")
-    model = await find_text_model(service, request, body.model, "embed")
+    tasks: list[Task] = [] if body.model else ["embed"]
+    model = await find_text_model(service, request, body.model, *tasks)
     if not (model.text.image and model.own_tokenizer):
         rule = "candidate_labels need a model that embeds both images and texts, such as CLIP or SigLIP"
         raise Invalid(f'{rule}, which "{model.name}" does not', "candidate_labels")

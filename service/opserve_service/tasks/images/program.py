@@ -7,6 +7,7 @@ import binascii
 import io
 import resource
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, Any
 
@@ -16,9 +17,11 @@ from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
 _FORMATS = {"JPEG": 4, "PNG": 4, "WEBP": 20, "GIF": 4, "BMP": 4, "TIFF": 16, "AVIF": 32}
 _NAMES = "JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF"
 _PIXEL_BYTES, _PROGRESSIVE_BYTES = 4, 8
-_OWN_BYTES = 192 << 20  # of address space, for Python and the libraries
+_OWN_BYTES = 224 << 20  # of address space, for Python, the libraries and a second thread
 _LONGEST_SIDE = 65_535  # a resize's table of weights grows with it
 _DRAFT_MARGIN = 2  # a JPEG that is decoded small is still this many times as large as it will be made
+_LARGE, _TALL = 1 << 20, 1.6
+_ASYMMETRIC = Image.Resampling.NEAREST, Image.Resampling.BOX  # so a mirror image would get other pixels
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,12 +40,12 @@ AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # each would take address space
 Size = tuple[int, int]  # a width and a height, as Pillow has them
 
 
-def pieces(file: IO[bytes], is_url: bool, most_pixels: int, wanted: dict[str, Any]) -> Iterator[Any]:
+def pieces(file: io.FileIO, is_url: bool, most_pixels: int, wanted: dict[str, Any]) -> Iterator[Any]:
     """First why the image is too large, or else the memory that it needs. Then its pixels."""
     for_file = 4 * file.seek(0, io.SEEK_END)
     _limit_memory(for_file)
     file.seek(0)
-    image = _opened(_from_base64(file.read()) if is_url else file.read())
+    image = _opened(io.BytesIO(_from_base64(file.read())) if is_url else io.BufferedReader(file))
     stored = image.size
     # Its size once it is resized: if it is upright, and if it turns out to lie on its side, but still as it lies.
     upright, sideways = _resized(stored, wanted["size"]), _resized(stored[::-1], wanted["size"])[::-1]
@@ -60,10 +63,11 @@ def pieces(file: IO[bytes], is_url: bool, most_pixels: int, wanted: dict[str, An
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise ValueError(f"the {image.format} file is cut off or damaged ({error})") from None
     orientation, image = _orientation(image), _in_rgb(image)
+    size, how = sideways[::-1] if orientation in _SIDEWAYS else upright, Image.Resampling[wanted["filter"].upper()]
+    image = _narrowed(image, orientation in _SIDEWAYS, size, how)
     if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
-    size = sideways[::-1] if orientation in _SIDEWAYS else upright
-    image = _cropped(image.resize(size, Image.Resampling[wanted["filter"].upper()]), *wanted["crop"])
+    image = _cropped(image.resize(size, how), *wanted["crop"])
     yield image.tobytes()
 
 
@@ -82,15 +86,15 @@ def _from_base64(url: bytes) -> bytes:
         raise ValueError("its base64 is cut off or damaged") from None
 
 
-def _opened(data: bytes) -> Image.Image:
-    if not data:
+def _opened(file: IO[bytes]) -> Image.Image:
+    if not (data := file.read(32)):
         raise ValueError("the file is empty")
     if data[8:12] == b"WEBP":  # its library claims a canvas at once, but touches it only to decode
         _limit_memory(None)
     try:
-        image = Image.open(io.BytesIO(data), formats=list(_FORMATS))
+        image = Image.open(file, formats=list(_FORMATS))
     except UnidentifiedImageError:
-        if data[4:8] == b"ftyp" and b"hei" in data[8:32]:
+        if data[4:8] == b"ftyp" and b"hei" in data[8:]:
             raise ValueError(f"it is HEIC; convert it to {_NAMES}") from None
         raise ValueError(f"it is not a {_NAMES} file, or its header is cut off or damaged") from None
     except (OSError, ValueError, RuntimeError) as error:
@@ -127,7 +131,7 @@ def _bytes_needed(image: Image.Image, resized: Size) -> int:
     """To decode it, for a copy that is converted or turned, and for the two passes of the resize."""
     between = max(resized[0] * image.height, resized[1] * image.width)
     decoded = (_FORMATS.get(image.format or "", _PIXEL_BYTES) + _PIXEL_BYTES) * image.width * image.height
-    return decoded + _PIXEL_BYTES * (between + resized[0] * resized[1])
+    return decoded + _PIXEL_BYTES * (2 * between + resized[0] * resized[1])
 
 
 def _orientation(image: Image.Image) -> int:
@@ -141,6 +145,29 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         high_bytes = "L;16B" if image.mode == "I;16B" else "L;16"
         image = Image.frombytes("L", image.size, image.tobytes(), "raw", high_bytes)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _narrowed(image: Image.Image, is_sideways: bool, size: Size, how: Image.Resampling) -> Image.Image:
+    """The first pass of a large photo's resize, with the same result, but before it is turned or else on two threads.
+
+    Pillow resizes across and then down, unless an image is much taller than it is wide.
+    """
+    width, height = image.size[:: -1 if is_sideways else 1]
+    is_across_first = height - size[1] < _TALL * (width - size[0])
+    if width * height < _LARGE or not is_across_first or how in _ASYMMETRIC:
+        return image
+    if is_sideways:
+        return image.resize((height, size[0]), how)
+    narrow, middle = Image.new("RGB", (size[0], height)), height // 2
+
+    def fill(top: int, bottom: int) -> None:
+        narrow.paste(image.resize((size[0], bottom - top), how, (0, top, width, bottom)), (0, top))
+
+    with ThreadPoolExecutor(1) as thread:
+        lower = thread.submit(fill, middle, height)
+        fill(0, middle)
+        lower.result()
+    return narrow
 
 
 def _cropped(image: Image.Image, height: int, width: int) -> Image.Image:
