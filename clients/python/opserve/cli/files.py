@@ -59,7 +59,7 @@ def read_graph(source: str, task: Any = None) -> Graph:
     from ..models.sources import is_gguf  # slow to import
 
     path = Path(source)
-    if source.startswith("hf://") or path.is_dir() or is_gguf(path):
+    if "://" in source or path.is_dir() or is_gguf(path):
         return opserve.from_pretrained(source, task=task)
     if task:
         raise Invalid(f"--task goes with a model's folder, a GGUF file or hf://org/name, but {source} is none of them")
