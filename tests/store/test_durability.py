@@ -155,3 +155,13 @@ def test_calls_are_served_while_writers_wait_for_the_disk(api):
         assert (api.serves("g"), api.server.is_ready()) == ((1, 1), True)
         assert not any(writer.done() for writer in writers)
     assert len(api.refs()) == 21
+
+
+def test_a_graph_that_is_deleted_while_a_process_starts_is_not_reported_as_damaged(tmp_path, monkeypatch):
+    running, starting = (Store(tmp_path, 1 << 30, [Engine(threads=1)]) for _ in range(2))
+    running.put_graph("g", scaling(5), Options(), activate=True)
+    errors = []
+    monkeypatch.setattr(starting._registry, "has_room", lambda: running.delete_graph("g") or True)
+    monkeypatch.setattr("opserve_service.store.store.log.error", lambda *given, **_: errors.append(given))
+    starting.warm()
+    assert errors == []

@@ -329,11 +329,18 @@ class Store:
                 fields = {"graph": graph.name, "version": index.current}
                 log.info("loading graph %d of %d", place, len(current), extra={"fields": fields})
                 with _logging_faults(graph):
-                    self._registry.start(graph, index, index.current).result()
+                    self._load_unless_deleted(graph, index, index.current)
         if self._cache:
             self._cache.sweep()
         threading.Thread(target=_keep_tidy, args=[weakref.ref(self)], name="opserve-tidy", daemon=True).start()
         return [graph.name for graph, _ in current]
+
+    def _load_unless_deleted(self, graph: GraphFolder, index: Index, number: int) -> None:
+        try:
+            self._registry.start(graph, index, number).result()
+        except Fault:
+            if graph.index() == index:  # Otherwise another process has changed the graph meanwhile.
+                raise
 
     def verify(self) -> dict[str, Any]:
         """Read every file that results depend on, and report each one that cannot be used."""
