@@ -6,7 +6,9 @@ import re
 import msgpack
 import numpy as np
 import pytest
+from pydantic import TypeAdapter
 
+from opserve_service.api.openai.responses import ResponseCall
 from tests.support.calls import ADD, MSGPACK, call, error_of, node, pack, unpack
 
 rng = np.random.default_rng(0)
@@ -228,6 +230,11 @@ def test_a_wrong_value_is_described_in_jsons_words(server, value, words):
 def test_no_schema_of_the_openapi_document_is_named_after_its_module(server):
     """As pydantic names two models that have one name."""
     assert [name for name in server.http.get("/openapi.json").json()["components"]["schemas"] if "__" in name] == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_making_the_openapi_document_prints_nothing_into_the_log():
+    assert "TextOptions" in TypeAdapter(ResponseCall).json_schema()["$defs"]
 
 
 def test_unknown_routes_and_methods_get_json_errors(server):

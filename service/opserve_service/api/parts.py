@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import Annotated, Any, Protocol, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, WrapValidator
 
 from opserve.errors import TooLarge
 from opserve.wire.numbers import LongList
@@ -21,11 +21,11 @@ def text_of(parts: Iterable[HasText]) -> str:
     return "\n".join(part.text for part in parts)
 
 
-def by_type(*models: type[BaseModel], default: str | None = None) -> PlainValidator:
+def by_type(*models: type[BaseModel], default: str | None = None) -> WrapValidator:
     """Chooses a model by an object's `type`. pydantic's own unions would put the type into the place of each fault."""
     kinds = {kind: model for model in models for kind in get_args(model.model_fields["type"].annotation)}
 
-    def choose(value: object) -> BaseModel:
+    def choose(value: object, _: object) -> BaseModel:
         if not isinstance(value, dict):
             raise ValueError("should be an object")
         kind = value.get("type") or default
@@ -35,7 +35,7 @@ def by_type(*models: type[BaseModel], default: str | None = None) -> PlainValida
             raise ValueError(f"has the type {kind[:60]!r}, which is not supported here; use {', '.join(kinds)}")
         return kinds[kind].model_validate(value)
 
-    return PlainValidator(choose, json_schema_input_type=reduce(or_, models))
+    return WrapValidator(choose, json_schema_input_type=reduce(or_, models))
 
 
 def or_text(item: Any, field: str, **others: str) -> BeforeValidator:
