@@ -62,3 +62,15 @@ def test_a_whole_cache_stands_in(hub, status, download):
     download("org/tiny")
     hub.status = status
     assert nodes("hf://org/tiny") == hub.nodes
+
+
+@pytest.mark.parametrize(
+    ("page", "source"),
+    [
+        ("https://huggingface.co/org/name-v1.5/tree/main", "hf://org/name-v1.5"),
+        ("/home/me/https:/hf.co/org/name/resolve/main/q4/a.gguf?download=true", "hf://org/name/q4/a.gguf"),
+    ],
+)
+def test_the_address_of_a_page_is_answered_with_its_source(page, source):
+    with pytest.raises(opserve.NotFound, match=f"written {source}$"):
+        opserve.from_pretrained(page)

@@ -10,6 +10,10 @@ from .folder import Folder
 
 _HUB_SOURCE = re.compile(r"hf://(?P<id>[^@]+?)/?(@(?P<revision>.+))?")
 _HUB_FILE = re.compile(r"(?P<id>[^/]+/[^/]+)/(?P<name>.+\.gguf)", re.IGNORECASE)
+# As a browser shows it, even after it has been taken for a path.
+_HUB_PAGE = re.compile(
+    r"\b(?:huggingface|hf)\.co/(?P<id>[\w.-]+/[\w.-]+)(?:/(?:blob|resolve)/[^/]+(?P<file>/.+\.gguf))?"
+)
 
 
 def is_gguf(path: Path) -> bool:
@@ -35,6 +39,8 @@ def locate(source: str | os.PathLike[str]) -> tuple[Folder, str | None]:
     path = Path(source).expanduser()
     if path.is_dir():
         return Folder(path), None
+    if not path.exists() and (page := _HUB_PAGE.search(os.fspath(source))):
+        raise NotFound(f"that is the address of a page; the model is written hf://{page['id']}{page['file'] or ''}")
     if not is_gguf(path):
         raise NotFound(
             f"{source} is not a folder or a GGUF file. A model on the Hugging Face Hub is written hf://org/name."
