@@ -44,8 +44,6 @@ class Sample(NamedTuple):
     calls: int
     seconds: float
     resident_mib: float
-    pooled_mib: float
-    """The part of it that is idle buffers, which come and go."""
 
 
 @dataclass
@@ -65,7 +63,7 @@ class Report:
     @property
     def growth(self):
         """Of resident memory, from the third quarter of the calls to the last."""
-        third, last = np.array_split([each.resident_mib - each.pooled_mib for each in self.samples], 4)[2:]
+        third, last = np.array_split([each.resident_mib for each in self.samples], 4)[2:]
         return np.median(last) / np.median(third) - 1
 
     def faults(self):
@@ -104,11 +102,8 @@ def failure_of(kind, index):
         return f"no answer to {kind.name}: {error!r}"
 
 
-def memory_mib(server):
-    text = request(server, "GET", "/metrics").text
-    return [
-        float(re.search(rf"\nopserve_memory_{part}_bytes (.+)", text)[1]) / 2**20 for part in ("resident", "pooled")
-    ]
+def resident_mib(server):
+    return float(re.search(r"\nopserve_memory_resident_bytes (.+)", request(server, "GET", "/metrics").text)[1]) / 2**20
 
 
 def trouble_of(server, killed):
@@ -138,7 +133,7 @@ def soak(calls, folder, variants, watch=lambda sample, failures: None):
                     failures.append(failure)
                 latencies[index] = time.perf_counter() - began
                 if (index + 1) % max(calls // SAMPLES, 250) == 0:
-                    samples.append(sample := Sample(index + 1, time.perf_counter() - start, *memory_mib(server)))
+                    samples.append(sample := Sample(index + 1, time.perf_counter() - start, resident_mib(server)))
                     watch(sample, len(failures))
 
         with ThreadPoolExecutor(CALLERS) as callers:

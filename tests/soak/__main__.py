@@ -12,8 +12,8 @@ MAX_GROWTH = 0.05
 
 
 def show(sample, failures):
-    memory = f"{sample.resident_mib:.0f} MiB resident, {sample.pooled_mib:.0f} of them pooled"
-    print(f"{sample.calls:>9,} calls in {sample.seconds:4.0f} s: {failures} failed; {memory}", flush=True)
+    calls, seconds, resident = sample
+    print(f"{calls:>9,} calls in {seconds:4.0f} s: {failures} failed, {resident:.0f} MiB resident", flush=True)
 
 
 calls = int(sys.argv[1]) if sys.argv[1:] else 100_000

@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 
 import opserve
+from opserve.errors import BY_STATUS
+from tests.support.images import bad_files, good_files, write_clip, write_vit
 from tests.support.models import write_bert
 from tests.support.retrievers import write_colbert, write_splade
 
@@ -12,6 +14,7 @@ from .kinds import Kind, is_refused, words
 
 WRITERS = {task: partial(write_bert, task=task) for task in ("embed", "rerank", "classify", "tag")}
 WRITERS |= {"sparse": write_splade, "tokens": write_colbert}
+WRITERS |= {"vit": write_vit, "clip": write_clip}
 
 
 def plain(result):
@@ -39,6 +42,8 @@ def encoder_kinds(client, folder, variants):
     short = [words(rng, count) for count in rng.integers(40, size=2 * variants)]
     texts = [*short, words(rng, 400)]  # the last is read in windows
 
+    images, bad_images = good_files(variants), bad_files()
+
     def scores(model, documents):
         ranks = client.rerank(model, "the cat", documents)
         return [rank["relevance_score"] for rank in sorted(ranks, key=lambda rank: rank["index"])]
@@ -52,6 +57,10 @@ def encoder_kinds(client, folder, variants):
         ]
         return is_refused(*faults[rng.integers(len(faults))])
 
+    def bad_image(rng):
+        file, status = bad_images[rng.integers(len(bad_images))]
+        return is_refused(BY_STATUS[status], lambda: client.classify("vit", file))
+
     return [
         in_any_company("embed", 30, partial(client.embed, "embed"), texts),
         in_any_company("embed sparse", 6, partial(client.embed, "sparse"), texts),
@@ -61,5 +70,9 @@ def encoder_kinds(client, folder, variants):
         in_any_company("classify", 8, partial(client.classify, "classify"), short),
         in_any_company("tag", 6, partial(client.classify, "tag"), texts),
         in_any_company("tokenize", 4, partial(client.tokenize, "embed"), texts),
+        in_any_company("classify images", 4, partial(client.classify, "vit"), images),
+        in_any_company("embed images and text", 4, partial(client.embed, "clip"), [*images, "the cat"]),
+        in_any_company("zero-shot", 2, partial(client.classify, "clip", candidate_labels=["cat", "dog"]), images),
         Kind("bad text", 4, bad_text),
+        Kind("bad image", 1, bad_image),
     ]
