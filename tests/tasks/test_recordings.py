@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 import tempfile
 import tracemalloc
 from functools import cache
@@ -188,6 +189,12 @@ def with_late(value):
 def test_a_file_that_is_no_recording_says_why(opened, data, message):
     with pytest.raises(Invalid, match=message):
         opened(data(), None)
+
+
+def test_without_pyav_the_error_says_what_to_install(opened, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(Invalid, match="pip install av"):
+        opened(wav(tone(1)), None)
 
 
 def test_a_recording_past_the_limit_is_refused_before_any_of_it_is_decoded(opened, decode):

@@ -39,7 +39,7 @@ class Recording:
 
     async def __aenter__(self) -> Self:
         if not find_spec("av"):
-            raise Invalid("this server cannot decode audio; install PyAV for it, with `pip install 'opserve[audio]'`")
+            raise Invalid('to decode audio, the server needs the extra "audio": pip install av')
         try:
             await self._context.offload_steps(self._open())
         except BaseException:
