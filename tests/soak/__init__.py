@@ -21,6 +21,7 @@ from .chats import Chats
 from .dialects import dialect_kinds
 from .encoders import encoder_kinds
 from .kinds import request
+from .speech import speech_kinds
 from .store import Store
 from .tensors import Tensors
 
@@ -83,6 +84,7 @@ def all_kinds(server, client, folder, variants):
         *Store(server, client).kinds(),
         *Chats(client, folder).kinds(variants),
         *encoder_kinds(client, folder, variants),
+        *speech_kinds(client, folder, variants),
         *dialect_kinds(server, variants),
     ]
 

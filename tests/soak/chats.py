@@ -1,7 +1,6 @@
 """The soak's generated text. A reply must have the bits that the same request got from an idle server."""
 
 import json
-import time
 from functools import partial
 
 import jsonschema
@@ -12,7 +11,7 @@ from tests.support.hybrids import write_hybrid
 from tests.support.mixtures import random_stacks, write_mixture
 from tests.support.models import write_llama
 
-from .kinds import PAUSE_SECONDS, kinds_of, repeating, words
+from .kinds import kinds_of, repeating, whole_again, words
 
 
 def new_schema(rng):
@@ -23,15 +22,6 @@ def new_schema(rng):
         "t": {"type": "array", "items": {"enum": ["a", "<|im_end|>"]}, "uniqueItems": True},
     }
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-
-
-def whole_again(read):
-    """The SDK does not send again a stream that the killed process has cut."""
-    try:
-        return read()
-    except opserve.Unreachable:
-        time.sleep(PAUSE_SECONDS)
-        return read()
 
 
 class Chats:

@@ -69,3 +69,12 @@ def request(server, method, route, **options):
             pass
         time.sleep(PAUSE_SECONDS)
     raise opserve.Unavailable(f"{route} was never answered")
+
+
+def whole_again(read):
+    """The SDK does not send again a stream that the killed process has cut."""
+    try:
+        return read()
+    except opserve.Unreachable:
+        time.sleep(PAUSE_SECONDS)
+        return read()
