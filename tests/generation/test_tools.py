@@ -74,6 +74,15 @@ def test_a_choice_names_the_tools_that_may_be_called(served):
     assert error["param"] == "tool_choice"
 
 
+@pytest.mark.parametrize(
+    "tool", [{"type": "function", "parameters": CITY}, {"input_schema": CITY}, {"inputSchema": CITY}], ids=str
+)
+def test_a_tool_that_was_written_for_another_api_keeps_its_arguments(served, tool):
+    options = {"tool_choice": "weather", "reasoning_effort": "none", "max_tokens": 200.0}
+    [call] = served.client.chat("agent", "hello", tools=[tool | {"name": "weather"}], **options).tool_calls
+    assert call.arguments["city"] in CITY["properties"]["city"]["enum"]
+
+
 def test_an_agent_may_bring_128_tools_and_long_lists_of_numbers(served):
     numbers = list(range(10**6, 10**6 + 2000))
     last = {"name": "pick", "parameters": {"properties": {"n": {"enum": numbers}}, "required": ["n"]}}

@@ -31,7 +31,8 @@ class ToolCall:
 def described(tool: Tool) -> Mapping[str, Any]:
     """In OpenAI's form. A function is described by its name, its docstring and its annotations."""
     if isinstance(tool, Mapping):
-        return tool if "type" in tool or "function" in tool else {"type": "function", "function": tool}
+        is_bare = "function" not in tool and tool.get("type", "function") == "function"
+        return {"type": "function", "function": tool} if is_bare else tool
     hints, properties, required = get_type_hints(tool, include_extras=True), {}, []
     for name, parameter in inspect.signature(tool).parameters.items():
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

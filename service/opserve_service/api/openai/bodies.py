@@ -21,7 +21,7 @@ _OBJECT_BYTES_A_BYTE = 32
 
 
 class Lenient(Body):
-    """Stock clients send more than they need to, so a null counts as left out."""
+    """Stock clients send more than they need to, so a null counts as left out. Some write 5 as 5.0."""
 
     ignored: ClassVar[set[str]] = set()
     """Fields that change nothing."""
@@ -31,7 +31,16 @@ class Lenient(Body):
     def _drop_idle_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {name: value for name, value in data.items() if value is not None and name not in cls.ignored}
+        return {
+            name: int(value) if type(value) is float and cls._is_whole(name, value) else value
+            for name, value in data.items()
+            if value is not None and name not in cls.ignored
+        }
+
+    @classmethod
+    def _is_whole(cls, name: str, number: float) -> bool:
+        field = cls.model_fields.get(name)
+        return field is not None and field.annotation is not Any and number.is_integer() and abs(number) <= 2**53
 
 
 class Open(Lenient):

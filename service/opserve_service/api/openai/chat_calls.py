@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from ...tasks.generate import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Call, Chat, Message, Tool, ToolChoice
 from ..parts import at_most, by_type, json_text, or_text, text_of
@@ -91,6 +91,14 @@ class Function(Open):
     description: str = ""
     parameters: dict[str, Any] | None = None
     """A JSON schema, which every call fits whether or not the tool is `strict`."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_other_dialects(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A tool that was written for Anthropic or for MCP would otherwise lose its arguments without a word."""
+        if isinstance(data, dict) and data.get("parameters") is None:
+            data = data | {"parameters": data.get("input_schema", data.get("inputSchema"))}
+        return validate(data)
 
 
 class FunctionTool(Open):

@@ -1,6 +1,6 @@
 """OpenAI's responses, with no state."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from ...tasks.generate import MAX_TOOLS, Chat, Json, Message, Tool, ToolChoice
 from ..blocks import answer
 from ..parts import Callers, at_most, by_type
 from .bodies import Lenient, Open, read_body
-from .chat_calls import Effort, Mode, TemplateVariables, Verbosity, limited, or_mode
+from .chat_calls import Effort, Function, Mode, TemplateVariables, Verbosity, limited, or_mode
 from .errors import error_form
 from .generation_calls import JsonSchema, SampledCall, TokenLimit, TopCount
 from .models import find_text_model
@@ -25,11 +25,8 @@ from .responses_writer import ResponseWriter
 routes = Routes[Service]("Generation", error_form)
 
 
-class ResponseFunction(Open):
+class ResponseFunction(Function):
     type: Literal["function"]
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] | None = None
     strict: bool = True
     """The schema is enforced either way."""
     allowed_callers: Callers = Field(default=["direct"])
