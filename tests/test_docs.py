@@ -12,6 +12,7 @@ from opserve_service.hosting.ray_settings import ClusterSettings
 from opserve_service.settings import Settings
 from tests.support import Server
 from tests.support.hub import Hub
+from tests.support.images import write_clip, write_vit
 from tests.support.manual import PAGES, PAGES_WITH_CODE, ROOT, Reader, blocks, commands, name_of, words_of
 from tests.support.models import write_bert, write_llama
 from tests.support.whisper import write_whisper
@@ -42,6 +43,8 @@ def hub(tmp_path_factory):
     write_bert(root / "all-MiniLM-L6-v2", width=384, layers=1)
     write_bert(root / "ms-marco-MiniLM-L6-v2", "rerank")
     write_llama(root / "SmolLM2-135M-Instruct", max_tokens=1024, generation={"max_new_tokens": 64})
+    write_vit(root / "vit-base-patch16-224")
+    write_clip(root / "siglip-base-patch16-224", "siglip")
     write_whisper(root / "whisper-base")
     with Hub(root) as running:
         yield running

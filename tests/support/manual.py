@@ -12,6 +12,7 @@ import numpy as np
 from typer.testing import CliRunner
 
 from opserve.cli import app
+from tests.support.images import picture
 from tests.support.recordings import babble, wav
 
 ROOT = Path(__file__).parents[2]
@@ -66,6 +67,7 @@ class Reader:
         for name in "NO_PROXY", "no_proxy":
             monkeypatch.setenv(name, "127.0.0.1")
         write_onnx_encoder(folder / "model.onnx")
+        picture().save(folder / "photo.jpg")
         (folder / "note.wav").write_bytes(wav(babble(3)))
 
     def follow(self, page):
