@@ -18,6 +18,7 @@ from . import (
     generation,
     gguf_files,
     growth,
+    images,
     integers,
     interfaces,
     large_model,
@@ -40,6 +41,7 @@ TABLES = [
     "integers",
     "text",
     "onnx",
+    "images",
     "speech",
     "generation",
     "agents",
@@ -136,6 +138,8 @@ def main() -> None:
         print_listing("Text under load", text.LOAD_COLUMNS, text.under_load(threads, precisions))
     if "onnx" in args.tables:
         timed("Vision and speech", vision_and_speech.WORKLOADS, vision_and_speech.LIBRARIES, few_rounds)
+    if "images" in args.tables:
+        timed("Images", images.WORKLOADS, images.LIBRARIES, few_rounds)
     if "speech" in args.tables:
         print_listing(
             "Speech in int8, in seconds", speech.COLUMNS, speech.of_each_model(is_chosen, threads, few_rounds)
