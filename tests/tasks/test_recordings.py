@@ -118,6 +118,17 @@ def test_a_voice_on_any_one_channel_survives(decode, count, used):
         assert np.abs(decode(encoded(channels[::-1], "ipod", "aac"))).max() > 0.3 / count
 
 
+def test_floats_that_were_never_scaled_are_brought_to_full_scale(decode):
+    np.testing.assert_allclose(decode(wav(tone(2, level=30_000), dtype="<f4")), tone(2, level=1), atol=1e-4)
+    np.testing.assert_array_equal(decode(wav(tone(2, level=1.5), dtype="<f4")), tone(2, level=1.5))
+
+
+@pytest.mark.parametrize("kind", ["wav", "mp3", "flac", "opus", "m4a"])
+def test_a_tag_may_come_before_any_kind_of_file(decode, kind):
+    tag = b"ID3\4\0\0\0\x40\0\1" + bytes((1 << 20) + 1)
+    np.testing.assert_array_equal(decode(tag + burst(kind)), decode(burst(kind)))
+
+
 def test_channels_in_opposite_phase_do_not_cancel(decode):
     np.testing.assert_allclose(decode(wav([tone(2), -tone(2)])), tone(2), atol=1e-4)
 

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from typing import BinaryIO, cast
 
 _HEAD_BYTES, _BEGINS_A_STREAM = 27, 2
+_TAG_HEAD_BYTES, _HAS_FOOTER = 10, 16
 
 
 def links(file: BinaryIO) -> Iterator[BinaryIO]:
-    """Any other kind of file is its only link."""
+    """Any other kind of file is its only link. It has no ID3 tag before it, which FFmpeg expects of few formats."""
     size = file.seek(0, os.SEEK_END)
-    start = at = 0
+    start = at = _tag_size(os.pread(file.fileno(), _TAG_HEAD_BYTES, 0))
+    if start and start >= size:
+        raise ValueError("it is cut off")
     was_beginning = True
     while (page := os.pread(file.fileno(), _HEAD_BYTES + 255, at)).startswith(b"OggS"):
         count = page[_HEAD_BYTES - 1] if len(page) >= _HEAD_BYTES else 0
@@ -24,6 +27,13 @@ def links(file: BinaryIO) -> Iterator[BinaryIO]:
             start = at
         at, was_beginning = end, is_beginning
     yield cast(BinaryIO, _Part(file, start, size)) if start else file
+
+
+def _tag_size(head: bytes) -> int:
+    if len(head) < _TAG_HEAD_BYTES or not head.startswith(b"ID3"):
+        return 0
+    stated = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(head[:5:-1]))
+    return stated + _TAG_HEAD_BYTES * (2 if head[5] & _HAS_FOOTER else 1)
 
 
 class _Part(io.RawIOBase):

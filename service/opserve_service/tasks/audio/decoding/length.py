@@ -4,10 +4,11 @@ A file is cut off if it holds less than it says. One that says nothing, as a bro
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
 import av
+import numpy as np
 
 from .chains import links
 from .samples import as_floats
@@ -19,38 +20,40 @@ _SLACK_SECONDS = 0.25
 _HEAD_BYTES = 1 << 16
 
 
-def measure(file: BinaryIO, max_seconds: float) -> Iterator[dict[str, Any]]:
-    """Reports the length so far, now and then. Nobody asks for more once that is over `max_seconds`."""
-    if least_size(os.pread(file.fileno(), _HEAD_BYTES, 0)) > file.seek(0, os.SEEK_END):
-        raise ValueError("it is cut off")
-    before = 0.0
+def measure(file: BinaryIO, max_seconds: float) -> Generator[dict[str, Any], None, float]:
+    """Reports the length so far, now and then. Nobody asks for more once that is over `max_seconds`.
+
+    Returns the largest of any samples that are stored as floats, since only those can be anything at all.
+    """
+    before = peak = 0.0
     for link in links(file):
+        link.seek(0)
+        if least_size(link.read(_HEAD_BYTES)) > link.seek(0, os.SEEK_END):
+            raise ValueError("it is cut off")
         with open_track(link) as track:
             stated, seconds = _stated_seconds(track), 0.0
             if stated > max_seconds:
                 yield {"seconds": stated, "is_whole": False}
-            for count, seconds in enumerate(_ends(track), 1):
+            has_floats = track.stream.codec_context.name.startswith("pcm_f")
+            for count, (packet, seconds) in enumerate(_packets_and_ends(track), 1):
+                for frame in packet.decode() if has_floats and not packet.is_corrupt else ():
+                    peak = max(peak, float(np.abs(as_floats(frame)).max(initial=0)))
                 if count % _PACKETS_A_REPORT == 0 or before + seconds > max_seconds:
                     yield {"seconds": before + seconds, "is_whole": False}
         if seconds < stated - _SLACK_SECONDS:
             raise ValueError(f"it is cut off after {seconds:.1f} s of its {stated:.1f} s")
         before += seconds
     yield {"seconds": before, "is_whole": True}
+    return peak
 
 
-def _ends(track: Track) -> Iterator[float]:
-    """The time at which each packet ends."""
-    stream, start = track.stream, track.start
-    unit, can_hold_nans = float(stream.time_base or 0), stream.codec_context.name.startswith("pcm_f")
-    end = 0.0
-    for packet in track.container.demux(stream):
+def _packets_and_ends(track: Track) -> Iterator[tuple["av.Packet[av.AudioStream]", float]]:
+    unit, start, end = float(track.stream.time_base or 0), track.start, 0.0
+    for packet in track.container.demux(track.stream):
         if start is not None and packet.pts is not None:
             end = max(end, packet.pts * unit - start) if packet.duration else packet.pts * unit - start
         end += (packet.duration or 0) * unit
-        if can_hold_nans and not packet.is_corrupt:
-            for frame in packet.decode():
-                as_floats(frame)
-        yield end
+        yield packet, end
 
 
 def _stated_seconds(track: Track) -> float:

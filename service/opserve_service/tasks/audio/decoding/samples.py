@@ -20,11 +20,11 @@ _LOUDEST = 1 << 31  # full scale is 1, but some programs write integers as float
 _CANCELLED = 0.01  # of the channels' energy
 
 
-def decode(file: BinaryIO, rate: int) -> Iterator[bytes]:
+def decode(file: BinaryIO, rate: int, gain: float) -> Iterator[bytes]:
     piece, is_empty = bytearray(), True
     for form, run in groupby(_frames_and_gaps(file), _form):
         for samples in _resample(run, rate) if form else _silence(run, rate):  # type: ignore[arg-type]
-            piece += samples.tobytes()
+            piece += (samples * np.float32(gain)).tobytes()
             is_empty = is_empty and not piece
             if len(piece) >= _PIECE_SECONDS * rate * samples.itemsize:
                 yield bytes(piece)
