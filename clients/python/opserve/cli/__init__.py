@@ -66,5 +66,11 @@ def _options(
     pass
 
 
+def _serve() -> None:
+    fail("only the SDK is installed here; the server is the package opserve, and not opserve-client")
+
+
 def main() -> None:
+    any_flags = {"ignore_unknown_options": True, "allow_extra_args": True}
+    app.command("serve", hidden=True, context_settings=any_flags)(_serve)
     app(prog_name="opserve")

@@ -73,6 +73,8 @@ def _read_tools(file: Path) -> list[Any]:
         tools = json.loads(file.read_bytes())
     except ValueError as error:
         raise Invalid(f"{file} is not JSON: {error}") from None
+    if isinstance(tools, dict):  # as a saved request or an MCP server's listing has them
+        tools = tools.get("tools")
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise Invalid(f"{file} should hold a list of tools, each an object")
     return tools
