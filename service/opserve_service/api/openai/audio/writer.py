@@ -1,16 +1,14 @@
 """Writes a transcript in the format that was asked for: each segment as a stream's event, and then the whole."""
 
 import math
-from typing import Any
 
 from ....tasks import Vocabulary
 from ....tasks.audio import LANGUAGE_NAMES
+from ....tasks.generate import Json
 from ....tasks.transcribe import Finished, Segment
 from ..generation_replies import finite
 from .schemas import TranscriptionCall, TranscriptSegment
 from .subtitles import VTT_HEAD, srt_cue, vtt_cue
-
-Json = dict[str, Any]
 
 _SEGMENT_FIELDS = [name for name in TranscriptSegment.model_fields if name != "id"]
 
