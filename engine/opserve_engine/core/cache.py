@@ -14,7 +14,7 @@ class Cache(Generic[Item]):
 
     def __init__(self, capacity: int) -> None:
         self._room = capacity
-        self._items: OrderedDict[Hashable, tuple[Item, int]] = OrderedDict()
+        self._items: OrderedDict[Hashable, tuple[Item, int, Hashable]] = OrderedDict()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -22,13 +22,14 @@ class Cache(Generic[Item]):
 
     def get(self, key: Hashable) -> Item | None:
         try:
-            self._items.move_to_end(key)
-            return self._items[key][0]
+            item, _, own_key = self._items[key]
+            self._items.move_to_end(own_key)  # which, being the very object, needs no comparing
+            return item
         except KeyError:
             return None
 
     def values(self) -> list[Item]:
-        return [item for item, _ in list(self._items.values())]
+        return [item for item, *_ in list(self._items.values())]
 
     def discard(self, key: Hashable) -> None:
         with self._lock, suppress(KeyError):
@@ -45,6 +46,6 @@ class Cache(Generic[Item]):
                 self._room += self._items.pop(key)[1]
             while self._items and weight > self._room:
                 self._room += self._items.popitem(last=False)[1][1]
-            self._items[key] = (item, weight)
+            self._items[key] = (item, weight, key)
             self._room -= weight
         return item

@@ -28,7 +28,7 @@ from .schemas import (
     OpList,
     OpRecord,
 )
-from .tensors import TensorReader, shapes_of
+from .tensors import TensorReader
 
 B = TypeVar("B", bound=OpCall | GraphOptions)
 
@@ -127,7 +127,7 @@ async def _read(
         body = await context.offload(_check, document, schema, read_tensors, reader)
     if reader.refs:
         await context.offload(reader.load_refs, service.store, threads=service.store.threads)
-    request.record.shapes = shapes_of(body.inputs)
+    request.record.inputs = body.inputs
     return body
 
 

@@ -1,10 +1,9 @@
 """Tensors from the wire's forms to the engine's."""
 
-from collections.abc import Container, Mapping
-from itertools import islice
+from collections.abc import Container
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from opserve import wire
 from opserve.errors import Invalid, NotFound
@@ -13,8 +12,7 @@ from opserve_engine import Spec, Untyped
 from ..http.auth import Role
 from ..http.request import Request
 from ..store import Store
-
-_LOGGED_INPUTS = 16
+from ..telemetry.record import shape_of
 
 
 class TensorReader:
@@ -34,7 +32,7 @@ class TensorReader:
         """Reads an object of tensors, each in its place."""
         for name, tensor in wire.tensors(tensors, where, lists=lists, specs=self._specs).items():
             tensors[name] = tensor
-            if type(tensor) is not np.ndarray or tensor.ndim > self._max_rank:
+            if type(tensor) is not ndarray or tensor.ndim > self._max_rank:
                 self._convert(tensors, name, f"{where}.{name}")
 
     def in_place(self, fields: dict[str, Any], name: str, where: str) -> None:
@@ -66,23 +64,6 @@ class TensorReader:
                 self._within_rank(tensor, where)
 
     def _within_rank(self, tensor: Any, where: str) -> Any:
-        if (rank := len(_shape_of(tensor))) > self._max_rank:
+        if (rank := len(shape_of(tensor))) > self._max_rank:
             raise Invalid(f"{where}: the rank must be at most {self._max_rank}, but is {rank}", where)
         return tensor
-
-
-def _shape_of(tensor: Any) -> tuple[int, ...]:
-    shape: tuple[int, ...] = getattr(tensor, "array", tensor).shape
-    return shape
-
-
-def shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """For the log."""
-    return {
-        name[:64]: value.shape if type(value) is np.ndarray else _shapes_of_other(value)
-        for name, value in islice(inputs.items(), _LOGGED_INPUTS)
-    }
-
-
-def _shapes_of_other(value: Any) -> Any:
-    return list(map(_shape_of, value[:_LOGGED_INPUTS])) if type(value) is list else _shape_of(value)

@@ -131,13 +131,12 @@ class Connection(Channel):
     async def _serve(self) -> None:
         """One task for all of the connection's requests, which costs less than one for each."""
         while exchange := await self._begun:
-            self._begun = self.loop.create_future()
             exchange.unstarted.discard(exchange)
             exchange.keep_alive &= self._keep_alive
             try:
                 await self._answer(exchange)
             finally:
-                self._idle_since = self.loop.time()
+                self._begun, self._idle_since = self.loop.create_future(), self.loop.time()
                 if not exchange.replied:
                     self.transport.abort()
             if self.lost or not exchange.replied:
@@ -154,7 +153,7 @@ class Connection(Channel):
         if not exchange.keep_alive:
             self.transport.close()
         elif not self.lost:
-            self._exchange = None
+            self._exchange, self._parser = None, Parser()
             self.read(True)
             if data := self._pipelined:
                 self._pipelined = b""

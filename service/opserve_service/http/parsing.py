@@ -26,7 +26,7 @@ class Receiver(Protocol):
 
 
 class Parser:
-    """Reads one connection's requests. zttp starts afresh at each, as it never sees a body of known length."""
+    """Reads one request, but for a body of known length, which it never sees."""
 
     def __init__(self) -> None:
         self._zttp = zttp.Connection(zttp.SERVER)
@@ -50,17 +50,16 @@ class Parser:
                 event = self._zttp.next_event()
         except zttp.RemoteProtocolError as error:
             raise Unreadable(f"the request is not valid HTTP/1.1: {error}") from None
-        if type(event) is zttp.Request and self._read_head(event, receiver.begin_request()) is not None:
-            self._zttp, self._tail = zttp.Connection(zttp.SERVER), b""
+        if type(event) is zttp.Request:
+            self._read_head(event, receiver.begin_request())
+            self._tail = _BLANK_LINE[1:]
         elif type(event) is zttp.EndOfMessage:
-            self._zttp, self._tail = zttp.Connection(zttp.SERVER), b""
             receiver.end_request()
         else:
             self._tail = (tail + data[max(at, end - 3) : end])[-3:]
         return end
 
-    def _read_head(self, head: zttp.Request, exchange: DirectExchange) -> int | None:
-        """Returns the length of its body, unless that is chunked."""
+    def _read_head(self, head: zttp.Request, exchange: DirectExchange) -> None:
         fields: zttp.HeaderBlock = head.headers  # type: ignore[assignment]  # only HTTP/2 gives a list
         exchange.headers = headers = dict(fields.to_list(lowercase_names=True))
         path = head.path.decode("latin-1")
@@ -72,5 +71,4 @@ class Parser:
         exchange.keep_alive = is_http11 and not self._zttp.should_close()
         exchange.awaits_continue = is_http11 and head.expect_continue
         digits = headers.get(b"content-length")  # zttp has checked that it fits 64 bits
-        exchange.unread = length = int(digits[-20:]) if digits else 0 if head.end_stream else None
-        return length
+        exchange.unread = int(digits[-20:]) if digits else 0 if head.end_stream else None

@@ -1,12 +1,14 @@
 """What is learnt about a request on its way, for the log, the metrics and the reply's headers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
 HUNG_UP = 499
+_LOGGED_INPUTS = 16
 _TIMED_FIELDS = b"x-request-id: %b\r\nserver-timing: queue;dur=%.3f, compile;dur=%.3f, compute;dur=%.3f\r\n"
 
 
@@ -52,7 +54,8 @@ class Record:
     graph: str = ""
     version: str = ""
     key_name: str | None = None
-    shapes: dict[str, Any] | None = None
+    inputs: Mapping[str, Any] | None = None
+    """The call's tensors, whose shapes are logged."""
     status: int = HUNG_UP
     failure: dict[str, Any] | None = None
 
@@ -76,7 +79,8 @@ class Record:
         if self.graph:
             fields["graph"], fields["version"] = self.graph, int(self.version)
         if timings.device is not None:
-            fields["device"], fields["shapes"], fields["batch"] = timings.device, self.shapes, timings.batch
+            shapes = self.inputs and _shapes_of(self.inputs)
+            fields["device"], fields["shapes"], fields["batch"] = timings.device, shapes, timings.batch
         if timings.compile:
             fields["queue_ms"] = _ms(timings.queue)
             fields["compile_ms"] = _ms(timings.compile)
@@ -87,6 +91,18 @@ class Record:
             fields["cached_tokens"], fields["output_tokens"] = timings.cached_tokens, timings.output_tokens
             fields["first_token_ms"] = _ms(timings.first_token)
         return fields | self.failure if self.failure else fields
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] = getattr(tensor, "array", tensor).shape
+    return shape
+
+
+def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name[:64]: list(map(shape_of, value[:_LOGGED_INPUTS])) if type(value) is list else shape_of(value)
+        for name, value in islice(inputs.items(), _LOGGED_INPUTS)
+    }
 
 
 def _ms(seconds: float) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Container
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ..context import checked, checkpoint, slices
 from ..errors import Invalid, TooLarge
@@ -73,7 +74,7 @@ def _sound_binary(fields: Any) -> Array | None:
     try:
         data, shape = fields["data"], fields["shape"]
         if len(fields) == 3 and type(data) in _BINARY:
-            array = np.ndarray(shape, _NUMBER_DTYPES[fields["dtype"]], data)
+            array = ndarray(shape, _NUMBER_DTYPES[fields["dtype"]], data)
             if array.nbytes == len(data) > 0 and [*array.shape] == shape and len(shape) <= MAX_RANK:
                 return array
     except (LookupError, TypeError, ValueError):

@@ -14,7 +14,6 @@ from ...store.registry import MOST_MODELS
 from .. import status
 from ..codec import DECODING_FACTOR, JSON_BYTES_A_VALUE, LIGHT_VALUES, decode
 from ..models import find_model, graph_binder, use_model, version_in_path
-from ..tensors import shapes_of
 from . import metadata, protocol, schemas
 
 BINARY = "application/octet-stream"
@@ -96,7 +95,7 @@ async def infer(service: Service, request: Request) -> Reply:
         context.reserve(DECODING_FACTOR * split)
         inference = await context.offload(protocol.read_request, body, split, nesting)
     context.limit_time(inference.timeout_ms)
-    request.record.shapes = shapes_of(inference.inputs)
+    request.record.inputs = inference.inputs
     model = await _model(service, request)
     outputs = list(inference.outputs) if inference.outputs else None
     use_model(request, model, outputs)
