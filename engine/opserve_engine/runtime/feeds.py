@@ -69,29 +69,28 @@ def op_feeds(op: Op, inputs: Mapping[str, Any], max_items: int) -> tuple[dict[st
     """A single op's inputs as its node names them, and the tensor of each name."""
     names: dict[str, Any] = {}
     tensors: dict[str, Any] = {}
+    lists = op.list_inputs
     for part, given in inputs.items():
         if given is None:
             continue
-        if part in op.list_inputs:
+        if part in lists:
             items = _items(given, part, max_items)
             names[part] = [f"{part}[{index}]" for index in range(len(items))]
             tensors |= {name: as_tensor(item, f"inputs.{name}") for name, item in zip(names[part], items, strict=True)}
         else:
-            names[part] = part
-            tensors[part] = as_tensor(given, f"inputs.{part}")
-    if Untyped in map(type, tensors.values()):
-        specs = (op.inputs.get(str(name).partition("[")[0]) for name in tensors)
-        # An unknown input is reported later, by name.
-        takes = (
-            spec.takes if spec else INDEX if name in op.attrs else FREE
-            for spec, name in zip(specs, tensors, strict=True)
-        )
-        kinds = (x if isinstance(x, Untyped) else dtype_of(x) for x in tensors.values())
-        dtypes = bare_dtypes(zip(takes, kinds, strict=True))
-        tensors = {
-            name: _typed(x, dtype, f"inputs.{name}") for (name, x), dtype in zip(tensors.items(), dtypes, strict=True)
-        }
-    return names, tensors
+            names[part], tensors[part] = part, as_tensor(given, f"inputs.{part}")
+    return names, _with_dtypes(op, tensors) if Untyped in map(type, tensors.values()) else tensors
+
+
+def _with_dtypes(op: Op, tensors: Mapping[str, Tensor | Untyped]) -> dict[str, Tensor]:
+    specs = (op.inputs.get(str(name).partition("[")[0]) for name in tensors)
+    # An unknown input is reported later, by name.
+    takes = (
+        spec.takes if spec else INDEX if name in op.attrs else FREE for spec, name in zip(specs, tensors, strict=True)
+    )
+    kinds = (x if isinstance(x, Untyped) else dtype_of(x) for x in tensors.values())
+    dtypes = bare_dtypes(zip(takes, kinds, strict=True))
+    return {name: _typed(x, dtype, f"inputs.{name}") for (name, x), dtype in zip(tensors.items(), dtypes, strict=True)}
 
 
 def _items(given: Any, part: str, limit: int) -> list[Any]:

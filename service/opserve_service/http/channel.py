@@ -17,6 +17,7 @@ class Channel(asyncio.BufferedProtocol):
         """There is one while the caller is behind with its reading."""
         self._stall_seconds = stall_seconds
         self._reading = True
+        self._held = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -30,13 +31,27 @@ class Channel(asyncio.BufferedProtocol):
             self._reading = wanted
             self.transport.resume_reading() if wanted else self.transport.pause_reading()
 
-    def write(self, parts: Sequence[Part]) -> None:
-        if self.transport.is_closing():
+    def write(self, parts: Sequence[Part], may_wait: bool = False) -> None:
+        """If it is small and `may_wait`, it goes out once the event loop has done whatever else is ready."""
+        if sum(map(len, parts)) > _SMALL:
+            self._flush()
+            if not self.transport.is_closing():
+                self.transport.writelines(filter(None, parts))
             return
-        if sum(map(len, parts)) <= _SMALL:
-            self.transport.write(b"".join(parts))
-        else:
-            self.transport.writelines(filter(None, parts))
+        self._held += b"".join(parts)
+        self.loop.call_soon(self._flush) if may_wait else self._flush()
+
+    def _flush(self) -> None:
+        held, self._held = self._held, b""
+        if held and not self.transport.is_closing():
+            self.transport.write(held)
+
+    def close(self) -> None:
+        self._flush()
+        self.transport.close()
+
+    def eof_received(self) -> None:
+        self._flush()
 
     def pause_writing(self) -> None:
         self.drained = self.loop.create_future()

@@ -151,7 +151,7 @@ class Connection(Channel):
 
     def _next(self, exchange: DirectExchange) -> None:
         if not exchange.keep_alive:
-            self.transport.close()
+            self.close()
         elif not self.lost:
             self._exchange, self._parser = None, Parser()
             self.read(True)
@@ -164,4 +164,4 @@ class Connection(Channel):
             body = b"".join(wire.encode(error.to_json(), wire.JSON))
             fields = f"x-request-id: {secrets.token_hex(8)}\r\n".encode() + content_fields(wire.JSON, len(body))
             self.write([*reply_head(error.status, fields, keep_alive=False), body])
-        self.transport.close()
+        self.close()

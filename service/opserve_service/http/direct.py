@@ -113,10 +113,8 @@ class DirectExchange(Exchange):
 
         A write runs through the kernel's network stack, and would leave the processor's caches cold for each of them.
         """
-        if self.unstarted:
-            await asyncio.sleep(0)
         channel, head = self.channel, self._head(status, fields)
-        channel.write(head if self.method == "HEAD" else [*head, *parts])
+        channel.write(head if self.method == "HEAD" else [*head, *parts], may_wait=bool(self.unstarted))
         if channel.drained is not None:
             await channel.drain()
         self.replied = True
