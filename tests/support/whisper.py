@@ -41,6 +41,7 @@ def write_whisper(folder, *, seed=0, width=32, layers=2, max_tokens=48, bins=80,
     for index in range(layers):
         block(f"model.decoder.layers.{index}", "self_attn", "encoder_attn")
     weights.norm("model.decoder.layer_norm", width)
+    weights["model.decoder.layer_norm.weight"] *= 6  # so sure of its words that they are not taken for noise
 
     end, start, no_timestamps, previous = ids("endoftext", "startoftranscript", "notimestamps", "startofprev")
     tokens = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end, "decoder_start_token_id": start}

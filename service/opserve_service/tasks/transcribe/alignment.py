@@ -5,8 +5,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from opserve.wire import Array
 
-from .phrases import TimedWord
 from .tokens import TICKS
+from .transcript import TimedWord
 from .windows import SECOND, Window
 
 _TICK = SECOND // TICKS  # the encoder has a position for each
@@ -18,9 +18,8 @@ def align(words: list[TimedWord], window: Window, scores: Array) -> None:
     starts = window.start + _TICK * _first_columns(_affinities(scores[..., : max(1, window.length // _TICK)]))
     row = 0
     for word in words:
-        start, end = int(starts[row]), int(starts[row := row + len(word.tokens)])
-        sounds = window.sounds_within(start, end)  # a pause is no part of the word beside it
-        word.start, word.end = (int(sounds[0]), int(sounds[-1]) + 1) if len(sounds) else (start, end)
+        word.start, word.end = window.longest_sound(int(starts[row]), int(starts[row + word.spoken]))
+        row += len(word.tokens)
 
 
 def _affinities(scores: Array) -> Array:

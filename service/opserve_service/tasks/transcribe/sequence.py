@@ -44,12 +44,12 @@ class WindowSequence(Sequence):
     """Its prompt ends at the start token, whose logits say whether there is speech, and in which language. The tokens
     that open a transcript are then forced."""
 
-    def __init__(self, window: Window, instructions: Instructions, has_times: bool) -> None:
+    def __init__(self, window: Window, instructions: Instructions) -> None:
         prompt, self._speech = instructions.prompt, instructions.tokens
         most = min(instructions.max_tokens - len(prompt), _SPARE_TOKENS + _TOKENS_A_SECOND * window.length // SECOND)
         sampler = Sampler(self._speech.logits, prompt, instructions.sampling)
         super().__init__(prompt, most, sampler, frozenset([self._speech.end]), None)
-        self.window, self.source, self.has_times, self._instructions = window, window.features, has_times, instructions
+        self.window, self.source, self._instructions = window, window.features, instructions
         self.opening: list[int] = []
         self.logprobs: list[float] = []
         """Of the tokens after the opening."""
@@ -88,7 +88,7 @@ class WindowSequence(Sequence):
             self.language = self._instructions.language_for(self.chances)
             task = speech.translate if self._instructions.translates else speech.transcribe
             self.opening = [speech.languages[self.language], task]
-        self.opening += [] if self.has_times else [speech.no_timestamps]
+        self.opening += [] if self.window.is_timed else [speech.no_timestamps]
 
     def _allowed(self, logits: Array) -> Array:
         """With times, each phrase lies between two of them, and they never go back."""
@@ -96,13 +96,15 @@ class WindowSequence(Sequence):
         logits[speech.suppressed] = -np.inf
         if not count:
             logits[speech.suppressed_first] = -np.inf
-        if not self.has_times:
+        if not self.window.is_timed:
             return logits
         others, times = logits[: speech.time_zero], logits[speech.time_zero :]
         others[speech.no_timestamps] = -np.inf
         follows_time = count > 0 and self.tokens[-1] >= speech.time_zero
         if not count:
-            others[:] = times[TICKS + 1 :] = -np.inf
+            others[:] = -np.inf
+            if not len(self.window.sounds_within(0, self.window.start + SECOND)):  # or speech may follow music
+                times[TICKS + 1 :] = -np.inf
         elif follows_time and (count == 1 or self.tokens[-2] >= speech.time_zero):  # a phrase has begun
             times[:] = -np.inf
             # Whisper leaves a late phrase for the next window, in case the edge cuts it. But that was cut with care.

@@ -19,16 +19,17 @@ from ..audio import RATE, Recording, language_code
 from ..model import TextModel
 from .alignment import align
 from .events import Finished, Segment, TranscriptionRequest, Word
-from .phrases import Transcript, splice
 from .sequence import Instructions, WindowSequence
+from .splicing import splice
 from .tokens import SpeechTokens
+from .transcript import Transcript
 from .windows import SECOND, Cutter, Window
 
 # Windows that are decoded together share each step's weights. There are fewer at first, so that text comes early.
 _FIRST_WINDOWS, _MOST_WINDOWS = 2, 8
 _BYTES_A_WINDOW = 8 << 20  # its samples and spectrogram, and those of its parts
-_RETRIES = 2
-_SHORTEST_HALVED = 6 * SECOND
+_RETRIES = 20  # of a phrase that is said again and again, Whisper may write one at a time
+_SHORTEST_HALVED = 10 * SECOND
 _MODELS_OWN = {field.name for field in fields(Sampling)} - {"suppress_tokens", "begin_suppress_tokens"}
 
 
@@ -37,7 +38,7 @@ async def transcribe(
 ) -> AsyncGenerator[Segment | Finished, None]:
     """A bad request raises before the first event. Closing it stops the work."""
     listener = _Listener(model, request, context, await _instructions(model, request, context))
-    cutter, count = Cutter(int(model.signature.inputs[FEATURES]["shape"][1])), _FIRST_WINDOWS
+    cutter, count = Cutter(int(model.signature.inputs[FEATURES]["shape"][1]), request.timestamps), _FIRST_WINDOWS
     context.reserve(_BYTES_A_WINDOW * min(_MOST_WINDOWS, 1 + int(recording.seconds) // 20))
     transcripts: list[Transcript] = []
     while not cutter.is_done:
@@ -45,8 +46,7 @@ async def transcribe(
         with context.timings.preparing():
             while len(windows) < count and not cutter.is_done:
                 windows += filter(None, [await context.offload(cutter.add, await recording.read(cutter.wanted))])
-        is_clip = cutter.is_done and cutter.samples_read <= 30 * RATE
-        transcripts += await listener.hear(windows, request.timestamps or not is_clip)
+        transcripts += await listener.hear(windows, is_clip=cutter.samples_read <= 30 * RATE)
         for first, second in pairwise(transcripts):
             splice(first, second)
         # The last one waits if the next window will overlap it.
@@ -94,42 +94,45 @@ class _Listener:
         self._model, self._request, self._context, self.instructions = model, request, context, instructions
         self._votes = Counter[str]()
 
-    async def hear(self, windows: list[Window], has_times: bool, retries: int = _RETRIES) -> list[Transcript]:
+    async def hear(self, windows: list[Window], is_clip: bool = False, retries: int = _RETRIES) -> list[Transcript]:
         """In their order, with those of any parts that were heard again."""
-        transcripts = await self._in_one_language(await self._decode(windows, has_times), has_times)
+        transcripts = await self._in_one_language(await self._decode(windows))
         kept, again = [], []
         for transcript in transcripts:
             window = transcript.window
             if retries and window.length >= _SHORTEST_HALVED and transcript.loops:
                 end, following = window.cut(window.start + window.length // 3, window.end - window.length // 3)
                 again += [window.part(window.start, end), window.part(following, window.end)]
+            elif transcript.may_skip and not is_clip:
+                again.append(window.part(window.start, window.end))
             elif not (transcript.is_cut_off and transcript.is_doubtful):
                 kept.append(transcript)
-                again += [rest] if retries and (rest := _unheard(transcript)) else []
+                again += _unheard(transcript) if retries else ()
         for transcript in kept if self._request.words else ():
             await self._time_words(transcript)
-        kept += await self.hear(again, has_times, retries - 1) if again else []
-        return sorted(kept, key=lambda transcript: transcript.window.start)
+        kept += await self.hear(again, retries=retries - 1) if again else []
+        return sorted(kept, key=lambda transcript: transcript.start)
 
-    async def _decode(self, windows: list[Window], has_times: bool) -> list[Transcript]:
+    async def _decode(self, windows: list[Window]) -> list[Transcript]:
         """Of those that have speech."""
         context, speech, decoding = self._context, self.instructions.tokens, self._model.decoding
         assert decoding
         generator, paged = decoding.least_busy()
 
         def prepare() -> list[WindowSequence]:
-            return [WindowSequence(window, self.instructions, has_times) for window in windows if len(window.sounds)]
+            return [WindowSequence(window, self.instructions) for window in windows if len(window.sounds)]
 
         sequences = await context.offload(prepare)
         generation = Generation(paged, self._request.caller, None, list(sequences), is_watched=False)
         async with aclosing(generator.run(context, generation)) as output:
             async for tokens in output:
+                context.timings.first_token = context.timings.first_token or tokens[0].time - context.arrived
                 context.timings.output_tokens += len(tokens)
         context.timings.input_tokens += len(self.instructions.prompt) * len(sequences)
         transcripts = (Transcript(sequence, speech) for sequence in sequences)
         return [each for each in transcripts if not each.is_made_up]
 
-    async def _in_one_language(self, transcripts: list[Transcript], has_times: bool) -> list[Transcript]:
+    async def _in_one_language(self, transcripts: list[Transcript]) -> list[Transcript]:
         """Their words vote on the recording's language, and those that have taken a wrong one are decoded again."""
         for each in (each for each in transcripts if not each.is_cut_off):
             self._votes.update({code: chance * len(each.words) for code, chance in each.sequence.chances.items()})
@@ -139,7 +142,7 @@ class _Listener:
         chosen = self.instructions.language_for
         right = [each for each in transcripts if each.sequence.language == chosen(each.sequence.chances)]
         wrong = [each.window for each in transcripts if each not in right]
-        return right + await self._decode(wrong, has_times) if wrong else right
+        return right + await self._decode(wrong) if wrong else right
 
     async def _time_words(self, transcript: Transcript) -> None:
         sequence, speech, model = transcript.sequence, self.instructions.tokens, self._model
@@ -157,13 +160,17 @@ class _Listener:
         context.release(calls[0].peak_bytes, calls[0].flops)
 
 
-def _unheard(transcript: Transcript) -> Window | None:
-    """Whisper may stop before the speech does. It is then believed only up to there."""
-    window, last = transcript.window, int(transcript.words[-1].end) if transcript.words else 0
-    if last < window.start + SECOND or len(window.sounds_within(last, window.end)) < SECOND:
-        return None
-    transcript.end, following = window.cut(last - SECOND // 2, last + SECOND // 2)
-    return window.part(window.onset(following), window.end)
+def _unheard(transcript: Transcript) -> Iterator[Window]:
+    """Whisper may begin after the speech does, or stop before it does. It is then believed only in between."""
+    if not transcript.words:
+        return
+    window, first, last = transcript.window, min(transcript.begins, transcript.words[0].start), transcript.words[-1].end
+    if len(window.sounds_within(window.start, first)) > SECOND and first < window.end - SECOND:
+        transcript.start = first
+        yield window.part(window.start, first)
+    if len(window.sounds_within(last, window.end)) > SECOND and last > window.start + SECOND:
+        transcript.end, following = window.cut(last - SECOND // 2, last + SECOND // 2)
+        yield window.part(window.onset(following), window.end)
 
 
 def _segments(transcript: Transcript, request: TranscriptionRequest) -> Iterator[Segment]:

@@ -29,6 +29,8 @@ class Window:
     start: int
     samples: Array
     bins: int
+    is_timed: bool = True
+    """Whether it is decoded with timestamps. Without them Whisper is quicker, and a little more often right."""
 
     @property
     def length(self) -> int:
@@ -57,12 +59,18 @@ class Window:
         excess: Array = np.maximum(levels - np.quantile(levels, 0.1, axis=1, keepdims=True), 0)
         return excess
 
-    def part(self, start: int, end: int) -> "Window":
+    def part(self, start: int, end: int, is_timed: bool = True) -> "Window":
         first, last = ((place - self.start) * FRAME_SAMPLES for place in (start, end))
-        return Window(start, self.samples[first:last], self.bins)
+        return Window(start, self.samples[first:last], self.bins, is_timed)
 
     def sounds_within(self, start: int, end: int) -> Array:
         return self.sounds[slice(*np.searchsorted(self.sounds, [start, end]))]
+
+    def longest_sound(self, start: int, end: int) -> tuple[int, int]:
+        """The longest part of this range that has no pause in it."""
+        sounds = self.sounds_within(start, end)
+        run = max(np.split(sounds, np.flatnonzero(np.diff(sounds) > _PAUSE * 2 // 3) + 1), key=len)
+        return (int(run[0]), int(run[-1]) + 1) if len(run) else (start, end)
 
     def pause_near(self, place: int) -> int:
         """Whisper's timestamps stray a little into the phrases on either side."""
@@ -98,8 +106,10 @@ class Window:
 class Cutter:
     """It is given a recording's samples in order, and leaves out the silence between windows."""
 
-    def __init__(self, bins: int) -> None:
-        self._rest = Window(0, np.empty(0, np.float32), bins)
+    def __init__(self, bins: int, needs_times: bool) -> None:
+        """Windows that overlap have times anyway, by which they are spliced."""
+        self._rest, self._needs_times = Window(0, np.empty(0, np.float32), bins), needs_times
+        self._last_end = 0
         self.samples_read, self.is_done = 0, False
 
     @property
@@ -122,16 +132,16 @@ class Cutter:
         if not (window.length and len(window.sounds)):
             self._rest = held.part(max(start, window.end - _LEAD), held.end)
             return None
-        # Whisper's first timestamp is never after a second, so a window starts at its first sound.
-        onset = window.onset(start)
+        # Silence would take up the window, and Whisper seldom gives a first timestamp that is late enough after it.
+        onset, is_timed = window.onset(start), self._needs_times or start < self._last_end
         if self.is_done:
-            return window.part(onset, window.end) if start else window  # a clip is read just as it is
+            return window.part(onset if start else 0, window.end, is_timed)  # a clip is read just as it is
         if onset > start + SECOND // 2:
             self._rest = held.part(onset, held.end)
             return None
-        end, following = window.cut(start + 2 * LONGEST // 3, window.end)
+        self._last_end, following = window.cut(start + 2 * LONGEST // 3, window.end)
         self._rest = held.part(following, held.end)
-        return window.part(start, end)
+        return window.part(start, self._last_end, is_timed or following < self._last_end)
 
 
 def _smoothed(values: Array, width: int) -> Array:

@@ -1,13 +1,14 @@
-"""A window's tokens as phrases of timed words, and those of overlapping windows as one text."""
+"""A window's tokens as phrases of timed words, and whether they are to be believed."""
 
 import codecs
 import re
 import zlib
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import groupby
 from statistics import fmean
+
+from opserve.wire import Array
 
 from .sequence import WindowSequence
 from .tokens import SpeechTokens
@@ -15,13 +16,13 @@ from .windows import SECOND, Window
 
 # Scripts without spaces, in which each token counts as a word: Thai, Lao, Tibetan, Burmese, Khmer, kana and Han.
 _STARTS_WORD = re.compile(r"\s|[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]").match
-_NOT_LETTERS = re.compile(r"\W+")
 _REPEATED = re.compile(r"(.+?)\1{2,}", re.DOTALL)
 # Whisper's own signs of a text that was made up for silence, and of one that loops.
 _NO_SPEECH, _UNSURE_LOGPROB, _LOOPING_RATIO = 0.6, -1.0, 2.4
 # They miss the "Thank you." that it is sure of. But in clicks, tones and noise it hears no language clearly.
-_CLEAR_LANGUAGE, _NONSENSE_LOGPROB = 0.7, -1.8
-_TIMING_ERROR = 3 * SECOND // 2  # of a word whose time is only estimated from its place in a phrase
+_CLEAR_LANGUAGE, _FAINT_LANGUAGE, _NONSENSE_LOGPROB = 0.7, 0.35, -1.8
+# In bytes of text for each second of sound: nobody speaks as slowly as the first.
+_SPARSE, _SLOW_PACE, _USUAL_PACE = 4, 8, 14
 
 
 @dataclass
@@ -30,12 +31,10 @@ class TimedWord:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    start: float = 0  # in frames of the recording
-    end: float = 0
-
-    @property
-    def letters(self) -> str:
-        return _NOT_LETTERS.sub("", self.text.casefold()) or self.text
+    spoken: int = 0
+    """How many of its tokens come before any punctuation at its end."""
+    start: int = 0  # in frames of the recording
+    end: int = 0
 
 
 class Transcript:
@@ -45,22 +44,40 @@ class Transcript:
         self.sequence, self.window, self._speech = sequence, sequence.window, speech
         self.is_cut_off = sequence.said[-1:] != [speech.end]
         self.avg_logprob = fmean(sequence.logprobs or [0])
-        self.end = self.window.end
-        """Up to where it is to be believed."""
+        self.start, self.end = self.window.start, self.window.end
+        """The part for which it is believed."""
+        likeliest = max(sequence.chances.values(), default=1)
+        self._language_chance = likeliest if likeliest > _CLEAR_LANGUAGE else sequence.chances[sequence.language]
+
+    @property
+    def begins(self) -> int:
+        """Where Whisper says that the text does."""
+        return self.sequence.place_of(self.sequence.said[0]) if self.window.is_timed else self.window.start
 
     @property
     def is_doubtful(self) -> bool:
-        return self.avg_logprob < _UNSURE_LOGPROB or max(self.sequence.chances.values(), default=1) < _CLEAR_LANGUAGE
+        return self.avg_logprob < _UNSURE_LOGPROB or self._language_chance < _CLEAR_LANGUAGE
 
     @property
     def is_made_up(self) -> bool:
-        return (self.sequence.no_speech > _NO_SPEECH and self.is_doubtful) or self.avg_logprob < _NONSENSE_LOGPROB
+        is_faint = self._language_chance < _FAINT_LANGUAGE or self.avg_logprob < _UNSURE_LOGPROB
+        return (
+            (self.sequence.no_speech > _NO_SPEECH and self.is_doubtful)
+            or (is_faint and _is_slower(self.words, self.window.sounds, _SPARSE))
+            or (self.avg_logprob < _NONSENSE_LOGPROB and self._language_chance < _CLEAR_LANGUAGE)
+            or not any(letter.isalnum() for word in self.words for letter in word.text)
+        )
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether it has so few words for its sound that only their times would show if some are left out."""
+        return not self.window.is_timed and _is_slower(self.words, self.window.sounds, _SLOW_PACE)
 
     @property
     def loops(self) -> bool:
         """Without times, only the limit of tokens ends a loop."""
         repeats = self.compression_ratio > _LOOPING_RATIO and self.end_of_first_lap is not None
-        return self.is_cut_off or (self.sequence.has_times and repeats)
+        return self.is_cut_off or (self.window.is_timed and repeats)
 
     @cached_property
     def compression_ratio(self) -> float:
@@ -76,7 +93,7 @@ class Transcript:
         for token, logprob in zip(said, sequence.logprobs, strict=False):
             if token < speech.end:
                 phrase.append((token, logprob))
-            elif token >= speech.time_zero and sequence.has_times:
+            elif token >= speech.time_zero and window.is_timed:
                 time = max(start, window.pause_near(sequence.place_of(token)))
                 words += _timed(self._split(phrase, len(words)), window, start, time)
                 start, phrase = time, []
@@ -109,40 +126,31 @@ class Transcript:
             words[-1].text += text
             words[-1].tokens += [each for each, _ in pending]
             words[-1].logprobs += [each for _, each in pending]
+            if any(map(str.isalnum, text)):
+                words[-1].spoken = len(words[-1].tokens)
             pending = []
         return words
 
 
+def _size(words: list[TimedWord]) -> int:
+    return sum(len(word.text.encode()) for word in words)
+
+
+def _is_slower(words: list[TimedWord], sounds: Array, pace: float) -> bool:
+    return _size(words) + _USUAL_PACE < pace * len(sounds) / SECOND
+
+
 def _timed(words: list[TimedWord], window: Window, start: int, end: int) -> list[TimedWord]:
     """Spreads a phrase over the sounds between its timestamps. With none near it, it was made up."""
-    sounds, letters = window.sounds_within(start, end), sum(len(word.text) for word in words)
+    sounds, size = window.sounds_within(start, end), max(_size(words), 1)
     if not len(sounds) and not len(window.sounds_within(start - SECOND, end + SECOND)):
         return []
+    if _is_slower(words, sounds, _SPARSE):  # it runs on over music, or over speech that is left out
+        usual = size * SECOND // _USUAL_PACE
+        sounds = sounds[-usual:] if start < window.start + SECOND < end < window.end - SECOND else sounds[:usual]
     places, before = sounds if len(sounds) else [start, end], 0
     for word in words:
-        word.start = int(places[(len(places) - 1) * before // max(letters, 1)])
-        before += len(word.text)
-        word.end = int(places[(len(places) - 1) * before // max(letters, 1)])
+        word.start = int(places[(len(places) - 1) * before // size])
+        before += _size([word])
+        word.end = int(places[(len(places) - 1) * before // size])
     return words
-
-
-def splice(first: Transcript, second: Transcript) -> None:
-    """Leaves what both windows have heard in only one. They meet in the middle of the longest run of words that they
-    agree on, since each may garble the word that its edge cuts. With no such run, the times decide."""
-    if (start := second.window.start) >= first.end:
-        return
-    head = sum(word.end < start - _TIMING_ERROR for word in first.words)
-    late = [word.letters for word in first.words[head:]]
-    early = [word.letters for word in second.words if word.start <= first.end + _TIMING_ERROR]
-    match = SequenceMatcher(None, late, early, autojunk=False).find_longest_match()
-    if match.size > 1:
-        kept, dropped = head + match.a + match.size // 2, match.b + match.size // 2
-    else:
-        middle = (start + first.end) // 2 if second.words else first.end
-        kept, dropped = (sum(word.start + word.end <= 2 * middle for word in each.words) for each in (first, second))
-    del first.words[kept:], second.words[:dropped]
-    if first.words and second.words and (last := first.words[-1]).end > (following := second.words[0]).start:
-        meeting = max(last.start, min(following.end, (last.end + following.start) / 2))
-        last.end = meeting
-        for word in second.words:
-            word.start, word.end = max(word.start, meeting), max(word.end, meeting)
