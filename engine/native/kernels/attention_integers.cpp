@@ -246,7 +246,7 @@ class IntegerForward {
   float *scores_, *spare_, *room_, *sums_;
   Word *query_words_, *key_words_, *value_words_;
   alignas(kCacheLine) float key_scales_[kKeyBlock], value_scales_[kKeyBlock];
-  State states_[kPieceQueries / kNarrowStrip<float>], *end_;
+  State states_[kIntegerPieceQueries / kNarrowStrip<float>], *end_;
   Matrix<float> out_;
   i64 first_query_;
   PrefetchQueue prefetches_;
@@ -256,7 +256,7 @@ class IntegerForward {
 i64 heads_to_round(const RoundedRows& rounded, const Attention& a, const Context& context) {
   i64 heads = 1;
   while (heads < a.heads && heads * a.value_depth % rounded.together()) ++heads;
-  const i64 tasks = a.rows * ceil_div(a.heads, heads) * ceil_div(lesser(a.longest, a.queries), kPieceQueries);
+  const i64 tasks = a.rows * ceil_div(a.heads, heads) * ceil_div(lesser(a.longest, a.queries), kIntegerPieceQueries);
   return heads == 1 || tasks >= 3 * context.threads() ? heads : 0;
 }
 

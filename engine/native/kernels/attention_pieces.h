@@ -8,6 +8,8 @@ namespace opserve::ISA {
 
 // A piece takes up to this many queries through each block of keys and values while that is in cache.
 constexpr i64 kPieceQueries = 256;
+// In integers each piece rounds the keys and values anew, and its queries take half the room.
+constexpr i64 kIntegerPieceQueries = 2 * kPieceQueries;
 // Keys and values are fetched about this far ahead.
 constexpr i64 kPrefetchedKeys = 2 * kKeyBlock;
 
@@ -62,7 +64,8 @@ class Pieces {
   Pieces(const Attention& a, Context& context, i64 together = 1) : a_(a), context_(context), together_(together) {
     const i64 heads = a.rows * ceil_div(a.heads, together), queries = lesser(a.longest, a.queries);
     // Fewer queries keep very wide heads in cache, and give every thread several pieces where heads are few.
-    const i64 most = a.depth + a.value_depth > 256 ? kPieceQueries / 4 : kPieceQueries;
+    const i64 usual = a.rounding >= Rounding::int16 ? kIntegerPieceQueries : kPieceQueries;
+    const i64 most = a.depth + a.value_depth > 256 ? usual / 4 : usual;
     const i64 wanted = greater(ceil_div(queries, most), ceil_div(4 * context.threads(), greater<i64>(heads, 1)));
     each = lesser(queries, round_up(ceil_div(queries, wanted), kPanel<T>));
     parts_ = ceil_div(queries, each), count = heads * parts_;

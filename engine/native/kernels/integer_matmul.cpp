@@ -75,7 +75,8 @@ __attribute__((noinline)) void multiply_tile(const Tile& __restrict tile, const 
                                              PacedPrefetch prefetch) {
   constexpr int kVectors = Tile::kVectors, kWidth = Tile::kWidth;
   auto fetch = [](int, int v, const float* place) INLINED {
-    if (v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(place);
+    // A shallow tile is over before memory answers, so it also asks for its place in the next panel.
+    if (v * kVectorBytes % kCacheLine == 0) __builtin_prefetch(place), __builtin_prefetch(place + kWidth, 0, 2);
   };
   each_place<Rows, kVectors>(p.out, row, fetch);
   if (p.residual.data) each_place<Rows, kVectors>(p.residual, row, fetch);

@@ -155,6 +155,7 @@ INLINE void write_until_stopped(const RoundedRows& rounded, i64 first, const flo
 // Each group of rows is written in the same loop that sums up the next, so reading and writing memory overlap.
 template <class T>
 void normalize_rows(const Step& step, const RoundedRows* rounded, i64 begin, i64 end, Context& context) {
+  constexpr i64 kAhead = 4096 / sizeof(T);  // the processor's own fetching stops while a group is finished
   const i64 size = step[1].shape[1];
   const Normalizer<T> normalizer(step, size, context);
   const T *const gain = step[2].as<T>(), *const bias = step[3].as<T>();
@@ -192,6 +193,7 @@ void normalize_rows(const Step& step, const RoundedRows* rounded, i64 begin, i64
       }
       auto element = [&](i64 i) INLINED { return read(x + at_row + i) + (residual ? read(residual + at_row + i) : 0); };
       normalizer.sum_up(sums, row, element, [&](auto at) INLINED {
+        __builtin_prefetch(x + at_row + at.at + kAhead);
         Vec<T> vector = at.get(x + at_row);
         if (residual) at.put(next_results + at_row, vector += at.get(residual + at_row));
         if (out) write(at);

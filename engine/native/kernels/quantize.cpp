@@ -95,9 +95,11 @@ struct Int8Block : Int8Layout<Vnni> {
     quantize_apart<Weights>({block, L::row_words(1)}, {x, L::kGroupDepth}, groups);
   }
 
-  // Each group is a row of x and of `to`.
+  // Each group is a row of x and of `to`. Inlined, it would have its caller work out and spill dozens of addresses.
   template <bool Weights>
-  static void quantize_apart(Matrix<Word> to, Matrix<const float> x, int groups) {
+  __attribute__((noinline)) static void quantize_apart(Matrix<Word> to, Matrix<const float> x, int groups) {
+    // Stores that wait for memory would hold up the next block's.
+    for (int group = 0; group < groups; ++group) __builtin_prefetch(to.at(group) + L::kScale, 1);
     Group rotated[kBlockGroups];
     F32 units = splat(1.f);
     I32 largest = rotate_all(rotated, x, groups);
