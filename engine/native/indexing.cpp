@@ -129,12 +129,16 @@ void scatter_add(const Step& step, Context& context) {
   const Operand &out = step[0], &updates = step[1], &indices = step[2];
   if (!check_indices(out, updates, indices, context)) return;
   const auto kind = Reduction(step.integer(0));
-  // Indices may repeat, so tasks share out the columns and each adds in the indices' order.
-  constexpr i64 kColumns = 256;
+  // Indices may repeat, so tasks share out the result and each adds in the indices' order. They take columns, and where
+  // those are too few for all threads but worth looking at every index, rows as well.
+  constexpr i64 kColumns = 256, kLeastSharedColumns = 16, kBatch = 256;
   const i64 count = indices.shape[0], size = out.shape[1], inner = out.shape[2], bands = ceil_div(inner, kColumns);
+  const i64 shares = inner < kLeastSharedColumns ? 1 : ceil_div(context.threads(), out.shape[0] * bands);
   with_number_type(out.dtype, context, [&]<class T>(T) {
-    context.parallel_ranges(out.shape[0] * bands, count * lesser(inner, kColumns), [&](i64 begin, i64 end) {
-      for (i64 band = begin; band < end; ++band) {
+    const i64 cost = count * lesser(inner, kColumns) / shares;
+    context.parallel_ranges(out.shape[0] * bands * shares, cost, [&](i64 begin, i64 end) {
+      for (i64 part = begin; part < end; ++part) {
+        const i64 band = part / shares, rows = ceil_div(size, shares), first_row = part % shares * rows;
         const i64 outer = band / bands, first = band % bands * kColumns, last = lesser(inner, first + kColumns);
         T* to = out.as<T>() + outer * size * inner + first;
         const T* from = updates.as<T>() + outer * count * inner + first;
@@ -145,10 +149,68 @@ void scatter_add(const Step& step, Context& context) {
             for (i64 k = 0; k < columns; ++k) target[k] = T(function(target[k], read(source + k)));
           };
           if (inner == 1) return each_until_stopped(context, count, 1, [&](i64 at) { combine(at, 1); });
-          each_until_stopped(context, count, kColumns, [&](i64 at) { combine(at, last - first); });
+          until_stopped(context, count, kBatch, [&](i64 at, i64 batch_end) {
+            i64 own[kBatch], found = 0;  // listed with no branch, which could not be predicted
+            for (; at < batch_end; ++at) {
+              own[found] = at, found += std::uint64_t(index_at(indices, at, size) - first_row) < std::uint64_t(rows);
+            }
+            for (i64 index = 0; index < found; ++index) combine(own[index], last - first);
+          });
         });
       }
     });
+  });
+}
+
+// out <- x [outer, size, inner], updates and indices [outer, count, inner]; the reduction, or -1 to replace
+void scatter_elements(const Step& step, Context& context) {
+  const Operand &out = step[0], &x = step[1], &updates = step[2], &indices = step[3];
+  if (x.rank != 3 || updates.rank != 3 || !indices || !x.is_dense()) return context.malformed();
+  const i64 size = x.shape[1], inner = x.shape[2], count = updates.shape[1];
+  if (!out.fits_densely(x.dtype, x.shape[0], size, inner) || !updates.fits_densely(x.dtype, x.shape[0], count, inner) ||
+      !indices.fits_densely(DType::i64, x.shape[0], count, inner)) {
+    return context.malformed();
+  }
+  // A task copies its part of x just before it updates it.
+  const i64 width = lesser(inner, std::clamp<i64>(inner / (2 * context.threads()), 64, 4096)),
+            bands = ceil_div(inner, width);
+  auto scatter = [&]<class T>(T, const auto& function) {
+    context.parallel_ranges(x.shape[0] * bands, (size / 4 + count) * width, [&](i64 begin, i64 end) {
+      for (i64 band = begin; band < end; ++band) {
+        const i64 outer = band / bands, first = band % bands * width, columns = lesser(width, inner - first);
+        T* to = out.as<T>() + outer * size * inner + first;
+        const T *from = x.as<T>() + outer * size * inner + first,
+                *terms = updates.as<T>() + outer * count * inner + first;
+        const i64* places = indices.as<i64>() + outer * count * inner + first;
+        // Calls body(begin, end) for the runs of adjacent elements in this band of some rows.
+        auto each_run = [&](i64 rows, const auto& body) {
+          if (bands == 1) return until_stopped(context, rows * inner, kCheckpointElements / inner * inner, body);
+          each_until_stopped(context, rows, columns, [&](i64 row) { body(row * inner, row * inner + columns); });
+        };
+        each_run(size, [&](i64 at, i64 last) { std::memcpy(to + at, from + at, (last - at) * sizeof(T)); });
+        auto update = [&, size](i64 at, i64 column, i64 stride) {
+          i64 row = read(places + at);
+          if (std::uint64_t(row) >= std::uint64_t(size)) [[unlikely]] {
+            if (row < -size || row >= size) return context.refuse(kIndexOutOfRange, row, size);
+            row += size;
+          }
+          T& target = to[row * stride + column];
+          target = T(function(target, read(terms + at)));
+        };
+        each_run(count, [&, inner](i64 at, i64 last) {
+          if (inner == 1) {
+            for (; at < last; ++at) update(at, 0, 1);
+          }
+          for (; at < last; at += columns) {
+            for (i64 column = 0; column < columns; ++column) update(at + column, column, inner);
+          }
+        });
+      }
+    });
+  };
+  with_number_type(x.dtype, context, [&]<class T>(T) {
+    if (step.integer(0) < 0) return scatter(T(), [](T, T update) { return update; });
+    with_reduction<T>(Reduction(step.integer(0)), [&](const auto& function) { scatter(T(), function); });
   });
 }
 

@@ -10,8 +10,9 @@ namespace opserve {
 #define VECTOR_KERNELS(X)                                                                                   \
   X(map) X(matmul) X(integer_matmul) X(quantize) X(norm) X(norm_backward) X(softmax) X(reduce) X(attention) \
   X(attention_backward) X(paged_attention) X(rotary) X(dequantize_blocks) X(pack_blocks) X(quantize_groups) \
-  X(expert_matmul) X(expert_outer) X(distance_bias) X(gather_reduce) X(causal_conv) X(delta_rule)
-#define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(top_k) X(cum_sum) X(iota) X(literal)
+  X(expert_matmul) X(expert_outer) X(distance_bias) X(gather_reduce) X(causal_conv) X(delta_rule)     \
+  X(windows)
+#define INDEXING_KERNELS(X) X(gather) X(scatter_add) X(scatter_elements) X(top_k) X(cum_sum) X(iota) X(literal)
 // clang-format on
 
 #define AS_DECLARATION(name) Kernel name;

@@ -12,8 +12,7 @@ def test_activations_and_residuals_join_convolutions(default_engine):
     y = g.mul(g.add(g.conv(hidden, second), hidden), gain)
     call = default_engine.bind(default_engine.compile(g.graph(y), batch=True), g.feeds)
     assert [step["op"] for step in call.explain()["steps"]] == [
-        "gather",
-        "matmul+relu",
+        "windows_product+relu",
         "matmul+residual",
         "mul",
         "copy",

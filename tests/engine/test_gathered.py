@@ -21,10 +21,11 @@ def steps_of(call):
         ("average_pool", {}, {"kernel_shape": [5, 5]}),
     ],
 )
-def test_windows_are_not_copied(default_engine, op, inputs, attrs):
-    x = normal(3, 20, 12, 12)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_windows_are_not_copied(default_engine, op, inputs, attrs, dtype):
+    x, inputs = normal(3, 20, 12, 12, dtype=dtype), {name: array.astype(dtype) for name, array in inputs.items()}
     call = default_engine.bind_op(op, {"x": x, **inputs}, attrs | {"pads": [2] * 4})
-    assert any(step.startswith("gather+reduce") for step in steps_of(call))
+    assert any(step.startswith("gather+reduce" if dtype == "float64" else "windows_") for step in steps_of(call))
     assert call.peak_bytes < 5 * x.nbytes
 
 

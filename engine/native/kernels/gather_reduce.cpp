@@ -1,4 +1,4 @@
-// Combines rows that are picked by index, without copying them first: pooling, and depthwise convolution.
+// Combines rows that are picked by index, without copying them first, as for a bag of embeddings.
 #include "loop.h"
 
 namespace opserve::ISA {
@@ -56,9 +56,8 @@ void gather_reduce(const Step& step, Context& context) {
   with_float_type(x.dtype, context, [&]<class T>(T) {
     using V = Vec<T>;
     if (Reduction(step.integer(0)) == Reduction::max) {
-      fold_windows(step, context, -kInfinity<T>, [](V most, V value, i64, auto) INLINED {
-        return value != value ? value : max(value, most);  // so a NaN stays
-      });
+      fold_windows(step, context, -kInfinity<T>,
+                   [](V most, V value, i64, auto) INLINED { return max_keeping_nan(value, most); });
     } else if (weights) {
       fold_windows(step, context, T(0), [inner, factors = weights.as<T>()](V sum, V value, i64 tap, auto at) INLINED {
         return fma(value, at.get(factors + tap * inner), sum);

@@ -48,6 +48,12 @@ INLINE Prefetch rows_of(Matrix<T> x, i64 rows, i64 columns) {
   return {whole.data, columns * i64(sizeof(T)), rows, x.row_stride * i64(sizeof(T))};
 }
 
+// A left operand whose depth comes in `runs`. Run k of row r starts at a.data + row_starts[r] + run_starts[k * step].
+struct Scattered {
+  const int *row_starts, *run_starts;
+  i64 runs, step;
+};
+
 // c = a * b, and then whatever is given: + c (times `keep`, by column), + bias, + residual. Each element is summed in
 // the order of `depth`, whatever the other sizes are. The columns of all but `a` are adjacent.
 template <class T>
@@ -60,6 +66,7 @@ struct Product {
   Matrix<T> residual = {};
   Prefetch prefetch = {};
   bool c_is_far = false;  // not in L1, so each tile asks for its part before it multiplies
+  Scattered scattered = {};
 };
 
 // For up to kPanel columns.
@@ -67,6 +74,8 @@ template <class T>
 using PanelKernel = void (*)(const Product<T>&);
 template <class T>
 PanelKernel<T> panel_kernel(i64 columns);
+// The same for a product whose `a` is scattered. Its `depth` is that of one run.
+PanelKernel<float> scattered_panel_kernel(i64 columns);
 
 // For any number of columns, and a product with nothing but c to add.
 template <class T>

@@ -173,7 +173,7 @@ RowFunction<T> row_function(MapFunction function) {
     case cast: return on_vectors<T>([](V x) { return x; });
     case sign: return on_vectors<T>([](V x) { return x > 0 ? V{} + 1 : x < 0 ? V{} - 1 : x; });
     case relu: return on_vectors<T>([](V x) { return ISA::max(V{}, x); });
-    case max: return on_vectors<T>([](V a, V b) { return a != a ? a : ISA::max(a, b); });
+    case max: return on_vectors<T>([](V a, V b) { return max_keeping_nan(a, b); });
     case min: return on_vectors<T>([](V a, V b) { return a != a ? a : ISA::min(a, b); });
     case equal: return on_vectors<T>([](V a, V b) { return a == b ? V{} + 1 : V{}; });
     case less: return on_vectors<T>([](V a, V b) { return a < b ? V{} + 1 : V{}; });

@@ -180,6 +180,11 @@ INLINE V min(V a, V b) {
   return a < b ? a : b;
 }
 
+template <class V>
+INLINE V max_keeping_nan(V a, V b) {
+  return a != a ? a : max(a, b);
+}
+
 template <class V, class Function, class... More>
 INLINE V each_lane(const Function& function, V vector, More... more) {
   UNROLL for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) vector[lane] = function(vector[lane], more[lane]...);

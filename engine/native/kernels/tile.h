@@ -38,7 +38,7 @@ class Prefetcher {
 };
 
 // `Partial` tiles end within their last vector. b's elements are really of type B, which may be a half.
-template <class T, auto MultiplyAdd, int Rows, int Vectors, bool Partial, class B = T>
+template <class T, auto MultiplyAdd, int Rows, int Vectors, bool Partial, class B, bool IsScattered>
 INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
   constexpr int lanes = kLanes<T>;
   const int last = p.columns - (Vectors - 1) * lanes;
@@ -62,11 +62,12 @@ INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
     if (p.residual.data) each(p.residual, fetch);
   }
 
-  const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
-  const T* a = p.a.data + row * a_row;
+  const i64 a_step = IsScattered ? 1 : p.a.column_stride, b_step = p.b.row_stride;
+  i64 a_rows[Rows];
+  UNROLL for (int r = 0; r < Rows; ++r) a_rows[r] = IsScattered ? p.scattered.row_starts[row + r] : r * p.a.row_stride;
+  const T* a;
   const B* b = reinterpret_cast<const B*>(p.b.data);
   const char* ahead = prefetcher.next;
-  i64 k = p.depth;
   auto advance = [&]() INLINED {
     Vec<T> right[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -77,23 +78,27 @@ INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
       }
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec<T> left = splat(read(a + r * a_row));
+      const Vec<T> left = splat(read(a + a_rows[r]));
       UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = MultiplyAdd(left, right[v], sums[r][v]);
     }
     a += a_step, b += b_step;
   };
   auto fetch = [&](i64 bytes) INLINED { __builtin_prefetch(ahead, 0, 2), ahead += bytes; };
-  if (prefetcher.is_memory_bound) {
-    const i64 half = (prefetcher.step + 1) >> 1;
-    for (; k >= 2; k -= 2) fetch(half), advance(), fetch(half), advance();
+  for (i64 run = 0; run < (IsScattered ? p.scattered.runs : 1); ++run) {
+    a = p.a.data + (IsScattered ? p.scattered.run_starts[run * p.scattered.step] : row * p.a.row_stride);
+    i64 k = p.depth;
+    if (prefetcher.is_memory_bound) {
+      const i64 half = (prefetcher.step + 1) >> 1;
+      for (; k >= 2; k -= 2) fetch(half), advance(), fetch(half), advance();
+    }
+    for (const i64 step = prefetcher.step; k >= 2;) {
+      i64 turns = lesser(k >> 1, prefetcher.turns_left);
+      k -= 2 * turns, prefetcher.turns_left -= turns;
+      for (; turns > 0; --turns) fetch(step), advance(), advance();
+      if (prefetcher.turns_left == 0) ahead = prefetcher.next_row();
+    }
+    if (k) advance();
   }
-  for (const i64 step = prefetcher.step; k >= 2;) {
-    i64 turns = lesser(k >> 1, prefetcher.turns_left);
-    k -= 2 * turns, prefetcher.turns_left -= turns;
-    for (; turns > 0; --turns) fetch(step), advance(), advance();
-    if (prefetcher.turns_left == 0) ahead = prefetcher.next_row();
-  }
-  if (k) advance();
   prefetcher.next = ahead;
 
   if (const T* keep = p.keep) {
@@ -107,27 +112,27 @@ INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
                 INLINED { Partial&& v == Vectors - 1 ? store(c + v * lanes, sum, last) : store(c + v * lanes, sum); });
 }
 
-template <class T, auto MultiplyAdd, int Vectors, bool Partial, class B>
+template <class T, auto MultiplyAdd, int Vectors, bool Partial, class B, bool IsScattered>
 void panel(const Product<T>& p) {
   // A narrow tile needs more rows to have the 8 independent sums that keep two multipliers busy.
   constexpr int full = Vectors * 2 <= kPanelVectors ? 8 : kTileRows;
-  Prefetcher prefetcher(p.prefetch, ceil_div(p.rows, full) * (p.depth / 2));
+  Prefetcher prefetcher(p.prefetch, ceil_div(p.rows, full) * (p.depth / 2) * (IsScattered ? p.scattered.runs : 1));
   i64 row = 0;
   // Two tiles of 4 rows are faster than one of 6 and one of 2.
   for (; p.rows - row >= full && (full == 8 || p.rows - row != 8); row += full)
-    tile<T, MultiplyAdd, full, Vectors, Partial, B>(p, row, prefetcher);
-  for (; p.rows - row >= 4; row += 4) tile<T, MultiplyAdd, 4, Vectors, Partial, B>(p, row, prefetcher);
-  for (; p.rows - row >= 2; row += 2) tile<T, MultiplyAdd, 2, Vectors, Partial, B>(p, row, prefetcher);
-  if (row < p.rows) tile<T, MultiplyAdd, 1, Vectors, Partial, B>(p, row, prefetcher);
+    tile<T, MultiplyAdd, full, Vectors, Partial, B, IsScattered>(p, row, prefetcher);
+  for (; p.rows - row >= 4; row += 4) tile<T, MultiplyAdd, 4, Vectors, Partial, B, IsScattered>(p, row, prefetcher);
+  for (; p.rows - row >= 2; row += 2) tile<T, MultiplyAdd, 2, Vectors, Partial, B, IsScattered>(p, row, prefetcher);
+  if (row < p.rows) tile<T, MultiplyAdd, 1, Vectors, Partial, B, IsScattered>(p, row, prefetcher);
 }
 
-template <class T, auto MultiplyAdd, int Vectors = kPanelVectors, class B = T>
+template <class T, auto MultiplyAdd, int Vectors = kPanelVectors, class B = T, bool IsScattered = false>
 INLINE PanelKernel<T> choose_panel(i64 columns) {
   if constexpr (Vectors > 1) {
-    if (columns <= (Vectors - 1) * kLanes<T>) return choose_panel<T, MultiplyAdd, Vectors - 1, B>(columns);
+    if (columns <= (Vectors - 1) * kLanes<T>) return choose_panel<T, MultiplyAdd, Vectors - 1, B, IsScattered>(columns);
   }
-  return columns == Vectors * kLanes<T> ? panel<T, MultiplyAdd, Vectors, false, B>
-                                        : panel<T, MultiplyAdd, Vectors, true, B>;
+  return columns == Vectors * kLanes<T> ? panel<T, MultiplyAdd, Vectors, false, B, IsScattered>
+                                        : panel<T, MultiplyAdd, Vectors, true, B, IsScattered>;
 }
 
 }  // namespace opserve::ISA

@@ -35,3 +35,8 @@ def rewrite(results: Sequence[Value], *rules: Rule, replaced: Mapping[Value, Val
                     if value.node:
                         value.name = value.name or old.name
     return [new.get(value, value) for value in results]
+
+
+def by_definition(node: Node, uses: Uses) -> Value | None:
+    """A rule that spells a node in other primitives, if its own has a definition."""
+    return node.primitive.definition(node) if node.primitive.definition else None

@@ -23,6 +23,7 @@ from ..ops.products import MATMUL
 from ..ops.quantization import DEQUANTIZE_BLOCKS
 from ..ops.recurrent import CAUSAL_CONV, DELTA_RULE
 from ..ops.reductions import CUM_SUM, REDUCE, TOP_K, reduce
+from ..ops.windows import WINDOWS
 from .matching import holds_size, working_axes
 from .rewrite import Uses, rewrite
 
@@ -193,6 +194,8 @@ def axis_maps(node: Node) -> Sequence[AxisMap] | None:
     if primitive is GATHER:
         axis, end = node.attrs["axis"], node.attrs["axis"] + node.inputs[1].rank
         return [[*range(axis), None, *range(end, rank)], range(axis, end)]
+    if primitive is WINDOWS:
+        return [[0, *[None] * (rank - 3), rank - 1]]
     if primitive is MATMUL:
         return [[*range(rank - 1), None], [*range(node.inputs[1].rank - 2), None, rank - 1]]
     if primitive is EXPERT_MATMUL:

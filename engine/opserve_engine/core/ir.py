@@ -82,6 +82,8 @@ class Primitive:
     elementwise: bool = False
     view: bool = False
     folds: bool = True  # whether it runs while compiling if its inputs are constants
+    # node -> its result from other primitives, which gives its gradient, and serves backends that have no kernel for it
+    definition: Callable[[Node], Value] | None = None
 
     def __call__(self, inputs: Sequence[Value | None], dtype: str, shape: Sequence[Dim], /, **attrs: Any) -> Value:
         [out] = self.emit(inputs, [(dtype, shape)], **attrs)
@@ -148,10 +150,10 @@ def scalar(number: float, dtype: str) -> Value:
         return constant(np.array(number, DTYPES[dtype]))
 
 
-def schedule(values: Iterable[Value]) -> list[Node]:
-    """The nodes that `values` need, each after those that it reads."""
+def schedule(values: Iterable[Value], given: Iterable[Value] = ()) -> list[Node]:
+    """The nodes that `values` need besides those of `given`, each after those that it reads."""
     order: list[Node] = []
-    seen: set[Node] = set()
+    seen = {value.node for value in given}
     stack = [(value.node, False) for value in reversed(list(values)) if value.node]
     while stack:
         node, ready = stack.pop()

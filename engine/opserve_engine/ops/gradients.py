@@ -5,7 +5,7 @@ from typing import Any
 
 from opserve.errors import Invalid
 
-from ..core.ir import Value, schedule
+from ..core.ir import Node, Value, schedule
 from ..core.origin import on_behalf_of
 from ..core.sizes import same_shape, show
 from ..core.tensors import FLOATS
@@ -16,9 +16,12 @@ from .reductions import sum_to
 from .rules import mismatch
 
 
-def differentiate(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> list[Value]:
-    """The gradient at each of `wrt`, given (result, its gradient) pairs. What no result depends on gets zeros."""
-    nodes = schedule(result for result, _ in seeds)
+def differentiate(
+    seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value], given: Sequence[Value] = ()
+) -> list[Value]:
+    """The gradient at each of `wrt`, given (result, its gradient) pairs. What no result depends on gets zeros.
+    It looks no further back than the `given` values."""
+    nodes = schedule((result for result, _ in seeds), given)
     varying = set(wrt)
     for node in nodes:
         if not varying.isdisjoint(node.inputs):
@@ -35,13 +38,23 @@ def differentiate(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) ->
         arriving = [grads.get(value) for value in node.outputs]
         if not any(arriving) or varying.isdisjoint(node.inputs):
             continue
-        if node.primitive.gradient is None:
+        gradient = _through_definition if node.primitive.definition else node.primitive.gradient
+        if gradient is None:
             raise Invalid(f"{node.origin} has no gradient", node.origin.where or None)
         with on_behalf_of(node.origin):
-            for value, grad in zip(node.inputs, node.primitive.gradient(node, *arriving), strict=True):
+            for value, grad in zip(node.inputs, gradient(node, *arriving), strict=True):
                 if grad and value in varying:
                     accumulate(value, grad)
     return [grads.get(value) or filled(0, value.dtype, value.shape) for value in wrt]
+
+
+def _through_definition(node: Node, *arriving: Value | None) -> Sequence[Value | None]:
+    [grad] = arriving
+    assert grad and node.primitive.definition
+    own = flat(map(_own, node.inputs))
+    wrt = [value for value in own if value.dtype in FLOATS]
+    grads = differentiate([(node.primitive.definition(node.with_inputs(own)), grad)], wrt, own)
+    return [grads[wrt.index(value)] if value in wrt else None for value in own]
 
 
 def require_floating(name: str, value: Value, where: str) -> None:

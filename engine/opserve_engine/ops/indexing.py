@@ -74,11 +74,17 @@ def gather_elements(x: Data, indices: Index, *, axis: int = 0) -> Value:
     return gather(view_as(x, (x.count,)), element_positions(x, indices, axis))
 
 
-def element_positions(x: Value, indices: Value, axis: int) -> Value:
-    """The row-major positions of the elements that `gather_elements` picks."""
+def axis_of_elements(x: Value, indices: Value, axis: int) -> int:
+    """`axis` counted from the front, if the indices can pick elements of `x` along it."""
     along = axis_index(axis, x.rank)
     if indices.rank != x.rank or not all(map(at_most, replaced(indices.shape, along), replaced(x.shape, along))):
         raise mismatch(f"indices must fit inside x on every axis but {axis}", x=x, indices=indices)
+    return along
+
+
+def element_positions(x: Value, indices: Value, axis: int) -> Value:
+    """The row-major positions of the elements that `gather_elements` picks."""
+    along = axis_of_elements(x, indices, axis)
     return flat_positions(x.shape, checked_index(indices, x.shape[along]), along)
 
 

@@ -6,7 +6,7 @@ from ..core.ir import Node, Primitive, Value, scalar, sizes_constant
 from ..core.sizes import product, same_shape, show
 from ..core.tensors import FLOATS
 from .elementwise import add, convert, div, equal, mod, mul, only, sub, where, widened
-from .indexing import element_positions, gather, positions, slices_and_positions
+from .indexing import axis_of_elements, element_positions, gather, positions, slices_and_positions
 from .layout import MATRIX, concat, filled, view_as
 from .record import Data, Index, op
 from .rules import mismatch
@@ -70,13 +70,24 @@ def _scatter(x: Value, updates: Value, indices: Value, reduction: Reduction) -> 
     return gather(concat([x, updates], axis=0), view_as(sources, (rows,)))
 
 
+def _by_flat_positions(node: Node) -> Value:
+    (x, updates, indices), attrs = node.inputs, node.attrs
+    places = element_positions(x, indices, attrs["along"])
+    return view_as(_scatter(view_as(x, (x.count,)), updates, places, attrs["reduction"]), x.shape)
+
+
+# (x, updates, indices) -> as the op has it, `along` an axis
+SCATTER_ELEMENTS = Primitive("scatter_elements", flops=SCATTER.flops, definition=_by_flat_positions)
+
+
 @op({"x": MATRIX, "indices": [[2], [0]], "updates": [[7], [8]], "axis": 1}, family="indexing")
 def scatter_elements(x: Data, indices: Index, updates: Data, *, axis: int = 0, reduction: Reduction = "none") -> Value:
     """`x` with each update written where `gather_elements` would read it, or combined with what is there by
     `reduction`. Of several updates written to one place, the last stays. A "mean" of integers is rounded down."""
     if not same_shape(indices.shape, updates.shape):
         raise mismatch("updates must have the shape of indices", indices=indices, updates=updates)
-    return view_as(_scatter(view_as(x, (x.count,)), updates, element_positions(x, indices, axis), reduction), x.shape)
+    along = axis_of_elements(x, indices, axis)
+    return SCATTER_ELEMENTS([x, updates, indices], x.dtype, x.shape, along=along, reduction=reduction)
 
 
 @op({"x": MATRIX, "indices": [[0, 2], [1, 0]], "updates": [7, 8]}, family="indexing")

@@ -1,20 +1,20 @@
 """Convolution and pooling, which slide a window over the axes of [batch, channels, ...] after the second.
 
-One gather lays each window out as a row, with the channels last, and a product or a reduction does the rest. So
+One primitive lays each window out as a row, with the channels last, and a product or a reduction does the rest. So
 constant filters are weights like any others: packed once, and held in the graph's precision.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import reduce as fold
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import Field
 
 from opserve.errors import Invalid
 
-from ..core.ir import Value, scalar, sizes_constant
+from ..core.ir import Node, Primitive, Value, scalar, sizes_constant
 from ..core.sizes import Dim, Shape, at_most, larger, product, same, same_shape, show
 from ..core.tensors import FLOATS
 from .elementwise import add, and_, convert, div, less, less_or_equal, mul, where, widened
@@ -34,8 +34,7 @@ SIGNAL = [[[1, 2, 3, 4]]]
 _MOST_SEPARATE_GROUPS = 32
 
 
-@dataclass(frozen=True)
-class _Slide:
+class Slide(NamedTuple):
     """How the window moves along one axis."""
 
     size: Dim
@@ -44,11 +43,12 @@ class _Slide:
     dilation: int
     before: Dim
     after: Dim
-    count: Dim  # of windows
+    windows: Dim
+    ceil_mode: bool
 
     @property
     def overhangs(self) -> bool:
-        return self.before != 0 or self.after != 0
+        return self.before != 0 or self.after != 0 or self.ceil_mode
 
 
 def _slides(
@@ -59,7 +59,7 @@ def _slides(
     dilations: Lengths | None,
     auto_pad: AutoPad,
     ceil_mode: bool = False,
-) -> list[_Slide]:
+) -> list[Slide]:
     require_rank("[batch, channels] and one to three more axes", 3, 4, 5, x=x)
     axes = x.rank - 2
     for name, given, each in (
@@ -89,7 +89,7 @@ def _slides(
                 count -= 1
         if not (at_most(1, taps) and at_most(1, count)):
             raise Invalid(f"a window of {show(kernel)} does not fit in x, which is {show(x.shape)}", "x")
-        slides.append(_Slide(size, taps, stride, dilation, before, after, count))
+        slides.append(Slide(size, taps, stride, dilation, before, after, count, ceil_mode))
     return slides
 
 
@@ -98,11 +98,11 @@ def _starts_inside(count: Dim, stride: int, end: Dim, reach: Dim) -> bool:
     return (isinstance(reach, int) and reach >= stride) or at_most((count - 1) * stride + 1, end)
 
 
-def _coordinates(slides: list[_Slide]) -> list[Value]:
+def _coordinates(slides: Sequence[Slide]) -> list[Value]:
     """Where each tap of each window lies on each axis. They broadcast to [*windows, *taps]."""
     axes, coordinates = len(slides), []
     for axis, slide in enumerate(slides):
-        starts = mul(positions(slide.count, 2 * axes - 1 - axis), sizes_constant(slide.stride))
+        starts = mul(positions(slide.windows, 2 * axes - 1 - axis), sizes_constant(slide.stride))
         offsets = mul(positions(slide.taps, axes - 1 - axis), sizes_constant(slide.dilation))
         coordinates.append(add(add(starts, sizes_constant(-slide.before)), offsets))
     return coordinates
@@ -112,21 +112,30 @@ def _within(coordinate: Value, start: Dim, end: Dim) -> Value:
     return and_(less_or_equal(sizes_constant(start), coordinate), less(coordinate, sizes_constant(end)))
 
 
-def _windows(x: Value, slides: list[_Slide], filler: float = 0, ceil_mode: bool = False) -> Value:
-    """[batch, *windows, taps, channels], with `filler` wherever a window hangs over an edge."""
-    (batch, channels), sizes = x.shape[:2], x.shape[2:]
-    pixels = view_as(permute(x, [0, *range(2, x.rank), 1]), (batch, product(sizes), channels))
-    shape = (batch, *(slide.count for slide in slides), product(slide.taps for slide in slides), channels)
-    overhangs = ceil_mode or any(slide.overhangs for slide in slides)
-    if not overhangs and all(slide.taps == slide.stride == 1 for slide in slides):
-        return view_as(pixels, shape)
-    coordinates = _coordinates(slides)
-    places = row_major_position(sizes, coordinates)
-    if overhangs:  # one more pixel stands for all of the padding
-        pixels = concat([pixels, filled(filler, x.dtype, (batch, 1, channels))], axis=1)
+def _gathered_windows(node: Node) -> Value:
+    [x], slides = node.inputs, node.attrs["slides"]
+    batch, *sizes, channels = x.shape
+    pixels, coordinates = view_as(x, (batch, product(sizes), channels)), _coordinates(slides)
+    places = row_major_position(tuple(sizes), coordinates)
+    if any(slide.overhangs for slide in slides):  # one more pixel stands for all of the padding
+        pixels = concat([pixels, filled(node.attrs["filler"], x.dtype, (batch, 1, channels))], axis=1)
         inside = fold(and_, (_within(coordinate, 0, size) for coordinate, size in zip(coordinates, sizes, strict=True)))
         places = where(inside, places, sizes_constant(product(sizes)))
-    return gather(pixels, view_as(places, shape[1:-1]), axis=1)
+    return gather(pixels, view_as(places, node.out.shape[1:-1]), axis=1)
+
+
+# x [batch, ..., channels] -> [batch, *windows, taps, channels], with `filler` wherever a window hangs over an edge. It
+# has one of the `slides` for each of its `axes`.
+WINDOWS = Primitive("windows", flops=lambda node: node.out.count, definition=_gathered_windows)
+
+
+def _windows(x: Value, slides: list[Slide], filler: float = 0) -> Value:
+    """WINDOWS of x [batch, channels, ...]."""
+    pixels = permute(x, [0, *range(2, x.rank), 1])
+    shape = (x.shape[0], *(slide.windows for slide in slides), product(slide.taps for slide in slides), x.shape[1])
+    if all(slide.taps == slide.stride == 1 and not slide.overhangs for slide in slides):
+        return view_as(pixels, shape)
+    return WINDOWS([pixels], x.dtype, shape, slides=tuple(slides), filler=filler, axes=tuple(range(1, x.rank - 1)))
 
 
 def _channels_first(x: Value) -> Value:
@@ -158,7 +167,7 @@ def conv(
     if bias and not same_shape(bias.shape, (outputs,)):
         raise mismatch("bias must hold one value for each filter", filters=filters, bias=bias)
     each, depth = outputs // group, product(filters.shape[1:])
-    places = (x.shape[0], *(slide.count for slide in slides))
+    places = (x.shape[0], *(slide.windows for slide in slides))
     weights, wide = view_as(permute(filters, [*range(2, x.rank), 1, 0]), (depth, outputs)), widened(x)
     if group != 1 and inputs == each == 1:  # depthwise, whose products would have one column each
         out = _over_taps("sum", mul(_windows(wide, slides), widened(weights)))
@@ -195,7 +204,7 @@ def max_pool(
     """The largest element in each window of `x` [B,C,...]. With `ceil_mode`, the last window may hang over the end."""
     slides = _slides(x, tuple(kernel_shape), strides, pads, dilations, auto_pad, ceil_mode)
     lowest = -math.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min
-    return _channels_first(_over_taps("max", _windows(x, slides, lowest, ceil_mode)))
+    return _channels_first(_over_taps("max", _windows(x, slides, lowest)))
 
 
 @op({"x": SIGNAL, "kernel_shape": [2], "strides": [2]})
@@ -213,10 +222,10 @@ def average_pool(
     """The mean of each window of `x` [B,C,...], as `max_pool` places them. Padding counts, as zeros, only with
     `count_include_pad`."""
     slides = _slides(x, tuple(kernel_shape), strides, pads, dilations, auto_pad, ceil_mode)
-    sums = _over_taps("sum", _windows(widened(x), slides, 0, ceil_mode))
+    sums = _over_taps("sum", _windows(widened(x), slides))
     counts = scalar(1, sums.dtype)
     for axis, (slide, coordinate) in enumerate(zip(slides, _coordinates(slides), strict=True)):
         start, end = (-slide.before, slide.size + slide.after) if count_include_pad else (0, slide.size)
         counted = reduce("sum", convert(_within(coordinate, start, end), sums.dtype), [len(slides)])
-        counts = mul(counts, view_as(counted, (slide.count, *[1] * (len(slides) - axis))))
+        counts = mul(counts, view_as(counted, (slide.windows, *[1] * (len(slides) - axis))))
     return _channels_first(convert(div(sums, counts), x.dtype))

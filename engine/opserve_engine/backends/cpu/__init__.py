@@ -17,6 +17,7 @@ from ...core.sizes import Dim, Sizes
 from ..fusions import fuse_rotations
 from . import distances, paged_attention, recurrent  # noqa: F401 (they register their lowerings)
 from .blocks import multiply_blocks
+from .definitions import spell_out
 from .dtypes import round_in_place, widen
 from .experts import as_plain_products, group_by_expert
 from .gathered import reduce_gathered
@@ -25,6 +26,7 @@ from .precisions import choose_formats
 from .program import CpuPlan, CpuProgram
 from .rounded_rows import round_rows_early
 from .state import CpuState
+from .windows import reduce_windows
 
 
 class CpuBackend:
@@ -54,7 +56,7 @@ class CpuBackend:
         allowed = precision if precision in (None, "int16") else self.precision(precision)
         exact = with_biased_keys(results, allowed, self.folder) if allowed not in (None, "float32") else set()
         exact |= routers(schedule(results))
-        results = reduce_gathered(widen(as_plain_products(results)))
+        results = reduce_gathered(reduce_windows(widen(as_plain_products(spell_out(results)))))
         results = multiply_blocks(fuse(fuse_rotations(results)), allowed, self._runtime)
         results = choose_formats(results, allowed, exact, self._runtime, self.has_int16, calibration)
         results = round_rows_early(round_in_place(self.folder.fold(group_by_expert(results))))
@@ -71,4 +73,4 @@ class CpuBackend:
         return CpuState(rows, row_bytes)
 
     def _plan_folding(self, values: Sequence[Value], limits: Limits) -> CpuPlan:
-        return CpuProgram(round_in_place(fuse(widen(values))), self._runtime, limits).bind(Sizes())
+        return CpuProgram(round_in_place(fuse(widen(spell_out(values)))), self._runtime, limits).bind(Sizes())

@@ -1,4 +1,4 @@
-"""Reduces a few gathered rows where they lie. Pooling and depthwise convolution would otherwise copy every window."""
+"""Reduces a few gathered rows where they lie, as for a bag of embeddings, or for pooling in float64."""
 
 from collections.abc import Sequence
 

@@ -15,9 +15,10 @@ from ...ops.norms import NORM, NORM_BACKWARD, SOFTMAX
 from ...ops.quantization import DEQUANTIZE_BLOCKS
 from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
-from ...ops.scatter import SCATTER
+from ...ops.scatter import SCATTER, SCATTER_ELEMENTS
 from ..fusions import ADD_NORM, ROTARY
 from .blocks import DEQUANTIZE_IN_EACH_CALL, PACK_BLOCKS, QUANTIZE_GROUPS
+from .definitions import SCATTERED_AS
 from .passes import FUSED_MATMUL
 from .precisions import FORMAT_NUMBERS, INTEGER_MATMUL, QUANTIZE, QUANTIZE_WEIGHTS, ROUNDINGS
 from .registry import LOWERINGS as LOWERINGS
@@ -102,6 +103,17 @@ def _scatter(steps: Steps, node: Node) -> None:
     inputs = [steps.dense(updates, (1, *updates.shape)), steps.dense(indices)]
     out = steps.copy(steps.view(x), steps.allocate(node.out, (1, *x.shape)))
     steps.call("scatter_add", [out], inputs, REDUCTIONS.index(node.attrs["kind"]))
+
+
+@lowers(SCATTER_ELEMENTS)
+def _scatter_elements(steps: Steps, node: Node) -> None:
+    (x, updates, indices), kind = node.inputs, SCATTERED_AS[node.attrs["reduction"]]
+    whole, picked = (_around(value.shape, node.attrs["along"]) for value in (x, indices))
+    places = steps.view(indices)
+    if places.dtype != "int64":
+        places = steps.copy(places, steps.scratch("int64", places.shape))
+    inputs = [steps.dense(x, whole), steps.dense(updates, picked), steps.dense(places, picked)]
+    steps.call("scatter_elements", [steps.allocate(node.out, whole)], inputs, REDUCTIONS.index(kind) if kind else -1)
 
 
 def _combine(steps: Steps, kind: str, x: View, out: Value) -> None:

@@ -12,6 +12,8 @@ from ..fusions import add_into_norm
 
 # activation(a·b + bias) + residual, from (a, b, bias?, residual?). `format` says how b is held: see precisions.py.
 FUSED_MATMUL = Primitive("matmul", flops=product_flops)
+# The same after a `method` of native/kernels/windows.cpp, from (x, weights?, bias?, residual?) and WINDOWS's attrs.
+OVER_WINDOWS = Primitive("windows", flops=lambda node: 2 * node.out.count * node.attrs["depth"])
 ACTIVATIONS = {ELEMENTWISE[name] for name in ("relu", "gelu", "gelu_tanh", "swish", "tanh", "sigmoid")}
 
 
@@ -19,15 +21,19 @@ def fuse(results: Sequence[Value]) -> list[Value]:
     return rewrite(results, _start_product, _extend_product, add_into_norm)
 
 
+def plain_product(a: Value, b: Value) -> Value:
+    """FUSED_MATMUL of what MATMUL takes."""
+    return FUSED_MATMUL([a, b, None, None], a.dtype, (*a.shape[:-1], b.shape[-1]), activation=None, format="strided")
+
+
 def _start_product(node: Node, uses: Uses) -> Value | None:
-    if node.primitive is not MATMUL:
-        return None
-    return FUSED_MATMUL([*node.inputs, None, None], node.out.dtype, node.out.shape, activation=None, format="strided")
+    return plain_product(*node.inputs) if node.primitive is MATMUL else None
 
 
 def _extend_product(node: Node, uses: Uses) -> Value | None:
     def unfinished(value: Value) -> Node | None:
-        product = value.made_by(FUSED_MATMUL)
+        depthwise = value.made_by(OVER_WINDOWS)
+        product = depthwise if depthwise and depthwise.inputs[1] else value.made_by(FUSED_MATMUL)
         return (
             product
             if product and uses[value] == 1 and value.shape == node.out.shape and not product.inputs[3]

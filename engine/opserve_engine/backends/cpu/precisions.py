@@ -14,9 +14,9 @@ from ...core.origin import Origin
 from ...core.sizes import Shape, fixed
 from ...core.tensors import DTYPES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
-from ...ops.elementwise import ELEMENTWISE
-from ...ops.layout import pad, permute, view_as
-from .passes import FUSED_MATMUL
+from .panels import in_panels
+from .passes import FUSED_MATMUL, OVER_WINDOWS
+from .windows import as_convolution
 
 # native/formats.h has the table of formats, which kernels are given by number.
 FORMAT_NUMBERS = {name: number for number, name in enumerate(WEIGHT_FORMATS)}
@@ -75,8 +75,10 @@ def choose_formats(
         if is_weight and allowed in ("int16", "int8", "int4"):
             return in_integers(node, allowed)
         rounds = allowed == "bfloat16"
+        if not rounds and (convolution := as_convolution(node, width, is_weight)):
+            return convolution
         if is_weight and fixed(b.shape[1]) >= width // 2:
-            panels = _in_panels(b, width, "bfloat16", 2) if rounds else _in_panels(b, width, b.dtype, 1)
+            panels = in_panels(b, width, "bfloat16", 2) if rounds else in_panels(b, width, b.dtype, 1)
             return node.with_inputs([a, panels, *rest], format="bfloat16_pairs" if rounds else "panels").out
         return node.with_inputs(node.inputs, format="strided_to_bfloat16").out if rounds else None
 
@@ -128,22 +130,13 @@ def _quantized(a: Value, factors: Value | None, format: str, words: int) -> Valu
     return QUANTIZE([a, factors], "int32", (*a.shape[:-1], words), format=format)
 
 
-def _in_panels(b: Value, width: int, dtype: str, together: int) -> Value:
-    """`together` neighbours along the depth lie side by side."""
-    depth, columns = map(fixed, b.shape)
-    padded = pad(b, pads=[0, 0, -depth % together, -columns % width])
-    grouped = view_as(padded, (padded.shape[0] // together, together, padded.shape[1] // width, width))
-    panels = permute(grouped, (2, 0, 3, 1))
-    copied = ELEMENTWISE["cast"]([panels], dtype, panels.shape)
-    copied.name = b.name
-    return copied
-
-
 def precision_of(node: Node) -> str | None:
     """What a step multiplies in, if it is a product or an attention."""
     if node.primitive.name in ("matmul", "expert_matmul"):
         widens = node.attrs["format"] in BLOCK_FORMATS and node.inputs[0].dtype == node.out.dtype
         return node.out.dtype if widens else WEIGHT_FORMATS[node.attrs["format"]] or node.out.dtype
+    if node.primitive is OVER_WINDOWS and node.inputs[1]:
+        return node.out.dtype
     if node.primitive in (*_ATTENTIONS, ATTENTION_BACKWARD):
         return node.attrs.get("rounding") or node.out.dtype
     return None

@@ -23,7 +23,7 @@ from ...ops.norms import NORM
 from ..fusions import ADD_NORM
 from .lowering import LOWERINGS
 from .memory import plan_memory
-from .passes import FUSED_MATMUL
+from .passes import FUSED_MATMUL, OVER_WINDOWS
 from .precisions import INTEGER_MATMUL, precision_of
 from .steps import CpuStep, Steps
 from .views import Buffer
@@ -139,8 +139,10 @@ def _within_64_bits() -> Iterator[None]:
 
 def _describe(node: Node) -> str:
     name, attrs = node.primitive.name, node.attrs
-    if node.primitive in (FUSED_MATMUL, INTEGER_MATMUL):
+    if node.primitive in (FUSED_MATMUL, INTEGER_MATMUL, OVER_WINDOWS):
         *_, bias, residual = node.inputs
+        if method := attrs.get("method"):
+            name, residual = f"{name}_{method}", method != "mean" and residual
         return "+".join(filter(None, [name, bias and "bias", attrs["activation"], residual and "residual"]))
     if node.primitive in (NORM, ADD_NORM) and not attrs["centered"]:
         return name.replace("layer", "rms")

@@ -6,7 +6,7 @@ from ...compiler.calibration import Calibration
 from ...compiler.experts import routers
 from ...compiler.fold import ConstantFolder
 from ...compiler.key_biases import with_biased_keys
-from ...compiler.rewrite import rewrite
+from ...compiler.rewrite import by_definition, rewrite
 from ...core.ir import Value, schedule
 from ...core.limits import Limits
 from ...core.sizes import Dim
@@ -33,6 +33,7 @@ class CudaBackend:
         free_lengths: Sequence[Dim],
         calibration: Calibration | None = None,
     ) -> CudaProgram:
+        results = rewrite(results, by_definition)
         exact = with_biased_keys(results, precision, self.folder) if precision == "bfloat16" else set()
         exact |= routers(schedule(results))
         # Folding runs on the CPU, which knows nothing of these fusions, so it comes first.
