@@ -14,6 +14,7 @@ from opserve.context import Context, checkpoint
 from opserve.errors import Invalid
 
 from ..._native import Cancel
+from ...compiler.paging import WRITE_SOURCE
 from ...core.ir import Value
 from ...core.sizes import Sizes
 from ...core.tensors import DTYPES, Array
@@ -116,7 +117,7 @@ class CudaPlan:
         """Queues one step, and lets go of what nothing will read again."""
         step, node = move.step, move.step.node
         inputs = (value and tensors[value] for value in node.inputs)
-        is_empty = all(0 in shape for shape in step.shapes)
+        is_empty = all(0 in shape for shape in step.shapes) and node.primitive is not WRITE_SOURCE
         made = step.all_zeros() if is_empty else LOWERINGS[node.primitive].function(step, *inputs)
         if isinstance(made, Checked):
             self._rules.setdefault(id(step), (step, made.reason))
