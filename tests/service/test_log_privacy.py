@@ -9,6 +9,7 @@ import pytest
 
 import opserve
 from opserve_service.api import ROUTES
+from opserve_service.api.form import FORM
 from opserve_service.api.names import field_names
 from opserve_service.telemetry.redaction import traceback_of
 from tests.generation.helpers import HELLO, push_llama
@@ -16,6 +17,8 @@ from tests.support import Server, wait_until
 from tests.support.calls import ADD, node
 from tests.support.dialects import DIALECT_BODIES
 from tests.support.models import write_bert
+from tests.support.recordings import babble, wav
+from tests.support.whisper import write_whisper
 
 SECRET = "hunter2"
 DIGITS = "4111111111111111"
@@ -96,13 +99,14 @@ GOOD_BODIES = {
     "/v2/models/{name}/versions/{version}/infer": INFER,
 }
 HEADERS = "accept", "authorization", "content-encoding", "content-type", "cookie", "host", "origin", "user-agent"
-WITH_BODIES = [route for route in ROUTES if route.method in ("POST", "PUT")]
+WITH_BODIES = [route for route in ROUTES if route.method in ("POST", "PUT") and FORM not in route.raw]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("privacy")
     flags = [word for task in ("embed", "rerank", "classify") for word in ("--model", write_bert(root / task, task))]
+    flags += ["--model", write_whisper(root / "whisper")]
     command = sys.executable, "-c", FAULTY, "serve"
     with Server(*flags, data_dir=root / "store", command=command) as running, opserve.Client(running.url) as client:
         push_llama(client, root, max_tokens=2048)
@@ -158,6 +162,18 @@ def test_no_part_of_a_request_is_logged(server, route):
         send(json=good, headers={header: SECRET})
     send(json=good, params={SECRET: SECRET})
     assert lines_of(server, send(content=SECRET))[-1]["path"] == path
+    assert leaks(server.output()[seen:]) == []
+
+
+@pytest.mark.parametrize("route", [route for route in ROUTES if FORM in route.raw], ids=lambda route: route.path)
+def test_no_part_of_a_form_is_logged(server, route):
+    seen, file = len(server.output()), {"file": (SECRET, wav(babble(1)), f"audio/{SECRET}")}
+    assert server.http.post(route.path, files=file).status_code == 200
+    for field in (*route.body.model_fields, *route.body.unsupported, *KEYS, f"include[{SECRET}]"):
+        server.http.post(route.path, data={field: SECRET}, files=file)
+    server.http.post(route.path, files={"file": SECRET.encode()})
+    broken = {"content": f"--b\r\n{SECRET} :", "headers": {"content-type": f"{FORM}; boundary=b"}}
+    assert lines_of(server, server.http.post(route.path, **broken))[-1]["status"] == 400
     assert leaks(server.output()[seen:]) == []
 
 
