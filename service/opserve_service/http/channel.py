@@ -7,6 +7,14 @@ from typing import cast
 from .exchange import Part
 
 _SMALL = 64 << 10  # joining this much costs less than writing it in parts
+_held: list[tuple[asyncio.Transport, bytes]] = []
+
+
+def _flush() -> None:
+    for transport, data in _held:
+        if not transport.is_closing():
+            transport.write(data)
+    _held.clear()
 
 
 class Channel(asyncio.BufferedProtocol):
@@ -17,7 +25,6 @@ class Channel(asyncio.BufferedProtocol):
         """There is one while the caller is behind with its reading."""
         self._stall_seconds = stall_seconds
         self._reading = True
-        self._held = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -32,26 +39,24 @@ class Channel(asyncio.BufferedProtocol):
             self.transport.resume_reading() if wanted else self.transport.pause_reading()
 
     def write(self, parts: Sequence[Part], may_wait: bool = False) -> None:
-        """If it is small and `may_wait`, it goes out once the event loop has done whatever else is ready."""
+        """If it is small and `may_wait`, it goes out with any channel's next write, or the event loop's next turn."""
         if sum(map(len, parts)) > _SMALL:
-            self._flush()
+            _flush()
             if not self.transport.is_closing():
                 self.transport.writelines(filter(None, parts))
             return
-        self._held += b"".join(parts)
-        self.loop.call_soon(self._flush) if may_wait else self._flush()
-
-    def _flush(self) -> None:
-        held, self._held = self._held, b""
-        if held and not self.transport.is_closing():
-            self.transport.write(held)
+        _held.append((self.transport, b"".join(parts)))
+        if not may_wait:
+            _flush()
+        elif len(_held) == 1:
+            self.loop.call_soon(_flush)
 
     def close(self) -> None:
-        self._flush()
+        _flush()
         self.transport.close()
 
     def eof_received(self) -> None:
-        self._flush()
+        _flush()
 
     def pause_writing(self) -> None:
         self.drained = self.loop.create_future()
