@@ -208,7 +208,7 @@ def over_http(work: Photos, inputs: Arrays, threads: int) -> Sequence[Way]:
 
 WORKLOADS = [
     Photos(count, size, precision, cosine)
-    for precision, cosine in {"float32": 0.999999, "int16": 0.99999, "int8": 0.995}.items()
+    for precision, cosine in {"float32": 0.999999, "int16": 0.99999, "int8": 0.999}.items()
     for count in (1, 8)
     for size in (SMALL, LARGE)
 ]

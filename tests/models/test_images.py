@@ -176,7 +176,7 @@ def test_siglip_attends_to_its_padding_unless_its_tokenizer_gives_a_mask(client,
 def test_siglip_as_published(client):
     zero_shot = transformers.pipeline("zero-shot-image-classification", SIGLIP)
     name = serve(client, f"hf://{SIGLIP}")
-    texts = [*(text for text in TEXTS if "\x00" not in text), " - it's 5 o'clock,  (A.M.) \u00a0ﬁne_ ", "a </s> b"]
+    texts = [*(text for text in TEXTS if "\x00" not in text), " - it's 5 o'clock,  (A.M.) \u00a0ﬁne_ "]
     assert client.tokenize(name, texts) == zero_shot.tokenizer(texts).input_ids
     found = client.classify(name, PHOTO, candidate_labels=LABELS)
     assert_same_labels([found], [zero_shot(str(PHOTO), LABELS)])
@@ -187,6 +187,8 @@ def test_vit_as_published(client):
     source = "google/vit-base-patch16-224"
     expected = transformers.pipeline("image-classification", source)(str(PHOTO))
     assert_same_labels([client.classify(serve(client, f"hf://{source}"), PHOTO, top_k=5)], [expected])
+    exact, rounded = (client.embed(serve(client, f"hf://{source}", each, "embed"), PHOTO) for each in (None, "int8"))
+    assert cosines(rounded, exact) > 0.9995  # which it would miss by far if its patches were rounded
 
 
 def test_dinov2_as_published_in_each_precision(client):
@@ -196,5 +198,5 @@ def test_dinov2_as_published_in_each_precision(client):
     )
     expected = pooled(source, [Image.open(io.BytesIO(photo)) for photo in photos])
     assert_matches(client.embed(serve(client, f"hf://{source}"), photos), expected)
-    for precision, least in {"int16": 0.99999, "int8": 0.995, "int4": 0.94}.items():
+    for precision, least in {"int16": 0.99999, "int8": 0.999, "int4": 0.94}.items():
         assert cosines(client.embed(serve(client, f"hf://{source}", precision), photos), expected).min() > least

@@ -141,13 +141,15 @@ class ImageTower(Tower):
         """[batch, patches, width]. They do not overlap, so their convolution is one product."""
         g, processor, (rows, columns), (high, wide) = self.graph, self._processor, self.grid, self._patch
         pixels = g.input(PIXELS, "uint8", ["batch", processor.height, processor.width, 3])
-        x = g.reshape(pixels[:, : rows * high, : columns * wide], [0, rows, high, columns, wide * 3])
-        x = g.reshape(x.transpose(0, 1, 3, 2, 4), [0, self.patch_count, high * wide * 3])
-        scale, offset = (np.tile(each, high * wide) for each in (processor.scale, processor.offset))
+        x = g.reshape(pixels[:, : rows * high, : columns * wide], [0, rows, high, columns, wide, 3])
+        x = g.reshape(x.transpose(0, 1, 3, 5, 2, 4), [0, self.patch_count, 3 * high * wide])
+        scale, offset = (np.repeat(each, high * wide) for each in (processor.scale, processor.offset))
         x = g.cast(x, "float32") * g.constant("pixel_scale", scale) + g.constant("pixel_offset", offset)
         filters = self.weight(f"{self.patch_layer}.weight", [self.width, 3, -1, -1])
-        filters = g.reshape(filters.transpose(0, 2, 3, 1), [self.width, -1])
-        return self.biased(g.matmul(x, filters, transpose_b=True), self.patch_layer)
+        filters = g.reshape(filters, [self.width, -1])
+        # With its weights on the left, no integer precision rounds it. A patch's detail is faint beside its colour, so
+        # in int8 this one product would lose thirty times as much as all the others together.
+        return self.biased(g.matmul(filters, x, transpose_b=True).transpose(0, 2, 1), self.patch_layer)
 
     def for_each_image(self, name: str) -> Value:
         """A learned token, as [batch, 1, width]."""

@@ -14,7 +14,7 @@ from ..images import Image
 from ..model import TextModel
 from ..tokenizer import ROWS
 
-_COARSE = "int8", "int4"  # Their rounding moves a result more than decoding a JPEG at a fraction of its size does.
+_COARSE = "int8", "int4"  # Their rounding moves a result about as much as decoding a JPEG at a part of its size.
 _MAX_PADDED = 2  # Padding is skipped, but takes memory, so a batch holds at most this many times its tokens.
 
 
