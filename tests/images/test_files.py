@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 import opserve
 from tests.support import wait_until
@@ -80,13 +80,20 @@ def test_damaged_exif_spoils_no_pixel(client):
     np.testing.assert_array_equal(client.embed("vectors", file), vector_of(client, PICTURE))
 
 
-def test_base64_may_be_wrapped_unpadded_or_made_for_urls(server, client):
+def test_a_png_may_have_megabytes_of_metadata(client):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", "<ancestor/>" * 500_000, zip=True)
+    np.testing.assert_array_equal(client.embed("vectors", saved(PICTURE, pnginfo=info)), vector_of(client, PICTURE))
+
+
+def test_base64_may_be_bare_wrapped_unpadded_or_made_for_urls(server, client):
     file = next(data for data in (saved(picture(seed)) for seed in range(20)) if len(data) % 3)
     spellings = base64.encodebytes(file), base64.urlsafe_b64encode(file).rstrip(b"=")
     items = [{"image": f"data:application/octet-stream;name=a.png;base64,{text.decode()}"} for text in spellings]
+    items += [{"image": text.decode()} for text in spellings]
     reply = server.http.post("/v1/embeddings", json={"model": "vectors", "input": items}).json()
     found = np.float32([entry["embedding"] for entry in reply["data"]])
-    np.testing.assert_array_equal(found, [client.embed("vectors", file)] * 2)
+    np.testing.assert_array_equal(found, [client.embed("vectors", file)] * 4)
 
 
 def cut(format):

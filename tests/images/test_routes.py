@@ -88,7 +88,8 @@ def test_requests_share_batches_and_keep_their_bits(server, client):
         ("embeddings", {"input": {"image": "http://127.0.0.1:1/a.png"}}, 422, "input[0].image", "fetches no URL"),
         ("embeddings", {"input": {"image": "photo.png"}}, 422, "input[0].image", "opens no path"),
         ("embeddings", {"input": {"image": None}}, 422, "input[0].image", "must hold the file itself"),
-        ("embeddings", {"input": [IMAGE | {"text": "a"}]}, 422, "input[0]", '"image" alone'),
+        ("embeddings", {"input": [IMAGE | {"text": "a"}]}, 422, "input[0]", 'or be {"image": "data:'),
+        ("embeddings", {"model": "clip", "input": ["a", IMAGE["image"]]}, 422, "input[1]", "would be read as a text"),
         ("embeddings", {"model": "clip", "input": {"image": "data:;base64,é1"}}, 422, "input[0]", "its base64"),
         ("embeddings", {"input": [IMAGE] * 41}, 413, "input", "41 images, but the limit is 40 (--max-images)"),
         ("embeddings", {"model": "clip", "input": [IMAGE, "a " * 20], "truncate": False}, 422, "input[1]", "limit"),
@@ -119,6 +120,12 @@ def test_a_wrong_request_says_why(server, route, body, status, param, words):
     assert words in reply.json()["error"]["message"]
 
 
+def test_an_upload_is_shown_the_right_form(server):
+    for sent in {"content": FILES[0]}, {"files": {"file": FILES[0]}}:
+        reply = server.http.post("/v1/classify", **sent)
+        assert reply.status_code == 400 and 'send {"input": {"image": ' in reply.json()["error"]["message"]
+
+
 def test_the_lists_say_which_models_take_images(server):
     cards = {card["id"]: card.get("modalities") for card in server.http.get("/v1/models").json()["data"]}
     assert [cards[name] for name in ("labels", "clip", "bert")] == [["image"], ["text", "image"], None]
@@ -126,15 +133,19 @@ def test_the_lists_say_which_models_take_images(server):
     assert (held["labels"]["task"], list(held["labels"]["inputs"])) == ("classify", ["pixels"])
 
 
-def test_the_sdk_takes_a_path_bytes_or_an_image(server, client, tmp_path):
+def test_the_sdk_takes_a_path_a_file_bytes_or_an_image(server, client, tmp_path):
     picture().save(path := tmp_path / "photo.png")
-    forms, expected = [path, path.read_bytes(), picture()], client.embed("clip", path)
+    forms, expected = [path, path.read_bytes(), bytearray(path.read_bytes()), picture()], client.embed("clip", path)
 
     async def ask():
         async with opserve.AsyncClient(server.url) as awaiting:
             return await awaiting.embed("clip", iter(forms))
 
-    np.testing.assert_array_equal([*client.embed("clip", forms), *asyncio.run(ask())], [expected] * 6)
+    np.testing.assert_array_equal([*client.embed("clip", forms), *asyncio.run(ask())], [expected] * 8)
+    with path.open("rb") as file:
+        np.testing.assert_array_equal(client.embed("clip", file), expected)
+    with pytest.raises(opserve.Invalid, match="fromarray"):
+        client.embed("clip", np.asarray(picture()))
     assert not np.array_equal(client.embed("clip", str(path)), expected)
     with pytest.raises(opserve.Invalid, match=r"input\[1\] cannot be read: .*absent.png"):
         client.classify("labels", [path, tmp_path / "absent.png"])

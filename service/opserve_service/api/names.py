@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel
 
-from opserve.text import TextConfig
+from opserve.text import ImageConfig, TextConfig
 
 from ..http.routing import Route
 from ..service import Service
@@ -17,7 +17,7 @@ def field_names(routes: Iterable[Route[Service]]) -> frozenset[str]:
     """Of every body and its parts, of the query parameters, and of the ops' inputs and attrs."""
     names = {field["name"] for op in OPS.values() for field in (*op["inputs"], *op["attrs"])}
     names.update(name for route in routes for name in route.query)
-    names.update(field.name for field in dataclasses.fields(TextConfig))
+    names.update(field.name for config in (TextConfig, ImageConfig) for field in dataclasses.fields(config))
     for model in _descendants(BaseModel):
         if model.__module__.startswith("opserve"):
             names.update(field.alias or name for name, field in model.model_fields.items())

@@ -1,9 +1,11 @@
-"""Images, where a method takes a text: a path, a file's bytes, or a Pillow image. Pillow need not be installed."""
+"""Images, where a method takes a text: a path, a file or its bytes, or a Pillow image. Pillow need not be installed."""
 
 import io
 import os
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, BinaryIO, Protocol, TypeAlias
+
+import numpy as np
 
 from .._transport import Flow
 from ..errors import Invalid
@@ -18,11 +20,14 @@ class PillowImage(Protocol):
     def convert(self, mode: str) -> Any: ...
 
 
-Image: TypeAlias = os.PathLike[str] | bytes | PillowImage
+Image: TypeAlias = os.PathLike[str] | BinaryIO | bytes | bytearray | memoryview | PillowImage
 
 
 def is_image(given: object) -> bool:
-    return isinstance(given, os.PathLike | bytes) or hasattr(given, "getexif")
+    if isinstance(given, np.ndarray) and given.ndim > 2:
+        raise Invalid("an array is not taken as an image; give PIL.Image.fromarray(array)", "input")
+    is_file = isinstance(given, os.PathLike | bytes | bytearray | memoryview | io.BufferedIOBase | io.RawIOBase)
+    return is_file or hasattr(given, "getexif") or "b" in str(getattr(given, "mode", ""))
 
 
 def with_images_read(items: list[Any]) -> Flow[list[Any]]:
@@ -35,10 +40,10 @@ def with_images_read(items: list[Any]) -> Flow[list[Any]]:
 
 
 def _file_of(image: Any, where: str) -> bytes:
-    if isinstance(image, bytes):
-        return image
     try:
-        return Path(image).read_bytes() if isinstance(image, os.PathLike) else _saved(image)
+        if isinstance(image, os.PathLike):
+            return Path(image).read_bytes()
+        return _saved(image) if hasattr(image, "getexif") else bytes(image.read() if hasattr(image, "read") else image)
     except (OSError, ValueError) as error:
         raise Invalid(f"{where} cannot be read: {error}", where) from None
 

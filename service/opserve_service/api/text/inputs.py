@@ -9,11 +9,12 @@ from opserve.wire.numbers import LongList
 from opserve_engine import described
 
 from ...settings import Settings
-from ...tasks.images import Image
+from ...tasks.images import FORM, Image
 
 T = TypeVar("T", bound=str | Image)
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_BASE64 = re.compile(r"[\w+/\s-]{256}|[\w+/\s-]{32,255}=*\Z", re.ASCII)  # which a path or a URL seldom looks like
 _SLOT = "{}"
 
 
@@ -68,14 +69,16 @@ def _text_or_image(item: Any, where: str, *fields: str) -> str | Image:
         return _image(item["image"], where)
     if isinstance(item, dict) and not item.keys() <= set(fields):
         names = " and ".join(f'"{name}"' for name in fields)
-        raise Invalid(f'{where} may have only the field{"s" * (len(fields) > 1)} {names}, or "image" alone', where)
+        raise Invalid(f"{where} may have only the field{'s' * (len(fields) > 1)} {names}, or be {FORM}", where)
     return _text_field(item, where)
 
 
 def _image(given: Any, where: str) -> Image:
-    if isinstance(given, bytes | memoryview) or (isinstance(given, str) and _DATA_URL.match(given)):
+    if isinstance(given, bytes | memoryview) or (
+        isinstance(given, str) and (_DATA_URL.match(given) or _BASE64.match(given))
+    ):
         return Image(given, where)
-    rule = f'{where}.image must hold the file itself, as "data:image/png;base64,..."'
+    rule = f"{where}.image must hold the file itself, as in {FORM}"
     raise Invalid(f"{rule}; the server fetches no URL and opens no path", f"{where}.image")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from opserve import wire
 from opserve.context import checked, checkpoint
-from opserve.errors import Invalid
+from opserve.errors import Invalid, Unreadable
 from opserve.text import Task
 from opserve.wire import Array
 
@@ -20,6 +20,7 @@ from ...service import Service
 from ...tasks import TextModel, encode
 from ...tasks.encode.scores import best_first, scores_of
 from ...tasks.generate import chat_tokens
+from ...tasks.images import FORM
 from ..codec import JSON_BYTES_A_VALUE, LIGHT_VALUES, formats
 from ..openai.bodies import read_body
 from ..openai.chat_calls import ChatFields
@@ -28,6 +29,7 @@ from ..openai.models import find_text_model
 from . import inputs, schemas
 
 T = TypeVar("T")
+B = TypeVar("B", bound=schemas.EncoderBody)
 
 routes = Routes[Service]("Text", error_form)
 
@@ -37,7 +39,7 @@ _VALUES_AN_ENTRY = 32  # An object of a reply takes about the time and memory of
 @routes.add("POST", "/v1/embeddings", Role.INFER, body=schemas.EmbedBody, reply=schemas.Embeddings)
 async def embed(service: Service, request: Request) -> Reply:
     """A vector for each text or image, or one for each of a text's tokens, in order. This is OpenAI's route."""
-    body = await read_body(request, schemas.EmbedBody)
+    body = await _read_with_images(request, schemas.EmbedBody)
     items = await _read(request, inputs.texts_and_images, body.input)
     model = await find_text_model(service, request, body.model, "embed", "embed_sparse", "embed_tokens")
     options = body.model_dump(include={"prompt_name", "dimensions", "truncate", "device"})
@@ -86,7 +88,7 @@ async def rerank(service: Service, request: Request) -> Reply:
 @routes.add("POST", "/v1/classify", Role.INFER, body=schemas.ClassifyBody, reply=schemas.Classification)
 async def classify(service: Service, request: Request) -> Reply:
     """The labels of each text, pair of texts or image or, from a `tag` model, the entities in each text."""
-    body = await read_body(request, schemas.ClassifyBody)
+    body = await _read_with_images(request, schemas.ClassifyBody)
     items, seconds = await _read(request, inputs.with_pairs, body.input)
     model, field = await _find_classifier(service, request, body), "labels"
     context, options = request.context, body.model_dump(include={"truncate", "device"})
@@ -143,6 +145,15 @@ async def tokenize(service: Service, request: Request) -> Reply:
 def _listed(request: Request, values: Array) -> Any:
     """As a plain list. JSON then gives each float32 in its shortest form."""
     return wire.Flat(values) if formats(request)[1] == wire.JSON else values.tolist()
+
+
+async def _read_with_images(request: Request, schema: type[B]) -> B:
+    try:
+        return await read_body(request, schema)
+    except Unreadable as error:
+        is_upload = request.header("content-type").startswith(("image/", "multipart/")) or "codec" in error.message
+        advice = f'. A file is not uploaded by itself: send {{"input": {FORM}}}'
+        raise Unreadable(error.message + advice * is_upload, error.where) from None
 
 
 async def _read(request: Request, read: Callable[..., T], *given: Any) -> T:

@@ -9,7 +9,7 @@ from opserve.errors import Invalid
 from opserve.wire import Array
 
 from ...scheduler import RequestContext, Steps
-from ..images import Image
+from ..images import FORM, Image
 from ..model import TextModel
 from .batches import run_rows
 from .reading import Reader, Window
@@ -30,10 +30,13 @@ def sort_inputs(model: TextModel, inputs: Sequence[str | Image]) -> tuple[list[i
     if images and not model.text.image:
         raise Invalid(f'{images[0].where} is an image, but "{model.name}" takes only text', images[0].where)
     if places and not model.own_tokenizer:
-        where, form = f"input[{places[0]}]", '{"image": "data:image/png;base64,..."}'
-        advice = f"Send {form}, or give the SDK a pathlib.Path or a Pillow image"
+        where, advice = f"input[{places[0]}]", f"Send {FORM}, or give the SDK a pathlib.Path or a Pillow image"
         raise Invalid(f'{where} is a text, but "{model.name}" takes only images. {advice}', where)
-    return places, [item for item in inputs if isinstance(item, str)], images
+    texts = [item for item in inputs if isinstance(item, str)]
+    for place, text in zip(places, texts, strict=True) if model.text.image else ():
+        if text.startswith("data:image/"):
+            raise Invalid(f"input[{place}] would be read as a text. Send an image as {FORM}", f"input[{place}]")
+    return places, texts, images
 
 
 async def read(context: RequestContext, reader: Reader, reading: Steps[T]) -> T:

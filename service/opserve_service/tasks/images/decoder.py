@@ -24,6 +24,7 @@ from ...scheduler import RequestContext
 from ...settings import Settings
 from ..sandbox import Refused, Sandbox
 
+FORM = '{"image": "data:image/png;base64,..."}'  # for errors to show
 _LEAST_AT_ONCE, _MOST_AT_ONCE = 2, 16
 _LEAST_SECONDS, _PIXELS_A_SECOND = 2, 1 << 24  # the slowest formats are a few times as fast
 _MOST_BYTES = 1 << 40  # the program sets its own limit for each image
@@ -33,7 +34,7 @@ _CHARS_A_STEP = 1 << 18
 
 class Image(NamedTuple):
     data: str | Buffer
-    """A file, or a data URL of one in base64."""
+    """A file, or its base64, perhaps as a data URL."""
     where: str
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, Any
 
-from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 # Those that open no other file or program, each with the most bytes that its decoder holds for a pixel.
 _FORMATS = {"JPEG": 4, "PNG": 4, "WEBP": 20, "GIF": 4, "BMP": 4, "TIFF": 16, "AVIF": 32}
@@ -35,17 +35,18 @@ _SIDEWAYS = 5, 6, 7, 8
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 Image.MAX_IMAGE_PIXELS = None  # the server has a limit of its own
+PngImagePlugin.MAX_TEXT_CHUNK = 32 << 20  # Photoshop writes megabytes of XMP
 AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # each would take address space
 
 Size = tuple[int, int]  # a width and a height, as Pillow has them
 
 
-def pieces(file: io.FileIO, is_url: bool, most_pixels: int, wanted: dict[str, Any]) -> Iterator[Any]:
+def pieces(file: io.FileIO, is_base64: bool, most_pixels: int, wanted: dict[str, Any]) -> Iterator[Any]:
     """First why the image is too large, or else the memory that it needs. Then its pixels."""
     for_file = 4 * file.seek(0, io.SEEK_END)
     _limit_memory(for_file)
     file.seek(0)
-    image = _opened(io.BytesIO(_from_base64(file.read())) if is_url else io.BufferedReader(file))
+    image = _opened(io.BytesIO(_from_base64(file.read())) if is_base64 else io.BufferedReader(file))
     stored = image.size
     # Its size once it is resized: if it is upright, and if it turns out to lie on its side, but still as it lies.
     upright, sideways = _resized(stored, wanted["size"]), _resized(stored[::-1], wanted["size"])[::-1]
@@ -78,8 +79,8 @@ def _limit_memory(nbytes: int | None) -> None:
 
 
 def _from_base64(url: bytes) -> bytes:
-    """Line breaks, a lack of padding and the alphabet for URLs are all fine."""
-    text = url[url.index(b",") + 1 :] + b"=="
+    """With or without a data URL's head. Line breaks, a lack of padding and the alphabet for URLs are all fine."""
+    text = url[url.find(b",") + 1 :] + b"=="
     try:
         return binascii.a2b_base64(text.translate(_URL_SAFE) if b"-" in text or b"_" in text else text)
     except binascii.Error:
