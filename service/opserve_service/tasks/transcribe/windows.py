@@ -19,6 +19,8 @@ _PAUSE = 3 * SECOND // 10
 _STRAY = 7 * SECOND // 10
 _OVERLAP = 4 * SECOND  # where there is no pause to cut at
 
+# Peaks of samples. Whisper takes faint speech for silence, so that is made louder.
+_SILENT, _FAINT, _RAISED = 1e-4, 1e-2, 0.2
 _BANDS = 8
 _HEARD_DECIBELS = 6  # over its band's floor, which steady noise never is for a tenth of a second
 _PAUSE_SHARE = 0.2  # of the loudness of the window's speech
@@ -42,7 +44,8 @@ class Window:
 
     @cached_property
     def features(self) -> Array:
-        return log_mel(self.samples, self.bins)
+        peak = np.abs(self.samples).max(initial=0)
+        return log_mel(self.samples * (_RAISED / peak) if _SILENT < peak < _FAINT else self.samples, self.bins)
 
     @cached_property
     def sounds(self) -> Array:
