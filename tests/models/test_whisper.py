@@ -12,6 +12,9 @@ import av
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import snapshot_download
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import opserve
@@ -85,17 +88,20 @@ def post(server, samples, model="quick", **fields):
     return server.http.post("/v1/audio/transcriptions", files=file, data={"model": model, **fields}).raise_for_status()
 
 
+def assert_same_logits(graph, reference, features, ids):
+    with torch.no_grad():
+        right = reference.double()(torch.tensor(features), decoder_input_ids=torch.tensor(ids)).logits.numpy()
+    inputs = {"input_features": np.float32(features), "input_ids": ids, "attention_mask": np.ones_like(ids)}
+    found = Engine().run({key: value for key, value in graph.to_dict().items() if key != "text"}, inputs)
+    np.testing.assert_allclose(found["logits"], right, atol=1e-4 * abs(right).max())
+
+
 @pytest.mark.parametrize("options", [{}, {"bins": 128, "layers": 3, "activation_function": "relu"}], ids=str)
 def test_the_graph_gives_transformers_logits(tmp_path, options):
     folder, random = write_whisper(tmp_path, **options), np.random.default_rng(0)
-    features = random.normal(size=(2, options.get("bins", 80), 3000)).astype(np.float32)
-    ids = random.integers(300, size=(2, 9))
-    reference = WhisperForConditionalGeneration.from_pretrained(folder).double()
-    with torch.no_grad():
-        right = reference(torch.tensor(features).double(), decoder_input_ids=torch.tensor(ids)).logits.numpy()
-    graph = {key: value for key, value in opserve.from_pretrained(folder).to_dict().items() if key != "text"}
-    found = Engine().run(graph, {"input_features": features, "input_ids": ids, "attention_mask": np.ones_like(ids)})
-    np.testing.assert_allclose(found["logits"], right, atol=1e-4 * abs(right).max())
+    features, ids = random.normal(size=(2, options.get("bins", 80), 3000)), random.integers(300, size=(2, 9))
+    reference = WhisperForConditionalGeneration.from_pretrained(folder)
+    assert_same_logits(opserve.from_pretrained(folder), reference, features, ids)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +166,10 @@ def test_speech_between_two_pieces_of_music_keeps_its_time(served):
     assert reply["segments"][-1]["end"] == pytest.approx(14 + spans[-1, 1], abs=1)
 
 
+def test_faint_speech_is_heard(served):
+    assert words_of(post(served, spoken(SENTENCES[5]) / 1000).json()["text"]) == words_of(SENTENCES[5])
+
+
 def test_the_language_is_detected(served):
     text = "Buenos días a todos. Mañana vamos a visitar la ciudad, y después comeremos en la casa de mi hermana."
     assert post(served, spoken(text, "es"), response_format="verbose_json").json()["language"] == "spanish"
@@ -174,3 +184,27 @@ def test_a_file_gives_the_same_bits_under_load(served):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(reply, files * 2)) == list(map(reply, files)) * 2
+
+
+def test_int4_hears_the_same_words(served):
+    with opserve.Client(served.url) as client:
+        client.register("small", opserve.from_pretrained(f"hf://{BASE}"), precision="int4")
+    samples = speech(SENTENCES[4:6])[0]
+    assert words_of(post(served, samples, "small").json()["text"]) == words_of(" ".join(SENTENCES[4:6]))
+
+
+def test_a_fine_tune_may_be_an_adapter_and_have_no_tokenizer_json(tmp_path):
+    base = tmp_path / "base"
+    snapshot_download(TINY, local_dir=base, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    right = Tokenizer.from_file(str(base / "tokenizer.json"))
+    (base / "tokenizer.json").unlink()
+    torch.manual_seed(0)
+    lora = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    tuned = get_peft_model(WhisperForConditionalGeneration.from_pretrained(base), lora)
+    tuned.save_pretrained(tmp_path / "adapter")
+    graph = opserve.from_pretrained(tmp_path / "adapter")
+    text = "<|startoftranscript|><|haw|> Grüß Gott, 東京.<|notimestamps|>"
+    ids = Tokenizer.from_str(graph.text.tokenizer).encode(text, add_special_tokens=False).ids
+    assert ids == right.encode(text, add_special_tokens=False).ids
+    assert len(graph.text.languages) == 99
+    assert_same_logits(graph, tuned, np.random.default_rng(0).normal(0, 0.5, (1, 80, 3000)), np.array([ids]))

@@ -91,6 +91,7 @@ class TextConfig:
     response_template: dict[str, Any] | None = None  # how the checkpoint says that its replies are to be read
 
     # transcribe, which also reads `sampling`
+    mel_bins: int = 80
     languages: list[str] = field(default_factory=list)  # the codes of its tokens, or none if it knows only English
     language: str | None = None  # that which a fine-tune is made for
     aligns: bool = False  # whether its graph has the value ALIGNMENT

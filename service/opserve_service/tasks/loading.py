@@ -35,9 +35,6 @@ class Loader:
         self._tokenizers = WeakValueDictionary[str, Tokenizer]()
 
     def sample(self, config: TextConfig, tokenizer_ref: str) -> list[dict[str, Array]]:
-        if config.task == "transcribe":
-            reason = "int4 measures a model's activations on text, and this one takes speech"
-            raise Invalid(f"{reason}; use int8, which measures nothing", "options.precision")
         return sample_calls(config, self._checked_tokenizer(config, tokenizer_ref))
 
     def check_draft(self, config: TextConfig, tokenizer_ref: str, draft: TextConfig) -> None:
@@ -114,6 +111,8 @@ def _check_config(config: TextConfig, tokenizer: Tokenizer) -> None:
         raise Invalid(message, "graph.text.min_query_tokens")
     if not 0 <= config.filler_id < 1 << 31:
         raise Invalid(f"filler_id must be a token's id, but is {config.filler_id}", "graph.text.filler_id")
+    if not 8 <= config.mel_bins <= 128:
+        raise Invalid(f"mel_bins must be from 8 to 128, but is {config.mel_bins}", "graph.text.mel_bins")
     if config.max_values is not None and config.max_values < 1:
         raise Invalid(f"max_values must be 1 or more, but is {config.max_values}", "graph.text.max_values")
     if config.default_prompt_name not in (None, *config.prompts):
@@ -151,13 +150,14 @@ def _check_signature(config: TextConfig, graph: CompiledGraph) -> None:
     if not (_NEEDED_INPUTS <= for_text <= _KNOWN_INPUTS if config.tokenizer else not for_text):
         rule = "a text model takes input_ids, attention_mask and perhaps token_type_ids"
         raise Invalid(f"{rule}, but this one takes {', '.join(graph.inputs)}", "graph.inputs")
-    if config.task == "transcribe":
-        match graph.inputs.get(FEATURES):
-            case {"dtype": "float32", "shape": [str(), int(bins), 3000]} if 0 < bins <= 128:
-                pass
-            case _:
-                rule = f'a model that transcribes takes "{FEATURES}", as float32 [batch, at most 128 bins, 3000]'
-                raise Invalid(rule, "graph.inputs")
+    features = graph.inputs.get(FEATURES, {"dtype": None, "shape": []})
+    if config.task == "transcribe" and [features["dtype"], *features["shape"][1:]] != [
+        "float32",
+        config.mel_bins,
+        3000,
+    ]:
+        rule = f'a model that transcribes takes "{FEATURES}", as float32 [batch, {config.mel_bins}, 3000]'
+        raise Invalid(rule, "graph.inputs")
     name = output_of(config.task)
     if name not in graph.outputs:
         raise Invalid(f'a model for the task {config.task} needs the output "{name}"', "graph.outputs")

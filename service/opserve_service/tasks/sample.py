@@ -1,11 +1,11 @@
-"""The built-in texts and images that int4 measures a model's activations on."""
+"""The built-in texts, images and sounds that int4 measures a model's activations on."""
 
 import tomllib
 from pathlib import Path
 
 import numpy as np
 
-from opserve.text import PIXELS, TextConfig
+from opserve.text import FEATURES, PIXELS, TextConfig
 from opserve.wire import Array
 
 from .tokenizer import ROWS, Tokenizer
@@ -17,10 +17,18 @@ _DISCS, _TINT = 400, 30
 def sample_calls(config: TextConfig, tokenizer: Tokenizer | None) -> list[dict[str, Array]]:
     texts = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))["texts"]
     calls = _tokenized(texts, tokenizer, config.max_tokens) if tokenizer else [{} for _ in texts]
-    if config.image:
-        for seed, call in enumerate(calls):
+    for seed, call in enumerate(calls):
+        if config.image:
             call[PIXELS] = _scene(seed, *config.image.crop)[None]
+        if config.task == "transcribe":
+            call[FEATURES] = _spectrogram(seed, config.mel_bins)[None]
     return calls
+
+
+def _spectrogram(seed: int, bins: int) -> Array:
+    """Patches of about a syllable's length, over the range of levels that speech has."""
+    patches = np.concatenate([_scene(10 * seed + part, bins, 100)[..., 0] for part in range(10)], axis=1)
+    return patches.repeat(3, axis=1).astype(np.float32) / 140 - 0.8
 
 
 def _scene(seed: int, height: int, width: int) -> Array:

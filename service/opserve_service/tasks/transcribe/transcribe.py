@@ -38,7 +38,7 @@ async def transcribe(
 ) -> AsyncGenerator[Segment | Finished, None]:
     """A bad request raises before the first event. Closing it stops the work."""
     listener = _Listener(model, request, context, await _instructions(model, request, context))
-    cutter, count = Cutter(int(model.signature.inputs[FEATURES]["shape"][1]), request.timestamps), _FIRST_WINDOWS
+    cutter, count = Cutter(model.text.mel_bins, request.timestamps), _FIRST_WINDOWS
     context.reserve(_BYTES_A_WINDOW * min(_MOST_WINDOWS, 1 + int(recording.seconds) // 20))
     transcripts: list[Transcript] = []
     while not cutter.is_done:

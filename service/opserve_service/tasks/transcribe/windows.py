@@ -57,7 +57,7 @@ class Window:
         """[bands, length]: decibels over the level that each band is under for a tenth of the time."""
         inner = np.arange(self.length).clip(2, self.length - 3).clip(0)  # the outer frames hear the edge as a click
         powers = np.exp(self.features[:, inner] * np.float32(4 * np.log(10)))
-        bands = np.stack([band.mean(axis=0) for band in np.array_split(powers, min(_BANDS, self.bins))])
+        bands = np.stack([band.mean(axis=0) for band in np.array_split(powers, _BANDS)])
         levels = 10 * np.log10(_smoothed(bands, SECOND // 10))
         excess: Array = np.maximum(levels - np.quantile(levels, 0.1, axis=1, keepdims=True), 0)
         return excess

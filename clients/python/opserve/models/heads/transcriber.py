@@ -33,6 +33,7 @@ class Transcriber(Head):
             text,
             max_tokens=model.max_tokens,
             sampling=generation.sampling(model.vocabulary, generation.end_tokens(model.vocabulary, None)),
+            mel_bins=self.config.size("num_mel_bins"),
             languages=list(languages.values()),
             language=_own_language(stated, languages) if languages else None,
             aligns=bool(heads),
