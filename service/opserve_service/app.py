@@ -25,6 +25,11 @@ class App(FastAPI):
         self.gateway = Gateway(service, ROUTES, as_api_error, field_names(ROUTES))
         self.router.default = self._answer
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Until a host adds routes or middleware, FastAPI's stack has nothing to do, and a small call is spared it.
+        is_bare = scope["type"] == "http" and not (self.user_middleware or self.router.routes)
+        await (self._answer if is_bare else super().__call__)(scope, receive, send)
+
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.gateway.answer(HostedExchange(scope, receive, send))
 
