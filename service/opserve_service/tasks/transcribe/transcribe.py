@@ -162,7 +162,7 @@ class _Listener:
 
 def _unheard(transcript: Transcript) -> Iterator[Window]:
     """Whisper may begin after the speech does, or stop before it does. It is then believed only in between."""
-    if not transcript.words:
+    if not (transcript.words and transcript.window.is_timed):
         return
     window, first, last = transcript.window, min(transcript.begins, transcript.words[0].start), transcript.words[-1].end
     if len(window.sounds_within(window.start, first)) > SECOND and first < window.end - SECOND:

@@ -23,6 +23,7 @@ _NO_SPEECH, _UNSURE_LOGPROB, _LOOPING_RATIO = 0.6, -1.0, 2.4
 _CLEAR_LANGUAGE, _FAINT_LANGUAGE, _NONSENSE_LOGPROB = 0.7, 0.35, -1.8
 # In bytes of text for each second of sound: nobody speaks as slowly as the first.
 _SPARSE, _SLOW_PACE, _USUAL_PACE = 4, 8, 14
+_SENTENCE = 40  # bytes, which is more than it makes up at a speaker's pace
 
 
 @dataclass
@@ -51,8 +52,8 @@ class Transcript:
 
     @property
     def begins(self) -> int:
-        """Where Whisper says that the text does."""
-        return self.sequence.place_of(self.sequence.said[0]) if self.window.is_timed else self.window.start
+        """Where its first timestamp says that the text does."""
+        return self.sequence.place_of(self.sequence.said[0])
 
     @property
     def is_doubtful(self) -> bool:
@@ -60,6 +61,9 @@ class Transcript:
 
     @property
     def is_made_up(self) -> bool:
+        is_fluent = _size(self.words) > _SENTENCE and not _is_slower(self.words, self.window.sounds, _SLOW_PACE)
+        if is_fluent and self.avg_logprob > _UNSURE_LOGPROB and not self.loops:
+            return False
         is_faint = self._language_chance < _FAINT_LANGUAGE or self.avg_logprob < _UNSURE_LOGPROB
         return (
             (self.sequence.no_speech > _NO_SPEECH and self.is_doubtful)
