@@ -17,7 +17,7 @@ from PIL import AvifImagePlugin, ExifTags, Image, PngImagePlugin, UnidentifiedIm
 _FORMATS = {"JPEG": 4, "PNG": 4, "WEBP": 20, "GIF": 4, "BMP": 4, "TIFF": 16, "AVIF": 32}
 _NAMES = "JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF"
 _PIXEL_BYTES, _PROGRESSIVE_BYTES = 4, 8
-_OWN_BYTES = 224 << 20  # of address space, for Python, the libraries and a second thread
+_OWN_BYTES = 288 << 20  # of address space, for Python, the libraries, a second thread and the kept blocks
 _LONGEST_SIDE = 65_535  # a resize's table of weights grows with it
 _DRAFT_MARGIN = 2  # a JPEG that is decoded small is still this many times as large as it will be made
 _LARGE, _TALL = 1 << 20, 1.6
@@ -36,6 +36,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 Image.MAX_IMAGE_PIXELS = None  # the server has a limit of its own
 PngImagePlugin.MAX_TEXT_CHUNK = 32 << 20  # Photoshop writes megabytes of XMP
+Image.core.set_blocks_max(4)  # of 16 MiB. Fresh pages would add half to the time that a photo takes to decode
 AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # each would take address space
 
 Size = tuple[int, int]  # a width and a height, as Pillow has them
