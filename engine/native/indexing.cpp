@@ -55,6 +55,20 @@ void with_reduction(Reduction kind, const Each& each) {
   }
 }
 
+// Combines each term into x[its place * stride], where x moves on by `step` from one to the next.
+template <class T>
+INLINE void update_elements(T* x, i64 stride, i64 size, const i64* places, const T* terms, i64 count, i64 step,
+                            const auto& function, Context& context) {
+  _Pragma("GCC unroll 4") for (i64 at = 0; at < count; ++at, x += step) {
+    i64 place = read(places + at);
+    if (std::uint64_t(place) >= std::uint64_t(size)) [[unlikely]] {
+      if (place < -size || place >= size) return context.refuse(kIndexOutOfRange, place, size);
+      place += size;
+    }
+    x[place * stride] = T(function(x[place * stride], read(terms + at)));
+  }
+}
+
 // The standard algorithms can be left only by an exception from their comparison.
 struct Stopped {};
 
@@ -146,7 +160,8 @@ void scatter_add(const Step& step, Context& context) {
           auto combine = [&](i64 at, i64 columns) {
             T* target = to + index_at(indices, at, size) * inner;
             const T* source = from + at * inner;
-            for (i64 k = 0; k < columns; ++k) target[k] = T(function(target[k], read(source + k)));
+            _Pragma("GCC unroll 4") for (i64 k = 0; k < columns; ++k) target[k] =
+                T(function(target[k], read(source + k)));
           };
           if (inner == 1) return each_until_stopped(context, count, 1, [&](i64 at) { combine(at, 1); });
           until_stopped(context, count, kBatch, [&](i64 at, i64 batch_end) {
@@ -154,7 +169,11 @@ void scatter_add(const Step& step, Context& context) {
             for (; at < batch_end; ++at) {
               own[found] = at, found += std::uint64_t(index_at(indices, at, size) - first_row) < std::uint64_t(rows);
             }
-            for (i64 index = 0; index < found; ++index) combine(own[index], last - first);
+            for (i64 index = 0; index < found; ++index) {
+              const T* coming = from + own[lesser(index + 4, found - 1)] * inner;
+              for (i64 k = 0; k < last - first; k += 64 / sizeof(T)) __builtin_prefetch(coming + k);
+              combine(own[index], last - first);
+            }
           });
         });
       }
@@ -188,22 +207,10 @@ void scatter_elements(const Step& step, Context& context) {
           each_until_stopped(context, rows, columns, [&](i64 row) { body(row * inner, row * inner + columns); });
         };
         each_run(size, [&](i64 at, i64 last) { std::memcpy(to + at, from + at, (last - at) * sizeof(T)); });
-        auto update = [&, size](i64 at, i64 column, i64 stride) {
-          i64 row = read(places + at);
-          if (std::uint64_t(row) >= std::uint64_t(size)) [[unlikely]] {
-            if (row < -size || row >= size) return context.refuse(kIndexOutOfRange, row, size);
-            row += size;
-          }
-          T& target = to[row * stride + column];
-          target = T(function(target, read(terms + at)));
-        };
-        each_run(count, [&, inner](i64 at, i64 last) {
-          if (inner == 1) {
-            for (; at < last; ++at) update(at, 0, 1);
-          }
-          for (; at < last; at += columns) {
-            for (i64 column = 0; column < columns; ++column) update(at + column, column, inner);
-          }
+        each_run(count, [&](i64 at, i64 last) {
+          if (inner == 1) return update_elements(to, 1, size, places + at, terms + at, last - at, 0, function, context);
+          for (; at < last; at += columns)
+            update_elements(to, inner, size, places + at, terms + at, columns, 1, function, context);
         });
       }
     });

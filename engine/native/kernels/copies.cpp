@@ -24,12 +24,33 @@ INLINE void turn_square(T* to, i64 to_stride, const T* from, i64 from_stride, in
   }
 }
 
+// Joins three lines into a run of triples, as an image's colours become its pixels. Gives how many it has made.
+template <class T>
+i64 interleave_three(T* to, const T* from, i64 from_stride, i64 count, T factor) {
+  constexpr int lanes = kLanes<T>;
+  i64 done = 0;
+  for (; done + lanes <= count; done += lanes, from += lanes, to += 3 * lanes) {
+    const Vec<T> a = load(from), b = load(from + from_stride), c = load(from + 2 * from_stride);
+    auto part = [&]<int First>() INLINED {
+      constexpr auto of_two = [](int lane) { return (First + lane) / 3 + (First + lane) % 3 % 2 * kLanes<T>; };
+      constexpr auto with_third = [](int lane) {
+        return (First + lane) % 3 == 2 ? (First + lane) / 3 + kLanes<T> : lane;
+      };
+      store(to + First, shuffle<with_third>(shuffle<of_two>(a, b), c) * factor);
+    };
+    part.template operator()<0>(), part.template operator()<lanes>(), part.template operator()<2 * lanes>();
+  }
+  return done;
+}
+
 // Columns of `to` and rows of `from` are adjacent.
 template <class T>
 INLINE void copy_turning(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor) {
   constexpr int lanes = kLanes<T>;
+  const i64 done =
+      columns == 3 && to.row_stride == 3 ? interleave_three(to.data, from.data, from.column_stride, rows, factor) : 0;
   for (i64 column = 0; column < columns; column += lanes) {
-    for (i64 row = 0; row < rows; row += lanes) {
+    for (i64 row = done; row < rows; row += lanes) {
       const int height = lesser<i64>(lanes, rows - row), width = lesser<i64>(lanes, columns - column);
       const T* source = from.data + row + column * from.column_stride;
       T* target = to.data + row * to.row_stride + column;

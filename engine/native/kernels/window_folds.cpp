@@ -9,7 +9,11 @@ namespace {
 using u64 = std::uint64_t;
 constexpr int kFloats = kLanes<float>;
 constexpr i64 kLongestTurnedWindow = 128, kTurnedPixels = 2 * kLongestTurnedWindow, kTurnedChannels = 16;
-constexpr int kWindows = 8;  // at once, which covers the latency of a multiply-add
+#ifdef OPSERVE_SANITIZE
+constexpr int kWindows = 2, kMostGroupTaps = 2;  // more would take minutes to compile
+#else
+constexpr int kWindows = 8, kMostGroupTaps = 7;  // so many windows at once cover the latency of a multiply-add
+#endif
 
 struct Sum {
   static constexpr float kStart = 0;
@@ -63,7 +67,7 @@ INLINE void each_group(i64 count, const auto& body, i64 first = 0) {
 
 // A group's places must fit in the registers. Long groups are common only in convolutions.
 template <class Fold, int Stride>
-constexpr int kLongestGroup = Fold::kHasWeights && Stride == 1 && kRegisters == 32 ? 7 : 3;
+constexpr int kLongestGroup = lesser(kMostGroupTaps, Fold::kHasWeights&& Stride == 1 && kRegisters == 32 ? 7 : 3);
 
 // Takes a group of taps into neighbouring windows that start `Stride` places apart, so that a place is read once for
 // all windows that have it. The weights lie `pitch` apart, and weight_at reads one.

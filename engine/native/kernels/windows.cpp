@@ -9,9 +9,9 @@ namespace {
 constexpr int kFloats = kLanes<float>;
 constexpr i64 kMostChunkDepth = 1 << 15;
 
-class Slider {
+class Convolver {
  public:
-  Slider(const Step& step, const WindowTiles& tiles, Context& context)
+  Convolver(const Step& step, const WindowTiles& tiles, Context& context)
       : step_(step),
         context_(context),
         tiles_(tiles),
@@ -42,18 +42,20 @@ class Slider {
 
   // Multiplies the windows by the filters.
   void multiply() {
-    const i64 chunk = step_.integer(kChunk), columns = cut_for_products(32 * kTileRows, 256);
+    // With few columns a tile is little work, so it takes more windows.
+    const i64 most_windows = greater<i64>(32 * kTileRows, 16384 / round_up(columns_, 32));
+    const i64 chunk = step_.integer(kChunk), columns = cut_for_products(most_windows, 256);
     each_task(chunk, columns_, columns, tiles_.windows * columns, [&](Box& box, i64 column, i64 count, float* results) {
       each_chunk(box, [&](i64 channel, i64 channels) {
         const i64 together = channels == chunk ? adjacent_taps() : 1;
         for (i64 at = 0; at < count; at += kPanel<float>) {
-          Product<float> product = {box.windows, lesser<i64>(kPanel<float>, count - at), together * channels, {}, {},
-                                    {}};
-          product.a = {box.pixels, 0}, product.b = weights(column + at, channel), product.c = {results + at, columns};
+          const i64 width = lesser<i64>(kPanel<float>, count - at);
+          const Matrix<float> a = {box.pixels, 0}, c = {results + at, columns};
+          Product<float> product = {box.windows, width, together * channels, a, weights(column + at, channel), c};
           product.scattered = {box.starts, box.taps, tiles_.taps / together, together};
           product.accumulates = channel > 0, product.prefetch = weights_after(column, count, at, channel);
           if (step_[kBias] && channel == 0) product.bias = step_[kBias].as<float>() + column + at;
-          scattered_panel_kernel(product.columns)(product);
+          scattered_panel_kernel(width)(product);
         }
       });
       finish(box, {results, columns}, box.windows, column, count);
@@ -134,8 +136,8 @@ class Slider {
   // Gives the columns that are multiplied together. A box is copied again for each such part, and the weights are read
   // again for each tile, which costs more.
   i64 cut_for_products(i64 most_windows, i64 most_columns) {
-    const i64 wanted = context_.threads() == 1 ? 1 : 2 * context_.threads(),
-              most_pixels = 8 * kBoxFloats / step_.integer(kChunk);
+    const i64 wanted = context_.threads() == 1 ? 1 : 2 * context_.threads();
+    const i64 most_pixels = 8 * kBoxFloats / step_.integer(kChunk);
     i64 columns = lesser(round_up(columns_, kPanel<float>), most_columns);
     tiles_.cut(most_windows, most_pixels, 1, 8 * kTileRows);
     while (columns >= 128 && tiles_.count * ceil_div(columns_, columns) < wanted)
@@ -289,11 +291,11 @@ void windows(const Step& step, Context& context) {
       !operands_fit(step, tiles, method)) {
     return context.malformed();
   }
-  switch (Slider slider(step, tiles, context); method) {
-    case WindowMethod::copy: return slider.copy();
-    case WindowMethod::product: return slider.multiply();
+  switch (Convolver convolver(step, tiles, context); method) {
+    case WindowMethod::copy: return convolver.copy();
+    case WindowMethod::product: return convolver.multiply();
     case WindowMethod::winograd:
-      return tiles.axes == 2 ? slider.multiply_transformed<1>() : slider.multiply_transformed<2>();
+      return tiles.axes == 2 ? convolver.multiply_transformed<1>() : convolver.multiply_transformed<2>();
     default: return fold_windows(step, tiles, context);
   }
 }
