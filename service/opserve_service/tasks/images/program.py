@@ -36,8 +36,9 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 Image.MAX_IMAGE_PIXELS = None  # the server has a limit of its own
 PngImagePlugin.MAX_TEXT_CHUNK = 32 << 20  # Photoshop writes megabytes of XMP
-Image.core.set_blocks_max(4)  # of 16 MiB. Fresh pages would add half to the time that a photo takes to decode
 AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # each would take address space
+# Of 16 MiB each, kept for the next image: fresh pages would add half to the time that a photo takes to decode.
+Image.core.set_blocks_max(4)  # type: ignore[attr-defined]
 
 Size = tuple[int, int]  # a width and a height, as Pillow has them
 
