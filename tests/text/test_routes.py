@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import time
 from dataclasses import replace
 
 import jsonschema
@@ -281,3 +283,28 @@ def test_replies_match_the_openapi_document(server):
             server.http.request(method, route, headers={"authorization": ""}).json(), operation["responses"]["default"]
         )
     assert "/v1/models/{model}" in document["paths"]
+
+
+def test_a_remembered_list_of_models_hides_no_change(start_server, folders):
+    server, graph = start_server(), opserve.from_pretrained(folders["embed"])
+
+    def found():
+        """And then the store looks old enough to be remembered."""
+        replies = []
+        for _ in range(3):
+            replies.append(server.http.post("/v1/embeddings", json={"model": "org/name", "input": "cat"}).status_code)
+            for path in server.data_dir / "graphs", *server.data_dir.glob("graphs/*/index.json"):
+                if path.stat().st_mtime > time.time() - 60:
+                    os.utime(path, (0, time.time() - 100))
+        return set(replies)
+
+    with opserve.Client(server.url) as client:
+        client.register("a", graph)
+        assert found() == {404}
+        graph.text = replace(graph.text, hub_id="org/name")
+        client.register("a", graph)
+        assert found() == {200}
+        client.register("b", graph)
+        assert found() == {422}
+        client.graph("a").delete()
+        assert found() == {200}

@@ -1,14 +1,16 @@
-"""Remembers the graphs' indexes, so that a call usually needs no thread to learn which version is current."""
+"""Remembers the graphs' indexes, so that a call usually needs no thread to learn which model it means."""
 
 import os
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
 from .files import Stamp, stamp
-from .folder import DataFolder
+from .folder import GRAPHS, DataFolder
 from .graph_files import Index
-from .graphs import GraphFolder
+from .graphs import GraphFolder, all_graphs
+from .listing import list_graphs
 
 # File times are coarse and inodes are reused, so a younger file could be replaced by one with the same stamp.
 SETTLED_SECONDS = 2
@@ -36,6 +38,32 @@ class Indexes:
         with suppress(KeyError, OSError):
             path, before, index = self._known[name]
             return index if stamp(path) == before else None
+        return None
+
+
+class TextListing:
+    """The entries of the graphs whose current version is a text model, for a call that gives a Hub id or no name."""
+
+    def __init__(self, folder: DataFolder) -> None:
+        self._folder = folder
+        self._known: tuple[dict[str, Stamp | None], list[dict[str, Any]]] | None = None
+
+    def read(self) -> list[dict[str, Any]]:
+        """It may wait for the disk."""
+        before = {(path := self._folder.path(GRAPHS)): _settled_stamp(path)}
+        indexes = (self._folder.path(graph.index_file) for graph in all_graphs(self._folder))
+        before |= {index: _settled_stamp(index) for index in indexes}
+        entries = list_graphs(self._folder)
+        models = [entry for entry in entries if "text" in entry]
+        is_lasting = all(before.values()) and not any("error" in entry for entry in entries)
+        self._known = (before, models) if is_lasting else None
+        return models
+
+    def unchanged(self) -> list[dict[str, Any]] | None:
+        """What `read` would give, if that is known."""
+        with suppress(OSError):
+            if (known := self._known) and all(stamp(path) == before for path, before in known[0].items()):
+                return known[1]
         return None
 
 

@@ -55,11 +55,6 @@ def bytes_by_dtype(version: Summary, tensors: Tensors) -> Counter[str]:
     return sizes
 
 
-def list_text_models(folder: DataFolder) -> list[dict[str, Any]]:
-    """The graphs whose current version is a text model."""
-    return [entry for entry in list_graphs(folder) if "text" in entry]
-
-
 def list_versions(graph: GraphFolder) -> dict[str, Any]:
     return _versions(graph, graph.require(graph.index()))
 

@@ -27,7 +27,7 @@ from .files import map_file
 from .folder import DataFolder
 from .graph_files import Index, Summary, Version, fingerprint
 from .graphs import GraphFolder, all_graphs
-from .indexes import Indexes
+from .indexes import Indexes, TextListing
 from .model import Model, Options, TextLoader
 from .progress_log import logging_progress
 from .registry import Compiled, Registry
@@ -57,7 +57,7 @@ class Store:
         self.folder = DataFolder(data_dir, quota)
         self.tensors = Tensors(self.folder)
         self._engines, self._cache, self._text_loader = engines, cache, text_loader
-        self._indexes = Indexes(self.folder)
+        self._indexes, self._text_listing = Indexes(self.folder), TextListing(self.folder)
         self._registry = Registry(engines[0].limits.weight_bytes, self._compile_version)
         # Threads of its own, so that a slow disk holds up no call that does not need it.
         self.threads = ThreadPoolExecutor(16, "opserve-store")
@@ -99,6 +99,10 @@ class Store:
                 if index == failed:  # Otherwise the version may have been deleted while it was being read.
                     raise
                 failed = index
+
+    async def text_models(self, wait: Waiter) -> list[dict[str, Any]]:
+        """The entry of each graph whose current version is a text model. Usually one `stat` for each graph."""
+        return self._text_listing.unchanged() or await wait(self.look_up(self._text_listing.read))
 
     def _find(self, graph: GraphFolder, version: int | None) -> tuple[Index, Model | Future[Model]]:
         index = self._indexes.read(graph)

@@ -10,7 +10,7 @@ from opserve_engine import Cache
 
 from ..scheduler import RequestContext
 from ..settings import GRAPH_NAME
-from ..store import Model, Store, listing
+from ..store import Model, Store
 from .model import TextModel
 
 _MODEL = re.compile(r"(?:hf://)?(?P<name>.*?)(?::(?P<version>[0-9]{1,18}))?", re.DOTALL)
@@ -36,10 +36,6 @@ class TextModels:
                 raise
         return await self._store.model(by_hub_id, version, context.wait)
 
-    async def current(self, context: RequestContext) -> list[dict[str, Any]]:
-        """The store's entry for each graph whose current version is a text model."""
-        return await context.wait(self._store.look_up(listing.list_text_models, self._store.folder))
-
     async def max_tokens(self, context: RequestContext, entry: dict[str, Any]) -> int:
         """Only a loaded generator knows what fits the KV cache. That is kept, so that listing evicts no model again."""
         key = entry["name"], entry["version"], entry["created"]
@@ -52,7 +48,7 @@ class TextModels:
 
     async def _search(self, context: RequestContext, wanted: str, tasks: tuple[Task, ...]) -> str:
         """The name of the model that has this name or Hub id or, if none is wanted, of the only one for these tasks."""
-        models = await self.current(context)
+        models = await self._store.text_models(context.wait)
         able = [model for model in models if not tasks or model["text"]["task"] in tasks]
 
         def named(among: list[dict[str, Any]]) -> list[str]:

@@ -79,7 +79,7 @@ async def find_text_model(service: Service, request: Request, asked: str | None,
 @routes.add("GET", "/v1/models", Role.INFER, reply=ModelList)
 async def list_models(service: Service, request: Request) -> Reply:
     """The graphs whose current version is a text model."""
-    cards = [await _card(service, request, entry) for entry in await service.text_models.current(request.context)]
+    cards = [await _card(service, request, entry) for entry in await service.store.text_models(request.context.wait)]
     return await encode(request, {"object": "list", "data": cards, "has_more": False})
 
 
