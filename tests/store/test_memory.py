@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from opserve_service.store import WeightCache
-from tests.store.helpers import Api, flip_bit, overwrite, scaling, to_array, weights
+from tests.store.conftest import emptied
+from tests.store.helpers import Api, flip_bit, overwrite, scaling, to_array, unpack_release, weights
 from tests.support import wait_until
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads mappings from /proc")
@@ -115,3 +116,14 @@ def test_mapped_files_are_read_only_and_verified(api):
     overwrite(file, b"oops" + file.read_bytes()[4:])
     assert list(api.problems()) == [str(file)]
     assert "restart" in api.problems()[str(file)]
+
+
+@needs_proc
+def test_a_generator_that_has_run_lets_go_of_its_weights(api, tmp_path):
+    unpack_release("2bcd99a", tmp_path)
+    api("POST", "/v1/store/import", (tmp_path / "backup.tar").read_bytes())
+    api("POST", "/v1/completions", {"model": "chat", "prompt": "the cat", "max_tokens": 2})
+    api("POST", "/v1/chat/completions", {"messages": [{"role": "user", "content": "the cat"}], "max_tokens": 2})
+    assert mapped(api)
+    emptied(api.server)
+    wait_until(lambda: not mapped(api), timeout=20)

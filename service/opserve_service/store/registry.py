@@ -53,6 +53,7 @@ class Registry:
         self._compiling: dict[_Key, Future[Model]] = {}
         self._lock = threading.Lock()
         self._dropped: list[_Key] = []  # Models that the last call has let go of.
+        self._is_collection_due = False
         self._threads = ThreadPoolExecutor(2, "opserve-compile")
 
     def find(self, index: Index, number: int) -> Model | None:
@@ -122,7 +123,9 @@ class Registry:
             self._evict()  # A version's weights grow when a call needs them in a new form, as a gradient does.
 
     def free_dropped(self) -> None:
-        """A model leaves cycles that hold its weights, and an idle process would never collect them."""
-        if self._dropped:
+        """A model leaves cycles that hold its weights, and an idle process would never collect them. A generator lets
+        go of its decoder a moment later, so the next call collects too."""
+        was_due, self._is_collection_due = self._is_collection_due, bool(self._dropped)
+        if was_due or self._is_collection_due:
             self._dropped.clear()
             gc.collect()
