@@ -38,7 +38,7 @@ async def read_form(request: Request, max_bytes: int) -> AsyncIterator[Form]:
         raise Unreadable(f"this route takes {FORM} with a boundary, as `curl -F file=@note.mp3` sends")
     if request.header("content-encoding").lower() not in ("", "identity"):
         raise Unreadable("a form cannot have a Content-Encoding")
-    _check_size(int(request.header("content-length")[-20:] or 0), max_bytes)
+    _check_size(request.stated_size, max_bytes)
     request.context.reservation.admit(2 * _BATCH_BYTES)
     parts = _Parts()
     try:

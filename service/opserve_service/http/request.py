@@ -67,6 +67,11 @@ class Request:
         return self.headers.get(name.encode(), b"").decode("latin-1")
 
     @property
+    def stated_size(self) -> int:
+        """Its Content-Length, or 0. That fits 64 bits, but may have more leading zeros than `int` takes."""
+        return int(self.header("content-length")[-20:] or 0)
+
+    @property
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self.exchange.query.decode("latin-1"), keep_blank_values=True))
 

@@ -82,7 +82,7 @@ B = TypeVar("B", bound=OpenAIBody)
 
 async def read_body(request: Request, schema: type[B]) -> B:
     context, most_bytes = request.context, _BYTES_A_CHARACTER * request.settings.max_text_chars + (1 << 20)
-    if int(request.header("content-length")[-20:] or 0) > most_bytes:
+    if request.stated_size > most_bytes:
         raise TooLarge(f"the body has over {most_bytes:,} bytes, the limit of text routes (see --max-text-chars)")
     try:
         document = await decode(request, required=True)

@@ -55,7 +55,7 @@ async def post_tensor(service: Service, request: Request) -> Reply:
 async def _sent_tensor(store: Store, request: Request) -> Any:
     """The bytes of an .npy file, or else plain data."""
     media, settings, context = formats(request)[0], request.settings, request.context
-    size = int(request.header("content-length")[-20:] or 0)
+    size = request.stated_size
     is_large = size > min(_MOST_IN_MEMORY, settings.process_memory // 4)
     if not is_large or media == wire.JSON or request.header("content-encoding"):
         return await (request.body() if media == wire.NPY else decode(request))
