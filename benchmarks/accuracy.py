@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import opserve
+from opserve.text import TextConfig
 from opserve_engine import Engine
 from opserve_engine.compiler.measuring import Sample
 from opserve_engine.generation import Chunk, Decoder
@@ -56,7 +57,7 @@ def _write_exact(model: Checkpoint, threads: int, file: Path) -> None:
 
 
 def _of_precision(model: Checkpoint, precision: str, exact: Path, threads: int) -> tuple[int, float]:
-    sample = sample_calls(Tokenizer(model.tokenizer), _LEAST_CONTEXT)
+    sample = sample_calls(TextConfig("generate", "", _LEAST_CONTEXT), Tokenizer(model.tokenizer))
     decoder = _decoder(_graph(model), precision, threads, sample)
     return _bytes_for_a_token(decoder), _mean_divergence(model, decoder, exact)
 

@@ -35,8 +35,8 @@ def _crops(count: int, seed: int) -> list[Image.Image]:
     from matplotlib.cbook import get_sample_data
     from sklearn.datasets import load_sample_images
 
-    with get_sample_data("grace_hopper.jpg") as file:
-        photos = [Image.open(file).copy(), *map(Image.fromarray, load_sample_images().images)]
+    portrait = Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    photos = [portrait, *map(Image.fromarray, load_sample_images().images)]
     margins = np.random.default_rng(seed).uniform(0, 0.2, (count, 4))
     boxes = np.hstack([margins[:, :2], 1 - margins[:, 2:]])
     return [
@@ -187,7 +187,7 @@ def pipeline(work: Photos, inputs: Arrays, threads: int) -> Sequence[Way]:
     import transformers
 
     torch.set_num_threads(threads)
-    classify = transformers.pipeline("image-classification", VIT.repository, device="cpu", batch_size=work.count)
+    classify: Any = transformers.pipeline("image-classification", VIT.repository, device="cpu", batch_size=work.count)
     return [lambda: _as_arrays(classify([Image.open(io.BytesIO(file)) for file in inputs["files"]], top_k=TOP_K))]
 
 

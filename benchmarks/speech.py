@@ -75,7 +75,7 @@ def _speak(text: str, seconds: int, path: Path) -> None:
     def at(pace: int) -> float:
         subprocess.run(["espeak-ng", "-v", "en-us", "-s", str(pace), "-w", path, text], check=True)
         with wave.open(str(path)) as spoken:
-            return spoken.getnframes() / spoken.getframerate()
+            return float(spoken.getnframes() / spoken.getframerate())
 
     pace = round(_USUAL_WORDS_A_MINUTE * at(_USUAL_WORDS_A_MINUTE) / seconds)
     while at(pace) > seconds:
