@@ -9,6 +9,7 @@ import numpy as np
 from . import CALLERS, soak
 
 MAX_GROWTH = 0.05
+FILLING_CALLS = 500_000  # in a shorter soak, the caches are still filling at its end
 
 
 def show(sample, failures):
@@ -16,7 +17,7 @@ def show(sample, failures):
     print(f"{calls:>9,} calls in {seconds:4.0f} s: {failures} failed, {resident:.0f} MiB resident", flush=True)
 
 
-calls = int(sys.argv[1]) if sys.argv[1:] else 100_000
+calls = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
 with tempfile.TemporaryDirectory() as folder:
     report = soak(calls, Path(folder), variants=8, watch=show)
 
@@ -29,5 +30,5 @@ print(f"requests in a run of the batched graph: {report.requests_a_run:.2f}")
 print(f"memory from the third quarter to the last: {report.growth:+.1%}")
 faults = report.faults()
 faults += ["the server was never at capacity"] * (not report.statuses[429])
-faults += ["memory did not level off"] * int(report.growth > MAX_GROWTH)
+faults += ["memory did not level off"] * int(calls >= FILLING_CALLS and report.growth > MAX_GROWTH)
 sys.exit("\n".join(["FAILED", *faults]) if faults else 0)
