@@ -82,7 +82,7 @@ def test_the_health_check_follows_the_server(image, tmp_path):
 def test_it_is_small_and_has_no_build_tools(image):
     megabytes = int(image.shell("du --summarize --one-file-system --bytes /").split()[0]) / 1e6
     print(f"The image unpacks to {megabytes:.0f} MB.")
-    assert megabytes < 470
+    assert megabytes < 660  # of which PyAV and Pillow take 160
     assert image.shell("for tool in cc c++ gcc g++ cmake pip; do command -v $tool; done; true") == ""
     assert list(image.config["Volumes"]) == ["/data"]
 
