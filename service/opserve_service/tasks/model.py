@@ -3,11 +3,12 @@
 import logging
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import cast
 
 from opserve.errors import Invalid, OpserveError, TooLarge
 from opserve.text import TextConfig
+from opserve_engine.generation import Sampling
 
 from ..scheduler import Scheduler
 from ..scheduler.generation import Generator, PagedModel
@@ -20,6 +21,8 @@ from .templates import ChatTemplate
 from .tokenizer import Tokenizer
 
 log = logging.getLogger("opserve")
+
+_MODELS_OWN = {field.name for field in fields(Sampling)} - {"logit_bias", "seed", "logprobs"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,11 @@ class TextModel(Model):
         if self.own_tokenizer is None:
             raise Invalid(f'"{self.name}" takes images, not text', "input")
         return self.own_tokenizer
+
+    @property
+    def sampling(self) -> Sampling:
+        """What holds where a request does not say."""
+        return Sampling(**{name: value for name, value in self.text.sampling.items() if name in _MODELS_OWN})
 
     @property
     def max_tokens(self) -> int:

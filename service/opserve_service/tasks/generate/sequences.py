@@ -2,11 +2,11 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from opserve.context import checked, current_context
 from opserve.errors import Invalid, TooLarge
-from opserve_engine.generation import Sampler, Sampling
+from opserve_engine.generation import Sampler
 
 from ...scheduler.generation import UNREAD_TOKENS, Sequence
 from ...scheduler.generation.sequences import Constraint
@@ -14,7 +14,6 @@ from ..model import TextModel
 from .prompts import PastTheWindow
 from .request import GenerationRequest
 
-_MODELS_OWN = {field.name for field in fields(Sampling)} - {"logit_bias", "seed", "logprobs"}
 # Far apart, so that the second choice of one seed is not the first of the next.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 # What Python takes for a token of a sequence, for one that waits to be sent, and for a log-probability with it.
@@ -36,8 +35,7 @@ def sequences_for(
     if not all(0 <= token < logits for token in request.stop_token_ids):
         raise Invalid(f"each of stop_token_ids must be a token id, which is below {logits}", "stop_token_ids")
     end_ids = frozenset([*request.stop_token_ids, *(() if request.ignore_eos else config.eos_token_ids)])
-    own = {name: value for name, value in config.sampling.items() if name in _MODELS_OWN}
-    sampling = Sampling(**(own | dict(request.sampling)))
+    sampling = replace(model.sampling, **dict(request.sampling))
     max_tokens = _max_tokens(model, request, len(prompt))
 
     unsent = min(max_tokens, 2 * UNREAD_TOKENS) if request.is_streamed else max_tokens

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from opserve.errors import Invalid, TooLarge
 from opserve.text import ALIGNMENT, FEATURES
 from opserve_engine import Call, Engine
-from opserve_engine.generation import Sampling
 
 from ...scheduler import RequestContext
 from ...scheduler.generation import Generation
@@ -30,7 +29,6 @@ _FIRST_WINDOWS, _MOST_WINDOWS = 2, 8
 _BYTES_A_WINDOW = 8 << 20  # its samples and spectrogram, and those of its parts
 _RETRIES = 20  # of a phrase that is said again and again, Whisper may write one at a time
 _SHORTEST_HALVED = 10 * SECOND
-_MODELS_OWN = {field.name for field in fields(Sampling)} - {"suppress_tokens", "begin_suppress_tokens"}
 
 
 async def transcribe(
@@ -80,8 +78,8 @@ async def _instructions(model: TextModel, request: TranscriptionRequest, context
         steps = model.tokenizer.encode([" " + text.replace("<|", "<\u200b|")], most, from_end=True)
         [ids] = await context.offload_steps(steps)
         prompt = [speech.previous, *ids[ids < speech.end][-most:].tolist(), *prompt]
-    own = {name: value for name, value in config.sampling.items() if name in _MODELS_OWN}
-    sampling = replace(Sampling(**own), temperature=request.temperature, logprobs=0)
+    unbanned = replace(model.sampling, suppress_tokens=(), begin_suppress_tokens=())  # a WindowSequence bans those
+    sampling = replace(unbanned, temperature=request.temperature, logprobs=0)
     return Instructions(
         speech, prompt, sampling, config.max_tokens, request.translate, language or None, bool(language)
     )
