@@ -10,7 +10,7 @@ import opserve
 from opserve.errors import Invalid, TooLarge
 from opserve_service.tasks.transcribe import TranscriptionRequest, transcribe
 from opserve_service.tasks.transcribe.alignment import _first_columns
-from opserve_service.tasks.transcribe.splicing import splice
+from opserve_service.tasks.transcribe.splicing import splice, splice_until
 from opserve_service.tasks.transcribe.transcript import TimedWord
 from opserve_service.tasks.transcribe.windows import Cutter
 from tests.support.models import write_bert
@@ -20,7 +20,7 @@ from tests.support.whisper import write_whisper
 from .harness import Harness
 
 
-def babble(seconds, pauses, seed=0, noise=0.0):
+def phrases(seconds, pauses, seed=0, noise=0.0):
     """Runs of syllables with pauses whose lengths are drawn from these, and each run's start and end in frames."""
     random, parts, spans, at = np.random.default_rng(seed), [], [], 0
     while at < 100 * seconds:
@@ -47,7 +47,7 @@ def windows_of(samples):
 @pytest.mark.parametrize("noise", [0, 0.01])
 @pytest.mark.parametrize("seed", range(3))
 def test_each_run_of_speech_is_whole_in_just_one_window(seed, noise):
-    samples, spans = babble(150, [0.4, 0.6, 1, 1, 2, 40], seed, noise)
+    samples, spans = phrases(150, [0.4, 0.6, 1, 1, 2, 40], seed, noise)
     windows = windows_of(samples)
     assert all(first.end <= second.start for first, second in pairwise(windows))
     assert all(sum(x.start <= start and end <= x.end for x in windows) == 1 for start, end in spans)
@@ -56,7 +56,7 @@ def test_each_run_of_speech_is_whole_in_just_one_window(seed, noise):
 
 def test_windows_overlap_where_there_is_no_pause():
     samples = np.random.default_rng(0).normal(0, 0.1, 70 * RATE) * np.resize(np.repeat([1, 0.1], 1600), 70 * RATE)
-    windows = windows_of(samples.astype(np.float32) + babble(70, [0])[0][: 70 * RATE])
+    windows = windows_of(samples.astype(np.float32) + phrases(70, [0])[0][: 70 * RATE])
     assert (windows[0].start, windows[-1].end) == (0, 7000)
     assert all(window.is_timed for window in windows)
     assert all(300 <= first.end - second.start <= 500 for first, second in pairwise(windows))
@@ -99,8 +99,28 @@ def test_overlapping_windows_say_each_word_once(first, second, start, whole):
 def test_a_phrase_that_two_windows_share_stays_one():
     first, second = heard("a b c d e | f g h i x", 0, 1000), heard("g h i j k | l m", 600, 1300)
     splice(first, second)
-    assert [word.text.strip() for word in first.words if word.phrase == 1] == list("fghijk")
-    assert [word.text.strip() for word in second.words] == ["l", "m"]
+    assert [word.text.strip() for word in first.words] == list("abcde")
+    assert [word.text.strip() for word in second.words if word.phrase == 0] == list("fghijk")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_word_is_said_once_wherever_windows_are_heard_again_in_parts(seed):
+    """Word n lasts from frame 50n to the next, and each part has just those that lie within it."""
+    random, said, waiting, start = np.random.default_rng(seed), [], [], 0
+    for window in range(6):
+        length = random.integers(40, 60)
+        end, following = start + length, start + length - random.choice([0, 8, 10])
+        turns = {start + each for each in random.integers(1, 14, 2)} | {
+            end - each for each in random.integers(1, 14, 2)
+        }
+        for first, last in pairwise([start, *sorted(turns), end]):
+            first = max(start, first - random.integers(3))
+            waiting.append(heard(" ".join(map(str, range(first, last))), 50 * first, 50 * last))
+        start = end if window == 5 else following
+        if window == 5 or random.random() < 0.5:
+            whole, waiting = splice_until(50 * start, waiting)
+            said += [int(word.text) for transcript in whole for word in transcript.words]
+    assert said == list(range(end))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -134,7 +154,7 @@ def folder(tmp_path_factory):
 
 
 def test_files_share_steps_and_keep_their_bits_even_in_a_cache_that_holds_few(folder):
-    files = [babble(seconds, [0.5], seed)[0] for seed, seconds in enumerate([3, 35, 2, 5])]
+    files = [phrases(seconds, [0.5], seed)[0] for seed, seconds in enumerate([3, 35, 2, 5])]
     options = [{}, {"timestamps": True}, {"temperature": 0.7, "prompt": "the cat"}, {"words": True, "language": "de"}]
     with Harness(max_draft_tokens=0) as harness:
         model = harness.load(folder)
@@ -153,7 +173,7 @@ def test_files_share_steps_and_keep_their_bits_even_in_a_cache_that_holds_few(fo
 
 def test_a_prompt_is_text_even_where_it_names_a_control_token(folder):
     with Harness() as harness:
-        model, samples = harness.load(folder), babble(1, [0.1])[0][: 2 * RATE]
+        model, samples = harness.load(folder), phrases(1, [0.1])[0][: 2 * RATE]
         counts = [
             harness.run(events, model, samples, prompt=x, language="en")[-1] for x in ("", "<|de|>", "cat " * 999)
         ]
@@ -187,7 +207,7 @@ def test_a_fine_tune_speaks_its_own_language(tmp_path, folder, stated):
     generation = {"language": stated} if stated else {"forced_decoder_ids": [[1, token]]}
     with Harness() as harness:
         model = harness.load(write_whisper(tmp_path, generation=generation))
-        assert harness.run(events, model, babble(1, [0.1])[0])[-1].language == "fr"
+        assert harness.run(events, model, phrases(1, [0.1])[0])[-1].language == "fr"
 
 
 def test_only_whisper_transcribes_and_it_does_nothing_else(tmp_path, folder):

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from ..model import TextModel
 from .alignment import align
 from .events import Finished, Segment, TranscriptionRequest, Word
 from .sequence import Instructions, WindowSequence
-from .splicing import splice
+from .splicing import splice_until
 from .tokens import SpeechTokens
 from .transcript import Transcript
 from .windows import SECOND, Cutter, Window
@@ -38,21 +37,18 @@ async def transcribe(
     listener = _Listener(model, request, context, await _instructions(model, request, context))
     cutter, count = Cutter(model.text.mel_bins, request.timestamps), _FIRST_WINDOWS
     context.reserve(_BYTES_A_WINDOW * min(_MOST_WINDOWS, 1 + int(recording.seconds) // 20))
-    transcripts: list[Transcript] = []
+    waiting: list[Transcript] = []
     while not cutter.is_done:
         windows: list[Window] = []
         with context.timings.preparing():
             while len(windows) < count and not cutter.is_done:
                 windows += filter(None, [await context.offload(cutter.add, await recording.read(cutter.wanted))])
-        transcripts += await listener.hear(windows, is_clip=cutter.samples_read <= 30 * RATE)
-        for first, second in pairwise(transcripts):
-            splice(first, second)
-        # The last one waits if the next window will overlap it.
-        whole = len(transcripts) - bool(transcripts and not cutter.is_done and transcripts[-1].end > cutter.position)
-        for transcript in transcripts[:whole]:
+        heard = await listener.hear(windows, is_clip=cutter.samples_read <= 30 * RATE)
+        whole, waiting = splice_until(cutter.position, waiting + heard)
+        for transcript in whole:
             for segment in _segments(transcript, request):
                 yield segment
-        transcripts, count = transcripts[whole:], min(2 * count, _MOST_WINDOWS)
+        count = min(2 * count, _MOST_WINDOWS)
     language, timings = listener.instructions.language or "en", context.timings
     yield Finished(language, cutter.samples_read / RATE, timings.input_tokens, timings.output_tokens)
 
@@ -93,7 +89,7 @@ class _Listener:
         self._votes = Counter[str]()
 
     async def hear(self, windows: list[Window], is_clip: bool = False, retries: int = _RETRIES) -> list[Transcript]:
-        """In their order, with those of any parts that were heard again."""
+        """With those of any parts that were heard again."""
         transcripts = await self._in_one_language(await self._decode(windows))
         kept, again = [], []
         for transcript in transcripts:
@@ -108,8 +104,7 @@ class _Listener:
                 again += _unheard(transcript) if retries else ()
         for transcript in kept if self._request.words else ():
             await self._time_words(transcript)
-        kept += await self.hear(again, retries=retries - 1) if again else []
-        return sorted(kept, key=lambda transcript: transcript.start)
+        return kept + await self.hear(again, retries=retries - 1) if again else kept
 
     async def _decode(self, windows: list[Window]) -> list[Transcript]:
         """Of those that have speech."""

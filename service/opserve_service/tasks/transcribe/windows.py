@@ -1,5 +1,6 @@
 """Cuts a recording into the windows that Whisper reads, at pauses, so that none depends on another's text."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -118,7 +119,7 @@ class Cutter:
     @property
     def position(self) -> int:
         """No later window starts before it."""
-        return self._rest.start
+        return sys.maxsize if self.is_done else self._rest.start
 
     @property
     def wanted(self) -> int:
