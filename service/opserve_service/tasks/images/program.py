@@ -39,6 +39,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = 32 << 20  # Photoshop writes megabytes of XMP
 AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # each would take address space
 # Of 16 MiB each, kept for the next image: fresh pages would add half to the time that a photo takes to decode.
 Image.core.set_blocks_max(4)  # type: ignore[attr-defined]
+bytes(8 << 20)  # once glibc has freed this much, it keeps the pages of smaller images too
 
 Size = tuple[int, int]  # a width and a height, as Pillow has them
 
