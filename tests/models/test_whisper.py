@@ -1,12 +1,14 @@
-"""Whisper against transformers, and the published whisper-tiny and whisper-base on espeak-ng's speech."""
+"""Whisper against transformers, and the published whisper-tiny and whisper-base on synthetic and human speech."""
 
 import io
 import re
 import subprocess
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
 import av
 import numpy as np
@@ -26,6 +28,7 @@ from tests.support.whisper import write_whisper
 pytestmark = pytest.mark.model
 
 TINY, BASE = "openai/whisper-tiny", "openai/whisper-base"
+LIBRIVOX = Path("/usr/share/pocketsphinx/test/data/librivox")  # from Debian's pocketsphinx-testdata
 SENTENCES = [
     "The old bridge was closed for two weeks last winter.",
     "She bought three apples and a loaf of bread at the market.",
@@ -138,6 +141,19 @@ def test_no_word_is_lost_or_doubled_at_the_edge_of_a_window(served, pause, lead,
     assert sum(end - start for _, start, end, *_ in changes) <= 4
     assert len({segment["seek"] for segment in reply["segments"]}) > 2
     assert all(x["start"] < x["end"] <= following["start"] for x, following in pairwise(reply["segments"]))
+
+
+def test_a_person_is_understood_over_music(served):
+    lines = re.findall(r"<s> (.*) </s> \((.*)\)", (LIBRIVOX / "transcription").read_text())
+    lines, parts = lines + lines[::-1][1:], []
+    for _, name in lines:
+        with wave.open(str(LIBRIVOX / f"{name}.wav")) as file:
+            parts.append(np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768)
+    samples = np.concatenate(parts)
+    said = words_of(" ".join(text for text, _ in lines))
+    heard = words_of(post(served, samples + melody(60)[: len(samples)] / 2).json()["text"])
+    assert abs(len(heard) - len(said)) <= 4
+    assert SequenceMatcher(None, said, heard, autojunk=False).ratio() > 0.93
 
 
 def test_sentences_and_words_have_their_true_times(served):

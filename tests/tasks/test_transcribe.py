@@ -110,9 +110,7 @@ def test_each_word_is_said_once_wherever_windows_are_heard_again_in_parts(seed):
     for window in range(6):
         length = random.integers(40, 60)
         end, following = start + length, start + length - random.choice([0, 8, 10])
-        turns = {start + each for each in random.integers(1, 14, 2)} | {
-            end - each for each in random.integers(1, 14, 2)
-        }
+        turns = {*start + random.integers(1, 14, 2), *end - random.integers(1, 14, 2)}
         for first, last in pairwise([start, *sorted(turns), end]):
             first = max(start, first - random.integers(3))
             waiting.append(heard(" ".join(map(str, range(first, last))), 50 * first, 50 * last))
