@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sys
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def _main():
         return sample(sampler, logits, allowed)
 
     Sampler.__init__, Sampler.sample = start_turn, say
+    secrets.randbits = lambda _: 0  # the seed of a request that gives none, so that no test passes by chance
     main()
 
 

@@ -45,7 +45,7 @@ def test_chat_whole_streamed_and_to_a_schema(served, client):
     [expected] = complete(served, "/v1/chat/completions", messages=HELLO, **OPTIONS)["choices"]
     assert (whole.text, len(whole.logprobs)) == (expected["message"]["content"], 30)
     check_pieces(list(client.chat("llama", HELLO, logprobs=1, stream=True, **OPTIONS)), whole)
-    assert json.loads(client.chat("llama", HELLO, schema={"enum": ["yes", "no"]}).text) in ("yes", "no")
+    assert json.loads(client.chat("llama", HELLO, schema={"enum": ["yes", "no"]}, seed=0).text) in ("yes", "no")
 
 
 def test_errors_are_raised_before_a_stream_and_in_it(served, client):

@@ -78,7 +78,7 @@ def test_a_choice_names_the_tools_that_may_be_called(served):
     "tool", [{"type": "function", "parameters": CITY}, {"input_schema": CITY}, {"inputSchema": CITY}], ids=str
 )
 def test_a_tool_that_was_written_for_another_api_keeps_its_arguments(served, tool):
-    options = {"tool_choice": "weather", "reasoning_effort": "none", "max_tokens": 200.0}
+    options = {"tool_choice": "weather", "reasoning_effort": "none", "max_tokens": 200.0, "temperature": 0}
     [call] = served.client.chat("agent", "hello", tools=[tool | {"name": "weather"}], **options).tool_calls
     assert call.arguments["city"] in CITY["properties"]["city"]["enum"]
 
@@ -161,7 +161,8 @@ def test_the_sdk_makes_tools_of_functions_and_gives_whole_calls(served):
     [call] = reply.tool_calls
     assert (call.name, reply.finish_reason, reply.text) == ("weather", "tool_calls", "")
     assert call.arguments["city"] in ("paris", "rome") and call.arguments.keys() <= {"city", "is_cold"}
-    following = served.client.chat("agent", [*HELLO, reply.message, call.result({"rain": 5})], max_tokens=20)
+    history = [*HELLO, reply.message, call.result({"rain": 5})]
+    following = served.client.chat("agent", history, max_tokens=20, temperature=0)
     assert (
         following.usage.reasoning_tokens == 20 and following.message["reasoning_content"] == following.reasoning != ""
     )
