@@ -103,6 +103,7 @@ async def _measure(folder: Path, threads: int) -> dict[str, float]:
     passages = Passages(SMOLLM2_135M.tokenizer)
     with TemporaryDirectory() as store:
         flags = ["--model", f"model={folder}", "--precision", "int8", "--data-dir", store]
+        flags += ["--max-draft-tokens", "0"]  # random weights repeat themselves, which speculation would turn to speed
         for start in ("First start", "Restart"):
             began = time.perf_counter()
             with opserve_server(threads, *flags) as server:
