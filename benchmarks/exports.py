@@ -1,7 +1,7 @@
 """Published vision and speech models as ONNX files. Each is exported once, into Hugging Face's cache of assets."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ class Export:
     output_name: str
 
     def inputs(self, batch: int) -> dict[str, Any]:
-        """Both models' preprocessors give numbers from about −1 to 1."""
+        """Preprocessors give numbers of about this size."""
         return {self.input_name: np.random.default_rng(batch).uniform(-1, 1, (batch, *self.shape)).astype(np.float32)}
 
     def path(self) -> Path:
@@ -59,6 +59,7 @@ VIT = Export(
     (3, 224, 224),
     "logits",
 )
+RESNET = replace(VIT, name="ResNet-50", repository="microsoft/resnet-50")
 WHISPER_ENCODER = Export(
     "Whisper-tiny's encoder",
     "openai/whisper-tiny",

@@ -1,4 +1,4 @@
-"""ViT and Whisper's encoder, pushed as ONNX files and called over HTTP, beside peers in float32 called in process."""
+"""ViT, ResNet and Whisper's encoder, pushed as ONNX files and called over HTTP, beside peers in float32 in process."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .exports import VIT, WHISPER_ENCODER, Export
+from .exports import RESNET, VIT, WHISPER_ENCODER, Export
 from .harness import Arrays, Library, Way
 from .libraries import onnx_session, openvino_request
 from .model import client
@@ -34,7 +34,7 @@ class Pushed:
         return self.model.inputs(batch=1)
 
     def worst_cosine(self, inputs: Arrays, results: Sequence[Any]) -> float:
-        """Of ViT's logits, or of any one frame of Whisper's, to ONNX Runtime's."""
+        """Of an image's logits, or of any one frame of Whisper's, to ONNX Runtime's."""
         a, b = results[0].astype(float), _expected(self.model)
         return float(((a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)).min())
 
@@ -64,5 +64,5 @@ def _openvino(work: Pushed, inputs: Arrays, threads: int) -> Sequence[Way]:
     return [lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()]
 
 
-WORKLOADS = [Pushed(model, precision) for model in (VIT, WHISPER_ENCODER) for precision in (None, "int16")]
+WORKLOADS = [Pushed(model, precision) for model in (VIT, RESNET, WHISPER_ENCODER) for precision in (None, "int16")]
 LIBRARIES: Mapping[str, Library] = {"opserve": _over_http, "ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}

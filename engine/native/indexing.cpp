@@ -122,19 +122,25 @@ void select(i64* best, i64 k, const T* x, i64 size, bool largest, Context& conte
 void gather(const Step& step, Context& context) {
   const Operand &out = step[0], &x = step[1], &indices = step[2];
   if (!check_indices(x, out, indices, context)) return;
-  const i64 count = indices.shape[0], size = x.shape[1], bytes = x.shape[2] * size_of(x.dtype);
+  const i64 count = indices.shape[0], bytes = x.shape[2] * size_of(x.dtype);
   context.parallel_ranges(x.shape[0] * count, 4 + bytes / 4, [&](i64 begin, i64 end) {
-    for (i64 row = begin, outer = begin / count, at = begin % count; row < end; ++row) {
-      const char* from = x.data + (outer * size + index_at(indices, at, size)) * bytes;
-      char* to = out.data + row * bytes;
-      if (bytes == 4) {
-        std::memcpy(to, from, 4);
-      } else {
-        until_stopped(context, bytes, 4 * kCheckpointElements,
-                      [&](i64 first, i64 last) { std::memcpy(to + first, from + first, last - first); });
+    // As far as the compiler knows, a copy could overwrite anything that is reached by reference.
+    auto each = [&](const auto bytes, const auto& copy) {
+      const Operand places = indices;
+      char* to = out.data + begin * bytes;
+      for (i64 left = end - begin, outer = begin / count, at = begin % count, size = x.shape[1]; left > 0;
+           ++outer, at = 0) {
+        const char* from = x.data + outer * size * bytes;
+        const i64 last = lesser(count, at + left);
+        for (left -= last - at; at < last; ++at, to += bytes) copy(to, from + index_at(places, at, size) * bytes);
       }
-      if (++at == count) at = 0, ++outer;
-    }
+    };
+    if (bytes == 4)
+      return each(std::integral_constant<i64, 4>(), [](char* to, const char* from) { std::memcpy(to, from, 4); });
+    each(bytes, [&](char* to, const char* from) {
+      until_stopped(context, bytes, 4 * kCheckpointElements,
+                    [&](i64 first, i64 last) { std::memcpy(to + first, from + first, last - first); });
+    });
   });
 }
 

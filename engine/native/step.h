@@ -133,9 +133,10 @@ using Kernel = void(const Step& step, Context& context);
 #define REDUCTIONS(X) X(sum) X(mean) X(prod) X(max) X(min)
 #define MAP_FUNCTIONS(X)                                                                                      \
   X(cast) X(neg) X(abs) X(sign) X(relu) X(floor) X(ceil) X(round) X(sqrt) X(exp) X(log) X(sin) X(cos) X(erf) \
-  X(tanh) X(sigmoid) X(softplus) X(gelu) X(gelu_tanh) X(swish) X(checked_index) X(checked_mask)              \
+  X(tanh) X(sigmoid) X(softplus) X(gelu) X(gelu_tanh) X(swish) X(relu6) X(hard_swish)                        \
+  X(checked_index) X(checked_mask)                                                                           \
   X(add) X(sub) X(mul) X(div) X(mod) X(fmod) X(pow) X(max) X(min) X(equal) X(less) X(less_or_equal)          \
-  X(gelu_backward) X(gelu_tanh_backward) X(where)
+  X(prelu) X(gelu_backward) X(gelu_tanh_backward) X(where)
 // clang-format on
 
 #define AS_ENUMERATOR(name) name,

@@ -86,13 +86,34 @@ def test_a_nan_reaches_just_the_windows_that_hold_it(engine, op, filters):
     assert_close(engine.run_op(op, inputs, attrs)["out"], REFERENCES[op](**inputs, **attrs), roundings=16)
 
 
-def test_windows_that_an_integer_product_reads_are_laid_out(engine):
-    g, x, filters = Builder(), normal(2, 300, 21), normal(32, 300, 3)
+@pytest.mark.parametrize(
+    ("precision", "channels", "count", "steps"),
+    [
+        ("int8", 300, 128, ["windows", "quantize", "matmul"]),
+        ("int8", 320, 32, ["quantize", "windows", "matmul"]),
+        ("int8", 300, 32, ["windows_product"]),
+        ("int16", 64, 128, ["windows_product"]),
+    ],
+)
+def test_a_convolution_is_rounded_where_that_repays_itself(engine, precision, channels, count, steps):
+    g, x, filters = Builder(), normal(2, channels, 21), normal(count, channels, 3)
     y = g.conv(g.input("x", x), filters, strides=[2], pads=[1, 1])
-    call = engine.bind(engine.compile(g.graph(y), precision="int8"), g.feeds)
-    assert steps_of(call)[0] == "windows"
+    call = engine.bind(engine.compile(g.graph(y), precision=precision), g.feeds)
+    assert steps_of(call)[: len(steps)] == steps
     expected = REFERENCES["conv"](x.astype(float), filters, strides=[2], pads=[1, 1])
     assert np.linalg.norm(call.run()[y] - expected) < 0.02 * np.linalg.norm(expected)
+
+
+def test_pixels_that_are_rounded_once_give_the_bits_of_rounded_windows(engine):
+    x, filters = normal(2, 128, 19, 23), normal(40, 128, 3, 3)
+    x[1, 5, 7, 7] = np.nan
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    rows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3)).transpose(0, 2, 3, 4, 5, 1)
+    g = Builder()
+    convolved = g.conv(g.input("x", x), filters, pads=[1] * 4)
+    product = g.matmul(g.input("rows", rows.reshape(2, 19, 23, -1)), filters.transpose(2, 3, 1, 0).reshape(-1, 40))
+    found = engine.run(engine.compile(g.graph(convolved, product), precision="int8"), g.feeds)
+    np.testing.assert_array_equal(found[convolved].transpose(0, 2, 3, 1), found[product])
 
 
 @pytest.mark.parametrize("reduction", ["none", "add", "max"])

@@ -73,7 +73,9 @@ void copy_matrix(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor) 
     return copy_turning(to, from, rows, columns, factor);
   for (i64 row = 0; row < rows; ++row) {
     T *target = to.at(row), *source = from.at(row);
-    if (to.column_stride == 1 && from.column_stride == 1) {
+    if (to.column_stride == 1 && from.column_stride == 1 && factor == 1) {
+      sweep<T>(columns, [&](auto at) INLINED { at.put(target, at.get(source)); });
+    } else if (to.column_stride == 1 && from.column_stride == 1) {
       sweep<T>(columns, [&](auto at) INLINED { at.put(target, at.get(source) * factor); });
     } else {
       for (i64 i = 0; i < columns; ++i) target[i * to.column_stride] = read(source + i * from.column_stride) * factor;

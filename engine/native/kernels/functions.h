@@ -50,7 +50,12 @@ INLINE F32 exp(F32 x) {
   const F32 shifted = fma(clamped, splat(float(kLog2E)), magic), n = shifted - magic;
   // ln 2 in two parts, the first short enough for its product with n to be exact.
   const F32 r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), clamped));
-  return times_power_of_two(polynomial(r, 1.f / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, .5, 1, 1), shifted, magic);
+  const F32 series = polynomial(r, 1.f / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, .5, 1, 1);
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(-1, series, n);
+#else
+  return times_power_of_two(series, shifted, magic);
+#endif
 }
 
 INLINE F64 exp(F64 x) {

@@ -40,9 +40,9 @@ class Multiplier {
     };
     out_ = matrix(step[0]), a_ = matrix(step[1]), b_ = matrix(step[2]), residual_ = matrix(step[4]);
     if (columns_ == 1) b_.column_stride = 1;
-    if (const auto activation = MapFunction(step.integer(0)); activation != MapFunction::cast) {
-      activate_ = row_function<T>(activation);
-    }
+    const auto activation = MapFunction(step.integer(0));
+    ceiling_ = ceiling_of<T>(activation);
+    if (activation != MapFunction::cast && !ceiling_) activate_ = row_function<T>(activation);
     run_ = kDepth << is_bfloat16(format_), words_ = words(lesser(depth_, run_));
     join_rows();
     const i64 panel_bytes = greater<i64>(128, words_) * kPanel<T> * sizeof(T);
@@ -175,6 +175,7 @@ class Multiplier {
     const PanelKernel<T> kernel = kernel_for(columns_);
     const Matrix<T> b = is_packed(format_) ? weights(0, 0) : b_;
     Product<T> product = {rows_, columns_, depth_, a_, b, out_, false, nullptr, step_[3].template as<T>(), residual_};
+    product.ceiling = ceiling_;
     batch_.each(begin, end, [&](const i64* offsets) INLINED {
       product.c.data = out_.data + offsets[0], product.a.data = a_.data + offsets[1];
       product.b.data = b_.data + offsets[2], product.residual.data = residual_.data + offsets[3];
@@ -229,7 +230,7 @@ class Multiplier {
           const i64 width = lesser<i64>(kPanel<T>, columns.end - column);
           Product<T> product = {band.size(), width, words(depth), left, panel_at(column), out.from(band.begin, column)};
           product.accumulates = k > 0, product.c_is_far = true;
-          if (last && bias) product.bias = bias + column;
+          if (last) product.bias = bias ? bias + column : nullptr, product.ceiling = ceiling_;
           if (last && residual.data && !activate_) product.residual = residual.from(band.begin, column);
           // Weights come from main memory when the first band meets them.
           product.prefetch = is_packed(format_) && band.begin == rows.begin ? weights_after(column)
@@ -332,9 +333,10 @@ class Multiplier {
 
   // The activation, and the residual that follows it, while the band is still in cache.
   void finish(Matrix<T> out, Matrix<T> residual, Span rows, Span columns) const {
-    for (i64 row = rows.begin; row < rows.end; ++row) {
+    const i64 together = columns.size() == out.row_stride && !residual.data ? rows.size() : 1;
+    for (i64 row = rows.begin; row < rows.end; row += together) {
       T* line = out.at(row, columns.begin);
-      activate_({line, {line}, columns.size()});
+      activate_({line, {line}, together * columns.size()});
       if (residual.data)
         row_function<T>(MapFunction::add)({line, {line, residual.at(row, columns.begin)}, columns.size()});
     }
@@ -347,6 +349,7 @@ class Multiplier {
   i64 rows_, columns_, depth_, block_columns_;
   i64 run_, words_;  // the depth of a run, and the most T's that one takes
   Matrix<T> out_, a_, b_, residual_;
+  T ceiling_;
   RowFunction<T> activate_ = nullptr;
   bool packs_a_, packs_b_;
 };

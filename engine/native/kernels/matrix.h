@@ -15,7 +15,7 @@ struct Matrix {
   INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// to = factor * from, with any strides.
+// to = factor * from, with any strides. Adjacent columns keep their bits if the factor is 1.
 template <class T>
 void copy_matrix(Matrix<T> to, Matrix<T> from, i64 rows, i64 columns, T factor = 1);
 
@@ -54,8 +54,9 @@ struct Scattered {
   i64 runs, step;
 };
 
-// c = a * b, and then whatever is given: + c (times `keep`, by column), + bias, + residual. Each element is summed in
-// the order of `depth`, whatever the other sizes are. The columns of all but `a` are adjacent.
+// c = a * b, and then whatever is given: + c (times `keep`, by column), + bias, `rectified` at the ceiling, + residual.
+// Each element is summed in the order of `depth`, whatever the other sizes are. The columns of all but `a` are
+// adjacent.
 template <class T>
 struct Product {
   i64 rows, columns, depth;
@@ -67,6 +68,7 @@ struct Product {
   Prefetch prefetch = {};
   bool c_is_far = false;  // not in L1, so each tile asks for its part before it multiplies
   Scattered scattered = {};
+  T ceiling = 0;
 };
 
 // For up to kPanel columns.

@@ -1,6 +1,7 @@
 // Reductions and softmax.
 #include "functions.h"
 #include "loop.h"
+#include "matrix.h"
 #include "rows.h"
 
 namespace opserve::ISA {
@@ -14,10 +15,24 @@ W of_nothing(Reduction kind, DType dtype) {
   return kind == Reduction::min ? top : dtype >= DType::u8 ? 0 : -top - 1;
 }
 
+// Adds rows to the totals in their order, with no row of doubles in between.
+void add_rows(double* totals, Matrix<const float> x, i64 rows, i64 columns) {
+  constexpr int kDoubles = kLanes<double>;
+  i64 column = 0;
+  for (; column + kDoubles <= columns; column += kDoubles) {
+    F64 total = load(totals + column);
+    for (i64 row = 0; row < rows; ++row) total += load_as_doubles(x.at(row) + column);
+    store(totals + column, total);
+  }
+  for (; column < columns; ++column) {
+    for (i64 row = 0; row < rows; ++row) totals[column] += read(x.at(row) + column);
+  }
+}
+
 // Floats are combined in float64, so a long sum loses nothing that float32 would show. W is double or i64.
 template <class W>
 void reduce_in(const Step& step, Context& context) {
-  constexpr i64 kColumns = 256;
+  constexpr i64 kColumns = 256, kLineFloats = kCacheLine / sizeof(float), kRowsAtOnce = 8;
   const Operand &out = step[0], &x = step[1];
   const auto kind = Reduction(step.integer(0));
   const i64 size = x.shape[1], inner = x.shape[2], bytes = size_of(x.dtype);
@@ -27,19 +42,26 @@ void reduce_in(const Step& step, Context& context) {
                                                                            : MapFunction::add);
   // A reduced last axis is read as rows of kColumns, which are then folded in halves.
   const bool last_axis = inner == 1;
-  const i64 bands = ceil_div(inner, kColumns);
-  context.parallel_ranges(x.shape[0] * bands, size * lesser(inner, kColumns) + 64, [&](i64 begin, i64 end) {
+  const bool adds_rows = !last_axis && x.dtype == DType::f32 && kind <= Reduction::mean;
+  const i64 band_width = lesser(kColumns, round_up(ceil_div(x.shape[0] * inner, context.threads()), kLineFloats));
+  const i64 bands = ceil_div(inner, band_width);
+  context.parallel_ranges(x.shape[0] * bands, size * lesser(inner, band_width) + 64, [&](i64 begin, i64 end) {
     alignas(kCacheLine) W totals[kColumns], row[kColumns];
     for (i64 band = begin; band < end; ++band) {
-      const i64 outer = band / bands, first = band % bands * kColumns, columns = lesser(kColumns, inner - first);
+      const i64 outer = band / bands, first = band % bands * band_width, columns = lesser(band_width, inner - first);
       const i64 stride = last_axis ? kColumns : inner, length = size * inner - first;
       const char* from = x.data + (outer * size * inner + first) * bytes;
       i64 width = last_axis ? lesser(size, kColumns) : columns;
       for (i64 i = 0; size == 0 && i < columns; ++i) totals[i] = of_nothing<W>(kind, x.dtype);
-      each_until_stopped(context, last_axis ? ceil_div(size, kColumns) : size, kColumns, [&](i64 index) {
-        const i64 at = index * stride, count = lesser(width, length - at);
-        load_row(at ? row : totals, from + at * bytes, x.dtype, 1, count);
-        if (at) combine({totals, {totals, row}, count});
+      if (size) load_row(totals, from, x.dtype, 1, width);
+      const i64 later_rows = (last_axis ? ceil_div(size, kColumns) : size) - 1, each = adds_rows ? kRowsAtOnce : 1;
+      each_until_stopped(context, size ? ceil_div(later_rows, each) : 0, each * kColumns, [&](i64 index) {
+        const i64 at = (1 + index * each) * stride, count = lesser(width, length - at);
+        if constexpr (std::is_same_v<W, double>) {
+          const Matrix<const float> rows = {reinterpret_cast<const float*>(from) + at, stride};
+          if (adds_rows) return add_rows(totals, rows, lesser(each, later_rows - index * each), count);
+        }
+        load_row(row, from + at * bytes, x.dtype, 1, count), combine({totals, {totals, row}, count});
       });
       for (i64 half = kColumns / 2; last_axis && half > 0; half /= 2) {
         if (width > half) combine({totals, {totals, totals + half}, width - half}), width = half;

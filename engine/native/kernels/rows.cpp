@@ -98,6 +98,9 @@ RowFunction<T> float_function(MapFunction function) {
     case tanh: return on_vectors<T>([](V x) { return ISA::tanh(x); });
     case sigmoid: return on_vectors<T>([](V x) { return ISA::sigmoid(x); });
     case swish: return on_vectors<T>([](V x) { return ISA::max(splat(T(-1000)), x) * ISA::sigmoid(x); });
+    case relu6: return on_vectors<T>([](V x) { return rectified(x, 6); });
+    case hard_swish: return on_vectors<T>([](V x) { return x * rectified(fma(x, splat(T(1) / 6), splat(T(0.5))), 1); });
+    case prelu: return on_vectors<T>([](V x, V slope) { return x < 0 ? x * slope : x; });
     case gelu: return on_vectors<T>([](V x) { return fastest_gelu(x); });
     case gelu_tanh: return on_vectors<T>([](V x) { return ISA::gelu_tanh(x); });
     case gelu_backward: return on_vectors<T>([](V x, V grad) { return gelu_slope(x) * grad; });

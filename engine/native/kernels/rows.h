@@ -21,6 +21,12 @@ using RowFunction = void (*)(const RowArguments<T>&);
 template <class T>
 RowFunction<T> row_function(MapFunction function);
 
+// For relu and relu6, which a kernel can apply in its registers, their upper bound. For other functions, 0.
+template <class T>
+INLINE T ceiling_of(MapFunction function) {
+  return function == MapFunction::relu ? kInfinity<T> : function == MapFunction::relu6 ? 6 : 0;
+}
+
 // Strides count elements.
 template <class T>
 void load_row(T* to, const char* from, DType dtype, i64 stride, i64 count);

@@ -74,6 +74,18 @@ INLINE void store(T* to, Vec<T> vector) {
   __builtin_memcpy(static_cast<void*>(to), &vector, sizeof vector);
 }
 
+// GCC would convert half of them at a time.
+INLINE F64 load_as_doubles(const float* from) {
+  const auto floats = read(reinterpret_cast<const Vec<float, kVectorBytes / 2>*>(from));
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(-1, floats);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(floats);
+#else
+  return __builtin_convertvector(floats, F64);
+#endif
+}
+
 // 0, 1, 2... as integers of T's width.
 template <class T>
 INLINE auto lane_numbers() {
@@ -183,6 +195,12 @@ INLINE V min(V a, V b) {
 template <class V>
 INLINE V max_keeping_nan(V a, V b) {
   return a != a ? a : max(a, b);
+}
+
+// x held within 0 and `ceiling`. A NaN stays.
+template <class V>
+INLINE V rectified(V x, Lane<V> ceiling) {
+  return min(splat(ceiling), max(V{}, x));
 }
 
 template <class V, class Function, class... More>

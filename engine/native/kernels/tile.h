@@ -107,6 +107,7 @@ INLINE void tile(const Product<T>& p, i64 row, Prefetcher& prefetcher) {
     each(p.c, [&](Vec<T>& sum, T* c, int v) INLINED { sum += get(c, v); });
   }
   if (const T* bias = p.bias) each(p.c, [&](Vec<T>& sum, T*, int v) INLINED { sum += get(bias, v); });
+  if (const T ceiling = p.ceiling) each(p.c, [&](Vec<T>& sum, T*, int) INLINED { sum = rectified(sum, ceiling); });
   if (p.residual.data) each(p.residual, [&](Vec<T>& sum, T* residual, int v) INLINED { sum += get(residual, v); });
   each(p.c, [&](Vec<T>& sum, T* c, int v)
                 INLINED { Partial&& v == Vectors - 1 ? store(c + v * lanes, sum, last) : store(c + v * lanes, sum); });

@@ -153,7 +153,8 @@ class Folder {
         context_(context),
         channels_(x_.shape[tiles.axes]),
         divides_(WindowMethod(step.integer(kMethod)) == WindowMethod::mean),
-        activate_(activation_of(step)) {}
+        ceiling_(ceiling_of<float>(MapFunction(step.integer(kActivation)))),
+        activate_(ceiling_ ? nullptr : activation_of(step)) {}
 
   void run() const {
     const Slide& down = tiles_.slides[1];
@@ -258,6 +259,7 @@ class Folder {
         }
       };
       shares ? each_group<kLongestGroup<Fold, Stride>>(across.taps, take) : each_group<1>(across.taps, take);
+      rectify(totals);
       repeat<kWindows>([&](int k) INLINED {
         if (k < count) at.put(line.to + k * line.pitch, totals[k]);
       });
@@ -333,6 +335,7 @@ class Folder {
           }
         }
       });
+      rectify(totals);
       const int count = lesser<i64>(kFloats, end - column);
       repeat<kWindows>([&](int k) INLINED {
         if (row + k >= down.outputs) return;
@@ -344,6 +347,11 @@ class Folder {
 
   INLINE const float* weights_of(i64 tap, i64 channel) const {
     return Fold::kHasWeights ? weights_ + tap * channels_ + channel : nullptr;
+  }
+
+  INLINE void rectify(F32 (&totals)[kWindows]) const {
+    if (const float ceiling = ceiling_)
+      repeat<kWindows>([&](int k) INLINED { totals[k] = rectified(totals[k], ceiling); });
   }
 
   void activate(float* x, i64 count) const {
@@ -359,6 +367,7 @@ class Folder {
   Context& context_;
   const i64 channels_;
   const bool divides_;
+  const float ceiling_;
   const RowFunction<float> activate_;
 };
 

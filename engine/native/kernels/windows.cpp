@@ -253,7 +253,9 @@ bool operands_fit(const Step& step, const WindowTiles& tiles, WindowMethod metho
   const bool adds = shares_axes(residual, out, out.rank) &&
                     (!residual || (residual.dtype == DType::f32 &&
                                    (residual.strides[tiles.axes] == (method != WindowMethod::mean) || columns == 1)));
-  if (out.dtype != DType::f32 || x.dtype != DType::f32 || !adds || !step[kBias].fits_densely(DType::f32, columns) ||
+  const bool copies_words = method == WindowMethod::copy && x.dtype == DType::i32 && x.is_dense() && channels > 1;
+  if (out.dtype != x.dtype || (x.dtype != DType::f32 && !copies_words) || !adds ||
+      !step[kBias].fits_densely(DType::f32, columns) ||
       std::uint64_t(step.integer(kActivation)) >= std::uint64_t(MapFunction::checked_index)) {
     return false;
   }
@@ -279,7 +281,7 @@ bool operands_fit(const Step& step, const WindowTiles& tiles, WindowMethod metho
 // for each of the one to three axes between: taps, stride, dilation, and the padding before it. x and out may have any
 // strides, but for sum, mean and max only those that window_folds.cpp has a way for.
 //
-//   copy      out is dense, and O is taps * C
+//   copy      out is dense, and O is taps * C. A dense x may also hold the words of rounded pixels
 //   sum, max  O is C. A sum may have weights [taps, C]
 //   mean      a sum with no weights that is divided by the residual, which is the same in all columns
 //   product   the weights are matmul's panels. Their depth runs over chunks of channels, then taps, then channels

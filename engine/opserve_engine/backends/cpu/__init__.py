@@ -16,6 +16,7 @@ from ...core.messages import quoted
 from ...core.sizes import Dim, Sizes
 from ..fusions import fuse_rotations
 from . import distances, paged_attention, recurrent  # noqa: F401 (they register their lowerings)
+from .activations import recognize_activations
 from .blocks import multiply_blocks
 from .definitions import spell_out
 from .dtypes import round_in_place, widen
@@ -57,7 +58,7 @@ class CpuBackend:
         exact = with_biased_keys(results, allowed, self.folder) if allowed not in (None, "float32") else set()
         exact |= routers(schedule(results))
         results = reduce_gathered(reduce_windows(widen(as_plain_products(spell_out(results)))))
-        results = multiply_blocks(fuse(fuse_rotations(results)), allowed, self._runtime)
+        results = multiply_blocks(fuse(fuse_rotations(recognize_activations(results))), allowed, self._runtime)
         results = choose_formats(results, allowed, exact, self._runtime, self.has_int16, calibration)
         results = round_rows_early(round_in_place(self.folder.fold(group_by_expert(results))))
         return CpuProgram(results, self._runtime, self._limits)

@@ -14,9 +14,10 @@ from ...core.origin import Origin
 from ...core.sizes import Shape, fixed
 from ...core.tensors import DTYPES
 from ...ops.attention import ATTENTION, ATTENTION_BACKWARD
+from ...ops.layout import view_as
 from .panels import in_panels
 from .passes import FUSED_MATMUL, OVER_WINDOWS
-from .windows import as_convolution
+from .windows import as_convolution, windows_of
 
 # native/formats.h has the table of formats, which kernels are given by number.
 FORMAT_NUMBERS = {name: number for number, name in enumerate(WEIGHT_FORMATS)}
@@ -31,6 +32,7 @@ INTEGER_MATMUL = Primitive("matmul", flops=lambda node: node.out.count * (2 * no
 # What an attention may multiply in, by the number that its kernel is given.
 ROUNDINGS = (None, "bfloat16", "int16", "int8")
 
+_INT8_GROUP = 64  # elements that share a scale
 _ATTENTIONS = (ATTENTION, SEGMENTED_ATTENTION)
 
 
@@ -63,7 +65,14 @@ def choose_formats(
         weights.name = b.name
         if held == "int16" and not has_int16:
             return node.with_inputs([a, weights, *rest], format="int16_to_float32").out
-        rows = quantized_once(a, recipe.for_activations if recipe else None, row_format, row_words)
+        factors = recipe.for_activations if recipe else None
+        if not factors and (windows := _windows_of_whole_groups(a, held)):
+            [pixels], (*places, taps, _) = windows.inputs, windows.out.shape
+            rounded = quantized_once(pixels, None, row_format, row_words // taps)
+            words = windows.primitive([rounded], "int32", (*places, taps, row_words // taps), **windows.attrs)
+            rows = view_as(words, (*places, row_words))
+        else:
+            rows = quantized_once(a, factors, row_format, row_words)
         attrs = node.attrs | {"format": format, "depth": depth}
         return INTEGER_MATMUL([rows, weights, *rest], a.dtype, node.out.shape, **attrs)
 
@@ -72,11 +81,12 @@ def choose_formats(
         width = runtime.panel_bytes // DTYPES[a.dtype].itemsize
         rounds_any = a.dtype == "float32" and _is_large(b.shape[-2:]) and node.origin not in exact
         allowed = wanted if rounds_any else "float32"
-        if is_weight and allowed in ("int16", "int8", "int4"):
-            return in_integers(node, allowed)
-        rounds = allowed == "bfloat16"
-        if not rounds and (convolution := as_convolution(node, width, is_weight)):
+        rounds, has_integers = allowed == "bfloat16", is_weight and allowed in ("int16", "int8", "int4")
+        lays_out = (rounds or has_integers) and _repays_layout(a, b, allowed)
+        if not lays_out and (convolution := as_convolution(node, width, is_weight)):
             return convolution
+        if allowed and has_integers:
+            return in_integers(node, allowed)
         if is_weight and fixed(b.shape[1]) >= width // 2:
             panels = in_panels(b, width, "bfloat16", 2) if rounds else in_panels(b, width, b.dtype, 1)
             return node.with_inputs([a, panels, *rest], format="bfloat16_pairs" if rounds else "panels").out
@@ -99,6 +109,19 @@ def choose_formats(
         return product(node, *next(decisions)) if _is_undecided(node) else None
 
     return rewrite(results, rule)
+
+
+def _windows_of_whole_groups(rows: Value, precision: str | None) -> Node | None:
+    """Where no scale is shared across taps, a pixel is rounded once, and not in each window that has it."""
+    windows = windows_of(rows) if precision in ("int8", "int4") else None
+    channels = windows.out.shape[-1] if windows else None
+    return windows if isinstance(channels, int) and channels % _INT8_GROUP == 0 else None
+
+
+def _repays_layout(rows: Value, filters: Value, precision: str | None) -> bool:
+    """Whether a convolution gains by rounding, for which each window is copied. In float32 it is read where it lies."""
+    count, least = filters.shape[-1], 128 if precision in ("int8", "int4") else 256
+    return not isinstance(count, int) or count >= least or bool(_windows_of_whole_groups(rows, precision))
 
 
 def _rounding_of_attention(precision: str | None, runtime: Runtime, has_int16: bool) -> str | None:

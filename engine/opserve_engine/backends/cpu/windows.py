@@ -63,22 +63,20 @@ def _mean(node: Node, uses: Uses) -> Value | None:
     return OVER_WINDOWS(inputs, "float32", node.out.shape, **pooled.attrs | {"method": "mean"})
 
 
+def windows_of(rows: Value) -> Node | None:
+    """The WINDOWS whose windows are these rows."""
+    flattened = rows.made_by(RESHAPE)
+    windows = flattened.inputs[0].made_by(WINDOWS) if flattened else None
+    return windows if windows and windows.out.shape[:-2] == rows.shape[:-1] else None
+
+
 def as_convolution(node: Node, width: int, is_weight: bool) -> Value | None:
     """For a FUSED_MATMUL of windows by float32 filters, which are packed in panels of this width."""
     a, b, *rest = node.inputs
-    rows = a.made_by(RESHAPE)
-    windows = rows and rows.inputs[0].made_by(WINDOWS)
-    if (
-        not windows
-        or b.dtype != "float32"
-        or b.rank != 2
-        or not all(isinstance(side, int) and side for side in b.shape)
-    ):
+    windows = windows_of(a)
+    if not windows or b.dtype != "float32" or b.rank != 2 or not all(isinstance(x, int) and x for x in b.shape):
         return None
-    *places, taps, _ = windows.out.shape
-    if a.shape[:-1] != tuple(places):
-        return None
-    depth, columns = map(fixed, b.shape)
+    taps, (depth, columns) = fixed(windows.out.shape[-2]), map(fixed, b.shape)
     channels, slides = depth // taps, windows.attrs["slides"]
     filters, method, most = view_as(b, (taps, channels, columns)), "product", max(16, _CHUNK_DEPTH // taps)
     if _suits_winograd(slides, channels, columns, is_weight):
@@ -123,7 +121,8 @@ def _slide(steps: Steps, out: View, inputs: Sequence[View | None], node: Node) -
 @lowers(WINDOWS)
 def _copy(steps: Steps, node: Node) -> None:
     rows = steps.allocate(node.out, (*node.out.shape[:-2], product(node.out.shape[-2:])))
-    _slide(steps, rows, [steps.view(node.inputs[0])], node)
+    [x] = node.inputs
+    _slide(steps, rows, [steps.view(x) if x.dtype == "float32" else steps.dense(x)], node)
 
 
 @lowers(OVER_WINDOWS)
