@@ -136,7 +136,7 @@ using Kernel = void(const Step& step, Context& context);
   X(tanh) X(sigmoid) X(softplus) X(gelu) X(gelu_tanh) X(swish) X(relu6) X(hard_swish)                        \
   X(checked_index) X(checked_mask)                                                                           \
   X(add) X(sub) X(mul) X(div) X(mod) X(fmod) X(pow) X(max) X(min) X(equal) X(less) X(less_or_equal)          \
-  X(prelu) X(gelu_backward) X(gelu_tanh_backward) X(where)
+  X(prelu) X(gelu_backward) X(gelu_tanh_backward) X(where) X(through_uint8) X(through_int8)
 // clang-format on
 
 #define AS_ENUMERATOR(name) name,

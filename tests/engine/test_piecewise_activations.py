@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .checks import assert_close
+from .checks import assert_close, assert_same_bits
 from .graphs import Builder, normal
 from .table.references import REFERENCES
 from .test_gathered import steps_of
@@ -76,3 +76,16 @@ def test_a_gradient_passes_only_between_the_bounds(default_engine):
     y = g.clip(g.input("x", x), 0, 6)
     result = default_engine.run(default_engine.compile(g.graph(y)), g.feeds, grad={"of": y, "wrt": ["x"]})
     assert (result[y].tolist(), result.grads["x"].tolist()) == ([0, 2, 6], [0, 1, 0])
+
+
+@pytest.mark.parametrize(("to", "zero_point"), [("uint8", 0), ("uint8", 131), ("int8", -7), ("int8", None)])
+def test_quantizing_and_its_inverse_are_one_step_with_the_same_bits(engine, to, zero_point):
+    x = np.float32([*np.arange(-300, 300) / 8, *normal(99) * 20, np.nan, np.inf, -np.inf, 3e38, -1e7, -0.0])
+    own = {"scale": np.float32(0.25)} | ({} if zero_point is None else {"zero_point": np.array(zero_point, to)})
+    codes = engine.run_op("quantize_linear", {"x": x} | own, {"to": to})["out"]
+    for other in own, own | {"scale": np.float32(0.3)}, own | {"zero_point": np.array(5, to)}:
+        g = Builder()
+        y = g.dequantize_linear(g.quantize_linear(g.input("x", x), **own, to=to), **other)
+        call = engine.bind(engine.compile(g.graph(y)), g.feeds)
+        assert (steps_of(call) == [f"through_{to}"]) == (other is own)
+        assert_same_bits(call.run()[y], engine.run_op("dequantize_linear", {"x": codes} | other)["out"])

@@ -42,6 +42,14 @@ INLINE F32 fastest_gelu(F32 x) {
 }
 #endif
 
+// `quantize_linear` to the 256 whole numbers from `Lowest` on, and then `dequantize_linear`, with the same bits.
+template <int Lowest, class V>
+INLINE V through_bytes(V x, V scale, V zero_point) {
+  constexpr Lane<V> kRounder = sizeof(Lane<V>) == 4 ? 0x1.8p23 : 0x1.8p52;
+  const V steps = x / scale + kRounder - kRounder + zero_point;
+  return ((steps == steps ? min(V{} + (Lowest + 255), max(V{} + Lowest, steps)) : V{}) - zero_point) * scale;
+}
+
 // A row function from a lambda on one, two or three vectors.
 template <class T, class Function>
 RowFunction<T> on_vectors(Function) {
@@ -101,6 +109,8 @@ RowFunction<T> float_function(MapFunction function) {
     case relu6: return on_vectors<T>([](V x) { return rectified(x, 6); });
     case hard_swish: return on_vectors<T>([](V x) { return x * rectified(fma(x, splat(T(1) / 6), splat(T(0.5))), 1); });
     case prelu: return on_vectors<T>([](V x, V slope) { return x < 0 ? x * slope : x; });
+    case through_uint8: return on_vectors<T>([](V x, V scale, V zero) { return through_bytes<0>(x, scale, zero); });
+    case through_int8: return on_vectors<T>([](V x, V scale, V zero) { return through_bytes<-128>(x, scale, zero); });
     case gelu: return on_vectors<T>([](V x) { return fastest_gelu(x); });
     case gelu_tanh: return on_vectors<T>([](V x) { return ISA::gelu_tanh(x); });
     case gelu_backward: return on_vectors<T>([](V x, V grad) { return gelu_slope(x) * grad; });

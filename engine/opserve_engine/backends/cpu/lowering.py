@@ -17,7 +17,7 @@ from ...ops.reductions import CUM_SUM, REDUCE, TOP_K
 from ...ops.rules import replaced
 from ...ops.scatter import SCATTER, SCATTER_ELEMENTS
 from ..fusions import ADD_NORM, ROTARY
-from .activations import HARD_SWISH, PRELU, RELU6
+from .activations import PIECEWISE
 from .blocks import DEQUANTIZE_IN_EACH_CALL, PACK_BLOCKS, QUANTIZE_GROUPS
 from .definitions import SCATTERED_AS
 from .passes import FUSED_MATMUL
@@ -77,7 +77,7 @@ def _concat(steps: Steps, node: Node) -> None:
         start += part.shape[axis]
 
 
-@lowers(*ELEMENTWISE.values(), RELU6, HARD_SWISH, PRELU)
+@lowers(*ELEMENTWISE.values(), *PIECEWISE.values())
 def _elementwise(steps: Steps, node: Node) -> None:
     steps.map(node.primitive.name, steps.allocate(node.out), [steps.view(x) for x in node.inputs], **node.attrs)
 

@@ -9,13 +9,16 @@ from ...core.ir import Node, Primitive, Value
 from ...ops.elementwise import ELEMENTWISE, convert
 from ...ops.products import MATMUL, product_flops
 from ..fusions import add_into_norm
-from .activations import HARD_SWISH, RELU6
+from .activations import PIECEWISE
 
 # activation(a·b + bias) + residual, from (a, b, bias?, residual?). `format` says how b is held: see precisions.py.
 FUSED_MATMUL = Primitive("matmul", flops=product_flops)
 # The same after a `method` of native/kernels/windows.cpp, from (x, weights?, bias?, residual?) and WINDOWS's attrs.
 OVER_WINDOWS = Primitive("windows", flops=lambda node: 2 * node.out.count * node.attrs["depth"])
-ACTIVATIONS = {RELU6, HARD_SWISH, *(ELEMENTWISE[x] for x in ("relu", "gelu", "gelu_tanh", "swish", "tanh", "sigmoid"))}
+ACTIVATIONS = {
+    (ELEMENTWISE | PIECEWISE)[name]
+    for name in ("relu", "relu6", "hard_swish", "gelu", "gelu_tanh", "swish", "tanh", "sigmoid")
+}
 
 
 def fuse(results: Sequence[Value]) -> list[Value]:
