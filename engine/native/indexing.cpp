@@ -264,19 +264,25 @@ void cum_sum(const Step& step, Context& context) {
   const bool exclusive = step.integer(0), reverse = step.integer(1);
   with_number_type(x.dtype, context, [&]<class T>(T) {
     using Sum = std::conditional_t<std::is_integral_v<T>, std::uint64_t, double>;
+    // A width that is known when this is compiled lets the sums stay in registers.
+    auto sum_band = [&](i64 first, auto columns) {
+      const i64 stride = reverse ? -inner : inner, start = reverse ? first + (size - 1) * inner : first;
+      Sum sums[kColumns];
+      std::fill_n(sums, i64(columns), 0);
+      each_until_stopped(context, size, columns, [&](i64 at) {
+        const T* from = x.as<T>() + start + at * stride;
+        T* to = out.as<T>() + start + at * stride;
+        for (i64 column = 0; column < columns; ++column) {
+          const Sum earlier = sums[column], later = earlier + Sum(read(from + column));
+          sums[column] = later, to[column] = T(exclusive ? earlier : later);
+        }
+      });
+    };
     context.parallel_ranges(x.shape[0] * bands, size * lesser(inner, kColumns), [&](i64 begin, i64 end) {
       for (i64 band = begin; band < end; ++band) {
-        const i64 first = band % bands * kColumns, columns = lesser(inner - first, kColumns);
-        Sum sums[kColumns];
-        std::fill_n(sums, columns, 0);
-        each_until_stopped(context, size, kColumns, [&](i64 at) {
-          const i64 start = (band / bands * size + (reverse ? size - 1 - at : at)) * inner + first;
-          for (i64 column = 0; column < columns; ++column) {
-            const Sum earlier = sums[column];
-            sums[column] += Sum(read(x.as<T>() + start + column));
-            out.as<T>()[start + column] = T(exclusive ? earlier : sums[column]);
-          }
-        });
+        const i64 column = band % bands * kColumns, first = band / bands * size * inner + column;
+        inner == 1 ? sum_band(first, std::integral_constant<i64, 1>())
+                   : sum_band(first, lesser(inner - column, kColumns));
       }
     });
   });

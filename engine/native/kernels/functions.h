@@ -1,5 +1,5 @@
-// Exponentials and activations on vectors. float32 uses polynomials fitted for least maximum error; float64 calls libm
-// for all but the exponential.
+// Exponentials, logarithms, sines and activations on vectors. float32 uses polynomials; float64 calls libm for all but
+// the exponential.
 #pragma once
 
 #include "simd.h"
@@ -81,6 +81,58 @@ INLINE F32 exp_weight(F32 x) {
 #endif
 }
 INLINE F64 exp_weight(F64 x) { return exp(x); }
+
+// log(1 + f) + n log(2), for 1 + f between the roots of 1/2 and 2, from the series of 2 atanh(f / (2 + f)).
+INLINE F32 log_of_parts(F32 f, F32 n) {
+  const F32 s = f / (2 + f), square = s * s, series = square * polynomial(square, 2.f / 9, 2. / 7, 2. / 5, 2. / 3);
+  return fma(n, splat(0.693145752f), fma(s, series - f, n * 1.42860677e-6f) + f);
+}
+
+INLINE F32 log(F32 x) {
+  using Bits = decltype(x < x);
+  const Bits subnormal = x < 0x1p-126f, bits = Bits(abs(subnormal ? x * 0x1p24f : x));
+  const Bits exponent = (bits - Bits(splat(float(kSqrtHalf)))) >> 23;
+  const F32 result =
+      log_of_parts(F32(bits - exponent * (1 << 23)) - 1, __builtin_convertvector(exponent - (subnormal & 24), F32));
+  const F32 special = x == 0 ? splat(-kInfinity<float>) : x < 0 ? splat(__builtin_nanf("")) : x;
+  return (x > 0) & (x < kInfinity<float>) ? result : special;
+}
+INLINE F64 log(F64 x) {
+  return each_lane([](double lane) { return __builtin_log(lane); }, x);
+}
+
+INLINE F32 softplus(F32 x) {
+  const F32 rest = exp(-abs(x));
+  const auto halved = rest > float(1 / kSqrtHalf - 1);
+  return max(F32{}, x) + log_of_parts(halved ? (rest - 1) / 2 : rest, halved ? splat(1.f) : F32{});
+}
+INLINE F64 softplus(F64 x) {
+  return max(F64{}, x) + each_lane([](double lane) { return __builtin_log1p(__builtin_exp(lane)); }, -abs(x));
+}
+
+// The sine or the cosine, as the sine of the distance from its nearest zero. float64 keeps that distance's digits.
+template <bool Cosine>
+INLINE F32 sinusoid(F32 x) {
+  auto in_doubles = [](F64 angle) INLINED {
+    const F64 magic = splat(6755399441055744.);
+    const F64 shifted = fma(angle, splat(0.3183098861837907), splat(Cosine ? .5 : 0)) + magic;
+    // Pi in two parts, the first short enough for its product with `turns` to be exact.
+    const F64 turns = shifted - magic - (Cosine ? .5 : 0);
+    const F64 r = fma(turns, splat(-1.984187159361081e-9), fma(turns, splat(-0x1.921fb54p1), angle));
+    const F64 sine =
+        r * polynomial(r * r, 1. / 6227020800, -1. / 39916800, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6, 1);
+    return (I64(shifted) & 1) != 0 ? -sine : sine;
+  };
+  const F32 near = floats_of(in_doubles(doubles_of<0>(x)), in_doubles(doubles_of<1>(x)));
+  constexpr float kFar = 0x1p20f;
+  if (max_across(abs(x) > kFar ? splat(1.f) : F32{})[0] == 0) return near;
+  const F32 far = each_lane([](float lane) { return Cosine ? __builtin_cosf(lane) : __builtin_sinf(lane); }, x);
+  return abs(x) > kFar ? far : near;
+}
+template <bool Cosine>
+INLINE F64 sinusoid(F64 x) {
+  return each_lane([](double lane) { return Cosine ? __builtin_cos(lane) : __builtin_sin(lane); }, x);
+}
 
 template <class V>
 INLINE V sigmoid(V x) {

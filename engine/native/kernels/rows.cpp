@@ -102,6 +102,10 @@ RowFunction<T> float_function(MapFunction function) {
     case div: return on_vectors<T>([](V a, V b) { return a / b; });
     case sqrt: return on_vectors<T>([](V x) { return ISA::sqrt(x); });
     case exp: return on_vectors<T>([](V x) { return ISA::exp(x); });
+    case log: return on_vectors<T>([](V x) { return ISA::log(x); });
+    case softplus: return on_vectors<T>([](V x) { return ISA::softplus(x); });
+    case sin: return on_vectors<T>([](V x) { return sinusoid<false>(x); });
+    case cos: return on_vectors<T>([](V x) { return sinusoid<true>(x); });
     case erf: return on_vectors<T>([](V x) { return ISA::erf(x); });
     case tanh: return on_vectors<T>([](V x) { return ISA::tanh(x); });
     case sigmoid: return on_vectors<T>([](V x) { return ISA::sigmoid(x); });
@@ -118,11 +122,6 @@ RowFunction<T> float_function(MapFunction function) {
     case floor: return on_numbers<T>([](T x) { return LIBM(floor, x); });
     case ceil: return on_numbers<T>([](T x) { return LIBM(ceil, x); });
     case round: return on_numbers<T>([](T x) { return LIBM(nearbyint, x); });
-    case log: return on_numbers<T>([](T x) { return LIBM(log, x); });
-    case sin: return on_numbers<T>([](T x) { return LIBM(sin, x); });
-    case cos: return on_numbers<T>([](T x) { return LIBM(cos, x); });
-    case softplus:
-      return on_numbers<T>([](T x) { return greater(x, T(0)) + LIBM(log1p, LIBM(exp, T(-__builtin_fabs(x)))); });
     case pow: return on_numbers<T>([](T a, T b) { return LIBM(pow, a, b); });
     case fmod: return on_numbers<T>([](T a, T b) { return LIBM(fmod, a, b); });
     case mod:

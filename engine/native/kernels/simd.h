@@ -74,15 +74,27 @@ INLINE void store(T* to, Vec<T> vector) {
   __builtin_memcpy(static_cast<void*>(to), &vector, sizeof vector);
 }
 
-// GCC would convert half of them at a time.
-INLINE F64 load_as_doubles(const float* from) {
-  const auto floats = read(reinterpret_cast<const Vec<float, kVectorBytes / 2>*>(from));
+// The first or the second half of the lanes. GCC would convert half of those at a time.
+template <int Half>
+INLINE F64 doubles_of(F32 x) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtps_pd(-1, floats);
+  return _mm512_maskz_cvtps_pd(-1, _mm512_maskz_extractf32x8_ps(-1, x, Half));
 #elif defined(__AVX2__)
-  return _mm256_cvtps_pd(floats);
+  return _mm256_cvtps_pd(_mm256_extractf128_ps(x, Half));
 #else
-  return __builtin_convertvector(floats, F64);
+  return F64{x[2 * Half], x[2 * Half + 1]};
+#endif
+}
+
+INLINE F32 floats_of(F64 first, F64 second) {
+  using Half = Vec<float, kVectorBytes / 2>;
+  const Half low = __builtin_convertvector(first, Half), high = __builtin_convertvector(second, Half);
+#if defined(__AVX512F__)
+  return _mm512_maskz_insertf32x8(-1, _mm512_castps256_ps512(low), high, 1);
+#elif defined(__AVX2__)
+  return _mm256_set_m128(high, low);
+#else
+  return F32{low[0], low[1], high[0], high[1]};
 #endif
 }
 

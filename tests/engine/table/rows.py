@@ -210,7 +210,7 @@ def reductions():
         yield case(op, x=Drawn(0, 3), axes=[1])
         yield case(op, FLOATS, x=odd, axes=[1])
     for op, (shape, axes) in product(
-        ("reduce_sum", "reduce_mean", "reduce_max"), [((3, 1031), [1]), ((2, 67, 259), [1])]
+        ("reduce_sum", "reduce_mean", "reduce_max"), [((3, 1031), [1]), ((2, 67, 259), [1]), ((301, 11), [1])]
     ):
         yield case(op, x=Drawn(*shape), axes=axes)
     for op, axis in product(("reduce_max", "reduce_min"), (0, 1)):
